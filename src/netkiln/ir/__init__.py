@@ -1,0 +1,1 @@
+"""The pure intermediate representation. It knows no layer, no mask and no machine."""

@@ -1,0 +1,93 @@
+"""Short ways to make nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, Region, Type, dependents, ordered, rewrite
+from netkiln.ir.sizes import Shape, product
+
+
+def parameter(shape: Shape, dtype: str) -> Node:
+    return p.Parameter(Type(shape, dtype))()
+
+
+def full(shape: Shape, value: float, dtype: str) -> Node:
+    with np.errstate(over="ignore"):
+        return broadcast(p.Constant(np.array(value, dtype))(), shape, ())
+
+
+def zeros_like(x: Node) -> Node:
+    return full(x.shape, 0, x.dtype)
+
+
+def apply(function: str, *operands: Node | float) -> Node:
+    """An elementwise function. Numbers take the type of the last node among the operands."""
+    like = next(x for x in reversed(operands) if isinstance(x, Node))
+    nodes = (x if isinstance(x, Node) else full(like.shape, x, like.dtype) for x in operands)
+    return p.Elementwise(function)(*nodes)
+
+
+def cast(x: Node, dtype: str) -> Node:
+    return x if x.dtype == dtype else p.Cast(dtype)(x)
+
+
+def broadcast(x: Node, shape: Shape, axes: Iterable[int]) -> Node:
+    axes = tuple(axes)
+    return x if axes == tuple(range(len(shape))) else p.Broadcast(shape, axes)(x)
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    """Axis i of the result is axis `order[i]` of x."""
+    shape = tuple(x.shape[axis] for axis in order)
+    return broadcast(x, shape, (order.index(axis) for axis in range(x.rank)))
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else p.Reshape(shape)(x)
+
+
+def reduce(function: str, x: Node, axes: Iterable[int]) -> Node:
+    axes = tuple(sorted(axes))
+    return p.Reduce(function, axes)(x) if axes else x
+
+
+def flat_positions(shape: Shape, axes: Sequence[int]) -> Node:
+    """Each element's row-major number among those that differ from it only along `axes`."""
+    sizes = tuple(shape[axis] for axis in axes)
+    return broadcast(reshape(p.Iota(product(sizes))(), sizes), shape, axes)
+
+
+def first_match(x: Node, wanted: Node, axes: Sequence[int]) -> Node:
+    """The first flat position along `axes` where x is `wanted` (which lacks them), or is NaN."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    hit = apply("equal", x, broadcast(wanted, x.shape, kept))
+    hit = apply("or", hit, apply("not_equal", x, x))
+    positions = apply("where", hit, flat_positions(x.shape, axes), p.identity("minimum", "int32"))
+    return reduce("minimum", positions, axes)
+
+
+def close_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Region, list[Node]]:
+    """A region, and the outer values that it needs, which become its last parameters.
+
+    Whatever does not depend on `parameters` stays outside, so loop invariants are computed once.
+    Views and literals are copied in instead: they cost nothing, and keep the outer values small.
+    """
+    nodes = ordered(results, stop=parameters)
+    inside = dependents(nodes, parameters)
+    needed = {*results, *(x for node in nodes if node in inside for x in node.operands)}
+    outer = []
+    for node in reversed(nodes):
+        if node in inside or node not in needed:
+            continue
+        if isinstance(node.op, p.Broadcast | p.Constant | p.Iota | p.SizeOf):
+            needed.update(node.operands)
+        else:
+            outer.append(node)
+    outer.reverse()
+    inner = {x: parameter(x.shape, x.dtype) for x in (*parameters, *outer)}
+    copies = rewrite(results, inner)
+    return Region(tuple(inner.values()), tuple(copies[x] for x in results)), outer

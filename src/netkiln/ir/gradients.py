@@ -1,0 +1,156 @@
+"""The gradient rule of each primitive that has one result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.build import apply
+from netkiln.ir.graph import Node, Primitive
+from netkiln.ir.sizes import total
+
+Rule: TypeAlias = Callable[[Any, Node, Node, int], Node | None]
+"""(primitive, its node, the node's cotangent, an operand's index) -> that operand's cotangent."""
+
+
+def _times(first: Node | float, *others: Node | float) -> Node:
+    for other in others:
+        first = apply("multiply", first, other)
+    assert isinstance(first, Node)
+    return first
+
+
+def _where_less(a: Node | float, b: Node, g: Node) -> Node:
+    return apply("where", apply("less", a, b), g, 0)
+
+
+def _larger_share(g: Node, smaller: Node, larger: Node) -> Node:
+    """All of g where the order holds, and half at a tie."""
+    tie = apply("equal", smaller, larger)
+    return apply("where", tie, _times(g, 0.5), _where_less(smaller, larger, g))
+
+
+def _power_base(g: Node, y: Node, a: Node, b: Node) -> Node:
+    slope = _times(b, apply("power", a, apply("subtract", b, 1)))
+    return _times(g, apply("where", apply("equal", b, 0), 0, slope))
+
+
+def _power_exponent(g: Node, y: Node, a: Node, b: Node) -> Node:
+    return _times(g, y, apply("log", apply("where", apply("equal", a, 0), 1, a)))
+
+
+def _erf(g: Node, y: Node, x: Node) -> Node:
+    return _times(g, 2 / math.sqrt(math.pi), apply("exp", apply("negative", _times(x, x))))
+
+
+# One function of (cotangent, result, *operands) for each operand. Rules prefer the result to the
+# operands, since the next layer keeps the result anyway.
+PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "subtract": (lambda g, y, a, b: g, lambda g, y, a, b: apply("negative", g)),
+    "multiply": (lambda g, y, a, b: _times(g, b), lambda g, y, a, b: _times(g, a)),
+    "divide": (
+        lambda g, y, a, b: apply("divide", g, b),
+        lambda g, y, a, b: apply("negative", _times(apply("divide", g, b), y)),
+    ),
+    "power": (_power_base, _power_exponent),
+    "maximum": (
+        lambda g, y, a, b: _larger_share(g, b, a),
+        lambda g, y, a, b: _larger_share(g, a, b),
+    ),
+    "minimum": (
+        lambda g, y, a, b: _larger_share(g, a, b),
+        lambda g, y, a, b: _larger_share(g, b, a),
+    ),
+    "where": (
+        None,
+        lambda g, y, c, a, b: apply("where", c, g, 0),
+        lambda g, y, c, a, b: apply("where", c, 0, g),
+    ),
+    "negative": (lambda g, y, x: apply("negative", g),),
+    "abs": (lambda g, y, x: _times(g, apply("sign", x)),),
+    "relu": (lambda g, y, x: _where_less(0, y, g),),
+    "sqrt": (lambda g, y, x: apply("divide", _times(g, 0.5), y),),
+    "exp": (lambda g, y, x: _times(g, y),),
+    "expm1": (lambda g, y, x: _times(g, apply("add", y, 1)),),
+    "log": (lambda g, y, x: apply("divide", g, x),),
+    "log1p": (lambda g, y, x: apply("divide", g, apply("add", x, 1)),),
+    "tanh": (lambda g, y, x: _times(g, apply("subtract", 1, _times(y, y))),),
+    "sigmoid": (lambda g, y, x: _times(g, y, apply("subtract", 1, y)),),
+    "erf": (_erf,),
+    "sin": (lambda g, y, x: _times(g, apply("cos", x)),),
+    "cos": (lambda g, y, x: apply("negative", _times(g, apply("sin", x))),),
+    "sign": (None,),
+    "floor": (None,),
+    "round": (None,),
+}
+
+
+def _elementwise(op: p.Elementwise, node: Node, g: Node, index: int) -> Node | None:
+    if op.function == "multiply" and node.operands[0] is node.operands[1]:
+        # Doubling g first keeps the doubling out of a distance's inner loop.
+        return _times(g, 2, node.operands[0]) if index == 0 else None
+    partial = PARTIALS[op.function][index]
+    return None if partial is None else partial(g, node, *node.operands)
+
+
+def _broadcast(op: p.Broadcast, node: Node, g: Node, index: int) -> Node:
+    summed = build.reduce("add", g, (axis for axis in range(g.rank) if axis not in op.axes))
+    return build.transpose(summed, [sorted(op.axes).index(axis) for axis in op.axes])
+
+
+def _slice(op: p.Slice, node: Node, g: Node, index: int) -> Node:
+    return p.Pad(op.axis, op.start, op.step, node.operands[0].shape[op.axis])(g)
+
+
+def _pad(op: p.Pad, node: Node, g: Node, index: int) -> Node:
+    return p.Slice(op.axis, op.start, op.step, node.operands[0].shape[op.axis])(g)
+
+
+def _concat(op: p.Concat, node: Node, g: Node, index: int) -> Node:
+    sizes = [x.shape[op.axis] for x in node.operands]
+    return p.Slice(op.axis, total(sizes[:index]), 1, sizes[index])(g)
+
+
+def _reduce(op: p.Reduce, node: Node, g: Node, index: int) -> Node:
+    (x,) = node.operands
+    kept = [axis for axis in range(x.rank) if axis not in op.axes]
+    spread = build.broadcast(g, x.shape, kept)
+    if op.function == "add":
+        return spread
+    winner = build.broadcast(build.first_match(x, node, op.axes), x.shape, kept)
+    return apply("where", apply("equal", build.flat_positions(x.shape, op.axes), winner), spread, 0)
+
+
+def _contract(op: p.Contract, node: Node, g: Node, index: int) -> Node:
+    left, right = node.operands
+    if index == 0:
+        return p.Contract(op.result, op.right, op.left)(g, right)
+    return p.Contract(op.left, op.result, op.right)(left, g)
+
+
+def _gather(op: p.Gather, node: Node, g: Node, index: int) -> Node:
+    x, indices = node.operands
+    return p.ScatterAdd(op.batch, x.shape[op.batch])(g, indices)
+
+
+RULES: dict[type[Primitive], Rule] = {
+    p.Elementwise: _elementwise,
+    p.Cast: lambda op, node, g, index: build.cast(g, node.operands[0].dtype),
+    p.Broadcast: _broadcast,
+    p.Reshape: lambda op, node, g, index: build.reshape(g, node.operands[0].shape),
+    p.Slice: _slice,
+    p.Pad: _pad,
+    p.Concat: _concat,
+    p.Windows: lambda op, node, g, index: p.OverlapAdd(op.windows)(g),
+    p.OverlapAdd: lambda op, node, g, index: p.Windows(op.windows)(g),
+    p.Reduce: _reduce,
+    p.Contract: _contract,
+    p.Gather: _gather,
+    p.ScatterAdd: lambda op, node, g, index: p.Gather(op.batch)(g, node.operands[1]),
+    p.StopGradient: lambda op, node, g, index: None,
+    p.Barrier: lambda op, node, g, index: g if index == 0 else None,
+}

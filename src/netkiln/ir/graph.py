@@ -1,0 +1,155 @@
+"""Nodes, and the programs and regions that are made of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netkiln.ir.sizes import Shape
+
+Array: TypeAlias = NDArray[Any]
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("uint8", "int32", "uint32", "int64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+
+_serials = itertools.count()
+_origin: ContextVar[str] = ContextVar("netkiln.origin", default="")
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Primitive:
+    """An operation with its attributes. Calling one on nodes gives a node."""
+
+    def infer(self, *operands: Node) -> Type:
+        """The result's type. Users' mistakes are caught earlier, so this only asserts."""
+        raise NotImplementedError
+
+    def __call__(self, *operands: Node) -> Node:
+        return Node(self, operands)
+
+
+class Node:
+    """An immutable value. Nodes compare by identity, and `serial` is their program order."""
+
+    __slots__ = ("dtype", "op", "operands", "origin", "serial", "shape")
+
+    def __init__(self, op: Primitive, operands: tuple[Node, ...]) -> None:
+        self.op, self.operands = op, operands
+        self.shape, self.dtype = op.infer(*operands)
+        self.serial, self.origin = next(_serials), _origin.get()
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__} {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A function of its parameters alone: the body of a loop or of a recomputed block."""
+
+    parameters: tuple[Node, ...]
+    results: tuple[Node, ...]
+
+    def inline(self, arguments: Sequence[Node]) -> list[Node]:
+        copies = rewrite(self.results, dict(zip(self.parameters, arguments, strict=True)))
+        return [copies[result] for result in self.results]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A pure function of `arguments` and `state`.
+
+    It gives `results`, and in `updates` the next value of each state that changes. `checks` are
+    scalar predicates: unless all hold, no update takes effect.
+    """
+
+    arguments: tuple[Node, ...]
+    state: tuple[Node, ...]
+    results: tuple[Node, ...]
+    updates: Mapping[Node, Node] = field(default_factory=dict)
+    checks: tuple[Node, ...] = ()
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (*self.checks, *self.results, *self.updates.values())
+
+
+@contextmanager
+def origin(label: str) -> Iterator[None]:
+    """Label the nodes made in this block, for errors and profiles."""
+    token = _origin.set(label)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def current_origin() -> str:
+    return _origin.get()
+
+
+def ordered(roots: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:
+    """Every node that the roots need, operands first, not looking behind those in `stop`."""
+    seen, ends = set(roots), set(stop)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if node not in ends:
+            fresh = [operand for operand in node.operands if operand not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the ordered `nodes` that are computed from them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
+def rewrite(
+    roots: Iterable[Node],
+    replacements: Mapping[Node, Node],
+    make: Callable[[Primitive, tuple[Node, ...]], Node] = Node,
+) -> dict[Node, Node]:
+    """Build the graph again with `make`, and map each old node to its new one."""
+    copies = dict(replacements)
+    for node in ordered(roots, stop=replacements):
+        if node not in copies:
+            with origin(node.origin):
+                copies[node] = make(node.op, tuple(copies[x] for x in node.operands))
+    return copies
+
+
+def extreme(dtype: str, *, highest: bool) -> float:
+    """The value that no other of this dtype lies beyond."""
+    if dtype in FLOATS:
+        return np.inf if highest else -np.inf
+    if dtype == "bool":
+        return highest
+    return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)

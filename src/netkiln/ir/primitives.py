@@ -1,0 +1,363 @@
+"""The primitives and their type rules. Every size is at least one."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from netkiln.ir.graph import DTYPES, FLOATS, INTEGERS, Array, Node, Primitive, Region, Type, extreme
+from netkiln.ir.sizes import Shape, Size, product, total
+
+NUMBERS = (*INTEGERS, *FLOATS)
+BITS = ("bool", *INTEGERS)
+
+ELEMENTWISE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["add", "subtract", "multiply", "negative", "abs", "sign"], NUMBERS),
+    **dict.fromkeys(["floor_divide", "shift_left", "shift_right"], INTEGERS),
+    **dict.fromkeys(["divide", "power", "sqrt", "exp", "expm1", "log", "log1p"], FLOATS),
+    **dict.fromkeys(["relu", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "round"], FLOATS),
+    **dict.fromkeys(["and", "or", "xor", "not"], BITS),
+    **dict.fromkeys(["maximum", "minimum", "where"], DTYPES),
+    **dict.fromkeys(["equal", "not_equal", "less", "less_equal"], DTYPES),
+}
+"""The elementwise functions, each with the dtypes that it takes."""
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+REDUCTIONS = ("add", "maximum", "minimum")
+
+
+def replaced(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def identity(function: str, dtype: str) -> float:
+    """The value that a reduction starts from."""
+    return 0 if function == "add" else extreme(dtype, highest=function == "minimum")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Primitive):
+    """A value that comes from outside a program or region."""
+
+    type: Type
+
+    def infer(self, *operands: Node) -> Type:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Constant(Primitive):
+    value: Array = field(compare=False, repr=False)
+    digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        content = hashlib.sha256(self.value.tobytes()).hexdigest()
+        object.__setattr__(self, "digest", f"{self.value.dtype.char}{self.value.shape}{content}")
+
+    def infer(self, *operands: Node) -> Type:
+        return Type(self.value.shape, self.value.dtype.name)
+
+
+@dataclass(frozen=True)
+class SizeOf(Primitive):
+    """A symbolic size as a scalar."""
+
+    size: Size
+
+    def infer(self, *operands: Node) -> Type:
+        return Type((), "int64")
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """0, 1, ..., size - 1."""
+
+    size: Size
+
+    def infer(self, *operands: Node) -> Type:
+        return Type((self.size,), "int32")
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    """A function from `ELEMENTWISE`, on operands of one shape.
+
+    `maximum`, `minimum` and `relu` pass NaN on. An integer divided by zero is zero, and a shift
+    counts modulo the width of its dtype.
+    """
+
+    function: str
+
+    def infer(self, *operands: Node) -> Type:
+        last = operands[-1]
+        values = operands[1:] if self.function == "where" else operands
+        assert all(x.shape == last.shape for x in operands), (self, operands)
+        assert all(x.dtype == last.dtype for x in values), (self, operands)
+        assert last.dtype in ELEMENTWISE[self.function], (self, operands)
+        return Type(last.shape, "bool" if self.function in COMPARISONS else last.dtype)
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    """Floats become integers by truncation, saturating, with NaN as zero. Integers wrap."""
+
+    dtype: str
+
+    def infer(self, *operands: Node) -> Type:
+        return Type(operands[0].shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    """Move axis i to `axes[i]`, and repeat along the other axes of `shape`. Also transposes."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: Node) -> Type:
+        (x,) = operands
+        assert tuple(self.shape[axis] for axis in self.axes) == x.shape, (self, x)
+        return Type(self.shape, x.dtype)
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    shape: Shape
+
+    def infer(self, *operands: Node) -> Type:
+        (x,) = operands
+        gap = product(self.shape) - product(x.shape)
+        assert gap == 0 or not isinstance(gap, int), (self, x)
+        return Type(self.shape, x.dtype)
+
+
+@dataclass(frozen=True)
+class Slice(Primitive):
+    """result[i] = x[start + i * step] along one axis. The step may be negative."""
+
+    axis: int
+    start: Size
+    step: int
+    size: Size
+
+    def infer(self, *operands: Node) -> Type:
+        return Type(replaced(operands[0].shape, self.axis, self.size), operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """result[start + i * step] = x[i] along one axis, and `fill` elsewhere."""
+
+    axis: int
+    start: Size
+    step: int
+    size: Size
+    fill: float = 0
+
+    def infer(self, *operands: Node) -> Type:
+        return Type(replaced(operands[0].shape, self.axis, self.size), operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+    def infer(self, *operands: Node) -> Type:
+        assert len({(replaced(x.shape, self.axis, 1), x.dtype) for x in operands}) == 1, operands
+        size = total(x.shape[self.axis] for x in operands)
+        return Type(replaced(operands[0].shape, self.axis, size), operands[0].dtype)
+
+
+class Window(NamedTuple):
+    """Tap t of window p lies at p * stride + t * dilation - before, on an axis of `length`."""
+
+    axis: int
+    length: Size
+    positions: Size
+    taps: int
+    stride: int
+    dilation: int
+    before: Size
+
+    @property
+    def reach(self) -> Size:
+        """The length that the windows cover, padding included."""
+        return (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Windows(Primitive):
+    """Sliding windows: each axis counts positions, and one axis of taps is appended for each.
+
+    Taps outside the operand read `fill`. A convolution is a contraction of windows, and pooling
+    is a reduction of them.
+    """
+
+    windows: tuple[Window, ...]
+    fill: float = 0
+
+    def infer(self, *operands: Node) -> Type:
+        shape = operands[0].shape
+        for window in self.windows:
+            assert shape[window.axis] == window.length, (self, operands)
+            shape = (*replaced(shape, window.axis, window.positions), window.taps)
+        return Type(shape, operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class OverlapAdd(Primitive):
+    """The transpose of `Windows`: add each tap to the place where it lies."""
+
+    windows: tuple[Window, ...]
+
+    def infer(self, *operands: Node) -> Type:
+        (x,) = operands
+        shape = x.shape[: x.rank - len(self.windows)]
+        for window, taps in zip(self.windows, x.shape[len(shape) :]):
+            assert (shape[window.axis], taps) == (window.positions, window.taps), (self, x)
+            shape = replaced(shape, window.axis, window.length)
+        return Type(shape, x.dtype)
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """Combine the elements along `axes` with a function from `REDUCTIONS`."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: Node) -> Type:
+        (x,) = operands
+        assert self.function in REDUCTIONS and x.dtype in ELEMENTWISE[self.function], (self, x)
+        return Type(tuple(s for axis, s in enumerate(x.shape) if axis not in self.axes), x.dtype)
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """An einsum of two operands, in which every label stands in at least two of the three lists."""
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]
+
+    def sizes(self, left: Node, right: Node) -> dict[int, Size]:
+        return dict(zip(self.left + self.right, left.shape + right.shape, strict=True))
+
+    def infer(self, *operands: Node) -> Type:
+        left, right = operands
+        sizes = self.sizes(left, right)
+        assert left.dtype == right.dtype and left.dtype in NUMBERS, operands
+        assert tuple(sizes[label] for label in self.left) == left.shape, (self, operands)
+        assert set(self.left) ^ set(self.right) <= set(self.result), self
+        return Type(tuple(sizes[label] for label in self.result), left.dtype)
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """result[b..., i..., r...] = x[b..., indices[b..., i...], r...], with `batch` axes b.
+
+    Indices are clamped, so that no program reads outside an array. A check reports them.
+    """
+
+    batch: int
+
+    def infer(self, *operands: Node) -> Type:
+        x, indices = operands
+        assert x.shape[: self.batch] == indices.shape[: self.batch], operands
+        assert indices.dtype in INTEGERS, operands
+        return Type(indices.shape + x.shape[self.batch + 1 :], x.dtype)
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """The transpose of `Gather`: add `values` into zeros, along an axis of `size`."""
+
+    batch: int
+    size: Size
+
+    def infer(self, *operands: Node) -> Type:
+        values, indices = operands
+        assert values.shape[: indices.rank] == indices.shape, operands
+        assert values.dtype in NUMBERS and indices.dtype in INTEGERS, operands
+        shape = (*values.shape[: self.batch], self.size, *values.shape[indices.rank :])
+        return Type(shape, values.dtype)
+
+
+@dataclass(frozen=True)
+class StopGradient(Primitive):
+    def infer(self, *operands: Node) -> Type:
+        return operands[0].type
+
+
+@dataclass(frozen=True)
+class Barrier(Primitive):
+    """The first operand, once the others exist. Work on it is not merged with work on that one."""
+
+    def infer(self, *operands: Node) -> Type:
+        return operands[0].type
+
+
+class MultiResult(Primitive):
+    """A primitive whose node is no array: `Result` picks each of its values."""
+
+    def result_types(self) -> list[Type]:
+        raise NotImplementedError
+
+    def infer(self, *operands: Node) -> Type:
+        return Type((), "results")
+
+    def results(self, *operands: Node) -> list[Node]:
+        node = self(*operands)
+        return [Result(index)(node) for index in range(len(self.result_types()))]
+
+
+@dataclass(frozen=True)
+class Result(Primitive):
+    index: int
+
+    def infer(self, *operands: Node) -> Type:
+        assert isinstance(operands[0].op, MultiResult)
+        return operands[0].op.result_types()[self.index]
+
+
+@dataclass(frozen=True)
+class Scan(MultiResult):
+    """Run `body` for each of `length` steps, last to first if `reverse`.
+
+    The operands are `carries` first values, then `sequences` arrays whose first axis is the step,
+    then values that every step sees. The body takes them in that order, one step of each sequence,
+    and gives the next carries, then any outputs. The results are the last carries, then each
+    output stacked along a new first axis.
+    """
+
+    body: Region
+    length: Size
+    carries: int
+    sequences: int
+    reverse: bool = False
+
+    def result_types(self) -> list[Type]:
+        last, outputs = self.body.results[: self.carries], self.body.results[self.carries :]
+        return [x.type for x in last] + [Type((self.length, *x.shape), x.dtype) for x in outputs]
+
+    def infer(self, *operands: Node) -> Type:
+        for index, (x, inner) in enumerate(zip(operands, self.body.parameters, strict=True)):
+            steps = (self.length,) if 0 <= index - self.carries < self.sequences else ()
+            assert x.type == Type(steps + inner.shape, inner.dtype), (index, x, inner)
+        assert [x.type for x in operands[: self.carries]] == self.result_types()[: self.carries]
+        return super().infer()
+
+
+@dataclass(frozen=True)
+class Recompute(MultiResult):
+    """Call `body`. Its gradient runs the body again instead of keeping its intermediate values."""
+
+    body: Region
+
+    def result_types(self) -> list[Type]:
+        return [x.type for x in self.body.results]
+
+    def infer(self, *operands: Node) -> Type:
+        assert [x.type for x in operands] == [x.type for x in self.body.parameters], operands
+        return super().infer()

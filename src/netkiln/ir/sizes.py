@@ -1,0 +1,238 @@
+"""Sizes that may be symbols: integer polynomials, kept in a form in which equal means equal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+Size: TypeAlias = "int | Formula"
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Range: TypeAlias = tuple[int, int]
+
+
+class Atom:
+    """A factor of a monomial: a symbol, or the quotient or maximum of two sizes."""
+
+    __slots__ = ("kind", "operands", "symbols", "text")
+
+    def __init__(self, kind: str, text: str, operands: Shape = ()) -> None:
+        self.kind, self.text, self.operands = kind, text, operands
+        self.symbols = frozenset([text]) if kind == "symbol" else symbols_of(*operands)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.text == other.text
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.text < other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+
+class Formula:
+    """A sum of monomials with integer coefficients. Arithmetic gives an `int` where it can."""
+
+    __slots__ = ("symbols", "terms", "text")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: (not term[0], term[0])))
+        self.symbols: frozenset[str] = frozenset(
+            name for monomial in terms for atom in monomial for name in atom.symbols
+        )
+        self.text = "+".join(map(_term_text, self.terms.items())).replace("+-", "-")
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else _collect([*self.terms.items(), *terms_of(other).items()])
+
+    def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
+        return _collect(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in self.terms.items()
+            for right, b in terms_of(other).items()
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _quotient(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _quotient(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+
+def symbol(name: str) -> Formula:
+    return Formula({(Atom("symbol", name),): 1})
+
+
+def maximum(a: Size, b: Size) -> Size:
+    gap = a - b
+    if isinstance(gap, int):
+        return a if gap >= 0 else b
+    return Formula({(Atom("maximum", f"max({a},{b})", (a, b)),): 1})
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a + b - maximum(a, b)
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _collect(term for size in sizes for term in terms_of(size).items())
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def terms_of(size: Size) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Formula) else {(): size}
+
+
+def symbols_of(*sizes: Size) -> frozenset[str]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Formula)))
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    if not isinstance(size, Formula) or size.symbols.isdisjoint(values):
+        return size
+
+    def replace(atom: Atom) -> Size:
+        if atom.kind == "symbol":
+            return values[atom.text] if atom.text in values else Formula({(atom,): 1})
+        a, b = (substitute(operand, values) for operand in atom.operands)
+        return a // b if atom.kind == "quotient" else maximum(a, b)
+
+    return total(product(map(replace, term)) * factor for term, factor in size.terms.items())
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    result = substitute(size, values)
+    assert isinstance(result, int), f"{result} has no value"
+    return result
+
+
+def coefficient(size: Size, name: str) -> Size | None:
+    """How far `size` moves when the symbol grows by one; None where that is not a fixed step."""
+    if not isinstance(size, Formula) or name not in size.symbols:
+        return 0
+    found = []
+    for monomial, factor in size.terms.items():
+        holders = [atom for atom in monomial if name in atom.symbols]
+        if len(holders) > 1 or any(atom.kind != "symbol" for atom in holders):
+            return None
+        if holders:
+            found.append((tuple(atom for atom in monomial if atom not in holders), factor))
+    return _collect(found)
+
+
+def bounds(size: Size, ranges: Mapping[str, Range]) -> Range:
+    """Values that `size` stays within while each symbol stays within its range."""
+    if not isinstance(size, Formula):
+        return size, size
+    low = high = 0
+    for monomial, factor in size.terms.items():
+        corners = [factor]
+        for atom in monomial:
+            corners = [corner * end for end in _atom_bounds(atom, ranges) for corner in corners]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+def _atom_bounds(atom: Atom, ranges: Mapping[str, Range]) -> Range:
+    if atom.kind == "symbol":
+        return ranges[atom.text]
+    a, b = (bounds(operand, ranges) for operand in atom.operands)
+    if atom.kind == "maximum":
+        return max(a[0], b[0]), max(a[1], b[1])
+    corners = [top // max(bottom, 1) for top in a for bottom in b]
+    return min(corners), max(corners)
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    summed: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        summed[monomial] = summed.get(monomial, 0) + factor
+    kept = {monomial: factor for monomial, factor in summed.items() if factor}
+    return Formula(kept) if any(kept) else kept.get((), 0)
+
+
+def _quotient(numerator: Size, denominator: Size) -> Size:
+    """Floor division by a positive size, with the terms that divide exactly taken out."""
+    if denominator == 1:
+        return numerator
+    if numerator == denominator:
+        return 1
+    whole, rest = [], dict(terms_of(numerator))
+    if len(terms_of(denominator)) == 1:
+        ((divisor, scale),) = terms_of(denominator).items()
+        for monomial, factor in terms_of(numerator).items():
+            remaining = _without(monomial, divisor)
+            if remaining is not None and (factor % scale == 0 or not monomial):
+                whole.append((remaining, factor // scale))
+                rest[monomial] = factor % scale
+    remainder = _collect(rest.items())
+    if isinstance(denominator, int):
+        if isinstance(remainder, int):
+            return _collect(whole)
+        common = math.gcd(denominator, *remainder.terms.values())
+        remainder, denominator = remainder // common, denominator // common
+    if remainder != 0:
+        text = f"(({remainder})//({denominator}))"
+        whole.append(((Atom("quotient", text, (remainder, denominator)),), 1))
+    return _collect(whole)
+
+
+def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    remaining = list(monomial)
+    for atom in divisor:
+        if atom not in remaining:
+            return None
+        remaining.remove(atom)
+    return tuple(remaining)
+
+
+def _term_text(term: tuple[Monomial, int]) -> str:
+    monomial, factor = term
+    names = [atom.text for atom in monomial]
+    if names and abs(factor) == 1:
+        return "-" * (factor < 0) + "*".join(names)
+    return "*".join([str(factor), *names])

@@ -1,0 +1,38 @@
+"""Programs as text, for people and for cache keys."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from netkiln.ir.graph import Node, Program, Region, ordered
+
+
+def program_text(program: Program) -> str:
+    """Equal for programs that compute the same thing the same way, in any process."""
+    groups = {
+        "check": program.checks,
+        "return": program.results,
+        "update": tuple(x for pair in program.updates.items() for x in pair),
+    }
+    header = f"{len(program.arguments)} arguments, {len(program.state)} states"
+    return "\n".join([header, *_lines((*program.arguments, *program.state), groups)])
+
+
+def _lines(parameters: Sequence[Node], groups: dict[str, tuple[Node, ...]]) -> Iterator[str]:
+    names = {x: f"%{index}" for index, x in enumerate(parameters)}
+    yield from (f"{name}: {x.type}" for x, name in names.items())
+    for node in ordered(x for group in groups.values() for x in group):
+        if node in names:
+            continue
+        names[node] = f"%{len(names)}"
+        fields = dataclasses.fields(node.op)  # type: ignore[arg-type]
+        values = [getattr(node.op, field.name) for field in fields if field.repr]
+        words = [repr(value) for value in values if not isinstance(value, Region)]
+        words += [names[x] for x in node.operands]
+        call = f"{type(node.op).__name__}({', '.join(words)})"
+        yield f"{names[node]}: {node.type} = {call}" + (node.origin and f"  # {node.origin!r}")
+        for region in (value for value in values if isinstance(value, Region)):
+            yield from (f"    {x}" for x in _lines(region.parameters, {"yield": region.results}))
+    for word, group in groups.items():
+        yield f"{word} {', '.join(names[x] for x in group)}"
