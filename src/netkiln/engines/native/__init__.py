@@ -1,0 +1,1 @@
+"""The native engine: IR to fused, tiled, threaded vector code, through LLVM."""

@@ -1,0 +1,1 @@
+"""Tensors with named axes, variables and `compile`: what turns Python into IR."""

@@ -1,0 +1,118 @@
+"""Elementwise functions, and those that normalise along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from netkiln.errors import ShapeError
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import FLOATS
+from netkiln.tensor.core import (
+    Operand,
+    Tensor,
+    as_tensor,
+    common_dtype,
+    elementwise,
+    floating,
+    joint_extents,
+    spread,
+)
+
+
+def _unary(function: str, doc: str) -> Callable[[Tensor], Tensor]:
+    def apply(x: Tensor) -> Tensor:
+        return elementwise(function, x)
+
+    apply.__name__ = apply.__qualname__ = function
+    apply.__doc__ = doc
+    return apply
+
+
+exp = _unary("exp", "e to the power of x.")
+expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.")
+log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "log(1 + x), accurate near zero.")
+sqrt = _unary("sqrt", "The square root.")
+sin = _unary("sin", "The sine of an angle in radians.")
+cos = _unary("cos", "The cosine of an angle in radians.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
+erf = _unary("erf", "The error function.")
+relu = _unary("relu", "max(x, 0), with a gradient of zero at zero.")
+sign = _unary("sign", "-1, 0 or 1.")
+floor = _unary("floor", "The largest whole number that is not above x.")
+round = _unary("round", "The nearest whole number; halves go to the even one.")
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of two. At a tie each gets half of the gradient."""
+    return elementwise("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of two. At a tie each gets half of the gradient."""
+    return elementwise("minimum", a, b)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """a where the condition holds, else b. The result has the axes of a, b, then the condition."""
+    if not isinstance(condition, Tensor) or condition.dtype != "bool":
+        raise ShapeError(f"The condition of where must be a bool tensor, but is {condition!r}.")
+    dtype = common_dtype(a, b)
+    choices = as_tensor(a, dtype), as_tensor(b, dtype)
+    extents = joint_extents(*choices, condition)
+    if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
+        extents = condition.extents
+    nodes = (spread(x, extents).node for x in (condition, *choices))
+    return Tensor(build.apply("where", *nodes), tuple(extents))
+
+
+def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """x held between the bounds. A value on a bound keeps its gradient."""
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return maximum(x, 0.0) + log1p(exp(-abs(floating(x))))
+
+
+def isnan(x: Tensor) -> Tensor:
+    """Whether each value is NaN."""
+    return x != x
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """Whether each value is neither infinite nor NaN."""
+    return abs(x) < math.inf if x.dtype in FLOATS else x == x
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """x, as a constant for differentiation."""
+    return Tensor(p.StopGradient()(x.node), x.axes)
+
+
+def logsumexp(x: Tensor, axis: str = "C") -> Tensor:
+    """log(sum(exp(x))) over an axis, without overflow."""
+    peak = _finite_peak(x, axis)
+    return log(exp(x - peak).sum(axis)) + peak
+
+
+def log_softmax(x: Tensor, axis: str = "C") -> Tensor:
+    """The logarithm of `softmax`, exact where that would round to zero."""
+    shifted = x - _finite_peak(x, axis)
+    return shifted - log(exp(shifted).sum(axis))
+
+
+def softmax(x: Tensor, axis: str = "C") -> Tensor:
+    """exp(x), scaled to sum to one over an axis."""
+    powers = exp(x - _finite_peak(x, axis))
+    return powers * (1 / powers.sum(axis))
+
+
+def _finite_peak(x: Tensor, axis: str) -> Tensor:
+    peak = stop_gradient(floating(x)).max(axis)
+    return where(isfinite(peak), peak, 0)

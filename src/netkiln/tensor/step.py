@@ -1,0 +1,222 @@
+"""`compile`: from a function on tensors to a function on arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln import config, engines
+from netkiln.engines.base import CheckFailed, Runner
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import Array, Type
+from netkiln.ir.sizes import Size, symbol
+from netkiln.tensor.arrays import clean
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.explanation import Explanation
+from netkiln.tensor.random import call_key
+from netkiln.tensor.trace import Assumptions, is_tracing
+from netkiln.tensor.traced import Signature, Traced
+from netkiln.tensor.types import BATCH, axis_names
+
+MAX_REMEMBERED_SHAPES = 1024
+
+
+class Argument(NamedTuple):
+    """An array argument, and those of its axes whose size may change without a new trace."""
+
+    name: str
+    axes: tuple[str, ...]
+    variable: frozenset[str]
+
+    @staticmethod
+    def parse(name: str, axes: str) -> Argument:
+        if not isinstance(axes, str):
+            raise UsageError(f'The axes of {name!r} are a string such as "N C", not {axes!r}.')
+        words = axes.split()
+        marked = {word.removesuffix("?") for word in words if word.endswith("?")}
+        names = axis_names(word.removesuffix("?") for word in words)
+        return Argument(name, names, frozenset({BATCH, *marked}))
+
+
+class _Call(NamedTuple):
+    """All that is needed to run on arrays of one set of shapes."""
+
+    traced: Traced
+    sizes: dict[str, int]
+    runner: Runner
+
+
+def checked_seed(seed: int | None) -> int:
+    """The seed itself, or a fresh one for None."""
+    if seed is None:
+        return secrets.randbits(63)
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**64:
+        raise UsageError(f"A seed is None or a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)
+
+
+class Step:
+    """A compiled function: NumPy in, NumPy out, in one call of the engine.
+
+    Its random draws depend only on `seed` and on `calls`, the number of calls that have drawn.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Argument], seed: int | None = None
+    ) -> None:
+        self.function, self.arguments = function, tuple(arguments)
+        self.seed, self.calls = checked_seed(seed), 0
+        self._traces: dict[Signature, list[Traced]] = {}
+        self._known: dict[tuple[Any, ...], _Call] = {}
+        self._changes = Assumptions.changes
+        self._preparing, self._running = threading.RLock(), threading.Lock()
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        if named or len(values) != len(self.arguments):
+            values = self._in_order(values, named)
+        if is_tracing():
+            return self._inlined(values)
+        arrays, (traced, sizes, runner) = self._look_up(values)
+        try:
+            if traced.program.updates or traced.is_random:
+                with self._running:
+                    if traced.is_random:
+                        arrays.append(call_key(self.seed, self.calls))
+                    results = runner(arrays)
+                    self.calls += traced.is_random
+            else:
+                results = runner(arrays)
+        except CheckFailed as failed:
+            raise traced.failure(failed.index, arrays, sizes) from None
+        return traced.rebuild(results)
+
+    def explain(self, *values: Any, **named: Any) -> Explanation:
+        """The kernels that a call runs, what is fused in each, and its time. Changes nothing."""
+        arrays, (traced, sizes, runner) = self._look_up(self._in_order(values, named))
+        arrays += [call_key(self.seed, self.calls)] * traced.is_random
+        try:
+            return Explanation(*runner.profile(arrays))
+        except CheckFailed as failed:
+            raise traced.failure(failed.index, arrays, sizes) from None
+
+    def release(self) -> None:
+        """Free the traces, code and workspaces. The next call makes them again."""
+        with self._preparing:
+            self._traces, self._known = {}, {}
+
+    def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
+        if self._changes != Assumptions.changes:
+            self._changes, self._known = Assumptions.changes, {}
+        key: list[Any] = [config.current()]
+        for value in values:
+            if type(value) is not np.ndarray or not value.flags.carray:
+                break
+            key += value.shape, value.dtype
+        else:
+            if call := self._known.get(tuple(key)):
+                return list(values), call
+        arrays = [clean(x, f"The argument {a.name!r}") for a, x in zip(self.arguments, values)]
+        exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
+        call = self._known.get(exact)
+        if call is None:
+            with self._preparing:
+                call = self._prepare(arrays)
+                if len(self._known) >= MAX_REMEMBERED_SHAPES:
+                    self._known = {}
+                self._known[exact] = call
+        return arrays, call
+
+    def _prepare(self, arrays: Sequence[Array]) -> _Call:
+        signature, sizes = _signature(self.arguments, arrays)
+        candidates = self._traces.setdefault(signature, [])
+        traced = next((x for x in candidates if x.still_holds()), None)
+        if traced is None:
+            try:
+                traced = Traced(self.function, signature)
+            except ShapeError as error:
+                if any(name.endswith("'") for name in sizes):
+                    shapes = (
+                        f"{a.name!r} has shape {x.shape}" for a, x in zip(self.arguments, arrays)
+                    )
+                    error.args = (f"{error} Here {', '.join(shapes)}.",)
+                raise
+            candidates.append(traced)
+        traced.check_sizes(sizes)
+        runner = engines.prepare(traced.program, traced.cells, sizes, config.current())
+        return _Call(traced, sizes, runner)
+
+    def _in_order(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = [argument.name for argument in self.arguments]
+        if len(values) > len(names) or set(named) != set(names[len(values) :]):
+            given = [f"{len(values)} by position", *map(repr, named)]
+            raise UsageError(
+                f"The step takes the arguments ({', '.join(names)}), but got {', '.join(given)}."
+            )
+        return (*values, *(named[name] for name in names[len(values) :]))
+
+    def _inlined(self, values: Sequence[Any]) -> Any:
+        """Called inside another step, a step becomes part of it."""
+        if not all(isinstance(x, Tensor) for x in values):
+            raise UsageError(
+                "Arrays cannot be computed on while a step is traced. Pass tensors, and call a "
+                "model as model(x), not model.predict(x)."
+            )
+        return self.function(*values)
+
+
+def _signature(
+    arguments: Sequence[Argument], arrays: Sequence[Array]
+) -> tuple[Signature, dict[str, int]]:
+    """Variable axes of one name share a symbol where their sizes agree."""
+    sizes: dict[str, int] = {}
+    types = []
+    for (name, axes, variable), array in zip(arguments, arrays):
+        if array.ndim != len(axes):
+            raise ShapeError(
+                f"The argument {name!r} must have the axes ({', '.join(axes)}), but has the shape "
+                f"{array.shape}."
+            )
+        shape: list[Size] = []
+        for axis, size in zip(axes, array.shape):
+            if size == 0:
+                raise ShapeError(
+                    f"The argument {name!r} is empty along {axis}: its shape is {array.shape}. "
+                    "Every axis needs at least one element."
+                )
+            letter = axis
+            while axis in variable and sizes.setdefault(letter, size) != size:
+                letter += "'"
+            shape.append(symbol(letter) if axis in variable else size)
+        types.append(Type(tuple(shape), array.dtype.name))
+    return Signature(tuple(argument.axes for argument in arguments), tuple(types)), sizes
+
+
+def compile(*, seed: int | None = None, **axes: str) -> Callable[[Callable[..., Any]], Step]:
+    """Compile a function on tensors, given the axes of each argument ("" for a scalar).
+
+    The function is traced once for each set of dtypes and sizes. N, and any axis written with a
+    question mark ("N T? C"), may change size without a new trace.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Step:
+        parameters = inspect.signature(function).parameters
+        unnamed = [n for n, p in parameters.items() if n not in axes and p.default is p.empty]
+        if unnamed or not axes.keys() <= parameters.keys():
+            raise UsageError(
+                f"nk.compile needs the axes of each argument ({', '.join(parameters)}) of the "
+                f'function, as in x="N C", but got those of ({", ".join(axes)}).'
+            )
+        names = [name for name in parameters if name in axes]
+        arguments = [Argument.parse(name, axes[name]) for name in names]
+        step = Step(lambda *tensors: function(**dict(zip(names, tensors))), arguments, seed)
+        functools.update_wrapper(step, function, updated=())
+        return step
+
+    return decorate

@@ -1,0 +1,106 @@
+"""Values that last from one call to the next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from netkiln.engines.base import Cell
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import FLOATS, Array, Node
+from netkiln.ir.sizes import Size
+from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.core import Operand, Tensor, as_tensor, common_dtype, spread
+from netkiln.tensor.trace import Assumptions, active, is_tracing
+from netkiln.tensor.types import Axes, axis_names, dtype_name
+
+
+class Variable(Tensor):
+    """State that steps read and write, and that no optimizer touches.
+
+    Inside a step it is a tensor of its latest value. Floats are float32 unless `dtype` says more.
+    """
+
+    def __init__(self, value: Any, axes: Axes = "", *, dtype: Any = None, name: str = "") -> None:
+        self.name, self.axes = name or type(self).__name__.lower(), axis_names(axes)
+        array = numeric(value, self._label)
+        if array.ndim != len(self.axes) or not array.size:
+            raise ShapeError(
+                f"{self._label} has the axes ({', '.join(self.axes)}), which an array of shape "
+                f"{array.shape} does not fit. Name each axis, and leave none empty."
+            )
+        dtype = dtype or ("float32" if array.dtype.kind == "f" else None)
+        self.cell = Cell(clean(array, self._label, dtype and dtype_name(dtype)))
+
+    @property
+    def _label(self) -> str:
+        return f"The {type(self).__name__.lower()} {self.name!r}"
+
+    @property
+    def node(self) -> Node:  # type: ignore[override]
+        return active(f"Computing with {self.name!r}, rather than its numpy(),").read(self.cell)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.cell.array.dtype.name)
+
+    @property
+    def extents(self) -> dict[str, Size]:
+        return dict(zip(self.axes, self.cell.array.shape))
+
+    @property
+    def value(self) -> Tensor:
+        """The value at this point of the step, which later writes leave as it is."""
+        return Tensor(self.node, self.axes)
+
+    def numpy(self) -> Array:
+        """A read-only copy of the value, outside a step."""
+        if is_tracing():
+            raise UsageError(
+                f"{self._label} has no array while a step is traced: the step would keep today's "
+                "value for good. Compute with it as a tensor."
+            )
+        array = self.cell.read()
+        array.flags.writeable = False
+        return array
+
+    def assign(self, value: Any) -> None:
+        """Set the value: to a tensor inside a step, to an array outside. It never recompiles."""
+        if is_tracing():
+            self.set(value)
+            return
+        array = clean(value, f"The new value of {self.name!r}", self.dtype)
+        if array.shape != self.cell.array.shape:
+            raise ShapeError(f"{self._label} is {self}, but got an array of shape {array.shape}.")
+        self.cell.write(array)
+
+    def set(self, value: Operand) -> Tensor:
+        """Write inside a step, and give what was written. Missing axes are repeated."""
+        common_dtype(value)
+        new = as_tensor(value, self.dtype)
+        if not new.extents.items() <= self.extents.items():
+            raise ShapeError(f"{self._label} is {self}, so it cannot take {new}.")
+        new = spread(new, self.extents)
+        active("set").write(self.cell, new.node)
+        return new
+
+
+class Weight(Variable):
+    """A variable that optimizers train: `nk.Weight(array, "K C")`."""
+
+    def __init__(self, value: Any, axes: Axes = "", *, dtype: Any = None, name: str = "") -> None:
+        super().__init__(value, axes, dtype=dtype or "float32", name=name)
+        if self.dtype not in FLOATS:
+            raise ShapeError(f"{self._label} must be float32 or float64, not {self.dtype}.")
+        self._frozen = False
+
+    @property
+    def frozen(self) -> bool:
+        """Whether optimizers leave it alone. Steps that asked are traced again when it changes."""
+        if is_tracing():
+            active("frozen").assumptions.append((lambda: self._frozen, self._frozen))
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._frozen = bool(value)
+        Assumptions.changes += 1
