@@ -100,7 +100,7 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a + b - maximum(a, b)
+    return -maximum(-a, -b)
 
 
 def ceil_div(a: Size, b: Size) -> Size:

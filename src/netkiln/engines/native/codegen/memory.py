@@ -1,0 +1,137 @@
+"""A kernel's arguments, and vector loads and stores at any stride."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from netkiln.engines.native.codegen.builder import Value, constant, type_text
+from netkiln.engines.native.codegen.integers import IndexBuilder
+from netkiln.engines.native.expression import Buffer
+from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
+
+LANE = "lane"
+"""The symbol for an element's position in its vector."""
+
+
+class Region(NamedTuple):
+    """Memory that holds one dtype."""
+
+    base: Value
+    dtype: str
+    changes: bool = True
+    """Whether the kernel writes it, so that loads must stay where they stand."""
+
+
+class KernelBuilder(IndexBuilder):
+    """Builds `void kernel(ptr arguments, i64 begin, i64 end, ptr scratch)`.
+
+    `arguments` lists the buffers and sizes that it uses, in order of first use. Kernels that differ
+    only in those have the same text, and are compiled once.
+    """
+
+    def __init__(self, written: Collection[Buffer]) -> None:
+        super().__init__()
+        self.arguments: list[Buffer | str] = []
+        self.written = written
+        self.scratch_bytes = 64  # the first line says which panels the rest holds
+
+    def argument(self, what: Buffer | str, dtype: str) -> Value:
+        if what not in self.arguments:
+            self.arguments.append(what)
+        slot = self.offset(
+            Value("%arguments", "pointer"), "int64", constant(self.arguments.index(what))
+        )
+        return self.pure(f"load {type_text(dtype)}, {slot}", dtype, 1)
+
+    def unbound(self, name: str) -> Value:
+        return self.argument(name, "int64")
+
+    def region(self, buffer: Buffer) -> Region:
+        return Region(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.written)
+
+    def scratch(self, dtype: str, size_bytes: int) -> Region:
+        """Memory that belongs to the running thread."""
+        base = self.offset(Value("%scratch", "pointer"), "uint8", constant(self.scratch_bytes))
+        self.scratch_bytes += -(-size_bytes // 64) * 64
+        return Region(base, dtype)
+
+    def per_lane(self, size: Size, width: int) -> Size:
+        """`size`, with `LANE` standing for a vector of this width."""
+        if width == 1:
+            return substitute(size, {LANE: 0})
+        lanes = f"<{', '.join(f'i64 {lane}' for lane in range(width))}>"
+        self.symbols[f"{LANE}{width}"] = Value(lanes, "int64", width)
+        return substitute(size, {LANE: symbol(f"{LANE}{width}")})
+
+    def stride(self, offset: Size, width: int) -> Size | None:
+        """From one lane to the next; None where that varies."""
+        if width == 1:
+            return 0
+        if any(
+            name in self.symbols and self.symbols[name].width > 1 for name in symbols_of(offset)
+        ):
+            return None
+        return coefficient(offset, LANE)
+
+    def load(
+        self, region: Region, offset: Size, width: int = 1, mask: Value | None = None
+    ) -> Value:
+        """A value that is the same in every lane comes as a scalar. Masked lanes read nothing."""
+        dtype, stride = _in_memory(region.dtype), self.stride(offset, width)
+        emit = self.read if not region.changes else lambda text, d, w, *_: self.effect(text, d, w)
+        if mask is None and stride in (0, 1):
+            width, pointer = width if stride else 1, self.pointer(region, offset)
+            value = emit(
+                f"load {type_text(dtype, width)}, {pointer}, align 1", dtype, width, pointer
+            )
+        elif mask is None and stride is not None:
+            value = Value("poison", dtype, width)
+            for lane in range(width):
+                one = self.load(region._replace(dtype=dtype), substitute(offset, {LANE: lane}))
+                value = self.insert(value, one, lane)
+        else:
+            kind = "load" if stride == 1 else "gather"
+            where = (
+                self.pointer(region, offset)
+                if stride == 1
+                else self.pointers(region, offset, width)
+            )
+            mask, rest = mask or constant(1, "bool", width), constant(0, dtype, width)
+            operands = f"{where.type} align 1 {where.text}, {mask}, {rest}"
+            call = f"call {rest.type} @llvm.masked.{kind}({operands})"
+            value = emit(call, dtype, width, where, mask)
+        return (
+            value
+            if dtype == region.dtype
+            else self.binary("icmp ne", value, constant(0, dtype, value.width))
+        )
+
+    def store(self, value: Value, region: Region, offset: Size, width: int = 1) -> None:
+        value, stride = self.splat(value, width), self.stride(offset, width)
+        if value.dtype == "bool":
+            value = self.convert("zext", value, "uint8")
+        if width == 1 or stride == 1:
+            self.do(f"store {value}, {self.pointer(region, offset)}, align 1")
+            return
+        for lane in range(width):
+            one = self.shuffle(value, value, [lane])
+            self.do(
+                f"store {one}, {self.pointer(region, substitute(offset, {LANE: lane}))}, align 1"
+            )
+
+    def prefetch(self, region: Region, offset: Size) -> None:
+        """Into the second-level cache. Any address is safe."""
+        self.do(f"call void @llvm.prefetch({self.pointer(region, offset)}, i32 0, i32 2, i32 1)")
+
+    def pointer(self, region: Region, offset: Size) -> Value:
+        """To the first lane."""
+        return self.address(region.base, _in_memory(region.dtype), substitute(offset, {LANE: 0}))
+
+    def pointers(self, region: Region, offset: Size, width: int) -> Value:
+        offsets = self.splat(self.integer(self.per_lane(offset, width)), width)
+        return self.offset(region.base, _in_memory(region.dtype), offsets)
+
+
+def _in_memory(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype

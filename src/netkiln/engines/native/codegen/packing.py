@@ -1,0 +1,169 @@
+"""Copies of an operand in the thread's scratch memory, in the order in which tiles read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from netkiln.engines.native.codegen.builder import Value, Values
+from netkiln.engines.native.codegen.evaluation import Point, in_lanes
+from netkiln.engines.native.codegen.memory import KernelBuilder
+from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.planning.tiling import Tiling
+from netkiln.engines.native.schedule import Bucket
+from netkiln.ir.sizes import Size, coefficient, minimum, product, row_major, substitute, total
+
+PREFETCH_TERMS = 8
+
+
+class Packed:
+    """An array of [tile][term][`run` elements] for one load."""
+
+    def __init__(
+        self,
+        b: KernelBuilder,
+        load: Expr,
+        terms: Mapping[str, Size],
+        bucket: Bucket,
+        tiles: int,
+        run: int,
+    ) -> None:
+        self.b, self.load, self.terms = b, load, terms
+        shape = (tiles, *map(bucket.most, terms.values()), run)
+        self.tile_stride, *self.strides, _ = row_major(shape)
+        self.region = b.scratch(load.dtype, bucket.most(product(shape)) * load.buffer.itemsize)
+
+    def position(self, at: Mapping[str, Size], tile: Size = 0) -> Size:
+        steps = (at[axis] * stride for axis, stride in zip(self.terms, self.strides))
+        return tile * self.tile_stride + total(steps)
+
+    def over(
+        self,
+        axes: Sequence[str],
+        at: Mapping[str, Size],
+        body: Callable[[Mapping[str, Size]], None],
+    ) -> None:
+        if not axes:
+            body(at)
+            return
+        extent = substitute(self.terms[axes[0]], at)
+        self.b.count(0, extent, lambda index, _: self.over(axes[1:], {**at, axes[0]: index}, body))
+
+    def copy(self, at: Mapping[str, Size], width: int, position: Size) -> None:
+        value = Point(self.b, at, width).value(self.load)
+        self.b.store(value, self.region, in_lanes(position), width)
+
+
+class Strip(Packed):
+    """The rows of one tile."""
+
+    def __init__(
+        self,
+        b: KernelBuilder,
+        load: Expr,
+        terms: Mapping[str, Size],
+        bucket: Bucket,
+        tiling: Tiling,
+    ) -> None:
+        super().__init__(b, load, terms, bucket, 1, tiling.tile_rows)
+        (self.axis,), self.rows = tiling.rows, tiling.tile_rows
+
+    def fill(self, at: Mapping[str, Size], first_row: Size) -> None:
+        rows = {**at, self.axis: in_lanes(first_row)}
+        self.over(list(self.terms), rows, lambda at: self.copy(at, self.rows, self.position(at)))
+
+    def value(self, at: Mapping[str, Size], row: int) -> Value:
+        return self.b.load(self.region, self.position(at) + row)
+
+
+class Panel(Packed):
+    """The columns of one block."""
+
+    def __init__(
+        self,
+        b: KernelBuilder,
+        load: Expr,
+        terms: Mapping[str, Size],
+        bucket: Bucket,
+        tiling: Tiling,
+    ) -> None:
+        run = len(tiling.offsets) * tiling.width
+        super().__init__(b, load, terms, bucket, tiling.block // tiling.span, run)
+        assert tiling.column
+        self.tiling, self.column, self.innermost = tiling, tiling.column, list(terms)[-1]
+
+    def value(self, at: Mapping[str, Size], tile: Size, vector: int) -> Value:
+        position = self.position(at, tile) + vector * self.tiling.width
+        return self.b.load(self.region, in_lanes(position), self.tiling.width)
+
+    def fill(
+        self, at: Mapping[str, Size], tiles: Size, first_column: Callable[[Size], Size]
+    ) -> None:
+        """Read the source in its own order: along the columns, or else along the terms."""
+        b, offset, axes = self.b, self.load.indices[0], list(self.terms)
+
+        def one_term(at: Mapping[str, Size], tile: Size) -> None:
+            for vector, start in enumerate(self.tiling.offsets):
+                columns = {**at, self.column: in_lanes(first_column(tile) + start)}
+                self.copy(
+                    columns, self.tiling.width, self.position(at, tile) + vector * self.tiling.width
+                )
+
+        def one_row(at: Mapping[str, Size]) -> None:
+            def one_tile(tile: Size, _: Values) -> None:
+                ahead = {**at, self.innermost: at[self.innermost] + PREFETCH_TERMS}
+                for start in range(0, self.tiling.span, 64 // self.load.buffer.itemsize):
+                    place = substitute(offset, ahead | {self.column: first_column(tile) + start})
+                    b.prefetch(b.region(self.load.buffer), place)
+                one_term(at, tile)
+
+            b.count(0, tiles, one_tile)
+
+        def transposed(at: Mapping[str, Size], tile: Size) -> None:
+            lanes, length = self.tiling.lanes, substitute(self.terms[self.innermost], at)
+            whole = b.fixed(length - length % lanes)
+
+            def squares(first: Size, _: Values) -> None:
+                self.transpose({**at, self.innermost: first}, tile, first_column(tile))
+
+            b.count_if_any(0, whole, squares, step=lanes)
+            b.count_if_any(whole, length, lambda k, _: one_term({**at, self.innermost: k}, tile))
+
+        if coefficient(offset, self.column) == 1:
+            self.over(axes, at, one_row)
+        elif coefficient(offset, self.innermost) == 1 and self.tiling.width == self.tiling.lanes:
+            b.count(
+                0, tiles, lambda tile, _: self.over(axes[:-1], at, lambda at: transposed(at, tile))
+            )
+        else:
+            b.count(0, tiles, lambda tile, _: self.over(axes, at, lambda at: one_term(at, tile)))
+
+    def transpose(self, at: Mapping[str, Size], tile: Size, first_column: Size) -> None:
+        """As many terms as a vector has lanes, turned over in registers one square at a time."""
+        b, lanes, tiling = self.b, self.tiling.lanes, self.tiling
+
+        def square(vector: Size, _: Values) -> None:
+            start = b.fixed(first_column + minimum(vector * lanes, tiling.span - lanes))
+            along = {**at, self.innermost: in_lanes(at[self.innermost])}
+            rows = [
+                Point(b, along | {self.column: start + lane}, lanes).value(self.load)
+                for lane in range(lanes)
+            ]
+            for term, value in enumerate(transposed_square(b, rows)):
+                position = self.position(at, tile) + term * self.strides[-1] + vector * lanes
+                b.store(value, self.region, in_lanes(position), lanes)
+
+        b.count(0, len(tiling.offsets), square)
+
+
+def transposed_square(b: KernelBuilder, rows: list[Value]) -> list[Value]:
+    """Swap the off-diagonal blocks, at block sizes from half the square down to one."""
+    lanes = len(rows)
+    size = lanes // 2
+    while size:
+        low = [lane + (lanes - size) * bool(lane & size) for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & size):
+            upper, lower = rows[row], rows[row + size]
+            rows[row] = b.shuffle(upper, lower, low)
+            rows[row + size] = b.shuffle(upper, lower, [pick + size for pick in low])
+        size //= 2
+    return rows

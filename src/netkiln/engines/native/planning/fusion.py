@@ -1,0 +1,191 @@
+"""Join each kernel to those that produce its input, where it reads what the same point wrote."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from netkiln.engines.native import expression as e
+from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, kernels, map_kernels
+from netkiln.ir.sizes import Size, symbol
+
+# Larger kernels spill registers and compile slowly.
+MAX_EXPRESSIONS = 240
+MAX_DEPTH = 100
+
+
+@dataclass(eq=False)
+class _Group:
+    """An item with its place among the others. Sets of original items are bit masks."""
+
+    item: Item
+    position: int
+    members: int
+    ancestors: int = 0
+    needs: set[_Group] = field(default_factory=set)
+    feeds: set[_Group] = field(default_factory=set)
+    merged_into: _Group | None = None
+
+    def current(self) -> _Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+
+def fuse(items: Sequence[Item]) -> list[Item]:
+    return _without_dead_stores(_fuse_block(items))
+
+
+def _fuse_block(items: Sequence[Item]) -> list[Item]:
+    groups: list[_Group] = []
+    writers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
+    readers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
+    gates: list[_Group] = []
+    inherited = _carried_into(items)
+    for position, item in enumerate(items):
+        if isinstance(item, Loop):
+            item = replace(item, body=_fuse_block(item.body))
+        group = _Group(item, position, 1 << position)
+        reads, writes = set(item.reads) - inherited, item.writes
+        producers = [writer for buffer in reads for writer in writers[buffer]]
+        earlier = gates[-1:] if isinstance(item, Gate) else []
+        for buffer in writes:
+            if buffer.home == "state":
+                earlier += readers[buffer] + gates
+            elif isinstance(item, Loop):
+                earlier += writers[buffer]
+        _link(group, {other.current() for other in producers + earlier})
+        groups.append(group)
+        gates += [group] * isinstance(item, Gate)
+        for buffer in reads:
+            readers[buffer].append(group)
+        for buffer in writes:
+            writers[buffer].append(group)
+        for producer in sorted({x.current() for x in producers}, key=lambda x: -x.position):
+            _try_to_merge(producer.current(), group.current())
+    return _in_order([group for group in groups if not group.merged_into])
+
+
+def _carried_into(items: Sequence[Item]) -> set[Buffer]:
+    """This block's own carries: it reads the last step's half and writes the other."""
+    inner = {buffer for item in items if isinstance(item, Loop) for buffer in item.writes}
+    return {buffer for item in items for buffer in item.writes if buffer.carried} - inner
+
+
+def _link(group: _Group, needs: Iterable[_Group]) -> None:
+    for other in needs:
+        group.needs.add(other)
+        other.feeds.add(group)
+        group.ancestors |= other.ancestors | other.members
+
+
+def _try_to_merge(first: _Group, second: _Group) -> None:
+    if not (isinstance(first.item, Kernel) and isinstance(second.item, Kernel)):
+        return
+    if first not in second.needs or any(x.ancestors & first.members for x in second.needs):
+        return
+    merged = merge(first.item, second.item)
+    if merged is None:
+        return
+    first.item, second.merged_into = merged, first
+    first.members |= second.members
+    for other in second.needs:
+        other.feeds.discard(second)
+    _link(first, second.needs - {first})
+    for other in second.feeds:
+        other.needs.discard(second)
+        other.needs.add(first)
+        first.feeds.add(other)
+    pending = [first]
+    while pending:
+        group = pending.pop()
+        known = group.ancestors | group.members
+        for other in group.feeds:
+            if known & ~other.ancestors:
+                other.ancestors |= known
+                pending.append(other)
+
+
+def merge(first: Kernel, second: Kernel) -> Kernel | None:
+    """One kernel that does the work of a producer and of its consumer, if there is one."""
+    if (first.reduction and second.reduction) or first.scatters or second.scatters:
+        return None
+    written = {b for b in first.writes if b.home == "arena" and not b.carried}
+    if any(x.buffer in written for x in e.loads(second.terms)):
+        return None
+    links = [x for x in e.loads(second.epilogue) if x.buffer in written]
+    names = _matching_axes(first, second, links[0]) if links else None
+    if names is None:
+        return None
+    axes = {names[name]: size for name, size in second.axes.items()}
+    renamed = second.changed(e.substitution({old: symbol(new) for old, new in names.items()}))
+    values = {place: value for place, value in first.stores if place.buffer in written}
+    if any(x.buffer in written and x not in values for x in e.loads(renamed.epilogue)):
+        return None
+    # Only the epilogue changes: the same load may be where the consumer's own result goes.
+    inlined = e.transformed(renamed.epilogue, lambda x: values.get(x, x))
+    merged = Kernel(
+        axes if second.reduction else first.axes,
+        first.stores
+        + tuple(store._replace(value=inlined[store.value]) for store in renamed.stores),
+        first.reduction or renamed.reduction,
+        tuple(dict.fromkeys(first.origins + second.origins)),
+    )
+    expressions = merged.expressions
+    if len(expressions) > MAX_EXPRESSIONS or max(x.depth for x in expressions) > MAX_DEPTH:
+        return None
+    return merged if _may_update_in_place(merged) else None
+
+
+def _matching_axes(first: Kernel, second: Kernel, link: Expr) -> dict[str, str] | None:
+    """The producer's name for each of the consumer's axes, if they correspond one to one."""
+    place = next(store.place for store in first.stores if store.buffer is link.buffer)
+    own: dict[Size, str] = {symbol(name): name for name in first.axes}
+    other: dict[Size, str] = {symbol(name): name for name in second.axes}
+    names = {
+        other[b]: own[a] for a, b in zip(place.indices, link.indices) if a in own and b in other
+    }
+    renamed = {names[name]: size for name, size in second.axes.items() if name in names}
+    return (
+        names if len(names) == len(second.axes) == len(renamed) and renamed == first.axes else None
+    )
+
+
+def _may_update_in_place(kernel: Kernel) -> bool:
+    """Each point must read no old state but the element that it overwrites."""
+    places = {store.buffer: store.place for store in kernel.stores if store.buffer.home == "state"}
+    if any(x.buffer in places for x in e.loads(kernel.terms)):
+        return False
+    return all(places.get(x.buffer, x) is x for x in e.loads(kernel.epilogue))
+
+
+def _in_order(groups: Sequence[_Group]) -> list[Item]:
+    """Program order, as far as the merges allow."""
+    waiting = {group: len(group.needs) for group in groups}
+    ready = [(group.position, group) for group in groups if not group.needs]
+    items = []
+    while ready:
+        _, group = heapq.heappop(ready)
+        items.append(group.item)
+        for other in group.feeds:
+            waiting[other] -= 1
+            if not waiting[other]:
+                heapq.heappush(ready, (other.position, other))
+    assert len(items) == len(groups), "fusion made a cycle"
+    return items
+
+
+def _without_dead_stores(items: Sequence[Item]) -> list[Item]:
+    read = {buffer for item in items for buffer in item.reads}
+
+    def pruned(kernel: Kernel) -> list[Item]:
+        stores = tuple(s for s in kernel.stores if s.buffer.home != "arena" or s.buffer in read)
+        return [replace(kernel, stores=stores)] if stores else []
+
+    result = map_kernels(items, pruned)
+    dropped = len(list(kernels(result))) < len(list(kernels(items)))
+    return _without_dead_stores(result) if dropped else result

@@ -1,0 +1,110 @@
+"""Order each kernel's loops, lay out the buffers that it writes, and join contiguous loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from netkiln.engines.native import expression as e
+from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.schedule import Bucket, Item, Kernel, Store, map_kernels
+from netkiln.ir.sizes import Size, coefficient, symbols_of, total
+
+# Rows that lie a multiple of this many bytes apart compete for a few sets of the cache.
+ALIASING_BYTES = 1024
+CACHE_LINE = 64
+
+
+def lay_out(items: Sequence[Item], bucket: Bucket) -> list[Item]:
+    """After this pass each load and store has one index: its offset in the buffer."""
+    return map_kernels(items, lambda kernel: [_laid_out(kernel, bucket)])
+
+
+def _laid_out(kernel: Kernel, bucket: Bucket) -> Kernel:
+    order = _loop_order(kernel, bucket)
+    for store in kernel.stores:
+        if store.buffer.strides is None:
+            _choose_strides(store, order)
+    reduction = kernel.reduction
+    if reduction:
+        guarded = symbols_of(*reduction.unguarded()[0])
+        reads = e.loads(kernel.terms)
+        inner = sorted(
+            reduction.axes,
+            key=lambda axis: (axis not in guarded, -sum(_step(x, axis, bucket) for x in reads)),
+        )
+        reduction = reduction._replace(axes={axis: reduction.axes[axis] for axis in inner})
+    ordered = replace(kernel, axes={axis: kernel.axes[axis] for axis in order}, reduction=reduction)
+    return _coalesced(ordered.changed(_flattened))
+
+
+def _loop_order(kernel: Kernel, bucket: Bucket) -> list[str]:
+    """Follow the memory order of an array that spans all the loops, so that vectors are whole."""
+    fixed = [store.target for store in kernel.stores] + e.loads(kernel.epilogue + kernel.terms)
+    spanning = (x for x in fixed if x.buffer.strides and x.symbols >= kernel.axes.keys())
+    guide = next(spanning, None)
+    if guide:
+        return sorted(kernel.axes, key=lambda axis: -_step(guide, axis, bucket))
+    free = [axis for axis in kernel.axes if axis not in kernel.steering_axes]
+    return sorted(kernel.axes, key=lambda axis: axis in free[-1:])
+
+
+def _step(x: Expr, axis: str, bucket: Bucket) -> int:
+    """Roughly how far a load moves with one step along an axis."""
+    exact = coefficient(_offset(x), axis)
+    if exact is not None:
+        return abs(bucket.most(exact))
+    assert x.buffer.strides
+    moving = zip(x.indices, x.buffer.strides)
+    return min(bucket.most(stride) for index, stride in moving if axis in symbols_of(index))
+
+
+def _choose_strides(store: Store, order: Sequence[str]) -> None:
+    buffer: Buffer = store.buffer
+
+    def depth(dimension: int) -> int:
+        symbols = symbols_of(store.target.indices[dimension])
+        return max((order.index(axis) for axis in symbols if axis in order), default=-1)
+
+    strides: list[Size] = [0] * len(buffer.shape)
+    stride: Size = 1
+    for dimension in sorted(range(len(strides)), key=depth)[::-1]:
+        if isinstance(stride, int) and stride * buffer.itemsize % ALIASING_BYTES == 0:
+            stride += CACHE_LINE // buffer.itemsize
+        strides[dimension] = stride
+        stride = stride * buffer.shape[dimension]
+    buffer.strides = tuple(strides)
+
+
+def _offset(x: Expr) -> Size:
+    assert x.buffer.strides is not None
+    return total(index * stride for index, stride in zip(x.indices, x.buffer.strides, strict=True))
+
+
+def _flattened(x: Expr) -> Expr:
+    return e.load(x.buffer, [_offset(x)]) if x.op == "load" else x
+
+
+def _coalesced(kernel: Kernel) -> Kernel:
+    indices = {index for x in kernel.expressions for index in x.indices}
+    axes, reduction = _joined(kernel.axes, indices), kernel.reduction
+    gone = [axis for axis in kernel.axes if axis not in axes]
+    if reduction:
+        inner = _joined(reduction.axes, indices)
+        gone += [axis for axis in reduction.axes if axis not in inner]
+        reduction = reduction._replace(axes=inner)
+    joined = replace(kernel, axes=axes, reduction=reduction)
+    return joined.changed(e.substitution(dict.fromkeys(gone, 0))) if gone else joined
+
+
+def _joined(axes: Mapping[str, Size], indices: Iterable[Size]) -> dict[str, Size]:
+    """An axis takes over the one outside it if, in every index, that one just carries on."""
+    joined: dict[str, Size] = {}
+    for inner, extent in axes.items():
+        if joined:
+            outer = next(reversed(joined))
+            steps = ((coefficient(x, outer), coefficient(x, inner)) for x in indices)
+            if all(near is not None and far == near * extent for far, near in steps):
+                extent = extent * joined.pop(outer)
+        joined[inner] = extent
+    return joined

@@ -1,0 +1,182 @@
+"""From a program to kernels that each compute one buffer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from netkiln.engines.native import expression as e
+from netkiln.engines.native.expression import Buffer, Expr, Home
+from netkiln.engines.native.planning.indexing import Indexer, Reader, loop_axes, unrolled
+from netkiln.engines.native.planning.padding import with_explicit_padding
+from netkiln.engines.native.planning.storage import flattened, stored_nodes
+from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Reduction, Store
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, Program, ordered
+from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
+
+MAX_UNROLLED_TAPS = 9
+
+
+def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
+    """The constants that live in memory, in the order of their slots."""
+    found: list[p.Constant] = []
+    for node in ordered(roots):
+        if isinstance(node.op, p.Constant) and node.op.value.size > 1:
+            found.append(node.op)
+        elif isinstance(node.op, p.Scan):
+            found += array_constants(node.op.body.results)
+    return list(dict.fromkeys(found))
+
+
+def lower(program: Program) -> list[Item]:
+    """New state is computed into the arena and copied home last. Fusion removes the copies."""
+    constants = {
+        op: _outside(op(), "constant", slot)
+        for slot, op in enumerate(array_constants(program.roots))
+    }
+    arrays = [
+        _outside(x, "array", slot) for slot, x in enumerate(program.arguments + program.results)
+    ]
+    state = {x: _outside(x, "state", slot) for slot, x in enumerate(program.state)}
+    given = dict(zip(program.arguments, arrays)) | state
+
+    block = _Block(constants, itertools.count())
+    readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
+    block.lower(program.roots, readers, in_arena=list(program.updates.values()))
+    for index, check in enumerate(program.checks):
+        flag = Buffer((), "bool", strides=())
+        block.emit(check, partial(e.load, flag))
+        block.items.append(Gate(flag, index))
+    for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
+        block.emit(x, partial(e.load, buffer))
+    for old, new in program.updates.items():
+        block.emit(new, partial(e.load, state[old]))
+    return block.items
+
+
+def _outside(x: Node, home: Home, slot: int) -> Buffer:
+    return Buffer(x.shape, x.dtype, home, slot, row_major(x.shape))
+
+
+def _at_step(reader: Reader, step: Size) -> Reader:
+    return lambda at: reader((step, *at))
+
+
+class _Block:
+    """The kernels of a program, or of one loop body."""
+
+    def __init__(self, constants: Mapping[p.Constant, Buffer], names: Iterator[int]) -> None:
+        self.constants, self.names = constants, names
+        self.indexer = Indexer(names)
+        self.items: list[Item] = []
+        self.loop_results: dict[Node, list[Reader]] = {}
+
+    def lower(
+        self, roots: Sequence[Node], given: Mapping[Node, Reader], in_arena: Sequence[Node] = ()
+    ) -> None:
+        self.padded = with_explicit_padding(roots, list(given))
+        roots = [self.padded[x] for x in roots]
+        copied = {self.padded[x] for x in in_arena}
+        nodes, readers = ordered(roots), self.indexer.readers
+        stored, contiguous = stored_nodes(nodes, roots, copied), flattened(nodes)
+        readers.update(given)
+        for node in nodes:
+            if isinstance(node.op, p.Scan):
+                self.loop_results[node] = self.scan(node, node.op)
+            elif isinstance(node.op, p.Result):
+                readers[node] = self.loop_results[node.operands[0]][node.op.index]
+            elif isinstance(node.op, p.Constant) and node.op in self.constants:
+                readers[node] = partial(e.load, self.constants[node.op])
+            if node in stored and not (node in readers and self.may_stay(node, copied)):
+                strides = row_major(node.shape) if node in contiguous else None
+                place = partial(e.load, Buffer(node.shape, node.dtype, strides=strides))
+                self.compute(node, place)
+                readers[node] = place
+
+    def may_stay(self, node: Node, copied: set[Node]) -> bool:
+        """Whether a value that is in memory already is fit to be read as a contiguous buffer."""
+        found = self.indexer.read(node, loop_axes(node.shape, "i")[1])
+        if node in copied or found.op != "load" or found.buffer.home == "arena":
+            return False
+        return found.indices[-node.rank :] == loop_axes(node.shape, "i")[1]
+
+    def emit(self, root: Node, place: Reader) -> None:
+        self.copy(self.padded[root], place)
+
+    def copy(self, node: Node, place: Reader) -> None:
+        axes, at = loop_axes(node.shape, "i")
+        self.add(node, axes, Store(place(at), self.indexer.read(node, at)))
+
+    def add(
+        self, node: Node, axes: dict[str, Size], store: Store, reduction: Reduction | None = None
+    ) -> None:
+        self.items.append(Kernel(axes, (store,), reduction, (node.origin,) if node.origin else ()))
+
+    def compute(self, node: Node, place: Reader) -> None:
+        axes, at = loop_axes(node.shape, "i")
+        match node.op:
+            case p.Reduce() | p.Contract() | p.OverlapAdd():
+                reduction = self.indexer.reduction(node, at)
+                if _is_small_window(reduction, axes):
+                    self.add(node, axes, Store(place(at), unrolled(reduction)))
+                else:
+                    self.add(node, axes, Store(place(at), Expr("reduced", node.dtype)), reduction)
+            case p.Concat(axis):
+                start: Size = 0
+                for x in node.operands:
+                    self.copy(x, partial(_shifted, place, axis, start))
+                    start += x.shape[axis]
+            case p.ScatterAdd(batch, size):
+                self.add(node, axes, Store(place(at), e.literal(0, node.dtype)))
+                values, indices = node.operands
+                axes, at = loop_axes(values.shape, "i")
+                index, rest = self.indexer.read(indices, at[: indices.rank]), at[indices.rank :]
+                target = self.indexer.look_up(index, size, lambda i: place((*at[:batch], i, *rest)))
+                self.add(
+                    node, axes, Store(target, e.apply("add", target, self.indexer.read(values, at)))
+                )
+            case _:
+                self.copy(node, place)
+
+    def scan(self, node: Node, op: p.Scan) -> list[Reader]:
+        counter = f"t{next(self.names)}"
+        turn = symbol(counter)
+        step = op.length - 1 - turn if op.reverse else turn
+        readers: list[Reader] = [partial(self.indexer.read, x) for x in node.operands]
+        places: list[Reader] = []
+        results: list[Reader] = []
+        for index, x in enumerate(node.operands[: op.carries]):
+            both = partial(e.load, Buffer((2, *x.shape), x.dtype, carried=True))
+            self.copy(x, _at_step(both, 0))
+            readers[index] = _at_step(both, turn % 2)
+            places.append(_at_step(both, (turn + 1) % 2))
+            results.append(_at_step(both, op.length % 2))
+        for index in range(op.carries, op.carries + op.sequences):
+            readers[index] = _at_step(readers[index], step)
+        for x in op.body.results[op.carries :]:
+            results.append(partial(e.load, Buffer((op.length, *x.shape), x.dtype)))
+            places.append(_at_step(results[-1], step))
+
+        body = _Block(self.constants, self.names)
+        body.lower(op.body.results, dict(zip(op.body.parameters, readers)))
+        for x, place in zip(op.body.results, places):
+            body.emit(x, place)
+        self.items.append(Loop(counter, op.length, body.items))
+        return results
+
+
+def _shifted(place: Reader, axis: int, start: Size, at: Shape) -> Expr:
+    return place(p.replaced(at, axis, at[axis] + start))
+
+
+def _is_small_window(reduction: Reduction, axes: Mapping[str, Size]) -> bool:
+    """Pooling: a few terms, at places that move with the result's."""
+    count = product(reduction.axes.values())
+    if not isinstance(count, int) or count > MAX_UNROLLED_TAPS:
+        return False
+    reads = e.loads([reduction.term])
+    indices = [symbols_of(index) for x in reads for index in x.indices]
+    slides = any(not (x.isdisjoint(axes) or x.isdisjoint(reduction.axes)) for x in indices)
+    return count == 1 or (slides and all(x.symbols >= axes.keys() for x in reads))

@@ -1,0 +1,85 @@
+"""Calling compiled code."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from netkiln.config import Settings
+from netkiln.engines.base import Cell, CheckFailed, KernelProfile, Profile
+from netkiln.engines.native.runtime.executable import executable_for
+from netkiln.engines.native.runtime.team import team_of
+from netkiln.engines.native.target import resolve
+from netkiln.ir.graph import Array, Program
+from netkiln.ir.sizes import evaluate
+
+PROFILE_SECONDS = 0.2
+
+
+class NativeRunner:
+    def __init__(
+        self, program: Program, state: Sequence[Cell], sizes: Mapping[str, int], settings: Settings
+    ) -> None:
+        self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
+        self.target = resolve(settings.target)
+        self.executable = executable_for(program, self.target, sizes)
+        self.threads = settings.threads if self.executable.is_shared else 1
+        self.results = [
+            (tuple(evaluate(size, sizes) for size in x.shape), np.dtype(x.dtype))
+            for x in program.results
+        ]
+        arrays = [*(cell.array for cell in state), *self.executable.constants]
+        words = [*(sizes[name] for name in sorted(sizes)), *(x.ctypes.data for x in arrays)]
+        self.bindings = np.array(words, "uint64")
+        self.bindings_address = self.bindings.ctypes.data
+
+    def __call__(self, arguments: Sequence[Array], ticks: int | None = None) -> list[Array]:
+        executable = self.executable
+        results = [np.empty(*result) for result in self.results]
+        arrays = (*arguments, *results)
+        try:
+            workspace = executable.idle.pop()
+        except IndexError:
+            workspace = executable.new_workspace()
+        team = team_of(self.threads) if self.threads > 1 else None
+        if team and team.lock.acquire(False):
+            try:
+                team.wake()
+                status = executable.run(
+                    arrays, self.bindings_address, workspace[0], team.address, ticks
+                )
+            finally:
+                team.rest()
+                team.lock.release()
+        else:
+            status = executable.run(arrays, self.bindings_address, workspace[0], None, ticks)
+        executable.idle.append(workspace)
+        if status:
+            raise CheckFailed(status - 1)
+        return results
+
+    def profile(self, arguments: Sequence[Array]) -> Profile:
+        """The median over repeated calls, each on the state as it is now."""
+        copies = [Cell(cell.read()) for cell in self.state]
+        runner = NativeRunner(self.program, copies, self.sizes, self.settings)
+        changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
+        kernels, samples, durations = self.executable.kernels, list[Array](), []
+        deadline = time.perf_counter() + PROFILE_SECONDS
+        while len(samples) < 3 or (time.perf_counter() < deadline and len(samples) < 200):
+            for index in changed:
+                copies[index].write(self.state[index].array)
+            samples.append(np.zeros(len(kernels), "int64"))
+            address, start = samples[-1].ctypes.data, time.perf_counter()
+            runner(arguments, address)
+            durations.append(time.perf_counter() - start)
+        ticks, seconds = np.median(samples, axis=0), float(np.median(durations))
+        shares = ticks / max(ticks.sum(), 1)
+        profiles = (
+            KernelProfile(x.origin, x.work, x.schedule, x.flops, x.pieces, seconds * float(share))
+            for x, share in zip(kernels, shares)
+        )
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        engine = f"native, {self.target.name}, {threads}"
+        return Profile(engine, self.executable.arena_bytes, tuple(profiles), seconds)

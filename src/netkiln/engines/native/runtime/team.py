@@ -1,0 +1,85 @@
+"""Persistent worker threads. They spin in native code while there is work, and sleep here."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+
+from netkiln.engines.base import aligned_empty
+from netkiln.engines.native.codegen import teamwork
+from netkiln.engines.native.codegen.kernel import SCRATCH_BYTES
+from netkiln.engines.native.runtime import jit
+from netkiln.engines.native.runtime.cache import Entry, cached
+from netkiln.engines.native.target import resolve
+
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_teams: dict[int, Team] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_teams.clear)  # a child has none of its parent's threads
+
+
+def team_of(threads: int) -> Team:
+    if threads not in _teams:
+        with jit.LOCK:
+            _teams[threads] = _teams.get(threads) or Team(threads)
+    return _teams[threads]
+
+
+@functools.cache
+def _addresses() -> dict[str, int]:
+    target = resolve("host")
+    entry = cached(
+        f"team {target}",
+        lambda: Entry(jit.compile_object(teamwork.generate_team(target), target), {}),
+    )
+    library = jit.Library(entry.code, target)
+    addresses = {name: library.address(name) for name in ("launch", "work")}
+    library.engine.detach()  # workers may still be in this code when the interpreter exits
+    return addresses
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class Team:
+    """Serves one call at a time: hold `lock`, and run between `wake` and `rest`."""
+
+    def __init__(self, threads: int) -> None:
+        self.lock = threading.Lock()
+        words = aligned_empty((teamwork.SHARES + threads * teamwork.SHARE_WORDS,), "int64")
+        words[:] = 0
+        words[teamwork.LAUNCH] = _addresses()["launch"]
+        words[teamwork.THREADS], words[teamwork.YIELD] = threads, _yield_address()
+        self.words, self.address = words.data, words.ctypes.data
+        self.work = _WORK(_addresses()["work"])
+        self.sleepers: list[threading.Lock] = []
+        for index in range(1, threads):
+            name = f"netkiln-{index}"
+            threading.Thread(target=self.serve, args=(index,), name=name, daemon=True).start()
+
+    def wake(self) -> None:
+        self.words[teamwork.BUSY] = 1
+        while self.sleepers:
+            self.sleepers.pop().release()
+
+    def rest(self) -> None:
+        self.words[teamwork.BUSY] = 0
+
+    def serve(self, index: int) -> None:
+        scratch, alarm = aligned_empty((SCRATCH_BYTES,), "uint8"), threading.Lock()
+        alarm.acquire()
+        while True:
+            self.work(self.address, index, scratch.ctypes.data)
+            # Missing a wake-up here is harmless: the others take this worker's share for one call.
+            if not self.words[teamwork.BUSY]:
+                self.sleepers.append(alarm)
+                alarm.acquire()

@@ -1,0 +1,166 @@
+"""Kernels, and the sequence in which a call runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
+from netkiln.ir.primitives import identity
+from netkiln.ir.sizes import Range, Shape, Size, bounds, symbols_of
+
+
+class Store(NamedTuple):
+    """`place` is a load, or a lookup around one, that says where the value goes."""
+
+    place: Expr
+    value: Expr
+
+    @property
+    def target(self) -> Expr:
+        return self.place.operands[1] if self.place.op == "lookup" else self.place
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.target.buffer
+
+
+class Reduction(NamedTuple):
+    function: str
+    axes: Mapping[str, Size]
+    term: Expr
+
+    def unguarded(self) -> tuple[Shape, Expr]:
+        """The conditions under which a term counts at all, and the term where they hold."""
+        term = self.term
+        nothing = literal(identity(self.function, term.dtype), term.dtype)
+        if term.op == "guard" and term.operands[1] is nothing:
+            return term.indices, term.operands[0]
+        return (), term
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each point of `axes`: reduce, work out every value, then do the stores."""
+
+    axes: Mapping[str, Size]
+    stores: tuple[Store, ...]
+    reduction: Reduction | None = None
+    origins: tuple[str, ...] = ()
+
+    @property
+    def scatters(self) -> bool:
+        """Points may store to the same place, so they run one after the other."""
+        return any(store.place.op == "lookup" for store in self.stores)
+
+    @property
+    def epilogue(self) -> list[Expr]:
+        """What is evaluated once for each point."""
+        indices = [store.place.operands[0] for store in self.stores if store.place.operands]
+        return [store.value for store in self.stores] + indices
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [self.reduction.term] if self.reduction else []
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return walk([*self.terms, *(x for store in self.stores for x in store)])
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [x.buffer for x in loads(self.terms + self.epilogue)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.stores]
+
+    @property
+    def steering_axes(self) -> frozenset[str]:
+        """The axes that decide which terms count, or where to scatter. No tile spans them."""
+        if self.reduction is None:
+            places = (store.place for store in self.stores if store.place.op == "lookup")
+            return frozenset().union(*(place.operands[0].symbols for place in places))
+        conditions, _ = self.reduction.unguarded()
+        return symbols_of(*conditions, *self.reduction.axes.values()).intersection(self.axes)
+
+    def changed(self, change: Callable[[Expr], Expr]) -> Kernel:
+        new = transformed([*self.terms, *(x for store in self.stores for x in store)], change)
+        return replace(
+            self,
+            stores=tuple(Store(new[place], new[value]) for place, value in self.stores),
+            reduction=self.reduction and self.reduction._replace(term=new[self.reduction.term]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Run the body `count` times, with the symbol `counter` counting from zero."""
+
+    counter: str
+    count: Size
+    body: Sequence[Item]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [buffer for item in self.body for buffer in item.reads]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for item in self.body for buffer in item.writes]
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """End the call unless the bool in `flag` is set. No state is written before the last gate."""
+
+    flag: Buffer
+    check: int
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.flag]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+Item: TypeAlias = Kernel | Loop | Gate
+
+
+def kernels(items: Sequence[Item]) -> Iterator[Kernel]:
+    for item in items:
+        if isinstance(item, Loop):
+            yield from kernels(item.body)
+        elif isinstance(item, Kernel):
+            yield item
+
+
+def map_kernels(items: Sequence[Item], change: Callable[[Kernel], Sequence[Item]]) -> list[Item]:
+    """Replace each kernel, in running order."""
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Kernel):
+            result += change(item)
+        elif isinstance(item, Loop):
+            result.append(replace(item, body=map_kernels(item.body, change)))
+        else:
+            result.append(item)
+    return result
+
+
+class Bucket(dict[str, Range]):
+    """The range of each symbolic size that one compilation serves."""
+
+    def least(self, size: Size) -> int:
+        """A lower bound of an extent."""
+        return max(1, self._bounds(size)[0])
+
+    def most(self, size: Size) -> int:
+        return self._bounds(size)[1]
+
+    def _bounds(self, size: Size) -> Range:
+        # Loop indices, which the extent of a last chunk depends on, are not negative.
+        return bounds(size, dict.fromkeys(symbols_of(size), (0, 2**62)) | self)

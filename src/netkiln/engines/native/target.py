@@ -1,0 +1,71 @@
+"""The CPUs that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import llvmlite.binding as llvm
+
+from netkiln.errors import UsageError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the planner needs to know about a CPU, and what LLVM needs."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    panel_bytes: int
+    """The share of the second-level cache that one operand of a reduction may fill."""
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target("avx512", 64, 32, 512 * KIB, _X86, "x86-64-v4"),
+    "avx2": Target("avx2", 32, 16, 256 * KIB, _X86, "x86-64-v3"),
+    "sse2": Target("sse2", 16, 16, 128 * KIB, _X86, "x86-64"),
+    "neon": Target("neon", 16, 32, 256 * KIB, _ARM, "generic", "+neon"),
+}
+_NEEDS = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"),
+    "avx2": ("avx2", "fma", "bmi2"),
+    "sse2": (),
+}
+
+
+def supported() -> list[str]:
+    """The targets that this CPU runs, widest first."""
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return ["neon"]
+    if not triple.startswith("x86_64"):
+        raise UsageError(
+            f"The native engine runs on x86-64 and 64-bit Arm, not on {triple}. "
+            "Set NETKILN_ENGINE=numpy."
+        )
+    features = llvm.get_host_cpu_features()
+    return [name for name, needs in _NEEDS.items() if all(map(features.get, needs))]
+
+
+@functools.cache
+def resolve(name: str) -> Target:
+    names = supported()
+    name = names[0] if name == "host" else name
+    if name not in names:
+        raise UsageError(f"This CPU cannot run the target {name}. It runs {', '.join(names)}.")
+    target = replace(TARGETS[name], triple=llvm.get_process_triple())
+    if name != names[0]:
+        return target
+    features = llvm.get_host_cpu_features().flatten()
+    return replace(target, cpu=llvm.get_host_cpu_name(), features=features)

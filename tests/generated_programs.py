@@ -1,0 +1,211 @@
+"""Seeded random IR programs, with gradients, state and loops, for comparing engines."""
+
+import numpy as np
+
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.autodiff import gradients
+from netkiln.ir.graph import Program
+from netkiln.ir.simplify import simplify
+from netkiln.ir.sizes import evaluate, product, symbol
+
+SIZES = (1, 2, 3, 4, 5, 7, 8, 10, 16, 17, 24, 33, 64, 100, 130, 256)
+MAX_ELEMENTS = 150_000
+
+
+class Generator:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.dtype = self.pick(["float32", "float32", "float64"])
+        self.sizes = {
+            "N": self.pick([1, 2, 3, 6, 13, 37, 64, 200, 2500]),
+            "T": self.pick([4, 9, 21]),
+        }
+        self.arguments, self.state = {}, {}
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def value(self, size):
+        return evaluate(size, self.sizes)
+
+    def fits(self, shape):
+        return self.value(product(shape)) <= MAX_ELEMENTS and len(shape) <= 6
+
+    def axis(self, x):
+        return int(self.random.integers(x.rank))
+
+    def order(self, count):
+        return [int(axis) for axis in self.random.permutation(count)]
+
+    def fresh(self, shape, indices_below=None):
+        sizes = [self.value(size) for size in shape]
+        if indices_below:
+            array = self.random.integers(-1, self.value(indices_below) + 1, sizes, "int32")
+        else:
+            array = self.random.standard_normal(sizes).astype(self.dtype)
+        node = build.parameter(tuple(shape), array.dtype.name)
+        is_state = not indices_below and all(isinstance(size, int) for size in shape)
+        (self.state if is_state else self.arguments)[node] = np.asarray(array)
+        return node
+
+    def start(self):
+        shape = [symbol("N")]
+        for _ in range(self.pick([0, 1, 1, 1, 2, 2, 3])):
+            size = symbol("T") if self.random.random() < 0.15 else self.pick(SIZES)
+            shape += [size] * self.fits([*shape, size])
+        return self.fresh(shape)
+
+    def chain(self, x, length, steps):
+        seen = [x]
+        for _ in range(length):
+            y = self.pick(steps)(self, x, seen) if x.rank else None
+            if y is not None and self.fits(y.shape):
+                x = y
+                seen.append(x)
+        return seen
+
+    def unary(self, x, seen):
+        function = self.pick(["relu", "tanh", "sigmoid", "abs", "negative", "erf"])
+        return build.apply(function, x)
+
+    def binary(self, x, seen):
+        peers = [y for y in seen[:-1] if y.shape == x.shape]
+        if peers:
+            return build.apply(self.pick(["add", "multiply"]), x, self.pick(peers))
+        axes = self.order(x.rank)[: self.random.integers(x.rank + 1)]
+        other = build.broadcast(self.fresh([x.shape[axis] for axis in axes]), x.shape, axes)
+        return build.apply(self.pick(["add", "multiply", "subtract", "maximum"]), x, other)
+
+    def transpose(self, x, seen):
+        return build.transpose(x, self.order(x.rank))
+
+    def reshape(self, x, seen):
+        axis = self.axis(x)
+        size = x.shape[axis]
+        if isinstance(size, int) and size % 2 == 0:
+            return build.reshape(x, (*x.shape[:axis], size // 2, 2, *x.shape[axis + 1 :]))
+        merged = product(x.shape[axis : axis + 2])
+        return build.reshape(x, (*x.shape[:axis], merged, *x.shape[axis + 2 :]))
+
+    def slice(self, x, seen):
+        axis, step = self.axis(x), self.pick([1, 1, 2, 3, -1, -2])
+        size, skipped = x.shape[axis], self.pick([0, 1, 2])
+        if self.value(size) <= skipped:
+            return None
+        start = skipped if step > 0 else size - 1 - skipped
+        return p.Slice(axis, start, step, (size - skipped - 1) // abs(step) + 1)(x)
+
+    def pad(self, x, seen):
+        axis, before, after = self.axis(x), self.pick([0, 1, 9]), self.pick([0, 2])
+        return p.Pad(axis, before, 1, x.shape[axis] + before + after, self.pick([0, 0.5]))(x)
+
+    def concat(self, x, seen):
+        axis = self.axis(x)
+        other = self.fresh(p.replaced(x.shape, axis, self.pick(SIZES[:8])))
+        return p.Concat(axis)(*[(x, other), (other, x, build.apply("tanh", x))][axis % 2])
+
+    def reduce(self, x, seen):
+        axes = self.order(x.rank)[: self.pick([1, 1, 2])]
+        return build.reduce(self.pick(["add", "add", "maximum", "minimum"]), x, axes)
+
+    def normalise(self, x, seen):
+        axis = self.axis(x)
+        squares = build.reduce("add", build.apply("multiply", x, x), [axis])
+        norm = build.apply("sqrt", build.apply("add", squares, 1))
+        kept = [other for other in range(x.rank) if other != axis]
+        return build.apply("divide", x, build.broadcast(norm, x.shape, kept))
+
+    def contract(self, x, seen, summed=None, size=None):
+        summed = summed or self.order(x.rank)[: self.pick([1, 1, 2])]
+        kept = [axis for axis in range(x.rank) if axis not in summed]
+        paired = [axis for axis in kept if not size and self.random.random() < 0.15]
+        sizes = (*x.shape, size or self.pick(SIZES))
+        labels = [*summed, *paired, x.rank]
+        labels = [labels[index] for index in self.order(len(labels))]
+        if not self.fits([sizes[label] for label in labels]):
+            return None
+        other = self.fresh([sizes[label] for label in labels])
+        terms = self.value(product(x.shape[axis] for axis in summed))
+        y = p.Contract(tuple(range(x.rank)), tuple(labels), (*kept, x.rank))(x, other)
+        return build.apply("multiply", y, terms**-0.5)
+
+    def windows(self, x):
+        found = []
+        for axis in sorted(self.order(x.rank)[: self.pick([1, 2])]):
+            taps, stride, dilation = (self.pick(c) for c in ([1, 2, 3, 4], [1, 2, 3], [1, 1, 2]))
+            before, after = self.pick([(0, 0), (0, 0), (1, 1), (2, 0), (0, 1)])
+            count = (x.shape[axis] + before + after - (taps - 1) * dilation - 1) // stride + 1
+            if self.value(count) >= 1:
+                found.append(p.Window(axis, x.shape[axis], count, taps, stride, dilation, before))
+        return p.Windows(tuple(found))(x) if found else None
+
+    def convolve(self, x, seen):
+        if (y := self.windows(x)) is None:
+            return None
+        channels = [axis for axis in range(x.rank) if axis not in [w.axis for w in y.op.windows]]
+        return self.contract(y, seen, [*range(x.rank, y.rank), *channels[-1:]])
+
+    def pool(self, x, seen):
+        y = self.windows(x)
+        return y and build.reduce(self.pick(["add", "maximum"]), y, range(x.rank, y.rank))
+
+    def distance(self, x, seen):
+        shape = (*x.shape, self.pick(SIZES))
+        if not self.fits(shape):
+            return None
+        centers = build.broadcast(self.fresh(shape[-2:]), shape, [x.rank - 1, x.rank])
+        gap = build.apply("subtract", build.broadcast(x, shape, range(x.rank)), centers)
+        term = self.pick([build.apply("abs", gap), build.apply("multiply", gap, gap)])
+        total = build.reduce("add", term, [x.rank - 1])
+        return build.apply("multiply", total, 1 / self.value(x.shape[-1]))
+
+    def gather(self, x, seen):
+        batch = self.axis(x)
+        own = [self.pick(SIZES[:10])] * self.pick([0, 1])
+        return p.Gather(batch)(x, self.fresh([*x.shape[:batch], *own], x.shape[batch]))
+
+    def scan(self, x, seen):
+        if x.rank < 2 or self.value(x.shape[0]) > 40:
+            return None
+        carry, step = (build.parameter(x.shape[1:], x.dtype) for _ in range(2))
+        mixed = self.contract(carry, seen, [carry.rank - 1], carry.shape[-1]) or carry
+        following = build.apply(
+            "tanh", build.apply("add", build.apply("multiply", mixed, 0.5), step)
+        )
+        output = self.chain(following, 2, STEPS)[-1]
+        body, outer = build.close_over([carry, step], [following, output])
+        op = p.Scan(body, x.shape[0], 1, 1, self.pick([False, True]))
+        return self.pick(op.results(self.fresh(x.shape[1:]), x, *outer))
+
+
+STEPS = [
+    *[Generator.unary, Generator.binary, Generator.contract, Generator.convolve] * 2,
+    *[Generator.transpose, Generator.reshape, Generator.slice, Generator.pad, Generator.concat],
+    *[Generator.reduce, Generator.normalise, Generator.pool, Generator.distance],
+    *[Generator.gather, Generator.scan],
+]
+
+
+def generated(seed):
+    """A simplified program, its arguments, its state and its sizes."""
+    generator = Generator(seed)
+    seen = generator.chain(generator.start(), 6, STEPS)
+    last = seen[-1]
+    cotangent = generator.fresh(last.shape)
+    sources = [x for x in (*generator.arguments, *generator.state) if x is not cotangent]
+    found = {x: g for x, g in zip(sources, gradients([(last, cotangent)], sources)) if g}
+    program = Program(
+        arguments=tuple(generator.arguments),
+        state=tuple(generator.state),
+        results=(
+            last,
+            generator.pick(seen),
+            *(g for x, g in found.items() if x in generator.arguments),
+        ),
+        updates={
+            x: build.apply("subtract", x, g) for x, g in found.items() if x in generator.state
+        },
+    )
+    arrays = list(generator.arguments.values()), list(generator.state.values())
+    return simplify(program), *arrays, generator.sizes

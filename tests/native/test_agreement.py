@@ -1,0 +1,68 @@
+"""The native engine against the NumPy engine, on generated programs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from generated_programs import generated
+
+from netkiln import engines
+from netkiln.config import Settings
+from netkiln.engines.base import Cell
+from netkiln.engines.native import runner, target
+from netkiln.engines.native.codegen.module import Slots, generate_module
+from netkiln.engines.native.planning.plan import plan
+from netkiln.engines.native.runtime import jit
+from netkiln.engines.native.runtime.executable import size_range
+from netkiln.engines.native.schedule import Bucket
+
+
+def outcome(case, engine, threads=1, name="host"):
+    program, arguments, state, sizes = case
+    cells = [Cell(array) for array in state]
+    run = engines.prepare(program, cells, sizes, Settings(engine, threads, name))
+    if engine == "native":  # so that reading what nothing wrote gives NaN
+        run.executable.idle[:] = [run.executable.new_workspace()]
+        run.executable.idle[0][1][:] = 255
+    return run(arguments) + [cell.read() for cell in cells]
+
+
+def check(seed, name="host"):
+    case = generated(seed)
+    expected, found = outcome(case, "numpy"), outcome(case, "native", 1, name)
+    for want, got in zip(expected, found, strict=True):
+        tolerance = (1e-4 if want.dtype == "float32" else 1e-11) * max(1, abs(want).max())
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, equal_nan=False, strict=True)
+    for threads in (2, 3):
+        for one, many in zip(found, outcome(case, "native", threads, name)):
+            np.testing.assert_array_equal(many, one)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_on_the_widest_target_with_the_same_bits_at_any_thread_count(seed):
+    check(seed)
+
+
+@pytest.mark.parametrize("seed", range(200, 225))
+@pytest.mark.parametrize("name", target.TARGETS)
+def test_on_the_vectors_and_tiles_of_every_target(seed, name, monkeypatch):
+    """Where this CPU lacks the target, LLVM expresses the same code in this CPU's instructions."""
+    if name not in target.supported():
+        host = target.resolve("host")
+        stand_in = replace(
+            target.TARGETS[name], triple=host.triple, cpu=host.cpu, features=host.features
+        )
+        monkeypatch.setattr(runner, "resolve", lambda _: stand_in)
+    check(seed, name)
+
+
+@pytest.mark.parametrize("seed", range(300, 308))
+@pytest.mark.parametrize(("name", "machine"), [("avx512", 62), ("neon", 183)])
+def test_other_targets_compile(seed, name, machine):
+    program, _, state, sizes = generated(seed)
+    bucket = Bucket({axis: size_range(size) for axis, size in sizes.items()})
+    text = generate_module(
+        plan(program, target.TARGETS[name], bucket), Slots(list(sizes), len(state))
+    )
+    code = jit.compile_object(text, target.TARGETS[name])
+    assert code[:4] == b"\x7fELF" and code[18] == machine
