@@ -1,24 +1,78 @@
 """Neural networks whose whole training step compiles to one call of native vector code."""
 
-from netkiln import ops
+from netkiln import init, losses, metrics, ops, optim
 from netkiln.config import settings
 from netkiln.errors import DataError, Error, ShapeError, UsageError
+from netkiln.graph.inputs import Input
+from netkiln.graph.model import Model, Sequential
+from netkiln.layers.activations import (
+    ELU,
+    GELU,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from netkiln.layers.base import Layer, Scope
+from netkiln.layers.convolution import Conv, MaxPool, MeanPool
+from netkiln.layers.dense import Dense
+from netkiln.layers.dropout import Dropout
+from netkiln.layers.merging import Add, Concat
+from netkiln.layers.node import Node
+from netkiln.layers.shaping import Flatten, Rescale
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
 from netkiln.tensor.step import compile
 from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Weight
+from netkiln.training.history import History
+from netkiln.training.trainer import Trainer
 
 __all__ = [
+    "ELU",
+    "GELU",
+    "Add",
+    "Concat",
+    "Conv",
     "DataError",
+    "Dense",
+    "Dropout",
     "Error",
+    "Flatten",
+    "History",
+    "Input",
+    "Layer",
+    "LeakyReLU",
+    "LogSoftmax",
+    "MaxPool",
+    "MeanPool",
+    "Model",
+    "Node",
+    "ReLU",
+    "Rescale",
+    "Scope",
+    "Sequential",
     "ShapeError",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
     "Tensor",
     "TensorType",
+    "Trainer",
     "UsageError",
     "Weight",
     "compile",
     "grad",
+    "init",
+    "losses",
+    "metrics",
     "ops",
+    "optim",
     "settings",
 ]

@@ -1,0 +1,65 @@
+"""Checks of the settings and names that users give."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from numbers import Integral, Real
+from typing import TypeVar
+
+from netkiln.errors import UsageError
+
+T = TypeVar("T")
+MAX_LISTED = 20
+
+
+class UnknownName(UsageError, KeyError):
+    """A name that is not among the choices. It is a KeyError, as mappings must raise one."""
+
+    __str__ = UsageError.__str__
+
+
+def whole_number(what: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{what} must be a whole number from {least} up, but is {value!r}.")
+    return int(value)
+
+
+def real_number(
+    what: str, value: object, least: float = -math.inf, *, below: float = math.inf
+) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    number = float(value) if is_number else math.nan  # type: ignore[arg-type]
+    if not (math.isfinite(number) and least <= number < below):
+        start = f" from {least} up" if least > -math.inf else ""
+        end = f", below {below}" if below < math.inf else ""
+        raise UsageError(f"{what} must be a finite number{start}{end}, but is {value!r}.")
+    return number
+
+
+def listing(names: Iterable[str]) -> str:
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:MAX_LISTED] + ["..."] * (len(quoted) > MAX_LISTED)) or "none"
+
+
+def look_up(kind: str, name: object, choices: Mapping[str, T]) -> T:
+    if isinstance(name, str) and name in choices:
+        return choices[name]
+    close = difflib.get_close_matches(str(name), choices, 1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    raise UnknownName(f"Unknown {kind} {name!r}.{guess} The choices are: {listing(choices)}.")
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The weights whose name, or whose layer's, fits a shell pattern. There must be some."""
+    names = list(names)
+    if not isinstance(pattern, str):
+        raise UsageError(f'A pattern is a string such as "conv*", not {pattern!r}.')
+    found = [name for name in names if f"{name}.".startswith(f"{pattern}.")] or [
+        name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    ]
+    if not found:
+        raise UnknownName(f"No weight matches {pattern!r}. The weights are: {listing(names)}.")
+    return found

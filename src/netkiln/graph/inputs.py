@@ -1,0 +1,123 @@
+"""`Input`, and the way from users' arrays to a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netkiln.arguments import listing, whole_number
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import FLOATS, Array
+from netkiln.layers.base import checked_name
+from netkiln.layers.node import Node
+from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.step import Argument
+from netkiln.tensor.types import BATCH, TensorType, axis_names, dtype_name
+
+
+class Input(Node):
+    """One example, as `Input(H=28, W=28, C=1)`: its axes in the order of your array.
+
+    The batch axis N is implied, and a size of None may vary. The dtype is the model's by default.
+    """
+
+    def __init__(
+        self, *positional: Any, dtype: Any = None, name: str | None = None, **sizes: int | None
+    ) -> None:
+        if positional or "shape" in sizes:
+            raise UsageError("Input takes its sizes by axis name: Input(C=8), Input(H=28, W=28).")
+        if BATCH in sizes:
+            raise UsageError(f"Input describes one example. Leave out {BATCH}, which is implied.")
+        shape = [s if s is None else whole_number(f"{a} of Input", s) for a, s in sizes.items()]
+        self.name = name if name is None else checked_name(name)
+        self.dtype = dtype if dtype is None else dtype_name(dtype)
+        axes = axis_names([BATCH, *sizes])
+        super().__init__(TensorType(axes, (None, *shape), self.dtype or "float32"))
+
+    def __repr__(self) -> str:
+        settings = [f"{axis}={size}" for axis, size in self.type.sizes.items() if axis != BATCH]
+        options = {"dtype": self.dtype, "name": self.name}
+        return f"Input({', '.join(settings + [f'{k}={v!r}' for k, v in options.items() if v])})"
+
+
+class Port:
+    """An input of one model, with its name and dtype settled."""
+
+    def __init__(self, name: str, node: Input, dtype: str) -> None:
+        self.name, self.label = name, f"The input {name!r}"
+        self.type = TensorType(node.type.axes, node.type.shape, node.dtype or dtype)
+        variable = frozenset(axis for axis, size in self.type.sizes.items() if size is None)
+        self.argument = Argument(name, self.type.axes, variable)
+        self._dtype, self._example = np.dtype(self.type.dtype), self.type.shape[1:]
+
+    def is_example(self, array: Array) -> bool:
+        return array.ndim == len(self._example) and self._fits(array.shape)
+
+    def rows(self, value: Any) -> Array:
+        """A batch of any length, with its shape checked. It is not yet copied or converted."""
+        array = value if type(value) is np.ndarray else numeric(value, self.label)
+        if not array.ndim or (array.shape[1:] != self._example and not self._fits(array.shape[1:])):
+            raise ShapeError(
+                f"{self.label} must be {self.type}, but has the shape {array.shape}. Reshape the "
+                "array, or declare its axes in nk.Input in the order that they have."
+            )
+        if not array.size:
+            raise ShapeError(
+                f"{self.label} is empty: its shape is {array.shape}. Pass at least one example."
+            )
+        return array
+
+    def converted(self, array: Array) -> Array:
+        return array if array.dtype is self._dtype else clean(array, self.label, self.type.dtype)
+
+    def tensor(self, x: Tensor, dtype: str) -> Tensor:
+        """x in the declared order of axes, after any further axes that the model repeats over."""
+        declared = {axis: size for axis, size in self.type.sizes.items() if axis != BATCH}
+        for axis, size in declared.items():
+            if axis not in x.axes or size not in (None, x.extents[axis]):
+                raise ShapeError(f"{self.label} must be {self.type}, but is {x}.")
+        x = x.transpose(..., *declared)
+        if self.type.dtype in FLOATS:
+            return x.astype(self.type.dtype)
+        return x.astype(dtype) if x.dtype in FLOATS else x
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self._example) and all(
+            wanted in (None, size) for wanted, size in zip(self._example, shape)
+        )
+
+
+def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
+    """One value for each name, from a dict, a list or tuple, or for one name the value itself."""
+    if type(values) is not np.ndarray and isinstance(values, Mapping):
+        missing = [name for name in names if name not in values]
+        unknown = [name for name in values if name not in names]
+        if missing or unknown:
+            faults = [f"{name!r} is missing" for name in missing]
+            faults += [f"{name!r} is unknown" for name in unknown]
+            raise UsageError(f"Expected the {kind}s {listing(names)}, but {', '.join(faults)}.")
+        return [values[name] for name in names]
+    if len(names) == 1:
+        return (values,)
+    if not isinstance(values, list | tuple) or len(values) != len(names):
+        count = len(values) if isinstance(values, list | tuple) else 1
+        raise UsageError(
+            f"Expected the {len(names)} {kind}s {listing(names)}, but got {count}. Pass a dict by "
+            "name, or a list in this order."
+        )
+    return values
+
+
+def common_length(ports: Sequence[Any], arrays: Sequence[Array]) -> int:
+    """The number of examples, on which the arrays of all ports must agree."""
+    count = len(arrays[0])
+    for index, array in enumerate(arrays):
+        if len(array) != count:
+            raise ShapeError(
+                f"{ports[index].label} has {len(array)} examples, but {ports[0].name!r} has "
+                f"{count}. Each needs one row for every example."
+            )
+    return count

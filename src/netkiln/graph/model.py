@@ -1,0 +1,258 @@
+"""`Model` and `Sequential`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+
+from netkiln.arguments import matching, real_number
+from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.inputs import Input, Port, in_order
+from netkiln.graph.prediction import BATCH_SIZE, Predictor
+from netkiln.graph.weights import Weights
+from netkiln.graph.wiring import calls_between, name_inputs, name_layers
+from netkiln.ir.graph import FLOATS
+from netkiln.ir.sizes import symbol
+from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, inside_forward
+from netkiln.layers.node import Call, Node, leaves, map_leaves
+from netkiln.layers.store import Store
+from netkiln.tensor.core import Tensor, placeholder
+from netkiln.tensor.explanation import Explanation
+from netkiln.tensor.step import checked_seed
+from netkiln.tensor.trace import is_tracing, tracing
+from netkiln.tensor.types import BATCH, dtype_name
+from netkiln.tensor.variables import Variable, Weight
+
+
+class Model(Layer):
+    """The layers between `inputs` and `outputs` (each a node, list or dict), with their weights.
+
+    `seed` fixes the first weights. `dtype` is float32, unless an input or a nested model is
+    float64. As a layer of another model, a model shares its weights with it.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(
+        self,
+        inputs: Input | Sequence[Input] | Mapping[str, Input],
+        outputs: Node | Sequence[Node] | Mapping[str, Node],
+        *,
+        seed: int | None = None,
+        dtype: Any = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.inputs: tuple[Input, ...] = tuple(_all_of(Input, "inputs", inputs))
+        self.outputs = map_leaves(lambda node: node, outputs)
+        self._calls = calls_between(self.inputs, _all_of(Node, "outputs", outputs))
+        keys = name_layers(call.layer for call in self._calls)
+        self._keys = {call: keys[id(call.layer)] for call in self._calls}
+        nested = [store for call in self._calls if (store := call.layer._own_store())]
+        found = [x.dtype for x in self.inputs] + [store.dtype for store in nested]
+        self.dtype = dtype_name(dtype or ("float64" if "float64" in found else "float32"))
+        if self.dtype not in FLOATS:
+            raise UsageError(f"The dtype of a model is float32 or float64, not {self.dtype}.")
+        names = inputs if isinstance(inputs, Mapping) else name_inputs(self.inputs)
+        self._ports = [Port(name, x, self.dtype) for name, x in zip(names, self.inputs)]
+        self._build(nested, checked_seed(seed))
+
+    def _build(self, nested: Iterable[Store], seed: int) -> None:
+        """Run in both modes, so that the layers ask for all of their weights, then draw those."""
+        self._store, run = Store(self, self.dtype), Run(training=True)
+        for store in nested:
+            run.adopt(store)
+        self._dry_run(run)
+        outputs = self._dry_run(Run(stores=run.stores))
+        self._output_types = map_leaves(lambda y: y.type, outputs)
+        self._by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in leaves(outputs))
+        new = [store for _, store in self._store.walk() if not store.sealed]
+        for store in new:
+            store.sealed = True
+        self._attach(self._store)
+        self._draw(seed, {x for store in new for x, _ in store.declared.values()})
+
+    def _attach(self, store: Store) -> None:
+        self._store, store.layer = store, self
+        self._variables = {name: x for name, (x, _) in store.by_name().items()}
+        self._predictor = Predictor(self._infer, self._ports, self._by_row)
+
+    def _dry_run(self, run: Run) -> Any:
+        with tracing():
+            return self._run(run, *(placeholder(port.type) for port in self._ports))
+
+    def _run(self, run: Run, *inputs: Tensor) -> Any:
+        return self.forward(Scope(self._store, run), *inputs)
+
+    def _infer(self, *inputs: Tensor) -> Any:
+        return self._run(Run(), *inputs)
+
+    def _own_store(self) -> Store:
+        return self._store
+
+    def forward(self, scope: Scope, *inputs: Tensor) -> Any:
+        ports = self._ports
+        if len(inputs) != len(ports):
+            wanted = ", ".join(port.name for port in ports)
+            raise UsageError(f"The model takes the inputs ({wanted}), but got {len(inputs)}.")
+        given: dict[Node, Tensor] = {
+            node: port.tensor(x, scope.dtype) for node, port, x in zip(self.inputs, ports, inputs)
+        }
+        results: dict[Call, list[Tensor]] = {}
+
+        def value(node: Node) -> Tensor:
+            return results[node.call][node.index] if node.call else given[node]
+
+        for call in self._calls:
+            inner = scope._child(self._keys[call], call.layer)
+            results[call] = leaves(inner._apply(call.layer, *map(value, call.inputs)))
+        return map_leaves(lambda node: _batch_first(value(node)), self.outputs)
+
+    def __call__(self, *inputs: Any, training: bool = False) -> Any:
+        """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            inputs = tuple(in_order(inputs[0], [port.name for port in self._ports], "input"))
+        values = leaves(inputs[0]) if len(inputs) == 1 else inputs
+        if not all(isinstance(x, Tensor) for x in values):
+            return connect(self, values)
+        if inside_forward.get():
+            raise UsageError(
+                'Inside a layer, call a model as scope.layer("name", model)(x), so that its '
+                "weights are trained and saved with the rest."
+            )
+        return self._run(Run(training), *values)
+
+    def __repr__(self) -> str:
+        types = ", ".join(repr(port.type) for port in self._ports)
+        return f"{type(self).__name__}({types} -> {self._output_types})"
+
+    def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
+        """The outputs for an array, or for a dict or list of them. One bare example is allowed.
+
+        It works through `batch_size` examples at a time, or through all at once for None.
+        """
+        return self._predictor(x, batch_size)
+
+    def explain(self, x: Any) -> Explanation:
+        """The kernels that predicting this batch runs, with the time in each."""
+        return self._predictor.explain(x)
+
+    def summary(self) -> str:
+        """A table of the layers in running order, with their output types and weight counts."""
+        from netkiln.graph.summary import summary  # rich is slow to import
+
+        run = Run()
+        self._dry_run(run)
+        return summary(self._ports, run.visits)
+
+    @property
+    def weights(self) -> Weights:
+        """Weights and state as arrays, by `<layer>.<weight>`. Assign to a key to set it."""
+        return Weights(self._variables)
+
+    @property
+    def variables(self) -> Mapping[str, Variable]:
+        """Weights and state as tensors, for use inside a compiled step."""
+        return MappingProxyType(self._variables)
+
+    def freeze(self, pattern: str = "*") -> None:
+        """Keep optimizers off the weights, or layers, whose names fit a pattern such as "conv*"."""
+        self._set_frozen(pattern, True)
+
+    def unfreeze(self, pattern: str = "*") -> None:
+        """Undo `freeze` for the weights that fit a pattern."""
+        self._set_frozen(pattern, False)
+
+    def _set_frozen(self, pattern: str, frozen: bool) -> None:
+        for name in matching(pattern, self._variables):
+            if isinstance(weight := self._variables[name], Weight):
+                weight.frozen = frozen
+
+    def copy(self) -> Self:
+        """The same model on weights of its own, with the same values."""
+        twin = copy.copy(self)
+        twin._attach(self._store.copy())
+        return twin
+
+    def reset(self, seed: int | None = None) -> None:
+        """Draw all weights anew, as a model built with this seed has them."""
+        self._draw(checked_seed(seed), set(self._variables.values()))
+
+    def _draw(self, seed: int, chosen: set[Variable]) -> None:
+        self.weights.update(
+            {
+                name: init(np.random.default_rng([seed, index]), x.cell.array.shape)
+                for index, (name, (x, init)) in enumerate(self._store.by_name().items())
+                if x in chosen
+            }
+        )
+
+    def move_toward(self, source: Model, rate: float | Tensor) -> None:
+        """Set each weight to (1 - rate) * its own + rate * the source's, in or outside a step.
+
+        Frozen weights and state move too, and state that is not a float is copied.
+        """
+        if not isinstance(rate, Tensor) and real_number("rate of move_toward", rate, 0) > 1:
+            raise UsageError(f"rate of move_toward must be at most 1, but is {rate}.")
+        if not isinstance(source, Model):
+            raise UsageError(f"move_toward takes a model, but got {source!r}.")
+        ours, theirs = ({k: x.type for k, x in m._variables.items()} for m in (self, source))
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise ShapeError(
+                    f"move_toward needs models with the same weights, but {name!r} is "
+                    f"{ours.get(name, 'missing')} here and {theirs.get(name, 'missing')} in the "
+                    "source. Make one with the other's copy()."
+                )
+        read: Any = (lambda x: x.value) if is_tracing() else Variable.numpy
+        for name, own in self._variables.items():
+            other = source._variables[name]
+            copies = own.dtype not in FLOATS or (not isinstance(rate, Tensor) and rate == 1)
+            if other is not own:
+                own.assign(read(other) if copies else (1 - rate) * read(own) + rate * read(other))
+
+
+class Sequential(Model):
+    """A model that applies its layers in order, to an `Input` or to another model's outputs."""
+
+    def __init__(
+        self,
+        *layers: Input | Layer,
+        seed: int | None = None,
+        dtype: Any = None,
+        name: str | None = None,
+    ) -> None:
+        first = layers[0] if layers else None
+        if not isinstance(first, Input | Model):
+            raise UsageError(
+                "Sequential takes an nk.Input or a model, then the layers, each as an argument of "
+                f"its own. It got {first!r} first."
+            )
+        chain = [checked_layer(layer) for layer in layers[isinstance(first, Input) :]]
+        inputs: Any = [first]
+        if isinstance(first, Model):
+            inputs = {port.name: node for port, node in zip(first._ports, first.inputs)}
+        keys = name_layers(chain)
+        outputs: Any = inputs if chain else first
+        for layer in chain:
+            key = keys[id(layer)]
+            outputs = connect(layer, leaves(outputs), key if isinstance(key, str) else "")
+        super().__init__(inputs, outputs, seed=seed, dtype=dtype, name=name)
+
+
+def _all_of(kind: type, what: str, given: Any) -> list[Any]:
+    parts = leaves(given)
+    if not parts or not all(isinstance(part, kind) for part in parts):
+        raise UsageError(
+            f"The {what} of a model are an nk.{kind.__name__}, or a list or dict of them, but got "
+            f"{given!r}."
+        )
+    return parts
+
+
+def _batch_first(x: Tensor) -> Tensor:
+    return x.transpose(BATCH, ...) if BATCH in x.axes else x

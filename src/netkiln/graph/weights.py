@@ -1,0 +1,58 @@
+"""A model's weights as arrays by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from netkiln.arguments import look_up
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.tensor.arrays import clean
+from netkiln.tensor.trace import is_tracing
+from netkiln.tensor.variables import Variable
+
+
+class Weights(Mapping[str, Array]):
+    """Reading a key gives a read-only copy, and assigning to it sets the weight."""
+
+    def __init__(self, variables: Mapping[str, Variable]) -> None:
+        if is_tracing():
+            raise UsageError(
+                "model.weights holds arrays, which a step would keep for good. Inside a step, "
+                "model.variables gives the weights as tensors."
+            )
+        self._variables = variables
+
+    def __getitem__(self, name: str) -> Array:
+        return look_up("weight", name, self._variables).numpy()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._variables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def __repr__(self) -> str:
+        return repr({name: variable.type for name, variable in self._variables.items()})
+
+    def update(self, values: Mapping[str, Any]) -> None:
+        """Set several weights: all of them, or none if one does not fit."""
+        checked = []
+        for name, value in values.items():
+            variable = look_up("weight", name, self._variables)
+            array = clean(value, f"The new value of {name!r}", variable.dtype)
+            if array.shape != variable.type.shape:
+                raise ShapeError(
+                    f"The weight {name!r} has the shape {variable.type.shape}, but got an array of "
+                    f"shape {array.shape}. Its axes are ({', '.join(variable.axes)})."
+                )
+            checked.append((variable, array))
+        for variable, array in checked:
+            variable.assign(array)

@@ -1,0 +1,151 @@
+"""Activations, as layers and by the names that `activation=` takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from netkiln import ops
+from netkiln.arguments import look_up, real_number
+from netkiln.layers.base import Layer, Scope, checked_layer
+from netkiln.tensor.core import Tensor
+
+Activation: TypeAlias = str | Layer | Callable[[Tensor], Tensor] | None
+
+
+@dataclass(frozen=True)
+class ReLU(Layer):
+    """max(x, 0)."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.relu(x)
+
+
+@dataclass(frozen=True)
+class LeakyReLU(Layer):
+    """x where it is positive, else slope * x."""
+
+    slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("slope of LeakyReLU", self.slope)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.where(x > 0, x, self.slope * x)
+
+
+@dataclass(frozen=True)
+class ELU(Layer):
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("alpha of ELU", self.alpha)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        # Without the clip, exp overflows on the unused side and turns its zero gradient to NaN.
+        return ops.where(x > 0, x, self.alpha * ops.expm1(ops.clip(x, high=0)))
+
+
+@dataclass(frozen=True)
+class GELU(Layer):
+    """x * P(Z < x) for a standard normal Z. `approximate` takes the tanh formula."""
+
+    approximate: bool = False
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        if self.approximate:
+            return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+
+
+@dataclass(frozen=True)
+class SiLU(Layer):
+    """x * sigmoid(x), also called swish."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return x * ops.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class Sigmoid(Layer):
+    """1 / (1 + exp(-x))."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.tanh(x)
+
+
+@dataclass(frozen=True)
+class Softplus(Layer):
+    """log(1 + exp(x))."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.softplus(x)
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """exp(x), scaled to sum to one over an axis."""
+
+    axis: str = "C"
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.softmax(x, self.axis)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Layer):
+    """The logarithm of the softmax over an axis."""
+
+    axis: str = "C"
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.log_softmax(x, self.axis)
+
+
+NAMED: dict[str, Layer | None] = {
+    "linear": None,
+    "relu": ReLU(),
+    "leaky_relu": LeakyReLU(),
+    "elu": ELU(),
+    "gelu": GELU(),
+    "silu": SiLU(),
+    "sigmoid": Sigmoid(),
+    "tanh": Tanh(),
+    "softplus": Softplus(),
+    "softmax": Softmax(),
+    "log_softmax": LogSoftmax(),
+}
+
+
+def check_activation(activation: Activation) -> None:
+    if isinstance(activation, type):
+        checked_layer(activation)
+    if activation is not None and not callable(activation):
+        look_up("activation", activation, NAMED)
+
+
+def activate(activation: Activation, scope: Scope, x: Tensor) -> Tensor:
+    """Apply what a layer was given as `activation=`."""
+    result: Tensor
+    if isinstance(activation, str):
+        named = look_up("activation", activation, NAMED)
+        result = named.forward(scope, x) if named else x
+    elif isinstance(activation, Layer):
+        result = scope.layer("activation", activation)(x)
+    else:
+        result = activation(x) if activation else x
+    return result

@@ -1,0 +1,221 @@
+"""`Layer`, which is configuration, and `Scope`, through which it reaches its model's weights."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from netkiln.arguments import whole_number
+from netkiln.errors import ShapeError, UsageError
+from netkiln.init import Init, resolve
+from netkiln.layers.labels import labelled
+from netkiln.layers.node import Call, Node, arranged, leaves
+from netkiln.layers.store import Declared, Key, Store, joined
+from netkiln.tensor.core import Tensor, placeholder
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.types import TensorType, dtype_name
+from netkiln.tensor.variables import Variable, Weight
+
+V = TypeVar("V", bound=Variable)
+
+inside_forward: ContextVar[bool] = ContextVar("netkiln.inside_forward", default=False)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A frozen dataclass with one `forward`. Calling it on nodes gives a node.
+
+    Layers compare by value, but share by identity: one object used twice in a model has one set
+    of weights, and two equal objects have two.
+    """
+
+    name: str | None = field(default=None, kw_only=True)
+
+    def __init_subclass__(cls) -> None:
+        # A dataclass makes its own repr unless the class itself has one.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            checked_name(self.name)
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _hashable(getattr(self, setting.name)))
+
+    def forward(self, scope: Scope, *inputs: Any, **unused: Any) -> Any:
+        """From tensors to a tensor, or to a tuple or dict of them."""
+        raise UsageError(f"{type(self).__name__} must define forward(self, scope, x).")
+
+    def __call__(self, *inputs: Any) -> Any:
+        return connect(self, leaves(inputs[0]) if len(inputs) == 1 else inputs)
+
+    def __repr__(self) -> str:
+        shown = []
+        for setting in sorted(fields(self), key=lambda x: (x.kw_only, x.name == "name")):
+            value = getattr(self, setting.name)
+            if setting.repr and repr(value) != repr(setting.default):
+                is_required = setting.default is MISSING and not setting.kw_only
+                shown.append(repr(value) if is_required else f"{setting.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _own_store(self) -> Store | None:
+        """The weights that it brings into a model. Only another model has any."""
+        return None
+
+
+class Visit(NamedTuple):
+    """A layer that ran, with the types that it gave."""
+
+    path: str
+    store: Store
+    outputs: tuple[TensorType, ...]
+
+
+@dataclass
+class Run:
+    """What the scopes of one pass through a model have in common."""
+
+    training: bool = False
+    stores: dict[int, Store] = field(default_factory=dict)
+    """By the identity of their layer, which each store keeps alive."""
+    visits: list[Visit] = field(default_factory=list)
+
+    def adopt(self, root: Store) -> None:
+        for _, store in root.walk():
+            self.stores.setdefault(id(store.layer), store)
+
+
+class Scope:
+    """What a layer's `forward` is given: its weights, its state, its sub-layers and the mode."""
+
+    def __init__(self, store: Store, run: Run, path: str = "") -> None:
+        self._store, self._run, self._path = store, run, path
+
+    @property
+    def training(self) -> bool:
+        """Whether the model is being trained, rather than used."""
+        return self._run.training
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the model's weights."""
+        return self._store.dtype
+
+    def weight(self, name: str, init: Init = "glorot_uniform", **sizes: int) -> Weight:
+        """The layer's weight of this name, with these axes. It is made on first use."""
+        return self._declare(Weight, name, init, self.dtype, sizes)
+
+    def state(self, name: str, init: Init = 0, *, dtype: Any = None, **sizes: int) -> Variable:
+        """A variable that no optimizer touches. Read its `value`, and write it with `set`."""
+        return self._declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
+
+    def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
+        """A sub-layer as a function on tensors. Its weights are named after `name`."""
+        return functools.partial(self._child(checked_name(name), layer)._apply, layer)
+
+    def _declare(
+        self, kind: type[V], name: str, init: Init, dtype: str, sizes: Mapping[str, int]
+    ) -> V:
+        shape = tuple(whole_number(f"{axis} of {name!r}", size) for axis, size in sizes.items())
+        store, wanted = self._store, TensorType(tuple(sizes), shape, dtype)
+        if checked_name(name) not in store.declared:
+            if store.sealed:
+                raise UsageError(
+                    f"{name!r} was not asked for when the model was built. A layer must ask for "
+                    "the same weights each time it runs."
+                )
+            new = kind(np.zeros(shape, dtype), sizes, dtype=dtype, name=joined(self._path, name))
+            store.declared[name] = Declared(new, resolve(init))
+        variable = store.declared[name].variable
+        if type(variable) is not kind:
+            raise UsageError(f"{name!r} is both a weight and a state. Rename one.")
+        if variable.type != wanted:
+            raise ShapeError(
+                f"{name!r} is {variable.type}, but this input needs {wanted}. Every use of one "
+                "layer object shares its weights; make a second layer for inputs of another size."
+            )
+        return variable
+
+    def _child(self, key: Key, layer: Layer) -> Scope:
+        parent, run = self._store, self._run
+        checked_layer(layer)
+        store = parent.children.get(key)
+        if store is None and parent.sealed:
+            store = Store(layer, parent.dtype, sealed=True)
+        elif store is None:
+            store = layer._own_store() or run.stores.get(id(layer)) or Store(layer, parent.dtype)
+            parent.children[key] = store
+            run.adopt(store)
+        elif type(store.layer) is not type(layer):
+            raise UsageError(f"{store.layer} and {layer} are both named {key!r}. Rename one.")
+        return Scope(store, run, joined(self._path, key))
+
+    def _apply(self, layer: Layer, *inputs: Tensor) -> Any:
+        token = inside_forward.set(True)
+        try:
+            with labelled(self._path):
+                _check_inputs(layer, inputs)
+                outputs = layer.forward(self, *inputs)
+                parts = leaves(outputs)
+                if not parts or not all(isinstance(x, Tensor) for x in parts):
+                    raise UsageError(
+                        f"forward must return a tensor, or a tuple or dict of them: {outputs!r}."
+                    )
+        finally:
+            inside_forward.reset(token)
+        self._run.visits.append(Visit(self._path, self._store, tuple(x.type for x in parts)))
+        return outputs
+
+
+def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
+    """The nodes that a layer gives on these. It runs on throwaway weights to find their types."""
+    label = label or layer.name or repr(layer)
+    for x in inputs:
+        if not isinstance(x, Node):
+            raise UsageError(
+                f"{label} is called on nodes, such as an nk.Input, but got a {type(x).__name__}. "
+                'Arrays go to model.predict(x), and tensors to scope.layer("name", layer)(x).'
+            )
+    wide = any(x.type.dtype == "float64" for x in inputs)
+    store = layer._own_store() or Store(layer, "float64" if wide else "float32")
+    with tracing():
+        outputs = Scope(store, Run(), label)._apply(layer, *(placeholder(x.type) for x in inputs))
+        call = Call(layer, tuple(inputs))
+        return arranged(outputs, [Node(x.type, call, i) for i, x in enumerate(leaves(outputs))])
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"A name must be a string that is not empty, but is {name!r}.")
+    return name
+
+
+def checked_layer(layer: object) -> Layer:
+    if isinstance(layer, type) and issubclass(layer, Layer):
+        raise UsageError(f"Expected a layer, but got its class. Write {layer.__name__}(...).")
+    if not isinstance(layer, Layer):
+        raise UsageError(f"Expected a layer, but got {layer!r}.")
+    return layer
+
+
+def _check_inputs(layer: Layer, inputs: Sequence[object]) -> None:
+    signature = inspect.signature(layer.forward)
+    try:
+        signature.bind(None, *inputs)
+    except TypeError:
+        wanted = ", ".join(list(signature.parameters)[1:])
+        raise UsageError(f"It takes the inputs ({wanted}), but got {len(inputs)}.") from None
+    for x in inputs:
+        if not isinstance(x, Tensor):
+            raise UsageError(f"A sub-layer is called on tensors, but got a {type(x).__name__}.")
+
+
+def _hashable(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return tuple(map(_hashable, value))
+    return value.item() if isinstance(value, np.generic) else value

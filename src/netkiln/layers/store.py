@@ -1,0 +1,76 @@
+"""Where a model keeps the variables of its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from netkiln.errors import UsageError
+from netkiln.init import Initializer
+from netkiln.tensor.variables import Variable, Weight
+
+if TYPE_CHECKING:
+    from netkiln.layers.base import Layer
+
+Key: TypeAlias = str | int
+"""A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
+
+
+def joined(path: str, key: Key) -> str:
+    if isinstance(key, int):
+        return path
+    return f"{path}.{key}" if path else key
+
+
+class Declared(NamedTuple):
+    variable: Variable
+    init: Initializer
+
+
+@dataclass(eq=False)
+class Store:
+    """The variables of one layer object, and the stores of its sub-layers.
+
+    To share weights is to share a store. Once its model is built it is sealed, and never changes.
+    """
+
+    layer: Layer
+    dtype: str
+    declared: dict[str, Declared] = field(default_factory=dict)
+    children: dict[Key, Store] = field(default_factory=dict)
+    sealed: bool = False
+
+    def walk(self, path: str = "", seen: set[Store] | None = None) -> Iterator[tuple[str, Store]]:
+        """Every store from this one down, once, under the first path that leads to it."""
+        seen = set() if seen is None else seen
+        if self not in seen:
+            seen.add(self)
+            yield path, self
+            for key, child in self.children.items():
+                yield from child.walk(joined(path, key), seen)
+
+    def by_name(self) -> dict[str, Declared]:
+        """Every variable from this store down."""
+        found: dict[str, Declared] = {}
+        for path, store in self.walk():
+            for key, declared in store.declared.items():
+                name = joined(path, key)
+                if found.setdefault(name, declared) is not declared:
+                    raise UsageError(f"Two weights are named {name!r}. Rename one's layer.")
+        return found
+
+    def copy(self) -> Store:
+        """New variables with the same values, shared among the layers as these are."""
+        copies = {store: replace(store) for _, store in self.walk()}
+        for store, copy in copies.items():
+            copy.declared = {k: Declared(_copy(x), init) for k, (x, init) in store.declared.items()}
+            copy.children = {key: copies[child] for key, child in store.children.items()}
+        return copies[self]
+
+
+def _copy(x: Variable) -> Variable:
+    copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
+    if isinstance(x, Weight) and isinstance(copy, Weight) and x.frozen:
+        copy.frozen = True
+    return copy

@@ -1,0 +1,84 @@
+"""The protocol between an optimizer and its plugins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from netkiln import ops
+from netkiln.errors import ShapeError, UsageError
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.types import Axes, axis_names
+from netkiln.tensor.variables import Variable
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """One stage of an optimizer: a frozen dataclass that overrides `delta`, or else `deltas`."""
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        """Rewrite one weight's delta. After the last plugin, the weight takes `weight -= delta`."""
+        raise UsageError(f"{type(self).__name__} must define delta or deltas.")
+
+    def deltas(
+        self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
+    ) -> Mapping[str, Tensor]:
+        """Rewrite the deltas of all weights at once. Both arguments go by the weights' names."""
+        return {name: self.delta(delta, updates[name]) for name, delta in deltas.items()}
+
+
+@dataclass(eq=False)
+class Update:
+    """What a plugin knows of the weight that it is updating."""
+
+    name: str
+    weight: Tensor
+    """The weight's value before this update."""
+    step: Tensor
+    """The number of this update of this weight, from 1."""
+    _state: dict[str, Variable]
+    _place: str = ""
+    """Where in the chain the running plugin stands, which keeps its slots apart from others'."""
+    _condition: Tensor | None = None
+    _before: dict[Variable, Tensor] = field(default_factory=dict)
+
+    def slot(
+        self, name: str, fill: float = 0, *, axes: Axes | None = None, dtype: Any = None
+    ) -> Variable:
+        """State of this plugin for this weight, with the weight's axes or with some of them."""
+        names = self.weight.axes if axes is None else axis_names(axes)
+        key = f"{self.name}:{self._place}{name}"
+        if key not in self._state:
+            start = np.full([self.weight.size(axis) for axis in names], fill)
+            self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
+        slot = self._state[key]
+        self._before.setdefault(slot, slot.value)
+        return slot
+
+    def setting(self, name: str, value: float) -> Tensor:
+        """A number, at first `value`, that can be changed without compiling again."""
+        key = f":{self._place}{name}"
+        if key not in self._state:
+            self._state[key] = Variable(value, dtype="float64", name=key)
+        return self._state[key].astype(self.weight.dtype)
+
+    def only_if(self, condition: Tensor) -> None:
+        """Leave the weight, its step count and later plugins' slots alone unless a scalar holds."""
+        if not isinstance(condition, Tensor) or condition.dtype != "bool" or condition.axes:
+            raise ShapeError(f"A condition must be a bool tensor without axes, not {condition!r}.")
+        self._condition = condition if self._condition is None else self._condition & condition
+
+    @contextmanager
+    def _stage(self, index: int) -> Iterator[None]:
+        """Run one plugin, under the condition that those before it have set."""
+        outer, condition = (self._place, self._before), self._condition
+        self._place, self._before = f"{self._place}{index}.", {}
+        yield
+        if condition is not None:
+            for slot, before in self._before.items():
+                slot.set(ops.where(condition, slot.value, before))
+        self._place, self._before = outer
