@@ -1,0 +1,88 @@
+"""Time netkiln beside its peers, after checking that all compute the same."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+
+from benchmarks import BenchmarkError, machine, measure, report
+from benchmarks.libraries import LIBRARIES
+from benchmarks.libraries.netkiln import can_build
+from benchmarks.workloads import WORKLOADS
+
+TITLES = {
+    "train": "Median time of a train step.",
+    "inference": "Median time of one example's inference.",
+    "startup": "Median time from building the model to the end of the first train step.",
+}
+AVX2_LIBRARIES = ["netkiln", "pytorch", "compile"]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    plan = _plan(parser, options)
+    try:
+        if options.mode == "startup":
+            results = measure.startup(plan)
+        else:
+            results = measure.steady(plan, options.mode)
+    except BenchmarkError as error:
+        sys.exit(str(error))
+    report.show(TITLES[options.mode], results, markdown=options.markdown)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--mode", choices=TITLES, default="train", help="what to time (default: train)")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        metavar="NAME",
+        default=[name for name, workload in WORKLOADS.items() if can_build(workload)],
+        help="of %(choices)s (default: all that netkiln can build)",
+    )
+    add(
+        "--libraries",
+        nargs="+",
+        choices=LIBRARIES,
+        metavar="NAME",
+        help="of %(choices)s (default: all that apply; startup leaves out the slow compile)",
+    )
+    add("--rounds", type=int, help="turns of each library (default: 7, or 3 for startup)")
+    add("--seconds", type=float, default=0.3, help="length of a turn (default: %(default)s)")
+    add("--avx2", action="store_true", help="hold netkiln and PyTorch to AVX2, and run only them")
+    add("--markdown", action="store_true", help="print the table as Markdown")
+    return parser
+
+
+def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> measure.Plan:
+    is_startup = options.mode == "startup"
+    possible = [
+        name
+        for name, library in LIBRARIES.items()
+        if (library.trains or options.mode == "inference")
+        and (name in AVX2_LIBRARIES or not options.avx2)
+    ]
+    chosen = options.libraries or [name for name in possible if name != "compile" or not is_startup]
+    rounds = (3 if is_startup else 7) if options.rounds is None else options.rounds
+    if unfit := [name for name in chosen if name not in possible]:
+        parser.error(f"{unfit[0]} cannot run with these options; choose from {', '.join(possible)}")
+    if rounds < 1 or not 0 < options.seconds < math.inf:
+        parser.error(f"--rounds and --seconds must be positive, not {rounds} and {options.seconds}")
+    if options.avx2 and not machine.widest_vectors().name.startswith("AVX"):
+        parser.error(f"--avx2 needs a CPU with AVX2; this one has {machine.widest_vectors().name}")
+    return measure.Plan(
+        workloads=[WORKLOADS[name] for name in options.workloads],
+        libraries=[name for name in possible if name in chosen],
+        rounds=rounds,
+        seconds=options.seconds,
+        environment=measure.AVX2_ENVIRONMENT if options.avx2 else {},
+    )
+
+
+if __name__ == "__main__":
+    main()

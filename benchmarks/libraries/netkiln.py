@@ -1,0 +1,61 @@
+"""netkiln, through its public interface and with its default settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import netkiln as nk
+from benchmarks import layers
+from benchmarks.libraries import Call
+from benchmarks.workloads import LEARNING_RATE, Problem, Weights, Workload
+
+# Each gives netkiln's layer, and the weights under the names that this layer has for them.
+_TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer, Weights]]] = {
+    layers.ReLU: lambda layer, weights: (nk.ReLU(), weights),
+    layers.Rescale: lambda layer, weights: (nk.Rescale(layer.factor), weights),
+    layers.Flatten: lambda layer, weights: (nk.Flatten(), weights),
+    layers.Dense: lambda layer, weights: (nk.Dense(layer.units), weights),
+    layers.Conv: lambda layer, weights: (
+        nk.Conv(layer.filters, layer.window, stride=layer.stride),
+        weights,
+    ),
+    layers.MaxPool: lambda layer, weights: (nk.MaxPool(layer.window), weights),
+}
+
+
+def can_build(workload: Workload) -> bool:
+    return all(type(layer) in _TRANSLATIONS for layer in workload.layers)
+
+
+def version() -> str:
+    with nk.settings() as now:
+        chosen = f"engine={now.engine}, threads={now.threads}, target={now.target}"
+    return f"{metadata.version('netkiln')} ({chosen})"
+
+
+def train(problem: Problem) -> Call:
+    optimizer = nk.optim.adam(LEARNING_RATE)
+    trainer = nk.Trainer(_model(problem), loss="cross_entropy", optimizer=optimizer, seed=0)
+    return functools.partial(trainer.step, problem.x, problem.labels)
+
+
+def inference(problem: Problem) -> Call:
+    return functools.partial(_model(problem).predict, problem.x[:1])
+
+
+def _model(problem: Problem) -> nk.Model:
+    chain = []
+    values: Weights = {}
+    for index, stage in enumerate(problem.stages):
+        layer, weights = _TRANSLATIONS[type(stage.layer)](*stage)
+        chain.append(dataclasses.replace(layer, name=f"layer{index}"))
+        values |= {f"layer{index}.{name}": array for name, array in weights.items()}
+    example = nk.Input(**problem.axes, dtype=problem.x.dtype.name, name="x")
+    model = nk.Sequential(example, *chain, seed=0)
+    for name, array in values.items():
+        model.weights[name] = array
+    return model

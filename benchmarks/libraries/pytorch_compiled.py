@@ -1,0 +1,25 @@
+"""The PyTorch networks under torch.compile, with static shapes and the C++ wrapper."""
+
+from __future__ import annotations
+
+import torch
+
+from benchmarks.libraries import Call, pytorch
+from benchmarks.workloads import Problem
+
+version = pytorch.version
+use_threads = pytorch.use_threads
+
+
+def train(problem: Problem) -> Call:
+    return pytorch.train(problem, _compile)
+
+
+def inference(problem: Problem) -> Call:
+    return pytorch.inference(problem, _compile)
+
+
+def _compile(function: pytorch.Function) -> pytorch.Function:
+    # Earlier workloads would count against the limit of recompilations, past which it runs eagerly.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, options={"cpp_wrapper": True})
