@@ -1,0 +1,64 @@
+"""Train a convolutional network on Fashion-MNIST, or on digits where that is not installed."""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import netkiln as nk
+from examples import datasets
+
+
+def lenet(data: datasets.Dataset, seed: int) -> nk.Model:
+    _, height, width, channels = data.train.images.shape
+    # Without padding, an image of 8 by 8 is used up before the second pooling.
+    padding = "valid" if min(height, width) >= 10 else "same"
+    return nk.Sequential(
+        nk.Input(H=height, W=width, C=channels, dtype="uint8"),
+        nk.Rescale(1 / data.brightest),
+        nk.Conv(32, 3, padding=padding, activation="relu"),
+        nk.MaxPool(2),
+        nk.Conv(64, 3, padding=padding, activation="relu"),
+        nk.MaxPool(2),
+        nk.Dense(128, activation="relu"),
+        nk.Dense(10),
+        seed=seed,
+    )
+
+
+def train(data: datasets.Dataset, epochs: int, seed: int) -> None:
+    model = lenet(data, seed)
+    print(model.summary())
+    trainer = nk.Trainer(
+        model, loss="cross_entropy", optimizer=nk.optim.adam(1e-3), metrics=["accuracy"], seed=seed
+    )
+
+    start = time.perf_counter()
+    trainer.fit(data.train.images, data.train.labels, epochs=epochs, batch_size=64)
+    seconds = time.perf_counter() - start
+
+    scores = trainer.evaluate(data.test.images, data.test.labels)
+    rate = epochs * len(data.train.labels) / seconds
+    print(f"Test accuracy: {scores['accuracy']:.2%} on {len(data.test.labels):,} images")
+    print(f"Training speed: {rate:,.0f} examples a second ({seconds:.1f} s, compilation included)")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    options = parser.parse_args(arguments)
+    if options.epochs < 1 or options.seed < 0:
+        parser.error("--epochs must be at least 1, and --seed at least 0")
+
+    if datasets.has_fashion_mnist():
+        data = datasets.fashion_mnist()
+    else:
+        print("Fashion-MNIST is not installed (on Debian: apt install dataset-fashion-mnist).")
+        data = datasets.digits()
+    print(f"Training on {data.name}: {len(data.train.labels):,} images, epochs: {options.epochs}")
+    train(data, options.epochs, options.seed)
+
+
+if __name__ == "__main__":
+    main()
