@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,12 +30,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 FUNCTIONS |= {name: getattr(np, name) for name in p.ELEMENTWISE if name not in FUNCTIONS}
 
+_EVERY_LOCK = threading.Lock()
+
 
 class ReferenceRunner:
     def __init__(self, program: Program, state: Sequence[Cell], sizes: Mapping[str, int]) -> None:
         self.program, self.cells, self.sizes = program, dict(zip(program.state, state)), sizes
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        with _EVERY_LOCK if self.program.locks else contextlib.nullcontext():
+            return self.run(arguments)
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
         values = self.values(self.program.roots, arguments)
         for index, check in enumerate(self.program.checks):
             if not values[check]:

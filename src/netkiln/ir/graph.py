@@ -83,6 +83,11 @@ class Program:
 
     It gives `results`, and in `updates` the next value of each state that changes. `checks` are
     scalar predicates: unless all hold, no update takes effect.
+
+    `locks` lets calls run at the same time. It maps an int64 scalar of the state, which is zero
+    at rest, to the state that it guards: that is read and updated in one atomic step. No value
+    may depend on what two locks guard, and no check on what one does. A variable that is also
+    read without its lock stands in `state` a second time.
     """
 
     arguments: tuple[Node, ...]
@@ -90,6 +95,7 @@ class Program:
     results: tuple[Node, ...]
     updates: Mapping[Node, Node] = field(default_factory=dict)
     checks: tuple[Node, ...] = ()
+    locks: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
 
     @property
     def roots(self) -> tuple[Node, ...]:

@@ -15,6 +15,8 @@ def program_text(program: Program) -> str:
         "return": program.results,
         "update": tuple(x for pair in program.updates.items() for x in pair),
     }
+    for number, (lock, guarded) in enumerate(program.locks.items()):
+        groups[f"lock{number}"] = (lock, *guarded)
     header = f"{len(program.arguments)} arguments, {len(program.state)} states"
     return "\n".join([header, *_lines((*program.arguments, *program.state), groups)])
 

@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, KernelProfile, Profile
 from netkiln.engines.native.runtime.executable import executable_for
-from netkiln.engines.native.runtime.team import team_of
+from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import evaluate
@@ -32,7 +32,7 @@ class NativeRunner:
         ]
         arrays = [*(cell.array for cell in state), *self.executable.constants]
         words = [*(sizes[name] for name in sorted(sizes)), *(x.ctypes.data for x in arrays)]
-        self.bindings = np.array(words, "uint64")
+        self.bindings = np.array([yield_address(), *words], "uint64")
         self.bindings_address = self.bindings.ctypes.data
 
     def __call__(self, arguments: Sequence[Array], ticks: int | None = None) -> list[Array]:
@@ -63,6 +63,8 @@ class NativeRunner:
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""
         copies = [Cell(cell.read()) for cell in self.state]
+        for lock in self.program.locks:  # another thread may have held it just now
+            copies[self.program.state.index(lock)].write(np.zeros((), "int64"))
         runner = NativeRunner(self.program, copies, self.sizes, self.settings)
         changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
         kernels, samples, durations = self.executable.kernels, list[Array](), []

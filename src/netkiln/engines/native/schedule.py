@@ -95,11 +95,7 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
-    """Run the body `count` times, with the symbol `counter` counting from zero."""
-
-    counter: str
-    count: Size
+class Nest:
     body: Sequence[Item]
 
     @property
@@ -109,6 +105,21 @@ class Loop:
     @property
     def writes(self) -> list[Buffer]:
         return [buffer for item in self.body for buffer in item.writes]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Nest):
+    """Run the body `count` times, with the symbol `counter` counting from zero."""
+
+    counter: str
+    count: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Section(Nest):
+    """Run the body while holding a lock."""
+
+    lock: Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,12 +138,12 @@ class Gate:
         return []
 
 
-Item: TypeAlias = Kernel | Loop | Gate
+Item: TypeAlias = Kernel | Nest | Gate
 
 
 def kernels(items: Sequence[Item]) -> Iterator[Kernel]:
     for item in items:
-        if isinstance(item, Loop):
+        if isinstance(item, Nest):
             yield from kernels(item.body)
         elif isinstance(item, Kernel):
             yield item
@@ -144,7 +155,7 @@ def map_kernels(items: Sequence[Item], change: Callable[[Kernel], Sequence[Item]
     for item in items:
         if isinstance(item, Kernel):
             result += change(item)
-        elif isinstance(item, Loop):
+        elif isinstance(item, Nest):
             result.append(replace(item, body=map_kernels(item.body, change)))
         else:
             result.append(item)

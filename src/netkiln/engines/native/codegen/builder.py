@@ -171,9 +171,7 @@ class Builder:
             f"br label %{label}\n{label}:",
             *(
                 f"{x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{self.block}]"
-                for x, first, then in zip(
-                    (index, *phis), (start, *carried), (following, *results)
-                )
+                for x, first, then in zip((index, *phis), (start, *carried), (following, *results))
             ),
             *inner.lines,
             f"br {more}, label %{label}, label %{label}.end\n{label}.end:",

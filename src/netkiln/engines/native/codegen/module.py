@@ -2,10 +2,10 @@
 
     i64 run(ptr arrays, ptr bindings, ptr workspace, ptr team, ptr ticks)
 
-`arrays` is a Python tuple of the NumPy arguments and results. `bindings` holds the sizes, then the
-addresses of the state, then those of the constants. `workspace` is the calling thread's scratch
-memory followed by the arena. `team` and `ticks` (a counter for each kernel) may be null. The
-result is 0, or 1 more than the index of the check that failed.
+`arrays` is a Python tuple of the NumPy arguments and results. `bindings` holds the function that
+yields the core, the sizes, the addresses of the state, and those of the constants. `workspace` is
+the calling thread's scratch memory followed by the arena. `team` and `ticks` (a counter for each
+kernel) may be null. The result is 0, or 1 more than the index of the check that failed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from netkiln.engines.native.codegen.integers import IndexBuilder
 from netkiln.engines.native.codegen.kernel import SCRATCH_BYTES, SIGNATURE, generate_kernel
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.planning.plan import Plan
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop
+from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section
 from netkiln.ir.sizes import symbol
 
 # Reading an array's address here takes a nanosecond; asking Python for it takes a microsecond.
@@ -58,6 +58,32 @@ stop:
   %sum = add i64 %earlier, %spent
   store i64 %sum, ptr %counter
   br label %leave
+leave:
+  ret void
+}
+"""
+
+# A holder that has lost its core gets it back sooner if the waiters give way.
+_ACQUIRE = """
+define internal void @acquire(ptr %lock, ptr %give.way) noinline {
+entry:
+  br label %look
+look:
+  %tries = phi i64 [0, %entry], [%more, %wait], [0, %yield]
+  %held = load atomic i64, ptr %lock monotonic, align 8
+  %free = icmp eq i64 %held, 0
+  br i1 %free, label %take, label %wait
+take:
+  %was = atomicrmw xchg ptr %lock, i64 1 acquire
+  %won = icmp eq i64 %was, 0
+  br i1 %won, label %leave, label %wait
+wait:
+  %more = add i64 %tries, 1
+  %long = icmp sgt i64 %more, 10000
+  br i1 %long, label %yield, label %look
+yield:
+  call void %give.way()
+  br label %look
 leave:
   ret void
 }
@@ -110,7 +136,7 @@ class _Driver(IndexBuilder):
 
     def unbound(self, name: str) -> Value:
         slot = self.offset(
-            Value("%bindings", "pointer"), "int64", constant(self.slots.sizes.index(name))
+            Value("%bindings", "pointer"), "int64", constant(1 + self.slots.sizes.index(name))
         )
         return self.pure(f"load i64, {slot}", "int64", 1)
 
@@ -120,8 +146,17 @@ class _Driver(IndexBuilder):
                 self.call(item)
             elif isinstance(item, Loop):
                 self.repeat(item)
-            else:
+            elif isinstance(item, Section):
+                self.locked(item)
+            elif isinstance(item, Gate):
                 self.gate(item)
+
+    def locked(self, section: Section) -> None:
+        lock, give_way = self.locate(section.lock), self.follow(Value("%bindings", "pointer"), 0)
+        self.declarations.add(_ACQUIRE)
+        self.do(f"call void @acquire({lock}, {give_way})")
+        self.sequence(section.body)
+        self.do(f"store atomic i64 0, {lock} release, align 8")
 
     def repeat(self, loop: Loop) -> None:
         def body(index: Value, _: Values) -> None:
@@ -156,8 +191,8 @@ class _Driver(IndexBuilder):
         if buffer.home == "array":
             array = self.follow(Value("%arrays", "pointer"), TUPLE_ITEMS + 8 * buffer.slot)
             return self.follow(array, ARRAY_DATA)
-        slot = len(self.slots.sizes) + (buffer.home == "constant") * self.slots.states + buffer.slot
-        return self.follow(Value("%bindings", "pointer"), 8 * slot)
+        first = 1 + len(self.slots.sizes) + (buffer.home == "constant") * self.slots.states
+        return self.follow(Value("%bindings", "pointer"), 8 * (first + buffer.slot))
 
     def byte(self, base: Value, offset: int) -> Value:
         return self.effect(f"getelementptr i8, {base}, i64 {offset}", "pointer")

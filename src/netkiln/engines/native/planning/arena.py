@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.schedule import Bucket, Item, Loop
+from netkiln.engines.native.schedule import Bucket, Item, Nest
 
 ALIGNMENT = 64
 
@@ -46,7 +46,7 @@ def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple
     uses: dict[Buffer, list[tuple[tuple[int, int], tuple[int, int]]]] = {}
     for item in items:
         start = next(clock)
-        if isinstance(item, Loop):
+        if isinstance(item, Nest):
             spans = lifetimes(item.body, clock)
         else:
             spans = {b: (start, start) for b in item.reads + item.writes if b.home == "arena"}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, kernels, map_kernels
+from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Nest, kernels, map_kernels
 from netkiln.ir.sizes import Size, symbol
 
 # Larger kernels spill registers and compile slowly.
@@ -47,7 +47,7 @@ def _fuse_block(items: Sequence[Item]) -> list[Item]:
     gates: list[_Group] = []
     inherited = _carried_into(items)
     for position, item in enumerate(items):
-        if isinstance(item, Loop):
+        if isinstance(item, Nest):
             item = replace(item, body=_fuse_block(item.body))
         group = _Group(item, position, 1 << position)
         reads, writes = set(item.reads) - inherited, item.writes

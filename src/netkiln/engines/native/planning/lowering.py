@@ -10,6 +10,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr, Home
 from netkiln.engines.native.planning.indexing import Indexer, Reader, loop_axes, unrolled
 from netkiln.engines.native.planning.padding import with_explicit_padding
+from netkiln.engines.native.planning.sections import in_sections, section_inputs
 from netkiln.engines.native.planning.storage import flattened, stored_nodes
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Reduction, Store
 from netkiln.ir import primitives as p
@@ -44,7 +45,8 @@ def lower(program: Program) -> list[Item]:
 
     block = _Block(constants, itertools.count())
     readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
-    block.lower(program.roots, readers, in_arena=list(program.updates.values()))
+    locks = {x: lock for lock, guarded in program.locks.items() for x in guarded}
+    block.lower(program.roots, readers, list(program.updates.values()), list(locks))
     for index, check in enumerate(program.checks):
         flag = Buffer((), "bool", strides=())
         block.emit(check, partial(e.load, flag))
@@ -53,7 +55,7 @@ def lower(program: Program) -> list[Item]:
         block.emit(x, partial(e.load, buffer))
     for old, new in program.updates.items():
         block.emit(new, partial(e.load, state[old]))
-    return block.items
+    return in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
 def _outside(x: Node, home: Home, slot: int) -> Buffer:
@@ -74,12 +76,16 @@ class _Block:
         self.loop_results: dict[Node, list[Reader]] = {}
 
     def lower(
-        self, roots: Sequence[Node], given: Mapping[Node, Reader], in_arena: Sequence[Node] = ()
+        self,
+        roots: Sequence[Node],
+        given: Mapping[Node, Reader],
+        in_arena: Sequence[Node] = (),
+        guarded: Sequence[Node] = (),
     ) -> None:
         self.padded = with_explicit_padding(roots, list(given))
         roots = [self.padded[x] for x in roots]
-        copied = {self.padded[x] for x in in_arena}
         nodes, readers = ordered(roots), self.indexer.readers
+        copied = {self.padded[x] for x in in_arena} | section_inputs(nodes, guarded)
         stored, contiguous = stored_nodes(nodes, roots, copied), flattened(nodes)
         readers.update(given)
         for node in nodes:
@@ -89,18 +95,20 @@ class _Block:
                 readers[node] = self.loop_results[node.operands[0]][node.op.index]
             elif isinstance(node.op, p.Constant) and node.op in self.constants:
                 readers[node] = partial(e.load, self.constants[node.op])
-            if node in stored and not (node in readers and self.may_stay(node, copied)):
+            if node in copied or (
+                node in stored and not (node in readers and self.is_contiguous(node))
+            ):
                 strides = row_major(node.shape) if node in contiguous else None
                 place = partial(e.load, Buffer(node.shape, node.dtype, strides=strides))
                 self.compute(node, place)
                 readers[node] = place
 
-    def may_stay(self, node: Node, copied: set[Node]) -> bool:
-        """Whether a value that is in memory already is fit to be read as a contiguous buffer."""
-        found = self.indexer.read(node, loop_axes(node.shape, "i")[1])
-        if node in copied or found.op != "load" or found.buffer.home == "arena":
-            return False
-        return found.indices[-node.rank :] == loop_axes(node.shape, "i")[1]
+    def is_contiguous(self, node: Node) -> bool:
+        """Whether it is a whole argument, state or constant, which flattens without a copy."""
+        _, at = loop_axes(node.shape, "i")
+        found = self.indexer.read(node, at)
+        is_outside = found.op == "load" and found.buffer.home != "arena"
+        return is_outside and found.indices == at and found.buffer.shape == node.shape
 
     def emit(self, root: Node, place: Reader) -> None:
         self.copy(self.padded[root], place)
@@ -163,7 +171,7 @@ class _Block:
         body.lower(op.body.results, dict(zip(op.body.parameters, readers)))
         for x, place in zip(op.body.results, places):
             body.emit(x, place)
-        self.items.append(Loop(counter, op.length, body.items))
+        self.items.append(Loop(body.items, counter, op.length))
         return results
 
 

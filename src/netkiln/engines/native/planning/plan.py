@@ -11,7 +11,7 @@ from netkiln.engines.native.planning.layout import lay_out
 from netkiln.engines.native.planning.lowering import lower
 from netkiln.engines.native.planning.splitting import split_reductions
 from netkiln.engines.native.planning.tiling import Tiling, choose_tiling
-from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, kernels
+from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Nest, kernels
 from netkiln.engines.native.target import Target
 from netkiln.ir.graph import Program
 from netkiln.ir.sizes import product
@@ -48,8 +48,8 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
 def repeats(items: Sequence[Item], bucket: Bucket) -> Iterator[tuple[Kernel, int]]:
     """Each kernel, with the most times that one call runs it."""
     for item in items:
-        if isinstance(item, Loop):
-            count = bucket.most(item.count)
+        if isinstance(item, Nest):
+            count = bucket.most(item.count) if isinstance(item, Loop) else 1
             yield from ((kernel, count * inner) for kernel, inner in repeats(item.body, bucket))
         elif isinstance(item, Kernel):
             yield item, 1

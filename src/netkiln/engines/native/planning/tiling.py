@@ -75,10 +75,11 @@ class Tiling:
 
 def choose_tiling(kernel: Kernel, target: Target, bucket: Bucket) -> Tiling:
     planner = _Planner(kernel, target, bucket)
-    columns = [axis for axis in reversed(list(kernel.axes)) if axis not in kernel.steering_axes]
+    columns: list[str | None] = [a for a in kernel.axes if a not in kernel.steering_axes][::-1]
+    columns = columns or [None]
     if kernel.reduction is None:
-        return min(map(planner.elementwise, columns or [None]), key=lambda tiling: tiling.cycles)
-    options = (tiling for column in columns or [None] for tiling in planner.tiles(column))
+        return min(map(planner.elementwise, columns), key=lambda tiling: tiling.cycles)
+    options = (tiling for column in columns for tiling in planner.tiles(column))
     return planner.blocked(min(options, key=lambda tiling: tiling.cycles))
 
 

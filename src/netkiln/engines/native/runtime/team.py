@@ -42,7 +42,8 @@ def _addresses() -> dict[str, int]:
     return addresses
 
 
-def _yield_address() -> int:
+@functools.cache
+def yield_address() -> int:
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
@@ -58,7 +59,7 @@ class Team:
         words = aligned_empty((teamwork.SHARES + threads * teamwork.SHARE_WORDS,), "int64")
         words[:] = 0
         words[teamwork.LAUNCH] = _addresses()["launch"]
-        words[teamwork.THREADS], words[teamwork.YIELD] = threads, _yield_address()
+        words[teamwork.THREADS], words[teamwork.YIELD] = threads, yield_address()
         self.words, self.address = words.data, words.ctypes.data
         self.work = _WORK(_addresses()["work"])
         self.sleepers: list[threading.Lock] = []

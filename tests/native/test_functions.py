@@ -1,0 +1,81 @@
+"""Every elementwise function and cast, on the values where implementations go wrong."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from netkiln import engines
+from netkiln.config import Settings
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import DTYPES, FLOATS, Program
+
+ARITY = dict.fromkeys(p.COMPARISONS, 2) | {"where": 3}
+ARITY |= dict.fromkeys(["add", "subtract", "multiply", "divide", "floor_divide", "power"], 2)
+ARITY |= dict.fromkeys(["maximum", "minimum", "and", "or", "xor", "shift_left", "shift_right"], 2)
+
+
+def edge_values(dtype):
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype in FLOATS:
+        sizes = [0, 1e-30, 1e-7, 0.5, 1, 1.5, 2.5, 3, 17, 80, 300, 800, 3e9, 1e19, 1e30, np.inf]
+        return np.array([*sizes, *(-size for size in sizes), -0.0, np.nan], dtype)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, 31, 33, 64, high - 1, high]
+    return np.array([value for value in values if value >= low], dtype)
+
+
+def on_both_engines(results, parameters, arrays):
+    program = Program(tuple(parameters), (), tuple(results))
+    return [
+        engines.prepare(program, [], {}, Settings(engine, 1, "host"))(arrays)
+        for engine in ("native", "numpy")
+    ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_functions_and_casts_match_numpy_at_the_edges(dtype):
+    pairs = np.array(list(itertools.product(edge_values(dtype), repeat=2)), dtype)
+    arrays = [pairs[:, 0].copy(), pairs[:, 1].copy(), np.arange(len(pairs)) % 3 == 0]
+    a, b, condition = parameters = [build.parameter(x.shape, x.dtype.name) for x in arrays]
+    operands = {1: [a], 2: [a, b], 3: [condition, a, b]}
+    results = {
+        name: build.apply(name, *operands[ARITY.get(name, 1)])
+        for name, dtypes in p.ELEMENTWISE.items()
+        if dtype in dtypes
+    }
+    results |= {f"to {other}": p.Cast(other)(a) for other in DTYPES}
+    for name, got, want in zip(results, *on_both_engines(results.values(), parameters, arrays)):
+        if want.dtype.name in FLOATS:
+            limits = np.finfo(want.dtype)
+            np.testing.assert_allclose(got, want, 4 * limits.eps, limits.tiny, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("name", "exact", "low", "high"),
+    [
+        ("exp", np.exp, -87, 88.7),
+        ("expm1", np.expm1, -30, 88.7),
+        ("log", np.log, 1e-37, 1e38),
+        ("log1p", np.log1p, -0.999, 1e38),
+        ("tanh", np.tanh, -30, 30),
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x)), -80, 80),
+        ("erf", np.vectorize(math.erf), -6, 6),
+    ],
+)
+def test_polynomials_are_good_to_four_ulp(name, exact, low, high, dtype):
+    sizes = np.geomspace(1e-30, 1e38, 20_001)
+    points = np.concatenate(
+        [np.linspace(-5, 5, 50_001), np.linspace(low, high, 20_001), sizes, -sizes]
+    )
+    x = points[(points >= low) & (points <= high)].astype(dtype)
+    parameter = build.parameter(x.shape, dtype)
+    (got,), _ = on_both_engines([build.apply(name, parameter)], [parameter], [x])
+    want = exact(x.astype(np.longdouble))
+    assert np.max(abs(got - want) / np.spacing(abs(want).astype(dtype))) <= 4

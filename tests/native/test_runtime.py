@@ -1,0 +1,237 @@
+"""Compiled code in a process: threads, the cache, memory, forks and the floating-point mode."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import netkiln as nk
+from netkiln import engines
+from netkiln.config import Settings
+from netkiln.engines.base import Cell
+from netkiln.engines.native import target
+from netkiln.engines.native.runtime import cache, jit
+from netkiln.ir import build
+from netkiln.ir.graph import Program
+
+X = np.random.default_rng(0).standard_normal((300, 200)).astype("float32")
+
+
+@pytest.fixture(autouse=True)
+def _native():
+    with nk.settings(engine="native"):
+        yield
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """The modules compiled from here on, with an empty cache."""
+    texts, real = [], jit.compile_object
+    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        jit, "compile_object", lambda text, to: texts.append(text) or real(text, to)
+    )
+    with nk.settings(threads=1):
+        yield texts
+
+
+def gram():
+    return nk.compile(x="N C")(lambda x: nk.ops.dot(x, x.rename(C="K"), "N"))
+
+
+def in_a_process(source):
+    environment = os.environ | {"NETKILN_ENGINE": "native", "NETKILN_THREADS": "2"}
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_batch_sizes_share_code(compilations):
+    step = gram()
+    for _ in range(2):
+        for size in range(1, 301):
+            np.testing.assert_allclose(step(X[:size, :9]), X[:size, :9].T @ X[:size, :9], atol=1e-3)
+        assert len(compilations) == 11
+
+
+def test_a_second_step_of_the_same_program_loads_from_the_cache(compilations, tmp_path):
+    np.testing.assert_array_equal(gram()(X), gram()(X))
+    assert len(compilations) == 1
+    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:-100]),
+        lambda path: path.write_bytes(path.read_bytes()[:-900] + bytes(900)),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.chmod(0o666),
+    ],
+)
+def test_an_entry_that_cannot_be_trusted_is_compiled_again(damage, compilations, tmp_path):
+    want = gram()(X)
+    damage(*(tmp_path / "cache").iterdir())
+    np.testing.assert_array_equal(gram()(X), want)
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(compilations, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    np.testing.assert_allclose(gram()(X), X.T @ X, atol=1e-3)
+
+
+def test_the_cache_stays_within_its_size(compilations, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 5000)
+    for number in range(10):
+        cache.cached(f"entry {number}", lambda: cache.Entry(bytes(1000), {}))
+    assert 3000 < sum(path.stat().st_size for path in (tmp_path / "cache").iterdir()) <= 5000
+
+
+def test_repeated_kernels_are_compiled_once(compilations):
+    @nk.compile(x="N C", w="C K")
+    def deep(x, w):
+        for _ in range(20):
+            x = nk.ops.tanh(nk.ops.dot(x, w, "C")).rename(K="C")
+        return x
+
+    assert len(deep.explain(X, X[:200]).kernels) == 20
+    assert compilations[0].count("define internal void @kernel") == 1
+
+
+def test_calls_from_many_threads_give_the_bits_of_one():
+    step = gram()
+    want = step(X)
+
+    def call(threads):
+        with nk.settings(threads=threads):
+            return [step(X) for _ in range(20)]
+
+    with ThreadPoolExecutor(6) as pool:
+        for results in pool.map(call, [1, 2, 2, 3, 16, 16]):
+            assert all(np.array_equal(got, want) for got in results)
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+def test_locked_updates_from_eight_threads_all_count(engine):
+    lock, weight, count = (
+        build.parameter((), "int64"),
+        *(build.parameter((50,), "float32") for _ in "ab"),
+    )
+    updates = {weight: build.apply("add", weight, count), count: build.apply("add", count, 1)}
+    program = Program((), (lock, weight, count), (), updates, locks={lock: (weight, count)})
+    cells = [Cell(np.zeros(x.shape, x.dtype)) for x in program.state]
+    run = engines.prepare(program, cells, {}, Settings(engine, 1, "host"))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: [run([]) for _ in range(500)], range(8)))
+    assert [set(cell.read().flat) for cell in cells] == [{0}, {4000 * 3999 / 2}, {4000}]
+
+
+def test_state_can_trade_places():
+    a, b = nk.Weight(X[:50, :50], "H W"), nk.Weight(X[50:100, :50], "H W")
+
+    @nk.compile()
+    def trade():
+        old = a.value
+        a.assign(b)
+        b.assign(old.rename(H="W", W="H"))
+        return old - a
+
+    np.testing.assert_array_equal(trade(), X[:50, :50] - X[50:100, :50])
+    np.testing.assert_array_equal(a.numpy(), X[50:100, :50])
+    np.testing.assert_array_equal(b.numpy(), X[:50, :50].T)
+
+
+def test_state_can_be_replaced_by_its_own_transpose_or_square():
+    a, b = (nk.Weight(X[:50, :50], "H W") for _ in "ab")
+
+    @nk.compile()
+    def step():
+        a.assign(a.rename(H="W", W="H"))
+        b.assign(nk.ops.dot(b.rename(W="K"), b.rename(H="K"), "K"))
+
+    step()
+    np.testing.assert_array_equal(a.numpy(), X[:50, :50].T)
+    np.testing.assert_allclose(b.numpy(), X[:50, :50] @ X[:50, :50], atol=1e-4)
+
+
+def test_denormals_are_flushed_inside_a_call_and_only_there():
+    tiny = np.full(1_000_000, 1e-37, "float32")
+    with nk.settings(threads=2):
+        assert not nk.compile(x="N")(lambda x: x * 1e-3)(tiny).any()
+    assert (tiny * np.float32(1e-3)).all()
+
+
+def test_a_target_that_this_cpu_lacks_is_refused():
+    missing = next(name for name in target.TARGETS if name not in target.supported())
+    with nk.settings(target=missing), pytest.raises(nk.Error, match=f"cannot run .* {missing}"):
+        gram()(X)
+
+
+def test_explain_times_each_kernel_and_changes_nothing():
+    w = nk.Weight(X[:200], "C K")
+
+    @nk.compile(x="N C")
+    def step(x):
+        w.assign(w - nk.grad(nk.ops.tanh(nk.ops.dot(x, w, "C")).sum(), w))
+
+    explanation = step.explain(X)
+    assert [kernel.seconds > 0 for kernel in explanation.kernels] == [True, True]
+    assert "tanh" in str(explanation) and "updates 1 in place" in str(explanation)
+    np.testing.assert_array_equal(w.numpy(), X[:200])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
+def test_a_forked_child_gets_a_team_of_its_own():
+    assert in_a_process("""
+        import multiprocessing, numpy as np, netkiln as nk
+        step = nk.compile(x="N C")(lambda x: nk.ops.dot(x, x.rename(C="K"), "N"))
+        x = np.random.default_rng(0).random((500, 300), "float32")
+        want = step(x)
+        def in_child(x):
+            return step(x)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print((pool.apply(in_child, [x]) == want).all(), (step(x) == want).all())
+    """) == "True True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect from the C library")
+def test_generated_programs_stay_inside_their_arrays():
+    assert in_a_process(f"""
+        import ctypes, mmap, sys, numpy as np
+        sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
+        from generated_programs import generated
+        from netkiln import engines
+        from netkiln.config import Settings
+        from netkiln.engines.base import Cell
+
+        def fenced(array, at_end):
+            pages = -(-array.nbytes // mmap.PAGESIZE)
+            memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), "uint8")
+            for page in (0, pages + 1):
+                address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+                assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+            start = mmap.PAGESIZE + at_end * (pages * mmap.PAGESIZE - array.nbytes)
+            copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+            copy[...] = array
+            return copy
+
+        for seed in range(60):
+            program, arguments, state, sizes = generated(seed)
+            for at_end in (False, True):
+                cells = [Cell(x) for x in state]
+                for cell in cells:
+                    cell.array = fenced(cell.array, at_end)
+                run = engines.prepare(program, cells, sizes, Settings("native", 2, "host"))
+                arrays = [*arguments, *(np.zeros(*result) for result in run.results)]
+                workspace = fenced(run.executable.new_workspace()[1], at_end)
+                arrays = tuple(fenced(x, at_end) for x in arrays)
+                addresses = run.bindings_address, workspace.ctypes.data, None, None
+                assert run.executable.run(arrays, *addresses) == 0
+        print("fenced")
+    """) == "fenced"
