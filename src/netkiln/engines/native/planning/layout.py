@@ -8,7 +8,7 @@ from dataclasses import replace
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Store, map_kernels
-from netkiln.ir.sizes import Size, coefficient, symbols_of, total
+from netkiln.ir.sizes import Size, coefficient, substitute, symbols_of, total
 
 # Rows that lie a multiple of this many bytes apart compete for a few sets of the cache.
 ALIASING_BYTES = 1024
@@ -35,7 +35,7 @@ def _laid_out(kernel: Kernel, bucket: Bucket) -> Kernel:
         )
         reduction = reduction._replace(axes={axis: reduction.axes[axis] for axis in inner})
     ordered = replace(kernel, axes={axis: kernel.axes[axis] for axis in order}, reduction=reduction)
-    return _coalesced(ordered.changed(_flattened))
+    return _coalesced(_specialised(ordered.changed(_flattened), bucket))
 
 
 def _loop_order(kernel: Kernel, bucket: Bucket) -> list[str]:
@@ -83,6 +83,28 @@ def _offset(x: Expr) -> Size:
 
 def _flattened(x: Expr) -> Expr:
     return e.load(x.buffer, [_offset(x)]) if x.op == "load" else x
+
+
+def _specialised(kernel: Kernel, bucket: Bucket) -> Kernel:
+    """Fill in the sizes that have only one value in the bucket, and drop loops that run once."""
+    values: dict[str, Size] = {name: low for name, (low, high) in bucket.items() if low == high}
+    if not values:
+        return kernel
+
+    def remaining(axes: Mapping[str, Size]) -> dict[str, Size]:
+        extents = {axis: substitute(size, values) for axis, size in axes.items()}
+        values.update({axis: 0 for axis, size in extents.items() if size == 1})
+        return {axis: size for axis, size in extents.items() if size != 1}
+
+    reduction = kernel.reduction and kernel.reduction._replace(
+        axes=remaining(kernel.reduction.axes)
+    )
+    kernel = replace(kernel, axes=remaining(kernel.axes), reduction=reduction)
+    kernel = kernel.changed(e.substitution(values))
+    if kernel.reduction and not kernel.reduction.axes:
+        term = kernel.reduction.term
+        return replace(kernel, reduction=None).changed(lambda x: term if x.op == "reduced" else x)
+    return kernel
 
 
 def _coalesced(kernel: Kernel) -> Kernel:
