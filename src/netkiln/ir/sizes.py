@@ -199,8 +199,8 @@ def _quotient(numerator: Size, denominator: Size) -> Size:
     """Floor division by a positive size, with the terms that divide exactly taken out."""
     if denominator == 1:
         return numerator
-    if numerator == denominator:
-        return 1
+    if len(terms_of(denominator)) > 1 and (exact := _divided(numerator, denominator)) is not None:
+        return exact
     whole, rest = [], dict(terms_of(numerator))
     if len(terms_of(denominator)) == 1:
         ((divisor, scale),) = terms_of(denominator).items()
@@ -219,6 +219,23 @@ def _quotient(numerator: Size, denominator: Size) -> Size:
         text = f"(({remainder})//({denominator}))"
         whole.append(((Atom("quotient", text, (remainder, denominator)),), 1))
     return _collect(whole)
+
+
+def _divided(numerator: Size, denominator: Size) -> Size | None:
+    """Long division, or None where it leaves a remainder."""
+
+    def leading(size: Size) -> tuple[Monomial, int]:
+        return max(terms_of(size).items(), key=lambda term: (len(term[0]), term[0]))
+
+    (divisor, scale), quotient = leading(denominator), []
+    while numerator != 0:
+        monomial, factor = leading(numerator)
+        remaining = _without(monomial, divisor)
+        if remaining is None or factor % scale:
+            return None
+        quotient.append((remaining, factor // scale))
+        numerator = numerator - _collect(quotient[-1:]) * denominator
+    return _collect(quotient)
 
 
 def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
