@@ -26,6 +26,7 @@ from netkiln.layers.node import Node
 from netkiln.layers.shaping import Flatten, Rescale
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
+from netkiln.tensor.padded import Masked
 from netkiln.tensor.step import compile
 from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Weight
@@ -48,6 +49,7 @@ __all__ = [
     "Layer",
     "LeakyReLU",
     "LogSoftmax",
+    "Masked",
     "MaxPool",
     "MeanPool",
     "Model",

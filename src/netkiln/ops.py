@@ -28,7 +28,9 @@ from netkiln.tensor.functions import (
     tanh,
     where,
 )
+from netkiln.tensor.masks import mask, unmask, valid
 from netkiln.tensor.random import categorical, normal, uniform
+from netkiln.tensor.regions import recompute, scan
 from netkiln.tensor.structure import (
     arange,
     concat,
@@ -42,7 +44,7 @@ from netkiln.tensor.structure import (
     slice,
     take,
 )
-from netkiln.tensor.windows import windows
+from netkiln.tensor.windows import overlap_add, windows
 
 __all__ = [
     "arange",
@@ -65,15 +67,19 @@ __all__ = [
     "log1p",
     "log_softmax",
     "logsumexp",
+    "mask",
     "maximum",
     "minimum",
     "normal",
     "one_hot",
     "only_if",
+    "overlap_add",
     "pad",
     "positions",
+    "recompute",
     "relu",
     "round",
+    "scan",
     "sigmoid",
     "sign",
     "sin",
@@ -85,6 +91,8 @@ __all__ = [
     "take",
     "tanh",
     "uniform",
+    "unmask",
+    "valid",
     "where",
     "windows",
 ]

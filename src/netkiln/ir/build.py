@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, Region, Type, dependents, ordered, rewrite
+from netkiln.ir.graph import FLOATS, Node, Region, Type, dependents, ordered, rewrite
 from netkiln.ir.sizes import Shape, product
 
 
@@ -70,11 +70,14 @@ def first_match(x: Node, wanted: Node, axes: Sequence[int]) -> Node:
     return reduce("minimum", positions, axes)
 
 
-def close_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Region, list[Node]]:
+def close_over(
+    parameters: Sequence[Node], results: Sequence[Node], since: int = 0
+) -> tuple[Region, list[Node]]:
     """A region, and the outer values that it needs, which become its last parameters.
 
     Whatever does not depend on `parameters` stays outside, so loop invariants are computed once.
     Views and literals are copied in instead: they cost nothing, and keep the outer values small.
+    Floats from before the serial `since` are not, as a gradient may be taken at them.
     """
     nodes = ordered(results, stop=parameters)
     inside = dependents(nodes, parameters)
@@ -83,7 +86,8 @@ def close_over(parameters: Sequence[Node], results: Sequence[Node]) -> tuple[Reg
     for node in reversed(nodes):
         if node in inside or node not in needed:
             continue
-        if isinstance(node.op, p.Broadcast | p.Constant | p.Iota | p.SizeOf):
+        is_free = isinstance(node.op, p.Broadcast | p.Constant | p.Iota | p.SizeOf)
+        if is_free and (node.serial >= since or node.dtype not in FLOATS):
             needed.update(node.operands)
         else:
             outer.append(node)

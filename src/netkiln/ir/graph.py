@@ -112,6 +112,11 @@ def origin(label: str) -> Iterator[None]:
         _origin.reset(token)
 
 
+def next_serial() -> int:
+    """A number above the serial of every node so far, and below that of every later one."""
+    return next(_serials)
+
+
 def current_origin() -> str:
     return _origin.get()
 

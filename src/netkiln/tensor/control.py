@@ -8,18 +8,20 @@ from contextlib import contextmanager
 from netkiln.errors import DataError, Error, ShapeError
 from netkiln.ir import build
 from netkiln.ir.graph import current_origin
-from netkiln.tensor.core import Tensor, joint_extents, spread
+from netkiln.tensor.core import Tensor, filled, spread
+from netkiln.tensor.named import joint_extents
 from netkiln.tensor.trace import Check, active
 
 
 def check(holds: Tensor, message: str, error: type[Error] = DataError, /, **values: Tensor) -> None:
-    """Make the step raise, and write nothing, unless `holds` is true everywhere.
+    """Make the step raise, and write nothing, unless `holds` is true wherever it is valid.
 
     `message` is a format string, filled in with `values` at the first place that fails.
     """
     if not isinstance(holds, Tensor) or holds.dtype != "bool":
         raise ShapeError(f"A check needs a bool tensor, but got {holds!r}.")
     trace, extents = active("nk.ops.check"), joint_extents(holds, *values.values())
+    holds = filled(holds, True)
     if trace.condition is not None:
         holds = holds | ~Tensor(trace.condition, ())
     nodes = {name: spread(x, extents).node for name, x in values.items()}
@@ -32,7 +34,7 @@ def only_if(condition: Tensor) -> Iterator[None]:
     if not isinstance(condition, Tensor) or condition.dtype != "bool" or condition.axes:
         raise ShapeError(f"A condition must be a bool tensor without axes, but is {condition!r}.")
     trace = active("nk.ops.only_if")
-    outer = trace.condition
+    outer, condition = trace.condition, filled(condition, False)
     trace.condition = condition.node if outer is None else build.apply("and", outer, condition.node)
     try:
         yield

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias
-
-import numpy as np
 
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node
-from netkiln.ir.sizes import Formula, Size, product, symbol
-from netkiln.tensor.trace import require
-from netkiln.tensor.types import (
-    Axes,
-    TensorType,
-    axis_names,
-    checked_size,
-    describe,
-    dtype_name,
-    promote,
+from netkiln.ir.graph import FLOATS, extreme
+from netkiln.ir.sizes import Size, product, symbol
+from netkiln.tensor.factors import (
+    Factor,
+    Factors,
+    eliminated,
+    joined,
+    missing,
+    partition,
+    ranks,
+    selected,
+    union,
 )
+from netkiln.tensor.named import Named, common_dtype, joint_extents
+from netkiln.tensor.trace import require
+from netkiln.tensor.types import Axes, TensorType, axis_names, checked_size, dtype_name
 
 Operand: TypeAlias = "Tensor | float"
 
@@ -35,61 +37,33 @@ def _operator(function: str, *, swap: bool = False) -> Callable[[Tensor, Operand
     return apply
 
 
-class Tensor:
+class Tensor(Named):
     """A value inside a layer or a compiled step. Operators broadcast by axis name.
 
-    The result of an operator has the left operand's axes, then the right one's new axes.
+    The result of an operator has the left operand's axes, then the right one's new axes. It is
+    masked wherever an operand is, and reductions skip masked positions.
     """
 
-    node: Node
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
-
-    def __init__(self, node: Node, axes: Sequence[str]) -> None:
-        assert node.rank == len(axes), (node, axes)
-        self.node, self.axes = node, tuple(axes)
-
-    @property
-    def dtype(self) -> str:
-        return self.node.dtype
-
-    @property
-    def extents(self) -> dict[str, Size]:
-        """Each axis with its allocated size, which may be symbolic."""
-        return dict(zip(self.axes, self.node.shape))
-
-    @property
-    def type(self) -> TensorType:
-        shape = tuple(size if isinstance(size, int) else None for size in self.extents.values())
-        return TensorType(self.axes, shape, self.dtype)
-
-    def __repr__(self) -> str:
-        return describe(self.extents, self.dtype)
-
-    def index(self, axis: str) -> int:
-        """The position of an axis."""
-        if axis not in self.axes:
-            axis_names([axis])
-            raise ShapeError(f"Expected an axis {axis}, but got {self}.")
-        return self.axes.index(axis)
-
-    def size(self, axis: str) -> int:
-        """The size of an axis that does not vary."""
-        size = self.node.shape[self.index(axis)]
-        if not isinstance(size, int):
-            raise ShapeError(
-                f"The axis {axis} of {self} has no fixed size. Give it one, or use "
-                f'x.count("{axis}"), which is a tensor.'
-            )
-        return size
 
     def count(self, *axes: str) -> Tensor:
         """The number of valid positions along the axes (all by default), as a tensor."""
-        size = product(self.node.shape[index] for index in self._indices(axes))
-        return Tensor(build.cast(p.SizeOf(size)(), "int32"), ())
+        names = self._chosen(axes)
+        touching, _ = partition(self.factors, names)
+        varying = [axis for axis in names if any(axis in factor.axes for factor in touching)]
+        size = product(self.extents[axis] for axis in names if axis not in varying)
+        count = Tensor(build.cast(p.SizeOf(size)(), "int32"), ())
+        if not touching:
+            return count
+        factor = joined(touching)
+        counts = Tensor(factor.node, factor.axes).sum(*varying)
+        counts = counts.transpose(*(axis for axis in self.axes if axis in counts.axes))
+        return counts if size == 1 else counts * count
 
     def astype(self, dtype: Any) -> Tensor:
         """Convert. Floats become integers by truncation."""
-        return Tensor(build.cast(self.node, dtype_name(dtype)), self.axes)
+        node = build.cast(self.node, dtype_name(dtype))
+        return Tensor(node, self.axes, self.factors, self.zeroed)
 
     # Reductions take axis names, and reduce all axes when given none.
 
@@ -100,7 +74,8 @@ class Tensor:
 
     def mean(self, *axes: str) -> Tensor:
         """The mean over the axes."""
-        return floating(self).sum(*axes) / self.count(*axes)
+        total, count = floating(self).sum(*axes), self.count(*axes)
+        return total / (elementwise("maximum", count, 1) if self.factors else count)
 
     def max(self, *axes: str) -> Tensor:
         """The largest value over the axes. The first of several gets the gradient."""
@@ -119,18 +94,25 @@ class Tensor:
         return self.astype("bool").min(*axes)
 
     def argmax(self, axis: str) -> Tensor:
-        """The position of the first largest value."""
+        """The position of the first largest value, counted as `nk.ops.positions` does."""
         best = self.max(axis)
-        return Tensor(build.first_match(self.node, best.node, [self.index(axis)]), best.axes)
-
-    def _indices(self, axes: Sequence[str]) -> list[int]:
-        names = axis_names(" ".join(map(str, axes))) if axes else self.axes
-        return [self.index(name) for name in names]
+        if not partition(self.factors, [axis])[0]:
+            node = build.first_match(self.node, best.node, [self.index(axis)])
+            return Tensor(node, best.axes, self.factors)
+        beaten = (self != best) & (self == self)
+        last = extreme("int32", highest=True)
+        return elementwise("maximum", beaten.astype("int32") * last, numbered(self, axis)).min(axis)
 
     def _reduce(self, function: str, axes: Sequence[str]) -> Tensor:
-        indices = self._indices(axes)
-        kept = [axis for index, axis in enumerate(self.axes) if index not in indices]
-        return Tensor(build.reduce(function, self.node, indices), kept)
+        names = self._chosen(axes)
+        touching, _ = partition(self.factors, names)
+        values = filled(self, p.identity(function, self.dtype), touching)
+        node = build.reduce(function, values.node, map(self.index, names))
+        kept = [axis for axis in self.axes if axis not in names]
+        if touching and function != "add" and self.dtype != "bool":
+            anything = joined(touching).any(names)
+            node = node if anything.axes else selected(node, kept, (anything,))
+        return Tensor(node, kept, eliminated(self.factors, names))
 
     # Changes of axes.
 
@@ -138,7 +120,8 @@ class Tensor:
         """`x.rename(K="C")` calls the axis K by the name C."""
         for old in names:
             self.index(old)
-        return Tensor(self.node, axis_names(names.get(axis, axis) for axis in self.axes))
+        axes = axis_names(names.get(axis, axis) for axis in self.axes)
+        return Tensor(self.node, axes, tuple(x.renamed(names) for x in self.factors), self.zeroed)
 
     def transpose(self, *axes: str | EllipsisType) -> Tensor:
         """Put the axes in this order. `...` stands for those that are not named."""
@@ -148,7 +131,7 @@ class Tensor:
         indices = [self.index(axis) for axis in order]
         if len(order) != len(self.axes):
             raise ShapeError(f"transpose({', '.join(order)}) must name every axis of {self}.")
-        return Tensor(build.transpose(self.node, indices), order)
+        return Tensor(build.transpose(self.node, indices), order, self.factors, self.zeroed)
 
     def split(self, axis: str, /, **parts: Size | None) -> Tensor:
         """`x.split("C", Head=4, C=None)` replaces one axis by several. One size may be None."""
@@ -162,8 +145,9 @@ class Tensor:
         for slack in (product(shape) - whole, whole - product(shape)):
             require(slack, f"Cannot split {axis}={{whole}} of {self} into ({wanted}).", whole=whole)
         axes = axis_names([*self.axes[:index], *parts, *self.axes[index + 1 :]])
+        factors = tuple(x.split(axis, dict(zip(parts, shape))) for x in self.factors)
         shape = (*self.node.shape[:index], *shape, *self.node.shape[index + 1 :])
-        return Tensor(build.reshape(self.node, shape), axes)
+        return Tensor(build.reshape(self.node, shape), axes, factors, self.zeroed)
 
     def merge(self, **groups: Axes) -> Tensor:
         """`x.merge(C="H W C")` joins axes, the last running fastest, where the first one stood."""
@@ -175,18 +159,20 @@ class Tensor:
             x = x.transpose(*before, *parts, *after)
             shape, end = x.node.shape, start + len(parts)
             merged = (*shape[:start], product(shape[start:end]), *shape[end:])
-            x = Tensor(build.reshape(x.node, merged), axis_names([*before, name, *after]))
+            axes = axis_names([*before, name, *after])
+            factors = tuple(f.merged(dict(zip(parts, shape[start:end])), name) for f in x.factors)
+            x = Tensor(build.reshape(x.node, merged), axes, factors, x.zeroed)
         return x
 
     def squeeze(self, *axes: str) -> Tensor:
         """Drop axes of size one."""
-        dropped = [self.axes[index] for index in self._indices(axes)]
-        dropped = dropped if axes else [axis for axis in dropped if self.extents[axis] == 1]
+        dropped = [axis for axis in self._chosen(axes) if axes or self.extents[axis] == 1]
         for axis in dropped:
             if self.extents[axis] != 1:
                 raise ShapeError(f"Cannot squeeze {axis} of {self}: its size is not 1.")
         kept = {axis: size for axis, size in self.extents.items() if axis not in dropped}
-        return Tensor(build.reshape(self.node, tuple(kept.values())), tuple(kept))
+        node = build.reshape(self.node, tuple(kept.values()))
+        return Tensor(node, tuple(kept), union(x.any(dropped) for x in self.factors), self.zeroed)
 
     def expand(self, **sizes: Size) -> Tensor:
         """Repeat along new axes, which come last."""
@@ -268,52 +254,44 @@ def floating(x: Tensor) -> Tensor:
 def spread(x: Tensor, extents: Mapping[str, Size]) -> Tensor:
     """x in the order of `extents`, repeated along the axes that it lacks."""
     axes = tuple(extents)
-    return Tensor(build.broadcast(x.node, tuple(extents.values()), map(axes.index, x.axes)), axes)
+    node = build.broadcast(x.node, tuple(extents.values()), map(axes.index, x.axes))
+    return Tensor(node, axes, x.factors, x.zeroed)
 
 
-def joint_extents(*tensors: Tensor) -> dict[str, Size]:
-    """The axes of all, in order of first appearance."""
-    extents: dict[str, Size] = {}
-    for x in tensors:
-        for axis, size in x.extents.items():
-            if extents.setdefault(axis, size) != size:
-                first = next(other for other in tensors if axis in other.axes)
-                symbolic = isinstance(size, Formula) or isinstance(extents[axis], Formula)
-                raise ShapeError(
-                    f"The axis {axis} has two sizes in one operation: {first} and {x}"
-                    + (f", where it is {extents[axis]} and {size}" if symbolic else "")
-                    + ". Make them agree, or rename one if they are different axes."
-                )
-    return extents
+def bare(x: Tensor) -> Tensor:
+    """x without its mask, with anything at the positions that were masked."""
+    return Tensor(x.node, x.axes)
 
 
-def common_dtype(*operands: Operand) -> str:
-    """Scalars do not widen an array of their own kind, and Python numbers widen nothing."""
-    for x in operands:
-        if not isinstance(x, Tensor | int | float | np.integer | np.floating | np.bool_):
-            raise UsageError(
-                f"Expected a tensor or a number, but got a {type(x).__name__}. Pass an array as "
-                "an argument of the step, or name its axes with nk.ops.constant(array, axes)."
-            )
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    kinds = [np.dtype(x.dtype).kind if isinstance(x, Tensor) else _kind(x) for x in operands]
-    kind = max(kinds, key="biuf".index)
-    peers = [x for x in tensors if np.dtype(x.dtype).kind in {"f": "f", "b": "b"}.get(kind, "iu")]
-    if kind == "f":
-        peers = [x for x in peers if x.axes] or peers
-    default = {"f": "float32", "b": "bool"}.get(kind, "int32")
-    dtype = promote(x.dtype for x in peers) if peers else default
-    if kind in "iu":
-        numbers = [int(x) for x in operands if not isinstance(x, Tensor)]
-        if any(not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in numbers):
-            return "int64"
-    return dtype
+def filled(x: Tensor, fill: float = 0, factors: Factors | None = None) -> Tensor:
+    """x without its mask, and with `fill` where the factors (by default its own) fail."""
+    factors = x.factors if factors is None else factors
+    if x.zeroed and fill == 0:
+        factors = missing(factors, x.factors)
+    return Tensor(selected(x.node, x.axes, factors, fill), x.axes)
 
 
-def _kind(number: float) -> str:
-    if isinstance(number, bool | np.bool_):
-        return "b"
-    return "i" if isinstance(number, int | np.integer) else "f"
+def masked_by(x: Tensor, factors: Iterable[Factor]) -> Tensor:
+    """x with more factors. Selecting keeps what lies behind them out of the gradient of x."""
+    new = missing(union(factors), x.factors)
+    if not new:
+        return x
+    zeroed = x.zeroed or not x.factors
+    return Tensor(selected(x.node, x.axes, new), x.axes, union([*x.factors, *new]), zeroed)
+
+
+def numbered(x: Tensor, axis: str) -> Tensor:
+    """The number of each step of x along an axis."""
+    touching, _ = partition(x.factors, [axis])
+    if not any(axis in factor.steps for factor in touching):
+        return Tensor(p.Iota(x.node.shape[x.index(axis)])(), (axis,))
+    factor = joined(touching)
+    extents = {name: size for name, size in x.extents.items() if name in factor.axes}
+    if factor.packed == axis:
+        numbers = Tensor(p.Iota(extents[axis])(), (axis,))
+    else:
+        numbers = Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes)
+    return Tensor(spread(numbers, extents).node, tuple(extents), touching)
 
 
 def as_tensor(x: Operand, dtype: str) -> Tensor:
@@ -321,10 +299,19 @@ def as_tensor(x: Operand, dtype: str) -> Tensor:
 
 
 def aligned(*operands: Operand, dtype: str | None = None) -> list[Tensor]:
-    """The operands with the same axes and one dtype."""
+    """The operands with the same axes, the same mask and one dtype."""
     dtype = dtype or common_dtype(*operands)
-    extents = joint_extents(*(x for x in operands if isinstance(x, Tensor)))
-    return [spread(as_tensor(x, dtype), extents) for x in operands]
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    extents, factors = joint_extents(*tensors), union(f for x in tensors for f in x.factors)
+    return [fitted(x, dtype, extents, factors) for x in operands]
+
+
+def fitted(x: Operand, dtype: str, extents: Mapping[str, Size], factors: Factors) -> Tensor:
+    """x as an operand of an elementwise function whose result has these axes and this mask."""
+    wide = spread(as_tensor(x, dtype), extents)
+    if isinstance(x, Tensor) and x.dtype in FLOATS:
+        wide = masked_by(wide, factors)
+    return Tensor(wide.node, wide.axes, factors)
 
 
 def elementwise(function: str, *operands: Operand) -> Tensor:
@@ -334,4 +321,5 @@ def elementwise(function: str, *operands: Operand) -> Tensor:
             raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
         dtype = "int32" if "int32" in takes else "float32"
     tensors = aligned(*operands, dtype=dtype)
-    return Tensor(p.Elementwise(function)(*(x.node for x in tensors)), tensors[0].axes)
+    node = p.Elementwise(function)(*(x.node for x in tensors))
+    return Tensor(node, tensors[0].axes, tensors[0].factors)

@@ -9,16 +9,9 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS
-from netkiln.tensor.core import (
-    Operand,
-    Tensor,
-    as_tensor,
-    common_dtype,
-    elementwise,
-    floating,
-    joint_extents,
-    spread,
-)
+from netkiln.tensor.core import Operand, Tensor, as_tensor, elementwise, fitted, floating, spread
+from netkiln.tensor.factors import union
+from netkiln.tensor.named import common_dtype, joint_extents
 
 
 def _unary(function: str, doc: str) -> Callable[[Tensor], Tensor]:
@@ -65,8 +58,10 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     extents = joint_extents(*choices, condition)
     if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
         extents = condition.extents
-    nodes = (spread(x, extents).node for x in (condition, *choices))
-    return Tensor(build.apply("where", *nodes), tuple(extents))
+    factors = union(factor for x in (*choices, condition) for factor in x.factors)
+    nodes = (fitted(x, dtype, extents, factors).node for x in (a, b))
+    node = build.apply("where", spread(condition, extents).node, *nodes)
+    return Tensor(node, tuple(extents), factors)
 
 
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
@@ -92,7 +87,7 @@ def isfinite(x: Tensor) -> Tensor:
 
 def stop_gradient(x: Tensor) -> Tensor:
     """x, as a constant for differentiation."""
-    return Tensor(p.StopGradient()(x.node), x.axes)
+    return Tensor(p.StopGradient()(x.node), x.axes, x.factors, x.zeroed)
 
 
 def logsumexp(x: Tensor, axis: str = "C") -> Tensor:

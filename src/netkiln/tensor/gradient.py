@@ -9,7 +9,7 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir.autodiff import gradients
 from netkiln.ir.graph import FLOATS, Node
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.structure import full_like
 from netkiln.tensor.trace import active
 from netkiln.tensor.variables import Variable
@@ -26,7 +26,8 @@ def grad(value: Tensor, wrt: Mapping[Key, Tensor]) -> dict[Key, Tensor]: ...
 def grad(value: Tensor, wrt: Any) -> Any:
     """The gradient of a scalar with respect to a tensor, or a list or dict of them.
 
-    It is zero for what the scalar does not depend on, and can be differentiated again.
+    It has the mask of the tensor, is zero for what the scalar does not depend on, and can be
+    differentiated again.
     """
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, grad(value, list(wrt.values()))))
@@ -52,7 +53,7 @@ def gradients_or_none(value: Tensor, sources: Sequence[Tensor]) -> list[Tensor |
     results: list[Tensor | None] = []
     for x, group in zip(sources, versions):
         terms = [Tensor(g, x.axes) for node in group if (g := found[node]) is not None]
-        results.append(sum(terms[1:], terms[0]) if terms else None)
+        results.append(masked_by(sum(terms[1:], terms[0]), x.factors) if terms else None)
     return results
 
 

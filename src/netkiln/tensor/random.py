@@ -13,7 +13,7 @@ import numpy as np
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Array
+from netkiln.ir.graph import FLOATS, Array, Node
 from netkiln.ir.sizes import Size
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.functions import cos, log, sqrt
@@ -41,6 +41,12 @@ def mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
+def step_key(key: Node, step: Node) -> Node:
+    """The key of one step of a loop."""
+    number = Tensor(step, ()).astype("uint32")
+    return mix(mix(Tensor(key, ("Word",)) + 0x85EBCA6B) ^ mix(number)).node
+
+
 def bits(extents: dict[str, Size]) -> Tensor:
     trace, shape = active("A random draw"), tuple(extents.values())
     trace.draws += 1
@@ -59,7 +65,8 @@ def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) 
     if dtype not in FLOATS:
         raise ShapeError(f"Random draws are float32 or float64, not {dtype}.")
     # 23 bits and a half are exact in float32.
-    return ((bits(extents) >> 9).astype("int32").astype(dtype) + 0.5) * 2.0**-23
+    draws = ((bits(extents) >> 9).astype("int32").astype(dtype) + 0.5) * 2.0**-23
+    return Tensor(draws.node, draws.axes, () if like is None else like.factors)
 
 
 def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:

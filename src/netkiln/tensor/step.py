@@ -17,9 +17,9 @@ from netkiln.engines.base import CheckFailed, Runner
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
-from netkiln.tensor.arrays import clean
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
+from netkiln.tensor.padded import Padded, as_padded
 from netkiln.tensor.random import call_key
 from netkiln.tensor.trace import Assumptions, is_tracing
 from netkiln.tensor.traced import Signature, Traced
@@ -43,6 +43,12 @@ class Argument(NamedTuple):
         marked = {word.removesuffix("?") for word in words if word.endswith("?")}
         names = axis_names(word.removesuffix("?") for word in words)
         return Argument(name, names, frozenset({BATCH, *marked}))
+
+    def padded(self, value: Any) -> Padded:
+        """The value as a clean array, with the factors of its mask if it has one."""
+        if isinstance(value, Padded):
+            return value
+        return as_padded(value, self.axes, self.variable, f"The argument {self.name!r}")
 
 
 class _Call(NamedTuple):
@@ -122,19 +128,23 @@ class Step:
         else:
             if call := self._known.get(tuple(key)):
                 return list(values), call
-        arrays = [clean(x, f"The argument {a.name!r}") for a, x in zip(self.arguments, values)]
+        batches = list(map(Argument.padded, self.arguments, values))
+        arrays = [batch.values for batch in batches]
         exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
+        if masks := [mask for batch in batches for mask in batch.masks.values()]:
+            exact += tuple(tuple(batch.masks) for batch in batches)
         call = self._known.get(exact)
         if call is None:
             with self._preparing:
-                call = self._prepare(arrays)
+                call = self._prepare(batches)
                 if len(self._known) >= MAX_REMEMBERED_SHAPES:
                     self._known = {}
                 self._known[exact] = call
-        return arrays, call
+        return arrays + masks, call
 
-    def _prepare(self, arrays: Sequence[Array]) -> _Call:
-        signature, sizes = _signature(self.arguments, arrays)
+    def _prepare(self, batches: Sequence[Padded]) -> _Call:
+        arrays = [batch.values for batch in batches]
+        signature, sizes = _signature(self.arguments, batches)
         candidates = self._traces.setdefault(signature, [])
         traced = next((x for x in candidates if x.still_holds()), None)
         if traced is None:
@@ -172,12 +182,13 @@ class Step:
 
 
 def _signature(
-    arguments: Sequence[Argument], arrays: Sequence[Array]
+    arguments: Sequence[Argument], batches: Sequence[Padded]
 ) -> tuple[Signature, dict[str, int]]:
     """Variable axes of one name share a symbol where their sizes agree."""
     sizes: dict[str, int] = {}
     types = []
-    for (name, axes, variable), array in zip(arguments, arrays):
+    for (name, axes, variable), batch in zip(arguments, batches):
+        array = batch.values
         if array.ndim != len(axes):
             raise ShapeError(
                 f"The argument {name!r} must have the axes ({', '.join(axes)}), but has the shape "
@@ -195,14 +206,16 @@ def _signature(
                 letter += "'"
             shape.append(symbol(letter) if axis in variable else size)
         types.append(Type(tuple(shape), array.dtype.name))
-    return Signature(tuple(argument.axes for argument in arguments), tuple(types)), sizes
+    masks = tuple(tuple(batch.masks) for batch in batches)
+    return Signature(tuple(argument.axes for argument in arguments), tuple(types), masks), sizes
 
 
 def compile(*, seed: int | None = None, **axes: str) -> Callable[[Callable[..., Any]], Step]:
     """Compile a function on tensors, given the axes of each argument ("" for a scalar).
 
     The function is traced once for each set of dtypes and sizes. N, and any axis written with a
-    question mark ("N T? C"), may change size without a new trace.
+    question mark ("N T? C"), may change size without a new trace. An argument may be `nk.Masked`,
+    or, if it has such an axis, a list of examples of different lengths.
     """
 
     def decorate(function: Callable[..., Any]) -> Step:

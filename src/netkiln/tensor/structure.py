@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import INTEGERS
-from netkiln.ir.sizes import Size, ceil_div, maximum, minimum
+from netkiln.ir.sizes import Size, ceil_div, substitute, symbol
+from netkiln.tensor import functions
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.control import check
-from netkiln.tensor.core import Tensor, common_dtype, joint_extents, spread
+from netkiln.tensor.core import Tensor, bare, filled, masked_by, numbered
+from netkiln.tensor.factors import eliminated, missing, partition, union
+from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.rows import (
+    Rows,
+    concatenated,
+    gather,
+    has_steps,
+    iota,
+    larger,
+    moved,
+    smaller,
+)
 from netkiln.tensor.trace import require
 from netkiln.tensor.types import Axes, axis_names, checked_size, dtype_name
 
@@ -30,8 +42,8 @@ def constant(value: Any, axes: Axes = "", dtype: Any = None) -> Tensor:
 
 
 def full_like(x: Tensor, value: float) -> Tensor:
-    """A tensor of x's type that holds one value everywhere."""
-    return Tensor(build.full(x.node.shape, value, x.dtype), x.axes)
+    """A tensor of x's type and mask that holds one value everywhere."""
+    return Tensor(build.full(x.node.shape, value, x.dtype), x.axes, x.factors)
 
 
 def arange(axis: str, size: Size) -> Tensor:
@@ -41,29 +53,62 @@ def arange(axis: str, size: Size) -> Tensor:
 
 def positions(x: Tensor, axis: str) -> Tensor:
     """The number of each valid step along an axis of x, from zero."""
-    return arange(axis, x.node.shape[x.index(axis)])
+    return numbered(x, axis)
 
 
 def slice(
     x: Tensor, axis: str, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> Tensor:
-    """Python's [start:stop:step] along an axis. An empty result is an error."""
-    index = x.index(axis)
-    length = x.node.shape[index]
+    """Python's [start:stop:step] along an axis. An empty result is an error, unless x is masked."""
+    length = x.node.shape[x.index(axis)]
     if not isinstance(step, int) or step == 0:
         raise ShapeError(f"The step of a slice must be a whole number other than 0, not {step!r}.")
-    lowest = 0 if step > 0 else -1
-
-    def place(given: int | None, default: Size) -> Size:
-        if given is None:
-            return default
-        return maximum(length + given, lowest) if given < 0 else minimum(given, length + lowest)
-
-    ends: list[Size] = [lowest, length + lowest]
-    first, end = builtins.map(place, (start, stop), ends if step > 0 else ends[::-1])
-    count = ceil_div(end - first if step > 0 else first - end, abs(step))
+    if has_steps(x, axis):
+        return _slice_rows(Rows(x, axis), start, stop, step)
+    first, count = _cut_size(length, start, stop, step)
     require(count - 1, f"The slice [{start}:{stop}:{step}] of {axis}={{n}} is empty.", n=length)
-    return Tensor(p.Slice(index, first, step, count)(x.node), x.axes)
+    return moved(
+        x, axis, lambda y, _: Tensor(p.Slice(y.index(axis), first, step, count)(y.node), y.axes)
+    )
+
+
+def _cut(
+    length: Any,
+    start: int | None,
+    stop: int | None,
+    step: int,
+    maximum: Callable[[Any, Any], Any],
+    minimum: Callable[[Any, Any], Any],
+) -> tuple[Any, Any]:
+    """A slice's first place and its size, which is below one if it is empty.
+
+    The length is a size or a tensor. A bound is clamped only on the side where the slice can
+    stay non-empty, so that [1:] and [:-1] get the same formula.
+    """
+    lowest = 0 if step > 0 else -1
+    low, high = (start, stop) if step > 0 else (stop, start)
+    bottom = lowest if low is None else maximum(length + low, lowest) if low < 0 else low
+    top = length + lowest
+    top = top if high is None else length + high if high < 0 else minimum(high, top)
+    return (bottom if step > 0 else top), ceil_div(top - bottom, abs(step))
+
+
+def _cut_size(length: Size, start: int | None, stop: int | None, step: int) -> tuple[Size, Size]:
+    """Worked out on a symbol, which is known to be at least one, so that [-1:] has the size 1."""
+    first, count = _cut(symbol("length"), start, stop, step, larger, smaller)
+    return substitute(first, {"length": length}), substitute(count, {"length": length})
+
+
+def _slice_rows(rows: Rows, start: int | None, stop: int | None, step: int) -> Tensor:
+    first, count = _cut(rows.count, start, stop, step, functions.maximum, functions.minimum)
+    if start is None and stop is None and abs(step) == 1:
+        return rows.in_place(rows.read(first + step * rows.ranks))
+    low, high = (start, stop) if step > 0 else (stop, start)
+    if low is not None and high is not None and low < 0 <= high:
+        room: Size = ceil_div(-low, abs(step))  # here a shorter row may keep more than a longer one
+    else:
+        _, room = _cut_size(rows.room, start, stop, step)
+    return rows.new_length(rows.read(first + step * iota(rows.axis, larger(room, 1))), count, room)
 
 
 def flip(x: Tensor, axis: str) -> Tensor:
@@ -75,9 +120,17 @@ def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tenso
     """x with `fill` added at both ends of an axis."""
     if before < 0 or after < 0:
         raise ShapeError(f"Padding of {axis} cannot be negative, but is ({before}, {after}).")
-    index = x.index(axis)
-    size = x.node.shape[index] + before + after
-    return Tensor(p.Pad(index, before, 1, size, fill)(x.node), x.axes)
+    size = x.node.shape[x.index(axis)] + before + after
+    if has_steps(x, axis):
+        rows = Rows(x, axis)
+        room = rows.room + before + after
+        values = rows.read(iota(axis, larger(room, 1)) - before, fill)
+        return rows.new_length(values, rows.count + before + after, room)
+
+    def padded(y: Tensor, fill: float) -> Tensor:
+        return Tensor(p.Pad(y.index(axis), before, 1, size, fill)(y.node), y.axes)
+
+    return moved(x, axis, padded, fill)
 
 
 def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
@@ -85,14 +138,13 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
     if not parts:
         raise ShapeError("concat needs at least one tensor.")
     first, dtype = parts[0], common_dtype(*parts)
-    index = first.index(axis)
+    first.index(axis)
     for x in parts:
         if axis not in x.axes or {**x.extents, axis: 1} != {**first.extents, axis: 1}:
             raise ShapeError(
                 f"Cannot join {first} and {x} along {axis}: all other axes must be the same."
             )
-    nodes = (x.astype(dtype).transpose(*first.axes).node for x in parts)
-    return Tensor(p.Concat(index)(*nodes), first.axes)
+    return concatenated([x.astype(dtype).transpose(*first.axes) for x in parts], axis)
 
 
 def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
@@ -103,29 +155,34 @@ def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     labels = list(joint_extents(a, b))
     axes = [axis for axis in labels if axis not in summed]
     op = p.Contract(*(tuple(map(labels.index, names)) for names in (a.axes, b.axes, axes)))
-    return Tensor(op(a.astype(dtype).node, b.astype(dtype).node), axes)
+    left, right = (_zeroed(x.astype(dtype), y, summed).node for x, y in ((a, b), (b, a)))
+    factors = eliminated(union([*a.factors, *b.factors]), summed)
+    return masked_by(Tensor(op(left, right), axes), factors)
+
+
+def _zeroed(x: Tensor, other: Tensor, summed: Sequence[str]) -> Tensor:
+    """x with zeros where it is masked, and where it meets only masked positions of the other."""
+    theirs = missing(partition(other.factors, summed)[0], x.factors)
+    seen = (factor.any(set(factor.axes) - set(x.axes)) for factor in theirs)
+    return filled(x, 0, (*x.factors, *seen))
 
 
 def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     """Look up `indices` along an axis of x, which their own axes replace.
 
-    Axes that both have pair up. An index out of range is an error when the step runs.
+    Axes that both have pair up. An index out of range is an error when the step runs. Along a
+    masked axis, indices count each row's own steps.
     """
-    check_range(indices, x.node.shape[x.index(axis)], f"An index into {axis}")
-    return take_clamped(x, indices, axis)
-
-
-def take_clamped(x: Tensor, indices: Tensor, axis: str) -> Tensor:
-    """`take`, for indices that are known to be in range."""
-    index = x.index(axis)
-    shared = [name for name in x.axes if name in indices.axes and name != axis]
-    own = [name for name in indices.axes if name not in shared]
-    rest = [name for name in x.axes if name not in shared and name != axis]
-    joint_extents(Tensor(p.Slice(index, 0, 1, 1)(x.node), x.axes).squeeze(axis), indices)
-    whole = indices if indices.dtype in INTEGERS else indices.astype("int64")
-    operands = x.transpose(*shared, axis, *rest).node, whole.transpose(*shared, *own).node
-    found = Tensor(p.Gather(len(shared))(*operands), [*shared, *own, *rest])
-    return found.transpose(*x.axes[:index], *own, *x.axes[index + 1 :])
+    what = f"An index into {axis}"
+    if not has_steps(x, axis):
+        check_range(indices, x.node.shape[x.index(axis)], what)
+        found = moved(x, axis, lambda y, _: gather(y, bare(indices), axis))
+        return masked_by(bare(found), [*found.factors, *indices.factors])
+    rows = Rows(x, axis)
+    has_any = rows.factor.any([axis])
+    _check_up_to(indices, masked_by(rows.count - 1, [has_any]), what)
+    found = gather(bare(x), rows.places(bare(indices)), axis)
+    return masked_by(found, [*eliminated(x.factors, [axis]), has_any, *indices.factors])
 
 
 def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32") -> Tensor:
@@ -137,10 +194,14 @@ def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32")
 
 def check_range(indices: Tensor, size: Size, what: str) -> None:
     """Insist on whole numbers from 0 to size - 1."""
-    last = Tensor(p.SizeOf(size - 1)(), ())
-    holds = (indices >= 0) & (indices <= (size - 1 if isinstance(size, int) else last))
+    _check_up_to(indices, size - 1, what)
+
+
+def _check_up_to(indices: Tensor, last: Size | Tensor, what: str) -> None:
+    shown = last if isinstance(last, Tensor) else Tensor(p.SizeOf(last)(), ())
+    holds = (indices >= 0) & (indices <= (last if isinstance(last, int) else shown))
     if indices.dtype not in (*INTEGERS, "bool"):
         holds = holds & (indices // 1 == indices)
     text = what.replace("{", "{{").replace("}", "}}")
     message = f"{text} must be a whole number in 0..{{last}}, but is {{value}}."
-    check(holds, message, value=indices, last=spread(last, indices.extents))
+    check(holds, message, value=indices, last=shown)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from netkiln.engines.base import Cell
 from netkiln.errors import Error, ShapeError, UsageError
@@ -16,6 +17,7 @@ from netkiln.ir.graph import Node, current_origin
 from netkiln.ir.sizes import Size
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Check(NamedTuple):
@@ -50,6 +52,8 @@ class Trace:
     key: Node = field(default_factory=lambda: build.parameter((2,), "uint32"))
     """The random key of one call."""
     draws: int = 0
+    in_loop: bool = False
+    remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def read(self, cell: Cell) -> Node:
         if cell not in self.versions:
@@ -83,6 +87,20 @@ def active(what: str) -> Trace:
     if trace is None:
         raise UsageError(f"{what} works only inside a layer or a function under nk.compile.")
     return trace
+
+
+def once_per_trace(function: Function) -> Function:
+    """Give the same nodes for the same arguments, so that equal masks are seen to be equal."""
+
+    @functools.wraps(function)
+    def remembering(*arguments: Hashable) -> Any:
+        trace, key = _active.get(), (function, arguments)
+        remembered = {} if trace is None else trace.remembered
+        if key not in remembered:
+            remembered[key] = function(*arguments)
+        return remembered[key]
+
+    return cast(Function, remembering)
 
 
 def require(slack: Size, message: str, **sizes: Size) -> None:

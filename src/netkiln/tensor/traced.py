@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,23 +14,43 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import Array, Node, Program, Type, ordered, origin
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate
-from netkiln.tensor.core import Tensor
+from netkiln.tensor import trees
+from netkiln.tensor.core import Tensor, filled, masked_by
+from netkiln.tensor.factors import Factor, joined, new_factor
+from netkiln.tensor.padded import Layout, Padded
 from netkiln.tensor.trace import tracing
 
 
 class Signature(NamedTuple):
-    """The axes and the type of each argument."""
+    """The axes, the type and the factors of the mask of each argument."""
 
     axes: tuple[tuple[str, ...], ...]
     types: tuple[Type, ...]
+    masks: tuple[tuple[Layout, ...], ...]
+
+
+class WithMask:
+    """Returned from a step in place of the tensor, it gives a `Padded`: the array and its mask."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 class Traced:
+    """The program takes the arguments, then the factors of their masks, then any random key."""
+
     def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
         arguments = [build.parameter(*type) for type in signature.types]
-        results: list[Node] = []
         with tracing() as trace:
-            self.structure = _flatten(function(*map(Tensor, arguments, signature.axes)), results)
+            tensors = list(map(Tensor, arguments, signature.axes))
+            masks = [[_factor(x, at) for at in mask] for x, mask in zip(tensors, signature.masks)]
+            arguments += [factor.node for mask in masks for factor in mask]
+            returned = function(*map(masked_by, tensors, masks))
+            outputs = [_output(x) for x in trees.leaves(returned)]
+        results = [node for nodes, _ in outputs for node in nodes]
+        self._forms = [form for _, form in outputs]
+        self._structure = trees.like(returned, range(len(outputs)))
+        self._is_one_tensor = isinstance(returned, Tensor)
         self.trace, self.cells = trace, list(trace.versions)
         self.is_random = trace.draws > 0
         checks = []
@@ -69,40 +89,40 @@ class Traced:
 
     def rebuild(self, arrays: list[Array]) -> Any:
         """The function's own result, with arrays in place of tensors."""
-        return _unflatten(self.structure, iter(arrays))
+        if self._is_one_tensor:
+            return arrays[0] if arrays[0].ndim else arrays[0][()]
+        found, outputs = iter(arrays), list[Any]()
+        for form in self._forms:
+            array = next(found)
+            if form is None:
+                outputs.append(array if array.ndim else array[()])
+            else:
+                outputs.append(Padded(array, form[0], {at: next(found) for at in form[1]}))
+        return trees.like(self._structure, outputs)
 
 
 def _located(where: str, message: str) -> str:
     return f"{where}: {message}" if where else message
 
 
-def _flatten(result: Any, nodes: list[Node]) -> Any:
-    if isinstance(result, Tensor):
-        nodes.append(result.node)
-        return Tensor
-    if isinstance(result, Mapping):
-        return {key: _flatten(value, nodes) for key, value in result.items()}
-    if isinstance(result, list | tuple):
-        return _like(result, [_flatten(value, nodes) for value in result])
-    if result is not None:
+def _factor(x: Tensor, layout: Layout) -> Factor:
+    shape = tuple(x.extents[axis] for axis in layout.axes)
+    return new_factor(build.parameter(shape, "bool"), *layout)
+
+
+def _output(result: Any) -> tuple[list[Node], tuple[tuple[str, ...], list[Layout]] | None]:
+    """The nodes that a returned value needs; and for `WithMask`, its axes and its factors'."""
+    x = result.tensor if isinstance(result, WithMask) else result
+    if not isinstance(x, Tensor):
         raise UsageError(
             "A compiled function returns tensors, None, or tuples, lists and dicts of them, "
-            f"but this one returned a {type(result).__name__}."
+            f"but this one returned a {type(x).__name__}."
         )
-    return None
-
-
-def _unflatten(structure: Any, arrays: Iterator[Array]) -> Any:
-    if structure is Tensor:
-        array = next(arrays)
-        return array if array.ndim else array[()]
-    if isinstance(structure, dict):
-        return {key: _unflatten(value, arrays) for key, value in structure.items()}
-    return structure and _like(structure, [_unflatten(value, arrays) for value in structure])
-
-
-def _like(sequence: Any, items: list[Any]) -> Any:
-    return getattr(sequence, "_make", type(sequence))(items)
+    if x is result:
+        return [filled(x).node], None
+    factors = [joined(x.factors)] if x.factors else []
+    layouts = [Layout(factor.axes, factor.packed) for factor in factors]
+    return [filled(x).node, *(factor.node for factor in factors)], (x.axes, layouts)
 
 
 def _refuse_strangers(program: Program) -> None:

@@ -9,7 +9,9 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Array, Node
 from netkiln.ir.sizes import Size
 from netkiln.tensor.arrays import clean, numeric
-from netkiln.tensor.core import Operand, Tensor, as_tensor, common_dtype, spread
+from netkiln.tensor.core import Operand, Tensor, as_tensor, spread
+from netkiln.tensor.factors import selected
+from netkiln.tensor.named import common_dtype
 from netkiln.tensor.trace import Assumptions, active, is_tracing
 from netkiln.tensor.types import Axes, axis_names, dtype_name
 
@@ -74,14 +76,23 @@ class Variable(Tensor):
         self.cell.write(array)
 
     def set(self, value: Operand) -> Tensor:
-        """Write inside a step, and give what was written. Missing axes are repeated."""
+        """Write inside a step, and give what was written.
+
+        Missing axes are repeated, and masked positions keep the value that they had.
+        """
+        if active("set").in_loop:
+            raise UsageError(
+                f"{self._label} cannot be written inside the cell of a scan. Put the value in the "
+                "carry, and write it after the loop."
+            )
         common_dtype(value)
         new = as_tensor(value, self.dtype)
         if not new.extents.items() <= self.extents.items():
             raise ShapeError(f"{self._label} is {self}, so it cannot take {new}.")
         new = spread(new, self.extents)
-        active("set").write(self.cell, new.node)
-        return new
+        node = selected(new.node, self.axes, new.factors, self.node)
+        active("set").write(self.cell, node)
+        return Tensor(node, self.axes)
 
 
 class Weight(Variable):

@@ -1,0 +1,157 @@
+"""Padded batches as arrays: on their way into a step, and on their way out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln.errors import ShapeError
+from netkiln.ir.graph import Array
+from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.factors import FIXED_AXES
+from netkiln.tensor.types import BATCH
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """A padded array, and a bool array that is true where it holds data.
+
+    `valid` is (N, T) for values of (N, T, C) or (N, C, T). In general it has the first of these
+    axes, as many as its rank, in the order of the values: N, T, the variable axes, the rest.
+    """
+
+    values: Any
+    valid: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", numeric(self.values, "The values of nk.Masked"))
+        object.__setattr__(self, "valid", clean(self.valid, "The mask of nk.Masked", "bool"))
+        if not 1 <= self.valid.ndim <= self.values.ndim:
+            raise ShapeError(
+                f"A mask of shape {self.valid.shape} does not fit values of shape "
+                f"{self.values.shape}. It needs some of their axes, as (N, T) does for (N, T, C)."
+            )
+
+
+class Layout(NamedTuple):
+    """What a trace knows of one factor of an argument's mask."""
+
+    axes: tuple[str, ...]
+    packed: str | None
+
+
+@dataclass(eq=False, slots=True)
+class Padded:
+    """An array with named axes, and the factors of its mask."""
+
+    values: Array
+    axes: tuple[str, ...]
+    masks: dict[Layout, Array]
+
+    def rows(self) -> list[Array]:
+        """Each example along N, cut down to its own steps."""
+        examples = []
+        for number, example in enumerate(np.moveaxis(self.values, self.axes.index(BATCH), 0)):
+            for layout, valid in self.masks.items():
+                own = [axis for axis in layout.axes if axis != BATCH]
+                row = (
+                    valid.take(number, layout.axes.index(BATCH)) if BATCH in layout.axes else valid
+                )
+                for axis in set(own) - FIXED_AXES:
+                    index = [name for name in self.axes if name != BATCH].index(axis)
+                    example = example.compress(_any_but(row, [own.index(axis)]), index)
+            examples.append(example)
+        return examples
+
+
+def as_padded(value: Any, axes: tuple[str, ...], variable: Collection[str], what: str) -> Padded:
+    """An argument as a clean array, with a mask if it is `Masked` or a list of sequences."""
+    if isinstance(value, Masked):
+        return _from_masked(value, axes, variable, what)
+    is_list = isinstance(value, list | tuple) or (
+        getattr(value, "dtype", None) == np.dtype(object) and value.ndim == 1
+    )
+    if is_list and len(value) and axes[:1] == (BATCH,) and any(a in variable for a in axes[1:]):
+        return _from_list(list(value), axes, variable, what)
+    return Padded(clean(value, what), axes, {})
+
+
+def _from_masked(
+    batch: Masked, axes: tuple[str, ...], variable: Collection[str], what: str
+) -> Padded:
+    values, valid = clean(batch.values, what), batch.valid
+    if values.ndim != len(axes) or not values.size:
+        return Padded(values, axes, {})  # for the step to refuse, as it does any such array
+    ranked = sorted(axes, key=lambda axis: (axis != BATCH, axis != "T", axis not in variable))
+    own = tuple(axis for axis in axes if axis in ranked[: valid.ndim])
+    expected = tuple(values.shape[axes.index(axis)] for axis in own)
+    if valid.shape != expected:
+        raise ShapeError(
+            f"{what} has the axes ({', '.join(axes)}) and the shape {values.shape}, so its mask "
+            f"must have the shape {expected}, for ({', '.join(own)}), but has {valid.shape}."
+        )
+    steps = [index for index, axis in enumerate(own) if axis not in FIXED_AXES]
+    if len(steps) > 1:
+        # Images of several sizes: a factor for each axis lets windows treat them one by one.
+        lines = [valid.any(tuple(set(steps) - {index}), keepdims=True) for index in steps]
+        if np.array_equal(valid, np.logical_and.reduce(np.broadcast_arrays(*lines))):
+            masks = {}
+            for index in steps:
+                kept = [i for i in range(valid.ndim) if i == index or i not in steps]
+                line = _any_but(valid, kept)
+                masks[_layout(line, tuple(own[i] for i in kept))] = line
+            return Padded(values, axes, masks)
+    return Padded(values, axes, {_layout(valid, own): valid})
+
+
+def _any_but(valid: Array, kept: Sequence[int]) -> Array:
+    return np.ascontiguousarray(valid.any(tuple(set(range(valid.ndim)) - set(kept))))
+
+
+def _layout(valid: Array, axes: tuple[str, ...]) -> Layout:
+    steps = [axis for axis in axes if axis not in FIXED_AXES]
+    if len(steps) != 1:
+        return Layout(axes, None)
+    along = valid.swapaxes(0, axes.index(steps[0]))
+    return Layout(axes, None if (along[1:] > along[:-1]).any() else steps[0])
+
+
+def _from_list(
+    items: Sequence[Any], axes: tuple[str, ...], variable: Collection[str], what: str
+) -> Padded:
+    rows = [numeric(item, f"{what}, in example {index},") for index, item in enumerate(items)]
+    inner = axes[1:]
+    fixed = [index for index, axis in enumerate(inner) if axis not in variable]
+    model = next((row for row in rows if row.size), rows[0])
+    lengths = np.zeros((len(rows), len(inner)), int)
+    for index, row in enumerate(rows):
+        if row.shape == (0,) and model.ndim == len(inner):
+            continue
+        if row.ndim != len(inner):
+            raise ShapeError(
+                f"{what} is a list, so each example must have the axes ({', '.join(inner)}), but "
+                f"example {index} has the shape {row.shape}."
+            )
+        if model.ndim == len(inner) and any(row.shape[i] != model.shape[i] for i in fixed):
+            raise ShapeError(
+                f"{what} has examples of the shapes {model.shape} and {row.shape} (example "
+                f"{index}), for the axes ({', '.join(inner)}). They may differ only along "
+                f"{', '.join(axis for axis in inner if axis in variable)}."
+            )
+        lengths[index] = row.shape
+    shape = np.maximum(lengths.max(0), [axis in variable for axis in inner])
+    dtype = np.result_type(model.dtype, *{row.dtype for row in rows if row.size})
+    values = np.zeros((len(rows), *shape), dtype)
+    for target, row in zip(values, rows):
+        if row.size:
+            target[tuple(map(slice, row.shape))] = row
+    lengths[~lengths.all(1)] = 0
+    masks = {
+        Layout((BATCH, axis), axis): np.arange(shape[index]) < lengths[:, index, None]
+        for index, axis in enumerate(inner)
+        if axis in variable
+    }
+    return Padded(clean(values, what), axes, masks)

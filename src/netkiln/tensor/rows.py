@@ -1,0 +1,175 @@
+"""Operations that move positions along a masked axis, by each row's own steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import INTEGERS
+from netkiln.ir.sizes import Size, bounds, maximum, symbols_of
+from netkiln.tensor.core import Tensor, as_tensor, bare, filled, masked_by, spread
+from netkiln.tensor.factors import Factor, joined, partition, ranks, union
+from netkiln.tensor.functions import where
+from netkiln.tensor.named import joint_extents
+
+_LARGEST_SIZE = 2**31
+
+
+def larger(a: Size, b: Size) -> Size:
+    """The maximum, given that every symbol is at least one, in one form for equal differences."""
+    if isinstance(a, int):
+        a, b = b, a
+    low, high = bounds(a - b, dict.fromkeys(symbols_of(a, b), (1, _LARGEST_SIZE)))
+    return a if low >= 0 else b if high <= 0 else b + maximum(a - b, 0)
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return a + b - larger(a, b)
+
+
+def iota(axis: str, size: Size) -> Tensor:
+    return Tensor(p.Iota(size)(), (axis,))
+
+
+def holds(factor: Factor) -> Tensor:
+    return Tensor(factor.node, factor.axes)
+
+
+def has_steps(x: Tensor, axis: str) -> bool:
+    """Whether the rows of x may differ in their steps along the axis."""
+    return any(axis in factor.steps for factor in x.factors)
+
+
+def gather(x: Tensor, indices: Tensor, axis: str) -> Tensor:
+    """Look up places, clamped, along an axis. It knows nothing of masks."""
+    index = x.index(axis)
+    shared = [name for name in x.axes if name in indices.axes and name != axis]
+    own = [name for name in indices.axes if name not in shared]
+    rest = [name for name in x.axes if name not in shared and name != axis]
+    joint_extents(Tensor(p.Slice(index, 0, 1, 1)(x.node), x.axes).squeeze(axis), indices)
+    whole = indices if indices.dtype in INTEGERS else indices.astype("int64")
+    operands = x.transpose(*shared, axis, *rest).node, whole.transpose(*shared, *own).node
+    found = Tensor(p.Gather(len(shared))(*operands), [*shared, *own, *rest])
+    return found.transpose(*x.axes[:index], *own, *x.axes[index + 1 :])
+
+
+def moved(x: Tensor, axis: str, move: Callable[[Tensor, float], Tensor], fill: float = 0) -> Tensor:
+    """Apply `move(tensor, fill)`, which goes by place along an axis, to x and its mask alike."""
+
+    def follow(factor: Factor) -> Factor:
+        if axis not in factor.axes:
+            return factor
+        new = move(holds(factor), True)
+        return replace(factor.remade(new.node, new.axes), home=factor.home and follow(factor.home))
+
+    values = move(bare(x), fill)
+    return Tensor(values.node, values.axes, tuple(map(follow, x.factors)))
+
+
+class Rows:
+    """A tensor as rows, each of which is its valid steps along one axis, in order."""
+
+    def __init__(self, x: Tensor, axis: str) -> None:
+        self.x, self.axis, self.size = x, axis, x.extents[axis]
+        self._own, self._others = partition(x.factors, [axis])
+        self.factor = joined(self._own)
+        self.is_packed = self.factor.packed == axis
+        self.count = x.count(axis)
+        """The number of steps in each row."""
+        room = self.factor.room if self.is_packed else None
+        self.room = self.size if room is None else room
+        """No row has more steps. A formula that falls below one means that all are empty."""
+
+    @property
+    def ranks(self) -> Tensor:
+        """At each valid position, the number of its step."""
+        return _ranks(self.factor, self.axis)
+
+    def places(self, steps: Tensor) -> Tensor:
+        """Where the steps of these numbers lie."""
+        if self.is_packed:
+            return steps
+        extents = {**self.count.extents, self.axis: self.size}
+        places = spread(where(holds(self.factor), iota(self.axis, self.size), 0), extents)
+        scatter = p.ScatterAdd(len(extents) - 1, self.size)
+        order = Tensor(scatter(places.node, spread(self.ranks, extents).node), tuple(extents))
+        return gather(order, steps, self.axis)
+
+    def read(self, steps: Tensor, fill: float = 0) -> Tensor:
+        """The values at the steps of these numbers, and `fill` beyond the ends of a row."""
+        found = gather(bare(self.x), self.places(steps), self.axis)
+        return where((steps >= 0) & (steps < self.count), found, as_tensor(fill, found.dtype))
+
+    def at_front(self, fill: float = 0) -> Tensor:
+        """The values with each row's steps first, and `fill` after them."""
+        if self.is_packed:
+            return filled(self.x, fill, self._own)
+        return self.read(iota(self.axis, self.size), fill)
+
+    def in_place(self, values: Tensor) -> Tensor:
+        """Give the mask of x to values that already lie where its steps do."""
+        return masked_by(values, self.x.factors)
+
+    def same_length(self, values: Tensor) -> Tensor:
+        """Put the steps of values, which come first, back where those of x lie."""
+        return self.in_place(values if self.is_packed else gather(values, self.ranks, self.axis))
+
+    def new_length(self, values: Tensor, count: Tensor, room: Size) -> Tensor:
+        """Mask values that have `count` steps at the front of each row. An empty row stays so.
+
+        Once an axis is back at its first size, the steps return to their first places, so that
+        they line up with the tensors that never left them.
+        """
+        axis, steps = self.axis, self.factor.steps
+        front = iota(axis, values.extents[axis])
+        count, home = where(self.count > 0, count, 0), self.factor.home or self.factor
+        is_back = axis in home.axes and home.extents.items() <= values.extents.items()
+        if is_back and home.packed != axis:
+            fits = count <= holds(home).sum(axis)
+            numbers = where(fits, _ranks(home, axis), front)
+            valid = (count > numbers) & (holds(home) | ~fits)
+            values = gather(values, numbers, axis)
+            factor = Factor(valid.node, valid.axes, steps, home=home)
+        else:
+            valid = count > front
+            factor = Factor(valid.node, valid.axes, steps, axis, room, home)
+        return masked_by(values, union([*self._others, factor]))
+
+
+def _ranks(factor: Factor, axis: str) -> Tensor:
+    if factor.packed == axis:
+        return iota(axis, factor.extents[axis])
+    return Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes)
+
+
+def concatenated(parts: list[Tensor], axis: str) -> Tensor:
+    """Join tensors of one dtype and one order of axes, and their masks."""
+    first = parts[0]
+    values = Tensor(p.Concat(first.index(axis))(*(x.node for x in parts)), first.axes)
+    along, across = zip(*(partition(x.factors, [axis]) for x in parts))
+    others = union(factor for factors in across for factor in factors)
+    if not any(along):
+        return masked_by(values, others)
+
+    wholes = [joined(factors) for factors in along if factors]
+    axes = [name for name in first.axes if any(name in factor.axes for factor in wholes)]
+    pieces = []
+    for x, factors in zip(parts, along):
+        extents = {name: x.extents[name] for name in axes}
+        everywhere = build.full(tuple(extents.values()), True, "bool")
+        pieces.append(joined(factors).spread(extents) if factors else everywhere)
+    node = p.Concat(axes.index(axis))(*pieces)
+    steps = frozenset().union(*(factor.steps for factor in wholes))
+    if axis not in steps:
+        packed = wholes[0].packed if len({factor.packed for factor in wholes}) == 1 else None
+        return masked_by(values, union([*others, Factor(node, tuple(axes), steps, packed)]))
+
+    # Side by side, the steps are in order already. Closing the gaps lines them up with others.
+    factor = Factor(node, tuple(axes), steps, home=wholes[0].home or wholes[0])
+    rows = Rows(Tensor(values.node, values.axes, (*others, factor)), axis)
+    room: Size = 0
+    for x in parts:
+        room += larger(Rows(x, axis).room, 0) if has_steps(x, axis) else x.extents[axis]
+    return rows.new_length(rows.read(iota(axis, larger(room, 1))), rows.count, room)
