@@ -24,6 +24,7 @@ _TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer,
         weights,
     ),
     layers.MaxPool: lambda layer, weights: (nk.MaxPool(layer.window), weights),
+    layers.Euclidean: lambda layer, weights: (nk.Euclidean(layer.count), weights),
 }
 
 

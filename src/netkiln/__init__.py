@@ -18,11 +18,13 @@ from netkiln.layers.activations import (
     Tanh,
 )
 from netkiln.layers.base import Layer, Scope
-from netkiln.layers.convolution import Conv, MaxPool, MeanPool
+from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
 from netkiln.layers.dense import Dense
+from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.merging import Add, Concat
 from netkiln.layers.node import Node
+from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from netkiln.layers.shaping import Flatten, Rescale
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
@@ -36,17 +38,25 @@ from netkiln.training.trainer import Trainer
 __all__ = [
     "ELU",
     "GELU",
+    "RBF",
     "Add",
+    "BatchNorm",
     "Concat",
     "Conv",
+    "ConvTranspose",
+    "Cosine",
     "DataError",
     "Dense",
+    "DepthwiseConv",
     "Dropout",
     "Error",
+    "Euclidean",
     "Flatten",
+    "GroupNorm",
     "History",
     "Input",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "LogSoftmax",
     "Masked",
@@ -54,6 +64,8 @@ __all__ = [
     "MeanPool",
     "Model",
     "Node",
+    "PairwiseDistance",
+    "RMSNorm",
     "ReLU",
     "Rescale",
     "Scope",

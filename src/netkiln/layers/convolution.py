@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
 from netkiln.arguments import whole_number
-from netkiln.errors import ShapeError
+from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import extreme
+from netkiln.layers.activations import activate
 from netkiln.layers.base import Layer, Scope
-from netkiln.layers.dense import Affine
+from netkiln.layers.dense import OUT, Affine
 from netkiln.layers.node import leaves
 from netkiln.layers.shaping import as_float, spatial_axes
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
 from netkiln.tensor.windows import Padding, PerAxis, tap_axis
 
+GROUP = "C_group"
 
-@dataclass(frozen=True)
-class Conv(Affine):
-    """Convolution over the spatial axes, or over T if there are none, or over `axes`.
 
-    `kernel` is (window..., in, filters), and is not flipped. `window`, `stride` and `dilation` are
-    one number, or one for each axis in the input's order. `padding` is "valid", "same", "causal",
-    a number of zeros, or for each axis a number or a (before, after) pair.
-    """
+@dataclass(frozen=True, kw_only=True)
+class Sliding(Affine):
+    """What the convolutions have in common."""
 
-    filters: int
-    window: PerAxis
-    _: KW_ONLY
     stride: PerAxis = 1
     padding: Padding = "valid"
     dilation: PerAxis = 1
@@ -37,17 +32,121 @@ class Conv(Affine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("filters of Conv", self.filters)
-        _check_counts(self, window=self.window, stride=self.stride, dilation=self.dilation)
+        _check_counts(self, stride=self.stride, dilation=self.dilation)
 
-    def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        sizes = window_sizes(x, self.window, self.axes)
-        x = as_float(scope, x if "C" in x.axes else x.expand(C=1))
-        patches = ops.windows(
+    def _windows(self, x: Tensor, sizes: Mapping[str, int]) -> Tensor:
+        return ops.windows(
             x, sizes, stride=self.stride, dilation=self.dilation, padding=self.padding
         )
+
+    def _kernel(self, scope: Scope, sizes: Mapping[str, int], inputs: int, outputs: int) -> Tensor:
         taps = {tap_axis(axis): size for axis, size in sizes.items()}
-        return self._project(scope, patches, taps, self.filters)
+        return scope.weight("kernel", self.init, **taps, C=inputs, **{OUT: outputs})
+
+    def _finish(self, scope: Scope, y: Tensor, x: Tensor) -> Tensor:
+        """Put the outputs, group by group, where the C of x stands. Add the bias, and activate."""
+        y = y.merge(C=[GROUP, OUT]) if GROUP in y.axes else y.rename(**{OUT: "C"})
+        y = y.transpose(*x.axes)
+        if self.bias:
+            y = y + scope.weight("bias", self.bias_init, C=y.size("C"))
+        return activate(self.activation, scope, y)
+
+
+@dataclass(frozen=True)
+class Filters(Sliding):
+    """A convolution in which each filter sees all channels of its group."""
+
+    filters: int
+    window: PerAxis
+    _: KW_ONLY
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kind = type(self).__name__
+        _check_counts(self, window=self.window)
+        filters = whole_number(f"filters of {kind}", self.filters)
+        if filters % whole_number(f"groups of {kind}", self.groups):
+            raise UsageError(
+                f"The {filters} filters of {kind} do not divide into {self.groups} groups."
+            )
+
+    def _operands(self, scope: Scope, x: Tensor, sizes: Mapping[str, int]) -> tuple[Tensor, Tensor]:
+        """The input and the kernel, both with an axis of groups if there are several."""
+        if self.groups == 1:
+            return x, self._kernel(scope, sizes, x.size("C"), self.filters)
+        x = in_groups(x, self.groups)
+        kernel = self._kernel(scope, sizes, x.size("C"), self.filters)
+        return x, kernel.split(OUT, **{GROUP: self.groups, OUT: None})
+
+
+@dataclass(frozen=True)
+class Conv(Filters):
+    """Convolution over the spatial axes, or over T if there are none, or over `axes`.
+
+    `kernel` is (window..., in / groups, filters), and is not flipped. `window`, `stride` and
+    `dilation` are one number, or one for each axis in the input's order. `padding` is "valid",
+    "same", "causal", a number of zeros, or for each axis a number or a (before, after) pair.
+    With `groups`, each run of filters sees only its own run of channels.
+    """
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
+        grouped, kernel = self._operands(scope, x, sizes)
+        y = ops.dot(self._windows(grouped, sizes), kernel, [*map(tap_axis, sizes), "C"])
+        return self._finish(scope, y, x)
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Sliding):
+    """A convolution of each channel by itself with `multiplier` filters; the rest as `Conv`.
+
+    `kernel` is (window..., in, multiplier). Filter j of channel i gives output i * multiplier + j.
+    """
+
+    window: PerAxis
+    _: KW_ONLY
+    multiplier: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_counts(self, window=self.window)
+        whole_number("multiplier of DepthwiseConv", self.multiplier)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
+        kernel = self._kernel(scope, sizes, x.size("C"), self.multiplier)
+        y = ops.dot(self._windows(x, sizes), kernel, [*map(tap_axis, sizes)])
+        return self._finish(scope, y.rename(C=GROUP), x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(Filters):
+    """Transposed convolution: each position adds a whole window to the output, `stride` apart.
+
+    It gives a length that `Conv` with the same settings turns into the input's: for "same" and
+    "causal" padding the input's times the stride, else the shortest plus `output_padding`.
+    `kernel` is (window..., in / groups, filters).
+    """
+
+    output_padding: PerAxis = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for places in leaves(self.output_padding):
+            whole_number("output_padding of ConvTranspose", places, 0)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
+        y = ops.overlap_add(
+            ops.dot(*self._operands(scope, x, sizes), "C"),
+            list(sizes),
+            stride=self.stride,
+            dilation=self.dilation,
+            padding=self.padding,
+            extra=self.output_padding,
+        )
+        return self._finish(scope, y, x)
 
 
 @dataclass(frozen=True)
@@ -103,9 +202,16 @@ class MeanPool(Pool):
         return patches.sum(*taps) / inside.sum(*taps)
 
 
+def sliding_axes(x: Tensor, axes: str | None) -> tuple[str, ...]:
+    """The chosen axes; by default the spatial ones of x, or else its T."""
+    if axes is not None:
+        return axis_names(axes)
+    return spatial_axes(x) or tuple({"T"}.intersection(x.axes))
+
+
 def window_sizes(x: Tensor, window: PerAxis, axes: str | None) -> dict[str, int]:
     """The axes of x that a window slides along, with its size on each."""
-    names = axis_names(axes) if axes else spatial_axes(x) or tuple({"T"}.intersection(x.axes))
+    names = sliding_axes(x, axes)
     if not names:
         raise ShapeError(
             f"A window slides along D, H and W, or else T, but the input is {x}. Give the input "
@@ -116,6 +222,17 @@ def window_sizes(x: Tensor, window: PerAxis, axes: str | None) -> dict[str, int]
     if len(window) != len(names):
         raise ShapeError(f"The window {window} needs one size for each of {names} in {x}.")
     return dict(zip(names, window))
+
+
+def in_groups(x: Tensor, groups: int) -> Tensor:
+    """x with its channels cut into equal runs."""
+    if x.size("C") % groups:
+        raise ShapeError(f"The {x.size('C')} channels of {x} do not divide into {groups} groups.")
+    return x.split("C", **{GROUP: groups, "C": None})
+
+
+def _with_channels(scope: Scope, x: Tensor) -> Tensor:
+    return as_float(scope, x if "C" in x.axes else x.expand(C=1))
 
 
 def _check_counts(layer: Layer, **settings: PerAxis) -> None:

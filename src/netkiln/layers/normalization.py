@@ -1,0 +1,140 @@
+"""Layers that bring values to a mean of zero and a variance of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from netkiln import ops
+from netkiln.arguments import real_number, whole_number
+from netkiln.errors import UsageError
+from netkiln.layers.base import Layer, Scope
+from netkiln.layers.convolution import GROUP, in_groups, sliding_axes
+from netkiln.layers.shaping import as_float
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.types import axis_names
+from netkiln.tensor.variables import Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Layer):
+    """A layer that computes centered / sqrt(variance + eps) * scale + bias."""
+
+    eps: float = 1e-5
+    scale: bool = True
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if real_number(f"eps of {type(self).__name__}", self.eps, 0) == 0:
+            raise UsageError(f"eps of {type(self).__name__} must be above 0, to keep off 0 / 0.")
+
+    def _weights(self, scope: Scope, x: Tensor, axes: Sequence[str]) -> dict[str, Weight]:
+        wanted = {"scale": 1} if self.scale else {}
+        wanted |= {"bias": 0} if self.bias else {}
+        return {
+            name: scope.weight(name, first, **{axis: x.size(axis) for axis in axes})
+            for name, first in wanted.items()
+        }
+
+    def _standardized(self, centered: Tensor, variance: Tensor) -> Tensor:
+        return centered * (variance + self.eps) ** -0.5
+
+    def _affine(self, scope: Scope, y: Tensor, axes: Sequence[str] = ("C",)) -> Tensor:
+        weights = self._weights(scope, y, axes)
+        y = y * weights["scale"] if self.scale else y
+        return y + weights["bias"] if self.bias else y
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    """(x - mean) / sqrt(variance + eps) * scale + bias, with statistics and weights over `axes`."""
+
+    axes: str = "C"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not axis_names(self.axes):
+            raise UsageError(f'axes of {type(self).__name__} must name an axis, such as "C".')
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, axes = as_float(scope, x), axis_names(self.axes)
+        centered = self._centered(x, axes)
+        return self._affine(scope, self._standardized(centered, (centered**2).mean(*axes)), axes)
+
+    def _centered(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        return x - x.mean(*axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSNorm(LayerNorm):
+    """x / sqrt(mean(x^2) + eps) * scale, with the mean and the weight over `axes`."""
+
+    eps: float = 1e-6
+    bias: bool = False
+
+    def _centered(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        return x
+
+
+@dataclass(frozen=True)
+class GroupNorm(Norm):
+    """Normalize each of `groups` runs of channels in each example, then scale and shift along C.
+
+    The statistics are taken over a group's channels and over the axes that `Conv` would slide
+    along, or `axes`. With one group for each channel this is instance normalization.
+    """
+
+    groups: int
+    _: KW_ONLY
+    axes: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("groups of GroupNorm", self.groups)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        axes = dict.fromkeys([*sliding_axes(x, self.axes), "C"])
+        x = in_groups(as_float(scope, x), self.groups)
+        centered = x - x.mean(*axes)
+        y = self._standardized(centered, (centered**2).mean(*axes))
+        return self._affine(scope, y.merge(C=[GROUP, "C"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNorm(Norm):
+    """Normalize each channel over all other axes, then scale and shift it.
+
+    Training uses the statistics of the batch's valid positions, and moves the running `mean` and
+    (unbiased) `variance` toward them by the share `momentum`. At other times, and while its weights
+    are frozen, it uses the running statistics and leaves them alone.
+    """
+
+    momentum: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if real_number("momentum of BatchNorm", self.momentum, 0) > 1:
+            raise UsageError(f"momentum of BatchNorm must be at most 1, but is {self.momentum}.")
+        if not (self.scale or self.bias):
+            raise UsageError("BatchNorm needs a scale or a bias: it is frozen when they are.")
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, others = as_float(scope, x), [axis for axis in x.axes if axis != "C"]
+        weights = self._weights(scope, x, ["C"]).values()
+        running_mean = scope.state("mean", 0, C=x.size("C"))
+        running_variance = scope.state("variance", 1, C=x.size("C"))
+        if not scope.training or all(weight.frozen for weight in weights):
+            return self._affine(scope, self._standardized(x - running_mean, running_variance))
+        if not others:
+            raise UsageError(f"Batch statistics need an axis besides C, but the input is {x}.")
+
+        mean = x.mean(*others)
+        centered = x - mean
+        variance = (centered**2).mean(*others)
+        count = x.count(*others).astype(x.dtype)
+        unbiased = variance * (count / ops.maximum(count - 1, 1))
+        for running, new, needed in (running_mean, mean, 1), (running_variance, unbiased, 2):
+            moved = (1 - self.momentum) * running + self.momentum * new
+            running.set(ops.where(count >= needed, moved, running))
+        return self._affine(scope, self._standardized(centered, variance))
