@@ -8,10 +8,25 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 import netkiln as nk
 from benchmarks import layers
 from benchmarks.libraries import Call
 from benchmarks.workloads import LEARNING_RATE, Problem, Weights, Workload
+
+
+def _transformer_block(layer: layers.TransformerBlock, given: Weights) -> tuple[nk.Layer, Weights]:
+    weights = {name: x for name, x in given.items() if name.startswith(("up.", "down."))}
+    for kind in ("kernel", "bias"):
+        parts = [*np.split(given[f"qkv.{kind}"], 3, axis=-1), given[f"out.{kind}"]]
+        for name, part in zip(("query", "key", "value", "output"), parts):
+            weights[f"attention.{name}.{kind}"] = part
+    for ours, theirs in (("attention_norm", "norm1"), ("mlp_norm", "norm2")):
+        weights[f"{ours}.scale"] = given[f"{theirs}.gain"]
+        weights[f"{ours}.bias"] = given[f"{theirs}.bias"]
+    return nk.TransformerBlock(layer.heads, layer.hidden, causal=True), weights
+
 
 # Each gives netkiln's layer, and the weights under the names that this layer has for them.
 _TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer, Weights]]] = {
@@ -24,6 +39,10 @@ _TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer,
         weights,
     ),
     layers.MaxPool: lambda layer, weights: (nk.MaxPool(layer.window), weights),
+    layers.LSTM: lambda layer, weights: (nk.LSTM(layer.units), weights),
+    layers.LastStep: lambda layer, weights: (nk.LastStep(), weights),
+    layers.Embedding: lambda layer, weights: (nk.Embedding(layer.kinds, layer.units), weights),
+    layers.TransformerBlock: _transformer_block,
     layers.Euclidean: lambda layer, weights: (nk.Euclidean(layer.count), weights),
 }
 

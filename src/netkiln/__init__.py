@@ -17,15 +17,19 @@ from netkiln.layers.activations import (
     Softplus,
     Tanh,
 )
+from netkiln.layers.attention import Attention, TransformerBlock
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
 from netkiln.layers.dense import Dense
 from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
 from netkiln.layers.dropout import Dropout
+from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPositions
 from netkiln.layers.merging import Add, Concat
 from netkiln.layers.node import Node
 from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from netkiln.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from netkiln.layers.shaping import Flatten, Rescale
+from netkiln.layers.time import LastStep, RepeatTime, ReverseTime
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
 from netkiln.tensor.padded import Masked
@@ -38,9 +42,14 @@ from netkiln.training.trainer import Trainer
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "RBF",
+    "RNN",
     "Add",
+    "Attention",
     "BatchNorm",
+    "Bidirectional",
     "Concat",
     "Conv",
     "ConvTranspose",
@@ -49,15 +58,18 @@ __all__ = [
     "Dense",
     "DepthwiseConv",
     "Dropout",
+    "Embedding",
     "Error",
     "Euclidean",
     "Flatten",
     "GroupNorm",
     "History",
     "Input",
+    "LastStep",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
+    "LearnedPositions",
     "LogSoftmax",
     "Masked",
     "MaxPool",
@@ -67,18 +79,23 @@ __all__ = [
     "PairwiseDistance",
     "RMSNorm",
     "ReLU",
+    "Recurrent",
+    "RepeatTime",
     "Rescale",
+    "ReverseTime",
     "Scope",
     "Sequential",
     "ShapeError",
     "SiLU",
     "Sigmoid",
+    "SinusoidalPositions",
     "Softmax",
     "Softplus",
     "Tanh",
     "Tensor",
     "TensorType",
     "Trainer",
+    "TransformerBlock",
     "UsageError",
     "Weight",
     "compile",

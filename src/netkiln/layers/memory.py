@@ -1,0 +1,83 @@
+"""The state that recurrent layers carry from one chunk of a sequence to the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from netkiln import ops
+from netkiln.tensor import trees
+from netkiln.tensor.core import Tensor, spread
+from netkiln.tensor.named import joint_extents
+from netkiln.tensor.trace import Trace, active
+
+_current: ContextVar[Memory | None] = ContextVar("netkiln.memory", default=None)
+
+
+class Memory:
+    """The first and the last state of each recurrent layer, for one pass through a model.
+
+    Both map names, which begin with the layer's path, to tensors. `last` has no masks, and a row
+    that took no step keeps its first state there.
+    """
+
+    def __init__(self, first: Mapping[str, Tensor], trace: Trace) -> None:
+        self.first, self.trace = first, trace
+        self.last: dict[str, Tensor] = {}
+        self._uses: Counter[str] = Counter()
+
+    def claim(self, path: str) -> str:
+        """A key for one use of a layer. Two uses share their weights, but not their state."""
+        self._uses[path] += 1
+        return f"{path}:{self._uses[path] - 1}"
+
+    def recall(self, key: str, initial: Any) -> Any:
+        """The state to start from, arranged like the layer's own `initial`."""
+        states = []
+        for index, own in enumerate(trees.leaves(initial)):
+            kept = self.first.get(f"{key}:{index}")
+            states.append(own if kept is None else _filled_in(ops.stop_gradient(kept), own))
+        return trees.like(initial, states)
+
+    def keep(self, key: str, first: Any, last: Any) -> None:
+        for index, (old, new) in enumerate(zip(trees.leaves(first), trees.leaves(last))):
+            self.last[f"{key}:{index}"] = _filled_in(new, old)
+
+
+@contextmanager
+def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
+    """Inside a step, have recurrent layers start from `first` and leave their state in `last`.
+
+        with remembering(states) as memory:     # no states for the first chunk
+            y = model(x)
+        return y, memory.last                   # the states for the next chunk
+
+    A layer starts from its own initial state if `first` lacks its names, and in the rows where
+    they are masked. No gradient flows into `first`. One pass over placeholders gives the names
+    and types of all states. A layer that runs backwards, as in `Bidirectional`, raises.
+
+    T must be a variable axis of the step. Where a layer meets a T of fixed size, as a decoder
+    does after `RepeatTime(5)`, it has a whole sequence before it, and carries nothing.
+    """
+    memory = Memory(first or {}, active("Carrying state"))
+    token = _current.set(memory)
+    try:
+        yield memory
+    finally:
+        _current.reset(token)
+
+
+def memory_for(x: Tensor) -> Memory | None:
+    """The open memory, if x is a chunk of a longer sequence."""
+    memory, trace = _current.get(), active("A recurrent layer")
+    is_chunk = x.type.sizes["T"] is None and not trace.in_loop
+    return memory if memory and memory.trace is trace and is_chunk else None
+
+
+def _filled_in(x: Tensor, fill: Tensor | float) -> Tensor:
+    if isinstance(fill, Tensor):
+        x = spread(x, joint_extents(x, fill))
+    return ops.unmask(x, fill)
