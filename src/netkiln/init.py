@@ -11,20 +11,23 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from netkiln.arguments import look_up, real_number
-from netkiln.errors import UsageError
+from netkiln.arguments import look_up, real_number, whole_number
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
+from netkiln.tensor.arrays import clean
 
 __all__ = [
     "constant",
+    "fixed",
     "glorot_normal",
     "glorot_uniform",
     "he_normal",
     "he_uniform",
+    "kmeans",
     "normal",
     "orthogonal",
     "uniform",
@@ -45,6 +48,23 @@ class constant:
 
     def __call__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return np.full(shape, self.value)
+
+
+@dataclass(frozen=True)
+class fixed:
+    """The values of an array of the weight's shape. They are copied, and saved with the layer."""
+
+    values: Any
+
+    def __post_init__(self) -> None:
+        array = _finite(self.values, "The values of init.fixed")
+        object.__setattr__(self, "values", _nested_tuples(array))
+
+    def __call__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return np.array(self.values)
+
+    def __repr__(self) -> str:
+        return f"fixed(<values of shape {np.shape(self.values)}>)"
 
 
 @dataclass(frozen=True)
@@ -122,6 +142,24 @@ class orthogonal(_Scaled):
         return (q if rows >= columns else q.T).reshape(shape)
 
 
+def kmeans(examples: Any, count: int, *, iterations: int = 10, seed: int = 0) -> fixed:
+    """Centers (features, count) for `Euclidean` and its kin, from (rows, features) of their input.
+
+    They start as distinct rows, spread out as in k-means++. Each iteration then moves every center
+    to the mean of the rows that are nearest to it.
+    """
+    rows = _finite(examples, "The examples of init.kmeans")
+    if rows.ndim != 2 or not rows.size:
+        raise ShapeError(f"init.kmeans takes (rows, features), but got the shape {rows.shape}.")
+    rng = np.random.default_rng(whole_number("seed of init.kmeans", seed, 0))
+    centers = _spread_out(rows, whole_number("count of init.kmeans", count), rng)
+    for _ in range(whole_number("iterations of init.kmeans", iterations, 0)):
+        nearest = _nearest(rows, centers)
+        for index in np.unique(nearest):
+            centers[index] = rows[nearest == index].mean(0)
+    return fixed(centers.T)
+
+
 NAMED: dict[str, Initializer] = {
     "glorot_uniform": glorot_uniform(),
     "glorot_normal": glorot_normal(),
@@ -140,6 +178,8 @@ def resolve(init: Init) -> Initializer:
         return init
     if isinstance(init, Real):
         return constant(float(init))
+    if isinstance(init, np.ndarray | list | tuple):
+        raise UsageError("Expected an initializer, but got an array. Write nk.init.fixed(array).")
     return look_up("initializer", init, NAMED)
 
 
@@ -147,3 +187,40 @@ def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
     if len(shape) < 2:
         return math.prod(shape), math.prod(shape)
     return math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
+
+
+def _finite(values: Any, what: str) -> Array:
+    array = clean(values, what, "float64")
+    if not np.isfinite(array).all():
+        raise DataError(f"{what} must be finite, but hold NaN or infinity.")
+    return array
+
+
+def _nested_tuples(array: Array) -> Any:
+    if array.ndim > 1:
+        return tuple(map(_nested_tuples, array))
+    return tuple(array.tolist()) if array.ndim else array.item()
+
+
+def _spread_out(rows: Array, count: int, rng: np.random.Generator) -> Array:
+    """Draw rows, each with odds of its squared distance to the nearest one drawn so far."""
+    chosen, odds = [rng.integers(len(rows))], np.inf
+    while len(chosen) < count:
+        differences = rows - rows[chosen[-1]]
+        odds = np.minimum(odds, np.einsum("ij,ij->i", differences, differences))
+        if not odds.any():
+            raise DataError(
+                f"init.kmeans needs {count} distinct rows for {count} centers, but got only "
+                f"{len(chosen)}. Give it more examples, or ask for fewer centers."
+            )
+        chosen.append(rng.choice(len(rows), p=odds / odds.sum()))
+    return rows[chosen]
+
+
+def _nearest(rows: Array, centers: Array) -> Array:
+    """The number of each row's nearest center."""
+    middle = centers.mean(0)  # about it, in float64, the expanded square ranks well enough
+    centers = centers - middle
+    halves = (centers**2).sum(1) / 2
+    blocks = np.array_split(rows, math.ceil(len(rows) / 1024))
+    return np.concatenate([(halves - (block - middle) @ centers.T).argmin(1) for block in blocks])

@@ -133,8 +133,15 @@ class ConvTranspose(Filters):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for places in leaves(self.output_padding):
-            whole_number("output_padding of ConvTranspose", places, 0)
+        extras = leaves(self.output_padding)
+        limits = [1] if self.padding in ("same", "causal") else leaves(self.stride)
+        for extra, limit in zip(extras * len(limits), limits * len(extras)):
+            if whole_number("output_padding of ConvTranspose", extra, 0) >= limit:
+                raise UsageError(
+                    'output_padding of ConvTranspose must be below the stride, and 0 for "same" '
+                    f'and "causal" padding, but is {self.output_padding} for the stride '
+                    f"{self.stride} and the padding {self.padding!r}."
+                )
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
