@@ -12,6 +12,7 @@ from netkiln.ir.graph import Node
 from netkiln.layers.labels import labelled
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.structure import check_range
+from netkiln.tensor.trace import require
 
 __all__ = ["cross_entropy", "mse"]
 
@@ -25,7 +26,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, reduce: bool = True) -> Ten
         labels = class_labels(logits, labels)
         check_logits(logits)
         shifted = floating(logits) - ops.stop_gradient(logits).max("C")
-        is_label = labels == ops.positions(logits, "C")
+        is_label = labels == ops.arange("C", logits.extents["C"])
         losses = ops.log(ops.exp(shifted).sum("C")) - ops.where(is_label, shifted, 0).sum("C")
         return losses.mean() if reduce else losses
 
@@ -56,6 +57,7 @@ def class_labels(scores: Tensor, labels: Tensor) -> Tensor:
     _expect_tensors(scores, labels)
     classes = scores.node.shape[scores.index("C")]
     given, labels = labels, labels.squeeze("C") if labels.extents.get("C") == 1 else labels
+    labels = sized_like(scores, labels)
     if {**labels.extents, "C": classes} != scores.extents or "C" in labels.axes:
         axes = ", ".join(axis for axis in scores.axes if axis != "C")
         raise ShapeError(
@@ -69,6 +71,7 @@ def class_labels(scores: Tensor, labels: Tensor) -> Tensor:
 def regression_target(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's dtype. Their axes must agree, but for a C of size one."""
     _expect_tensors(output, target)
+    target = sized_like(output, target)
     if {"C": 1, **output.extents} != {"C": 1, **target.extents}:
         raise ShapeError(
             f"The target must have the shape of the output, {output}, but is {target}. Nothing is "
@@ -76,6 +79,18 @@ def regression_target(output: Tensor, target: Tensor) -> Tensor:
         )
     target = target if "C" in output.axes or "C" not in target.axes else target.squeeze("C")
     return target.astype(floating(output).dtype)
+
+
+def sized_like(output: Tensor, target: Tensor) -> Tensor:
+    """The target with the output's variable sizes, which can only be compared at each call."""
+    for axis, given in target.extents.items():
+        wanted = output.extents.get(axis, given)
+        if not isinstance(wanted - given, int):
+            message = f"The output has {{wanted}} along {axis}, but the target has {{given}}."
+            for slack in (wanted - given, given - wanted):
+                require(slack, message, wanted=wanted, given=given)
+            target = target.split(axis, **{axis: wanted})
+    return target
 
 
 def _expect_tensors(*values: object) -> None:
@@ -95,8 +110,11 @@ def _is_softmax(node: Node) -> bool:
     powers, total = map(_source, node.operands)
     if total.op == p.Elementwise("divide"):
         total = _source(total.operands[1])
-    is_sum = isinstance(total.op, p.Reduce) and _source(total.operands[0]) is powers
-    return is_sum and powers.op == p.Elementwise("exp")
+    if not isinstance(total.op, p.Reduce):
+        return False
+    summed = _source(total.operands[0])
+    both_exp = powers.op == summed.op == p.Elementwise("exp")
+    return both_exp and _source(powers.operands[0]) is _source(summed.operands[0])
 
 
 def _source(node: Node) -> Node:

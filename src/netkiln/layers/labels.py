@@ -10,13 +10,19 @@ from netkiln.ir.graph import origin
 
 
 @contextmanager
-def labelled(label: str) -> Iterator[None]:
-    """Put a label on the kernels, checks and errors of a block. The innermost label wins."""
+def blaming(label: str) -> Iterator[None]:
+    """Start the message of an error in this block with a label. The innermost label wins."""
     try:
-        with origin(label):
-            yield
+        yield
     except Error as error:
         if label and not vars(error).get("label"):
             vars(error)["label"] = label
             error.args = (f"{label}: {error}",)
         raise
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Put a label on the errors of a block, and on the kernels and checks traced in it."""
+    with blaming(label), origin(label):
+        yield

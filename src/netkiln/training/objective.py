@@ -56,6 +56,7 @@ class Target:
     def tensor(self, target: Tensor, output: Tensor) -> Tensor:
         if target.extents["C"] == 1 and output.extents.get("C") != 1:
             target = target.squeeze("C")
+        target = losses.sized_like(output, target)
         both_float = target.dtype in FLOATS and output.dtype in FLOATS
         return target.astype(output.dtype) if both_float else target
 

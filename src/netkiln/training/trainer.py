@@ -15,7 +15,7 @@ from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Run
-from netkiln.layers.labels import labelled
+from netkiln.layers.labels import blaming
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
 from netkiln.tensor.core import Tensor
@@ -117,8 +117,7 @@ class Trainer:
                     batches = self._feed.batches(arrays, size, self._order(count, shuffle))
                     scores = self._means(self._train, shown.track(epoch, batches))
                     if held_out:
-                        tested = self._means(self._test, self._feed.batches(held_out, BATCH_SIZE))
-                        scores |= {f"val_{name}": value for name, value in tested.items()}
+                        scores |= self._validate(held_out)
                 self.epochs += 1
                 history.record(scores)
                 shown.report(epoch, scores)
@@ -129,8 +128,13 @@ class Trainer:
             return []
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise UsageError(f"validation is a pair (x, y), but got a {type(validation).__name__}.")
-        with labelled("validation"):
+        with blaming("validation"):
             return self._feed.rows(*validation)
+
+    def _validate(self, arrays: Sequence[Array]) -> dict[str, float]:
+        with blaming("validation"):
+            scores = self._means(self._test, self._feed.batches(arrays, BATCH_SIZE))
+        return {f"val_{name}": value for name, value in scores.items()}
 
     def _order(self, count: int, shuffle: bool) -> Array | None:
         """It depends only on the seed and the epoch, so that one long run equals two short ones."""

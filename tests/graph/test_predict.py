@@ -1,0 +1,111 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from comparisons import assert_close
+
+import netkiln as nk
+
+GRID = np.arange(12, dtype="float32").reshape(3, 4)
+
+
+@pytest.fixture(scope="module")
+def linear():
+    model = nk.Sequential(nk.Input(C=2), nk.Dense(1))
+    model.weights["dense.kernel"] = [[1], [10]]
+    return model
+
+
+@pytest.fixture(scope="module")
+def forked():
+    pixels, speed = nk.Input(H=1, W=2, dtype="uint8", name="pixels"), nk.Input(C=1, name="speed")
+    joined = nk.Concat()([nk.Flatten()(pixels), speed])
+    return nk.Model([pixels, speed], {"joined": joined, "sum": nk.Dense(1, init=1)(joined)})
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [
+        (GRID[::-1, ::2], [108, 64, 20]),
+        (np.asfortranarray(GRID[:, :2]), [10, 54, 98]),
+        (np.broadcast_to(GRID[1, :2], (3, 2)), [54, 54, 54]),
+        *((GRID[:, :2].astype(dtype), [10, 54, 98]) for dtype in ("f8", "f2", ">f4", "i8", "u1")),
+        (GRID[:, :2] > 0, [10, 11, 11]),
+        (GRID[:, :2].tolist(), [10, 54, 98]),
+        (pd.DataFrame({"a": [0, 4, 8], "b": [1.0, 5, 9]}), [10, 54, 98]),
+        ({"input": GRID[:, :2]}, [10, 54, 98]),
+    ],
+)
+def test_data_as_users_hold_it(linear, x, expected):
+    np.testing.assert_array_equal(linear.predict(x), np.float32(expected)[:, None], strict=True)
+
+
+def test_one_bare_example_gives_one_bare_result(linear, forked):
+    assert linear.predict(GRID[1, :2]).tolist() == linear.predict([4, 5]).tolist() == [54]
+    outputs = forked.predict({"speed": [0.5], "pixels": [[1, 2]]})
+    assert {k: y.tolist() for k, y in outputs.items()} == {"joined": [1, 2, 0.5], "sum": [3.5]}
+
+
+@pytest.mark.parametrize("batch_size", [3, 256, None])
+def test_several_inputs_and_outputs_in_batches_of_any_size(forked, rng, batch_size):
+    pixels, speed = rng.integers(256, size=(7, 1, 2)), rng.normal(size=(7, 1))
+    joined = np.hstack([pixels[:, 0], speed])
+    for x in ([pixels, speed], {"speed": speed, "pixels": pixels}):
+        outputs = forked.predict(x, batch_size=batch_size)
+        assert_close(outputs["joined"], joined, "float32")
+        assert_close(outputs["sum"], joined.sum(1, keepdims=True), "float32")
+
+
+def test_a_model_that_reduces_the_batch_gets_it_whole():
+    @dataclass(frozen=True)
+    class Total(nk.Layer):
+        def forward(self, scope, x):
+            return x.sum("N")
+
+    assert nk.Sequential(nk.Input(C=1), Total()).predict(np.ones((5, 1)), batch_size=2) == [5]
+
+
+def test_batch_size_and_length_vary_within_one_program(prepared):
+    model = nk.Sequential(nk.Input(T=None, C=1), nk.Conv(1, 2, init=1))
+    for count, length in [(1, 2), (3, 5), (4, 6)]:
+        assert model.predict(np.ones((count, length, 1))).sum() == 2 * count * (length - 1)
+    assert len(prepared) == 1
+
+
+def test_explain_times_a_call(linear):
+    assert linear.explain(GRID[:, :2]).seconds > 0
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (np.zeros((3, 4)), r"'input' must be float32\(N, C=2\), but has the shape \(3, 4\)"),
+        (np.zeros((3, 1, 2)), r"has the shape \(3, 1, 2\)"),
+        (np.zeros(3), r"has the shape \(3,\)"),
+        (1.0, r"has the shape \(\)"),
+        (np.zeros((0, 2)), "'input' is empty"),
+        ([[1, 2], [3]], "'input' is not a rectangular array"),
+        (np.array([["a", "b"]]), "'input' must hold real numbers"),
+        (None, "'input' must hold real numbers"),
+    ],
+)
+def test_a_bad_array_is_refused(linear, x, message):
+    with pytest.raises(nk.Error, match=message):
+        linear.predict(x)
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        ({"pixels": [[[1, 2]]]}, "'speed' is missing"),
+        ({"pixels": [[[1, 2]]], "speed": [[1]], "sped": [[1]]}, "'sped' is unknown"),
+        (np.zeros((2, 1, 2)), "2 inputs 'pixels', 'speed', but got 1"),
+        ([[[[1, 2]]], [[1], [2]]], "'speed' has 2 examples, but 'pixels' has 1"),
+        ([[[[0.5, 2]]], [[1]]], "'pixels' must hold uint8 values, but holds 0.5"),
+        ([[[[256, 2]]], [[1]]], "'pixels' must hold uint8 values, but holds 256"),
+    ],
+)
+def test_bad_inputs_are_named(forked, x, message):
+    with pytest.raises(nk.Error, match=message):
+        forked.predict(x)
