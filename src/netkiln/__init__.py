@@ -5,6 +5,7 @@ from netkiln.config import settings
 from netkiln.errors import DataError, Error, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
+from netkiln.graph.streaming import Stream
 from netkiln.layers.activations import (
     ELU,
     GELU,
@@ -91,6 +92,7 @@ __all__ = [
     "SinusoidalPositions",
     "Softmax",
     "Softplus",
+    "Stream",
     "Tanh",
     "Tensor",
     "TensorType",

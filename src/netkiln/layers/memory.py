@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from netkiln import ops
+from netkiln.ir.sizes import symbols_of
 from netkiln.tensor import trees
 from netkiln.tensor.core import Tensor, spread
 from netkiln.tensor.named import joint_extents
@@ -59,8 +60,8 @@ def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
     they are masked. No gradient flows into `first`. One pass over placeholders gives the names
     and types of all states. A layer that runs backwards, as in `Bidirectional`, raises.
 
-    T must be a variable axis of the step. Where a layer meets a T of fixed size, as a decoder
-    does after `RepeatTime(5)`, it has a whole sequence before it, and carries nothing.
+    T must be a variable axis of the step. A layer that runs along steps of another origin, as a
+    decoder does after `RepeatTime(5)`, has a whole sequence before it, and carries nothing.
     """
     memory = Memory(first or {}, active("Carrying state"))
     token = _current.set(memory)
@@ -73,7 +74,7 @@ def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
 def memory_for(x: Tensor) -> Memory | None:
     """The open memory, if x is a chunk of a longer sequence."""
     memory, trace = _current.get(), active("A recurrent layer")
-    is_chunk = x.type.sizes["T"] is None and not trace.in_loop
+    is_chunk = "T" in symbols_of(x.extents["T"]) and not trace.in_loop
     return memory if memory and memory.trace is trace and is_chunk else None
 
 

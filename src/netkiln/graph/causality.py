@@ -1,0 +1,154 @@
+"""Whether a traced model gives the same on chunks of a sequence as on the whole of it.
+
+The answer is read off the primitives, so it holds for users' layers as for ours. An axis runs
+along time if its size depends on the symbol T. Nothing may reduce, shift or number such an axis,
+but for the loops that carry their state, and for taking the last step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NoReturn
+
+from netkiln.errors import UsageError
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, Primitive, ordered
+from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import Trace
+
+LENGTH = symbol("T")
+
+
+def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace: Trace) -> None:
+    """Raise an error that names the first layer whose result would depend on the chunks."""
+    walk = _Walk({_last_loop(x.node) for x in states}, trace.key)
+    walk.check([x.node for x in outputs])
+    for versions in trace.versions.values():
+        if len(versions) > 1:
+            _refuse(versions[1], "changes its variables at each call")
+    for x in outputs:
+        if any(_is_time(size) and (a, size) != ("T", LENGTH) for a, size in x.extents.items()):
+            merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
+            _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
+
+
+class _Walk:
+    """One pass over a program, and over the bodies of its loops and blocks."""
+
+    def __init__(self, carried: Collection[Primitive], key: Node) -> None:
+        self.carried, self.key = carried, key
+        self.strides: dict[Node, Size] = {}
+        """For each node with an axis along time, the distance between two steps within it."""
+        self.ends: set[Node] = set()
+        """Values that depend on the last step, and so on where a chunk ends."""
+        self.inner: dict[Node, Sequence[Node]] = {}
+        """The results of the body of each loop and block."""
+
+    def check(self, roots: Sequence[Node]) -> None:
+        nodes = ordered(roots)
+        used = {*roots, *(x for node in nodes for x in _used_operands(node))}
+        for node in nodes:
+            if node in used:
+                self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        op, operands, mixed = node.op, _used_operands(node), _mixed_sizes(node)
+        if self.key in operands:
+            _refuse(node, "draws random numbers at each call")
+        if isinstance(op, p.Iota | p.SizeOf) and _is_time(op.size):
+            _refuse(node, "uses the positions of the steps, or their number")
+        if sum(map(_is_time, node.shape)) > 1:
+            _refuse(node, "pairs each step with the others")
+        if isinstance(op, p.Slice) and mixed == (LENGTH, 1) and op.start == LENGTH - 1:
+            self.ends.add(node)
+        elif any(map(_is_time, mixed)) and not (op in self.carried and mixed == (LENGTH,)):
+            _refuse(node, "mixes or moves the steps along T")
+        if isinstance(op, p.Scan | p.Recompute):
+            self._enter(node, op)
+        elif isinstance(op, p.Result):
+            self._inherit(node, [self.inner[operands[0]][op.index]])
+        else:
+            self._inherit(node, operands)
+
+    def _enter(self, node: Node, op: p.Scan | p.Recompute) -> None:
+        for parameter, operand in zip(op.body.parameters, node.operands):
+            # A carry may hand on anything that the loop reads.
+            sources = node.operands if isinstance(op, p.Scan) else [operand]
+            if not self.ends.isdisjoint(sources):
+                self.ends.add(parameter)
+            if operand in self.strides and any(map(_is_time, parameter.shape)):
+                self.strides[parameter] = self.strides[operand]
+        self.check(op.body.results)
+        self.inner[node] = op.body.results
+
+    def _inherit(self, node: Node, sources: Sequence[Node]) -> None:
+        if not self.ends.isdisjoint(sources):
+            self.ends.add(node)
+        if not any(map(_is_time, node.shape)):
+            return
+        if node in self.ends:
+            _refuse(node, "lets earlier steps see the last one")
+        strides = {self.strides.get(x, 1) for x in sources if any(map(_is_time, x.shape))}
+        if len(strides) > 1:
+            _refuse(node, "pairs steps with other steps")
+        stride = strides.pop() if strides else self.strides.get(node, 1)
+        if isinstance(node.op, p.Reshape):
+            overall, after = stride * _after_time(sources[0].shape), _after_time(node.shape)
+            stride, size = overall // after, next(filter(_is_time, node.shape))
+            if stride * after != overall or size % (stride * LENGTH) != 0:
+                _refuse(node, "regroups the steps along T")
+        self.strides[node] = stride
+
+
+def _mixed_sizes(node: Node) -> Shape:
+    """The sizes of the axes along which a result reads other places than its own."""
+    op, first = node.op, node.operands[0].shape if node.operands else ()
+    match op:
+        case p.Reduce():
+            return tuple(first[axis] for axis in op.axes)
+        case p.Contract():
+            sizes = op.sizes(*node.operands)
+            return tuple(size for label, size in sizes.items() if label not in op.result)
+        case p.Slice() | p.Pad() | p.Concat():
+            return first[op.axis], node.shape[op.axis]
+        case p.Windows() | p.OverlapAdd():
+            return tuple(x.length for x in op.windows if not _is_pointwise(x))
+        case p.Gather():
+            return (first[op.batch],)
+        case p.ScatterAdd():
+            return op.size, *node.operands[1].shape[op.batch :]
+        case p.Scan():
+            return (op.length,)
+    return ()
+
+
+def _is_pointwise(window: p.Window) -> bool:
+    return (window.taps, window.stride, window.before, window.positions) == (1, 1, 0, window.length)
+
+
+def _used_operands(node: Node) -> Sequence[Node]:
+    """A loop is always given the numbers of its steps, but seldom reads them."""
+    if not isinstance(node.op, p.Scan):
+        return node.operands
+    read = set(ordered(node.op.body.results))
+    return [x for x, inner in zip(node.operands, node.op.body.parameters) if inner in read]
+
+
+def _last_loop(state: Node) -> Primitive:
+    return [node.op for node in ordered([state]) if isinstance(node.op, p.Scan)][-1]
+
+
+def _is_time(size: Size) -> bool:
+    return "T" in symbols_of(size)
+
+
+def _after_time(shape: Shape) -> Size:
+    return product(shape[[_is_time(size) for size in shape].index(True) + 1 :])
+
+
+def _refuse(node: Node, fault: str) -> NoReturn:
+    raise UsageError(
+        f"The layer {node.origin!r} {fault}, so a stream would not give the result of the whole "
+        "sequence. Pass whole sequences to model.predict, or stream the model up to that layer."
+    )

@@ -1,0 +1,171 @@
+"""Running a model on a sequence that arrives piece by piece."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.causality import check_streamable
+from netkiln.graph.inputs import Port, in_order
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Size
+from netkiln.layers.memory import remembering
+from netkiln.layers.node import arranged, leaves
+from netkiln.tensor.arrays import numeric
+from netkiln.tensor.core import Tensor, placeholder, spread
+from netkiln.tensor.padded import Masked, Padded
+from netkiln.tensor.step import Argument, Step
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.traced import WithMask
+from netkiln.tensor.types import BATCH
+
+
+class Stream:
+    """Feeds sequences to a model piece by piece, with the results that `predict` gives them whole.
+
+    It keeps the state of the recurrent layers, and reads the model's current weights. A model
+    whose steps see each other in any other way, as through attention or windows, is refused. An
+    output that went through `LastStep` is the one for the sequence so far.
+    """
+
+    def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise UsageError(f"Stream takes a model, but got {model!r}.")
+        self._model, self._ports = model, model._ports
+        if {port.type.sizes.get("T", "absent") for port in self._ports} - {"absent"} != {None}:
+            raise UsageError(
+                "A stream needs inputs of any length, as in Input(T=None, C=8), but the model "
+                f"takes {', '.join(str(port.type) for port in self._ports)}."
+            )
+        with tracing() as trace, remembering() as memory:
+            self._outputs = model(*(placeholder(port.type) for port in self._ports))
+            check_streamable(leaves(self._outputs), memory.last.values(), trace)
+        self._carried = [_state_argument(name, x) for name, x in memory.last.items()]
+        inputs = [port.argument for port in self._ports]
+        self._begin = Step(self._advance, inputs, seed=0)
+        self._resume = Step(self._advance, [*inputs, *self._carried], seed=0)
+        self._names = [port.name for port in self._ports]
+        self.reset()
+
+    def feed(self, x: Any) -> Any:
+        """The outputs for the next steps, given as to `predict`. Rows may differ in length."""
+        values = in_order(x, self._names, "input")
+        is_example = all(map(_is_example, self._ports, values))
+        outputs = self._run(list(map(_as_batch, values)) if is_example else values)
+        as_lists = any(isinstance(x, list | tuple) for x in values) and not is_example
+        parts = [y.rows() if as_lists and "T" in y.axes else y.values for y in outputs]
+        return self._arranged(outputs, parts, is_example)
+
+    def step(self, x: Any) -> Any:
+        """The outputs for one more step. Neither they nor the inputs have the axis T."""
+        values = in_order(x, self._names, "input")
+        values = [_as_chunk(port, x) for port, x in zip(self._ports, values)]
+        is_example = all(map(_is_example, self._ports, values))
+        outputs = self._run(list(map(_as_batch, values)) if is_example else values)
+        parts = [
+            y.values.squeeze(y.axes.index("T")) if "T" in y.axes else y.values for y in outputs
+        ]
+        return self._arranged(outputs, parts, is_example)
+
+    def reset(self, rows: Any = None) -> None:
+        """Start new sequences: in all rows, or in those where the bool array `rows` is true."""
+        if rows is None:
+            self._states: Sequence[Array] = ()
+            self._count: int | None = None
+            self._fresh: Array | None = None
+            return
+        rows = numeric(rows, "The rows to reset")
+        if rows.dtype != bool or rows.ndim != 1 or self._count not in (None, len(rows)):
+            raise ShapeError(
+                f"reset takes one bool for each of the stream's {self._count or 'coming'} rows, "
+                f"but got {rows.dtype} of the shape {rows.shape}."
+            )
+        if self._states and rows.any():
+            self._fresh = rows.copy() if self._fresh is None else rows | self._fresh
+
+    def _run(self, values: Sequence[Any]) -> list[Padded]:
+        batches = list(map(_batch, self._ports, values))
+        count = self._checked_count(batches)
+        arguments: list[Any] = [x if x.masks else x.values for x in batches]
+        if self._fresh is None:
+            arguments += self._states
+        else:
+            arguments += [Masked(x, ~self._fresh) for x in self._states]
+        outputs, self._states = (self._resume if self._states else self._begin)(*arguments)
+        self._count, self._fresh = count, None
+        return list(outputs)
+
+    def _advance(self, *tensors: Tensor) -> tuple[list[WithMask], list[Tensor]]:
+        inputs, states = tensors[: len(self._ports)], tensors[len(self._ports) :]
+        with remembering({x.name: state for x, state in zip(self._carried, states)}) as memory:
+            outputs = leaves(self._model(*inputs))
+        rows = {BATCH: inputs[0].extents[BATCH]}
+        last = [_for_each_row(memory.last[x.name], rows).transpose(*x.axes) for x in self._carried]
+        return list(map(WithMask, outputs)), last
+
+    def _checked_count(self, batches: Sequence[Padded]) -> int:
+        count = self._count or len(batches[0].values)
+        for port, batch in zip(self._ports, batches):
+            if len(batch.values) != count:
+                raise ShapeError(
+                    f"{port.label} has {len(batch.values)} rows, but the stream has {count}. Call "
+                    "reset() before a batch of another size."
+                )
+        if len({x.values.shape[x.axes.index("T")] for x in batches if "T" in x.axes}) > 1:
+            shapes = (f"{name!r} has {x.values.shape}" for name, x in zip(self._names, batches))
+            raise ShapeError(f"All inputs must have the same steps, but {', '.join(shapes)}.")
+        return count
+
+    def _arranged(self, outputs: Sequence[Padded], parts: Sequence[Any], is_example: bool) -> Any:
+        if is_example:
+            parts = [part[0] if BATCH in y.axes else part for y, part in zip(outputs, parts)]
+        return arranged(self._outputs, parts)
+
+
+def _state_argument(name: str, x: Tensor) -> Argument:
+    variable = frozenset(axis for axis, size in x.type.sizes.items() if size is None)
+    return Argument(name, (BATCH, *(axis for axis in x.axes if axis != BATCH)), variable | {BATCH})
+
+
+def _for_each_row(x: Tensor, rows: Mapping[str, Size]) -> Tensor:
+    return spread(x, {**rows, **x.extents})
+
+
+def _batch(port: Port, value: Any) -> Padded:
+    batch = port.argument.padded(value)
+    return Padded(port.converted(port.rows(batch.values)), batch.axes, batch.masks)
+
+
+def _is_example(port: Port, value: Any) -> bool:
+    return _rank(value) == len(port.type.axes) - 1
+
+
+def _rank(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + max(map(_rank, value), default=0)
+    return int(np.ndim(value.values if isinstance(value, Masked) else value))
+
+
+def _as_chunk(port: Port, value: Any) -> Any:
+    """One step as a sequence. Its axes are counted from the end, as N may be missing."""
+    axes = port.type.axes
+    if "T" not in axes:
+        return value
+    array = value.values if isinstance(value, Masked) else numeric(value, port.label)
+    if len(axes) - array.ndim not in (1, 2):
+        raise ShapeError(
+            f"{port.label} is {port.type}, and step takes it without T, but got the shape "
+            f"{array.shape}. Pass several steps to feed."
+        )
+    chunk = np.expand_dims(array, axes.index("T") - len(axes))
+    return Masked(chunk, value.valid[:, None]) if isinstance(value, Masked) else chunk
+
+
+def _as_batch(value: Any) -> Any:
+    if isinstance(value, Masked):
+        return Masked(value.values[None], value.valid[None])
+    return numeric(value, "An example")[None]
