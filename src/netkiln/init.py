@@ -204,7 +204,7 @@ def _nested_tuples(array: Array) -> Any:
 
 def _spread_out(rows: Array, count: int, rng: np.random.Generator) -> Array:
     """Draw rows, each with odds of its squared distance to the nearest one drawn so far."""
-    chosen, odds = [rng.integers(len(rows))], np.inf
+    chosen, odds = [rng.choice(len(rows))], np.inf
     while len(chosen) < count:
         differences = rows - rows[chosen[-1]]
         odds = np.minimum(odds, np.einsum("ij,ij->i", differences, differences))
