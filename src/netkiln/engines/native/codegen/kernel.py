@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, Values
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder, Region
@@ -15,7 +16,7 @@ from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.planning.indexing import unravel
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel
-from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product
+from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
 SCRATCH_BYTES = 2**20
@@ -113,6 +114,7 @@ class _Generator:
         def one_tile(tile: Size, _: Values) -> None:
             column = first_column(tile)
             rows = [row_position(first_row + row) for row in range(tiling.tile_rows)]
+            self.prefetch_epilogue([{**at, **row} for row in rows], column)
             totals = iter(self.tiles.reduce(at, rows, column, tile))
             for row in range(tiling.tile_rows):
                 for offset in tiling.offsets:
@@ -129,6 +131,14 @@ class _Generator:
             strip.fill(at, first_row)
         b.count(0, tiles, one_tile)
         b.count(new_row - first_row, tiling.tile_rows, one_row)
+
+    def prefetch_epilogue(self, rows: Sequence[Mapping[str, Size]], column: Size) -> None:
+        """Fetch what the stores will touch while the tile is still being reduced."""
+        for x in self.tiling.prefetched:
+            for row in rows:
+                for start in range(0, self.tiling.span, CACHE_LINE // x.buffer.itemsize):
+                    at = {**row, str(self.tiling.column): column + start}
+                    self.b.prefetch(self.b.region(x.buffer), substitute(x.indices[0], at))
 
     def panels_are_stale(self, digits: Mapping[str, Size]) -> Value:
         """Compare, then replace, the number that the scratch memory starts with."""

@@ -10,8 +10,10 @@ from netkiln.engines.native.expression import Expr
 from netkiln.ir.sizes import Size, coefficient
 
 ARITHMETIC_PORTS = LOAD_PORTS = 2
-LATENCY = 4
-"""Of one accumulation, so a tile needs about eight accumulators to keep the ports busy."""
+LATENCY = 4.4
+"""Of one accumulation, with some slack: eight accumulators only just keep the ports busy."""
+L2_BYTES = 18
+"""What the second-level cache delivers in a cycle."""
 
 _INSTRUCTIONS = {
     **dict.fromkeys(["divide", "sqrt"], 10),

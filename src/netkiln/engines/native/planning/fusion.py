@@ -158,9 +158,7 @@ def _matching_axes(first: Kernel, second: Kernel, link: Expr) -> dict[str, str] 
 def _may_update_in_place(kernel: Kernel) -> bool:
     """Each point must read no old state but the element that it overwrites."""
     places = {store.buffer: store.place for store in kernel.stores if store.buffer.home == "state"}
-    if any(x.buffer in places for x in e.loads(kernel.terms)):
-        return False
-    return all(places.get(x.buffer, x) is x for x in e.loads(kernel.epilogue))
+    return all(places.get(x.buffer, x) is x for x in e.loads(kernel.terms + kernel.epilogue))
 
 
 def _in_order(groups: Sequence[_Group]) -> list[Item]:

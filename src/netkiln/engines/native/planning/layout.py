@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Store, map_kernels
@@ -12,7 +13,6 @@ from netkiln.ir.sizes import Size, coefficient, substitute, symbols_of, total
 
 # Rows that lie a multiple of this many bytes apart compete for a few sets of the cache.
 ALIASING_BYTES = 1024
-CACHE_LINE = 64
 
 
 def lay_out(items: Sequence[Item], bucket: Bucket) -> list[Item]:
@@ -68,8 +68,8 @@ def _choose_strides(store: Store, order: Sequence[str]) -> None:
 
     strides: list[Size] = [0] * len(buffer.shape)
     stride: Size = 1
-    for dimension in sorted(range(len(strides)), key=depth)[::-1]:
-        if isinstance(stride, int) and stride * buffer.itemsize % ALIASING_BYTES == 0:
+    for rank, dimension in enumerate(sorted(range(len(strides)), key=depth)[::-1]):
+        if rank == 1 and stride * buffer.itemsize % ALIASING_BYTES == 0:
             stride += CACHE_LINE // buffer.itemsize
         strides[dimension] = stride
         stride = stride * buffer.shape[dimension]

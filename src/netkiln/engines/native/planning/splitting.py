@@ -13,10 +13,11 @@ from dataclasses import replace
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Reduction, Store, map_kernels
-from netkiln.ir.sizes import Size, ceil_div, minimum, product, row_major, symbol, total
+from netkiln.ir.sizes import Size, ceil_div, coefficient, minimum, product, row_major, symbol, total
 
 MAX_TERMS = 2048
 CHUNK_TERMS = 768
+OUTER_PRODUCT_TERMS = 256
 MIN_CHUNK_TERMS = 128
 FEW_OUTPUTS = 512
 WORTH_SHARING = 2**20
@@ -28,6 +29,13 @@ def split_reductions(items: Sequence[Item], bucket: Bucket) -> list[Item]:
     return map_kernels(items, lambda kernel: _split(kernel, bucket))
 
 
+def _sums_outer_products(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> bool:
+    """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
+    innermost = list(reduction.axes)[-1]
+    steps = [coefficient(x.indices[0], innermost) for x in e.loads(kernel.terms)]
+    return sum(step is not None and bucket.most(step) > 1 for step in steps) > 1
+
+
 def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
     reduction = kernel.reduction
     if reduction is None:
@@ -35,6 +43,10 @@ def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
     terms = math.prod(map(bucket.most, reduction.axes.values()))
     outputs = math.prod(map(bucket.most, kernel.axes.values()))
     wanted = CHUNK_TERMS if terms > MAX_TERMS else terms
+    if _sums_outer_products(kernel, reduction, bucket):
+        # The partial results then take about as much memory as the operands.
+        short = max(OUTER_PRODUCT_TERMS, math.isqrt(outputs))
+        wanted = min(wanted, short) if terms > 2 * short else wanted
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         wanted = min(wanted, max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
     if wanted >= terms:

@@ -50,6 +50,8 @@ class Tiling:
     """Loads that are copied, for a block of columns, into the order in which tiles read them."""
     strips: tuple[Expr, ...] = ()
     """Loads that are copied likewise for a tile of rows."""
+    prefetched: tuple[Expr, ...] = ()
+    """Loads and stores of the epilogue that would otherwise wait for memory."""
 
     @property
     def offsets(self) -> list[int]:
@@ -75,7 +77,7 @@ class Tiling:
 
 def choose_tiling(kernel: Kernel, target: Target, bucket: Bucket) -> Tiling:
     planner = _Planner(kernel, target, bucket)
-    columns: list[str | None] = [a for a in kernel.axes if a not in kernel.steering_axes][::-1]
+    columns: list[str | None] = [a for a in list(kernel.axes)[::-1] if a not in kernel.steering_axes]
     columns = columns or [None]
     if kernel.reduction is None:
         return min(map(planner.elementwise, columns), key=lambda tiling: tiling.cycles)
@@ -189,7 +191,13 @@ class _Planner:
         )
         if self.terms * tiling.tile_rows * len(strips) * self.itemsize > STRIP_BYTES:
             strips = ()
-        return replace(tiling, block=per_block * tiling.span, strips=strips)
+        prefetched = tuple(dict.fromkeys(x.load for x in self.in_epilogue if self.is_cold(x, tiling)))
+        return replace(tiling, block=per_block * tiling.span, strips=strips, prefetched=prefetched)
+
+    def is_cold(self, access: Access, tiling: Tiling) -> bool:
+        large = self.points * self.itemsize >= self.target.panel_bytes // 2 and self.terms >= 16
+        streams = access.step(tiling.column) == 1 and access.moves_with(tiling.rows)
+        return large and streams and not access.indirect
 
     def wants_strip(self, access: Access, tiling: Tiling) -> bool:
         """A tile that takes a few elements from each of many lines soon loses them from cache."""
@@ -261,6 +269,8 @@ class _Tally:
         arithmetic = sum(n * count for n, count in zip(self.arithmetic, counts))
         busy = max(arithmetic / costs.ARITHMETIC_PORTS, slots / costs.LOAD_PORTS)
         step = max(busy, costs.LATENCY) + 0.03 * slots + 0.2
+        if planner.terms * self.columns * planner.itemsize > FIRST_CACHE_BYTES:
+            step = max(step, self.slots[2] * vectors * form.width * planner.itemsize / costs.L2_BYTES)
         # An operand read in place, a narrow slice of each long row, makes poor use of the caches.
         if (
             span < self.columns
