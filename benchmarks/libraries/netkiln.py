@@ -22,6 +22,7 @@ def _transformer_block(layer: layers.TransformerBlock, given: Weights) -> tuple[
         parts = [*np.split(given[f"qkv.{kind}"], 3, axis=-1), given[f"out.{kind}"]]
         for name, part in zip(("query", "key", "value", "output"), parts):
             weights[f"attention.{name}.{kind}"] = part
+    del weights["attention.key.bias"]  # it has no effect, so netkiln has none
     for ours, theirs in (("attention_norm", "norm1"), ("mlp_norm", "norm2")):
         weights[f"{ours}.scale"] = given[f"{theirs}.gain"]
         weights[f"{ours}.bias"] = given[f"{theirs}.bias"]

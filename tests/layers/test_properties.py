@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import sequence_oracles as oracle
 import torch
 import torch.nn.functional as F
 from comparisons import assert_close, randomize
@@ -64,6 +65,7 @@ def each_frame(function):
 VECTOR, SERIES, IMAGE = [{"C": 5}], [{"T": None, "C": 3}], [{"H": 7, "W": 6, "C": 3}]
 PLANES, VIDEO = [{"C": 3, "H": 7, "W": 6}], [{"T": 2, "H": 5, "W": 4, "C": 3}]
 VOLUME = [{"D": 4, "H": 5, "W": 6, "C": 2}]
+TOKENS, QUERIES = [{"T": None, "C": 4}], [{"T": 5, "C": 4}]
 
 CASES = [
     Case(nk.Dense(4, activation="tanh"), VECTOR, lambda x, w, b: torch.tanh(x @ w + b)),
@@ -144,6 +146,39 @@ CASES = [
         lambda a, b: torch.cat([a, b.transpose(1, 2)], 1),
     ),
     Case(nk.Add(), [*SERIES, *SERIES, {"C": 3}], lambda a, b, c: a + b + c[:, None]),
+    Case(nk.RNN(4, activation="relu"), SERIES, oracle.recurrent(torch.nn.RNN, nonlinearity="relu")),
+    Case(nk.LSTM(5), SERIES, oracle.recurrent(torch.nn.LSTM)),
+    Case(
+        nk.LSTM(2, activation=nk.GELU(), gate_activation=nk.Tanh(), peephole=True),
+        SERIES,
+        oracle.peephole_lstm,
+    ),
+    Case(nk.GRU(4), SERIES, oracle.recurrent(torch.nn.GRU)),
+    Case(nk.GRU(4, reset_after=False), SERIES, oracle.reset_before_gru),
+    Case(
+        nk.Bidirectional(nk.LSTM(2), last=True),
+        SERIES,
+        oracle.bidirectional(torch.nn.LSTM, lambda *y: torch.cat(y, -1), last=True),
+    ),
+    Case(
+        nk.Bidirectional(nk.GRU(2, bias=False), merge="multiply"),
+        SERIES,
+        oracle.bidirectional(torch.nn.GRU, torch.mul),
+    ),
+    Case(nk.LastStep(), SERIES, lambda x: x[:, -1]),
+    Case(nk.ReverseTime(), SERIES, lambda x: x.flip(1)),
+    Case(nk.RepeatTime(4), VECTOR, lambda x: x[:, None].expand(-1, 4, -1)),
+    Case(nk.LearnedPositions(12), SERIES, lambda x, table: x + table[:LENGTH]),
+    Case(nk.SinusoidalPositions(), SERIES, oracle.sinusoidal),
+    Case(nk.Attention(2), TOKENS, oracle.attention(2)),
+    Case(nk.Attention(1, causal=True), QUERIES + TOKENS, oracle.attention(1, True, cross=True)),
+    Case(nk.Attention(2, head_size=4, rotary=True, bias=False), SERIES, oracle.rotary_attention),
+    Case(nk.TransformerBlock(2, causal=True), TOKENS, oracle.transformer_block(2)),
+    Case(
+        nk.TransformerBlock(2, 6, causal=True),
+        QUERIES + TOKENS,
+        oracle.transformer_block(2, cross=True),
+    ),
     Case(nk.ReLU(), VECTOR, F.relu),
     Case(nk.LeakyReLU(0.2), VECTOR, lambda x: F.leaky_relu(x, 0.2)),
     Case(nk.ELU(0.7), VECTOR, lambda x: F.elu(x, 0.7)),
@@ -205,6 +240,7 @@ def for_cases(condition=lambda case: True):
 def test_every_public_layer_has_a_case():
     classes = (x for name in nk.__all__ if isinstance(x := getattr(nk, name), type))
     layers = {x for x in classes if issubclass(x, nk.Layer) and not issubclass(x, nk.Model)}
+    layers -= {nk.Recurrent, nk.Embedding}  # a base, and a layer on ids: see test_sequences.py
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,9 +40,9 @@ class _Attending(Layer):
         resolve(self.init)
 
     def _dense(
-        self, scope: Scope, name: str, x: Tensor, units: int, activation: Activation = None
+        self, scope: Scope, name: str, x: Tensor, units: int, bias: bool = True, **more: Any
     ) -> Tensor:
-        dense = Dense(units, activation=activation, bias=self.bias, init=self.init, flatten=False)
+        dense = Dense(units, bias=bias and self.bias, init=self.init, flatten=False, **more)
         y: Tensor = scope.layer(name, dense)(x)
         return y
 
@@ -55,8 +56,9 @@ class Attention(_Attending):
 
     The sub-layers `query`, `key`, `value` and `output` are dense. Keys and values come from a
     second input if there is one, which has its own length and mask. With `causal`, step t sees
-    the steps up to t. `rotary` turns queries and keys by their positions. `dropout` acts on the
-    attention weights. `head_size` is C / heads by default.
+    the steps up to t. `rotary` turns queries and keys by their positions; without it `key` has no
+    bias, which the softmax would cancel. `dropout` acts on the attention weights. `head_size` is
+    C / heads by default.
     """
 
     _: KW_ONLY
@@ -72,10 +74,12 @@ class Attention(_Attending):
         x.index("T"), source.index("T")
         size = self._head_size(x)
 
-        def by_head(name: str, y: Tensor) -> Tensor:
-            return self._dense(scope, name, y, self.heads * size).split("C", Head=None, C=size)
+        def by_head(name: str, y: Tensor, bias: bool = True) -> Tensor:
+            y = self._dense(scope, name, y, self.heads * size, bias=bias)
+            return y.split("C", Head=None, C=size)
 
-        query, key, value = by_head("query", x), by_head("key", source), by_head("value", source)
+        query = by_head("query", x)
+        key, value = by_head("key", source, bias=self.rotary), by_head("value", source)
         if self.rotary:
             query, key = _rotated(query), _rotated(key)
         scores = ops.dot(query * size**-0.5, key.rename(T=KEYS), "C")
@@ -123,7 +127,7 @@ class TransformerBlock(_Attending):
         if context is not None:
             x = x + self._attend(scope, "cross", x, context)
         y = scope.layer("mlp_norm", LayerNorm())(x)
-        y = self._dense(scope, "up", y, self.hidden or 4 * x.size("C"), self.activation)
+        y = self._dense(scope, "up", y, self.hidden or 4 * x.size("C"), activation=self.activation)
         return x + self._dropped(scope, self._dense(scope, "down", y, x.size("C")))
 
     def _attend(
