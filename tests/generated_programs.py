@@ -166,6 +166,8 @@ class Generator:
         return p.Gather(batch)(x, self.fresh([*x.shape[:batch], *own], x.shape[batch]))
 
     def scan(self, x, seen):
+        if x.rank > 2 and self.random.random() < 0.7:  # over the second axis, as a layer would
+            x = build.transpose(x, [1, 0, *range(2, x.rank)])
         if x.rank < 2 or self.value(x.shape[0]) > 40:
             return None
         carry, step = (build.parameter(x.shape[1:], x.dtype) for _ in range(2))
@@ -173,7 +175,9 @@ class Generator:
         following = build.apply(
             "tanh", build.apply("add", build.apply("multiply", mixed, 0.5), step)
         )
-        output = self.chain(following, 2, STEPS)[-1]
+        output = self.chain(self.pick([carry, following, following]), self.pick([0, 1, 2]), STEPS)[
+            -1
+        ]
         body, outer = build.close_over([carry, step], [following, output])
         op = p.Scan(body, x.shape[0], 1, 1, self.pick([False, True]))
         return self.pick(op.results(self.fresh(x.shape[1:]), x, *outer))
@@ -183,7 +187,7 @@ STEPS = [
     *[Generator.unary, Generator.binary, Generator.contract, Generator.convolve] * 2,
     *[Generator.transpose, Generator.reshape, Generator.slice, Generator.pad, Generator.concat],
     *[Generator.reduce, Generator.normalise, Generator.pool, Generator.distance],
-    *[Generator.gather, Generator.scan],
+    *[Generator.gather, Generator.scan, Generator.scan],
 ]
 
 

@@ -116,7 +116,7 @@ def test_a_large_product_fills_most_registers_and_has_many_pieces(target):
 
 def test_small_programs_stay_on_one_thread():
     x, w = tensor(N=1, C=8), tensor(C=8, K=8)
-    assert set(planned([ops.dot(x, w, "C")], [x, w]).pieces.values()) == {1}
+    assert not planned([ops.dot(x, w, "C")], [x, w]).pieces
 
 
 def test_a_deep_chain_reuses_its_workspace():

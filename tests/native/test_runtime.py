@@ -188,7 +188,8 @@ def test_explain_times_each_kernel_and_changes_nothing():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
 def test_a_forked_child_gets_a_team_of_its_own():
-    assert in_a_process("""
+    assert (
+        in_a_process("""
         import multiprocessing, numpy as np, netkiln as nk
         step = nk.compile(x="N C")(lambda x: nk.ops.dot(x, x.rename(C="K"), "N"))
         x = np.random.default_rng(0).random((500, 300), "float32")
@@ -197,12 +198,15 @@ def test_a_forked_child_gets_a_team_of_its_own():
             return step(x)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             print((pool.apply(in_child, [x]) == want).all(), (step(x) == want).all())
-    """) == "True True"
+    """)
+        == "True True"
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect from the C library")
 def test_generated_programs_stay_inside_their_arrays():
-    assert in_a_process(f"""
+    assert (
+        in_a_process(f"""
         import ctypes, mmap, sys, numpy as np
         sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
         from generated_programs import generated
@@ -234,4 +238,6 @@ def test_generated_programs_stay_inside_their_arrays():
                 addresses = run.bindings_address, workspace.ctypes.data, None, None
                 assert run.executable.run(arrays, *addresses) == 0
         print("fenced")
-    """) == "fenced"
+    """)
+        == "fenced"
+    )

@@ -28,7 +28,7 @@ class Buffer:
     strides: Shape | None = None
     """In elements. None leaves the layout to the kernel that writes it."""
     carried: bool = False
-    """Holds two steps of a loop's carry: one is read while the other is written."""
+    """Holds a loop's carry for several steps: one is read while the next is written."""
 
     @property
     def itemsize(self) -> int:

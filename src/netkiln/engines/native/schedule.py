@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
@@ -48,6 +48,8 @@ class Kernel:
     stores: tuple[Store, ...]
     reduction: Reduction | None = None
     origins: tuple[str, ...] = ()
+    packed: Mapping[Expr, Buffer] = field(default_factory=dict)
+    """Loads of the term that a `Packer` has laid out already."""
 
     @property
     def scatters(self) -> bool:
@@ -70,7 +72,7 @@ class Kernel:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [x.buffer for x in loads(self.terms + self.epilogue)]
+        return [*(x.buffer for x in loads(self.terms + self.epilogue)), *self.packed.values()]
 
     @property
     def writes(self) -> list[Buffer]:
@@ -95,6 +97,13 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
+class Packer(Kernel):
+    """Fills whole buffers with the panels of loads, for a reduction over `terms_axes`."""
+
+    terms_axes: Mapping[str, Size] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class Nest:
     body: Sequence[Item]
 
@@ -113,6 +122,19 @@ class Loop(Nest):
 
     counter: str
     count: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Share(Nest):
+    """Threads each run the whole body, on `rows` of the `batch` examples from `first` on.
+
+    Examples are dealt out `unit` at a time, and the last unit takes the remainder.
+    """
+
+    batch: Size
+    unit: int
+    first: str
+    rows: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, Values
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder, Region
+from netkiln.engines.native.codegen.packing import Panel
 from netkiln.engines.native.codegen.tiles import TileGenerator
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.planning.indexing import unravel
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Kernel
+from netkiln.engines.native.schedule import Bucket, Kernel, Packer
 from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
@@ -41,11 +42,11 @@ def generate_kernel(kernel: Kernel, tiling: Tiling, bucket: Bucket) -> KernelCod
 class _Generator:
     def __init__(self, kernel: Kernel, tiling: Tiling, bucket: Bucket) -> None:
         self.kernel, self.tiling, self.bucket = kernel, tiling, bucket
-        self.b = b = KernelBuilder(kernel.writes)
+        self.b = b = KernelBuilder(kernel.writes if kernel.scatters else ())
         self.digits = tiling.digits(kernel)
         self.columns = kernel.axes[tiling.column] if tiling.column else 1
         if kernel.reduction:
-            self.tiles = TileGenerator(b, kernel.reduction, tiling, bucket)
+            self.tiles = TileGenerator(b, kernel, tiling, bucket)
             self.reduced = Expr("reduced", kernel.reduction.term.dtype)
             # A shifted tile may start before its block, so each row of results has a margin.
             self.margin = -(-tiling.span // 16) * 16
@@ -77,7 +78,14 @@ class _Generator:
     def unit(self, digits: Mapping[str, Size]) -> None:
         at = {axis: digit for axis, digit in digits.items() if axis in self.kernel.axes}
         first = digits["block"] * self.tiling.block
-        if self.kernel.reduction:
+        if isinstance(self.kernel, Packer):
+            for place, x in self.kernel.stores:
+                panel = Panel(
+                    self.b, x, self.kernel.terms_axes, self.bucket, self.tiling, place.buffer
+                )
+                panel.move_to(digits["block"])
+                panel.fill(at, *self.column_tiles(first))
+        elif self.kernel.reduction:
             self.reduce_block(digits, at, first)
         else:
             self.finish_row(at, first)
@@ -93,19 +101,22 @@ class _Generator:
         """The start of a tile, moved back if it would stick out."""
         return start if extent % size == 0 else self.b.fixed(minimum(start, extent - size))
 
+    def column_tiles(self, first: Size) -> tuple[Size, Callable[[Size], Size]]:
+        """The number of tiles in the block from column `first` on, and where each starts."""
+        span = self.tiling.span
+        count = ceil_div(self.block_length(first), span)
+        return count, lambda tile: self.shifted(first + tile * span, span, self.columns)
+
     def reduce_block(self, digits: Mapping[str, Size], at: Mapping[str, Size], first: Size) -> None:
         b, tiling = self.b, self.tiling
         row_shape = tuple(self.kernel.axes[axis] for axis in tiling.rows)
         new_row = digits.get("tile", 0) * tiling.tile_rows
         first_row = self.shifted(new_row, tiling.tile_rows, product(row_shape))
-        tiles = ceil_div(self.block_length(first), tiling.span)
+        tiles, first_column = self.column_tiles(first)
 
         def row_position(row: Size) -> dict[str, Size]:
             row = b.fixed(row) if len(row_shape) > 1 else row
             return dict(zip(tiling.rows, unravel(row, row_shape)))
-
-        def first_column(tile: Size) -> Size:
-            return self.shifted(first + tile * tiling.span, tiling.span, self.columns)
 
         def fill_panels() -> None:
             for panel in self.tiles.panels:
@@ -125,7 +136,9 @@ class _Generator:
             position = {**at, **row_position(first_row + row)}
             self.finish_row(position, first, row * self.pitch + self.margin)
 
-        if self.tiles.panels:
+        for panel in self.tiles.panels:
+            panel.move_to(digits["block"])
+        if tiling.panels and not tiling.packs_once:
             b.when(self.panels_are_stale(digits), fill_panels)
         for strip in self.tiles.strips:
             strip.fill(at, first_row)

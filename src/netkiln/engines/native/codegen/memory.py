@@ -20,7 +20,7 @@ class Region(NamedTuple):
     base: Value
     dtype: str
     changes: bool = True
-    """Whether the kernel writes it, so that loads must stay where they stand."""
+    """Whether the kernel reads what it wrote there, so that loads must stay where they stand."""
 
 
 class KernelBuilder(IndexBuilder):
@@ -30,10 +30,10 @@ class KernelBuilder(IndexBuilder):
     only in those have the same text, and are compiled once.
     """
 
-    def __init__(self, written: Collection[Buffer]) -> None:
+    def __init__(self, accumulated: Collection[Buffer]) -> None:
         super().__init__()
         self.arguments: list[Buffer | str] = []
-        self.written = written
+        self.accumulated = accumulated
         self.scratch_bytes = 64  # the first line says which panels the rest holds
 
     def argument(self, what: Buffer | str, dtype: str) -> Value:
@@ -48,7 +48,7 @@ class KernelBuilder(IndexBuilder):
         return self.argument(name, "int64")
 
     def region(self, buffer: Buffer) -> Region:
-        return Region(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.written)
+        return Region(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.accumulated)
 
     def scratch(self, dtype: str, size_bytes: int) -> Region:
         """Memory that belongs to the running thread."""

@@ -10,17 +10,22 @@ kernel) may be null. The result is 0, or 1 more than the index of the check that
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.denormals import mode_functions
 from netkiln.engines.native.codegen.integers import IndexBuilder
-from netkiln.engines.native.codegen.kernel import SCRATCH_BYTES, SIGNATURE, generate_kernel
+from netkiln.engines.native.codegen.kernel import (
+    SCRATCH_BYTES,
+    SIGNATURE,
+    KernelCode,
+    generate_kernel,
+)
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.planning.plan import Plan
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section
-from netkiln.ir.sizes import symbol
+from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section, Share
+from netkiln.ir.sizes import Size, symbol
 
 # Reading an array's address here takes a nanosecond; asking Python for it takes a microsecond.
 TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
@@ -89,6 +94,17 @@ leave:
 }
 """
 
+# Only the calling thread, whose scratch memory is the workspace's, times the kernels of a share.
+_UNPACK = """
+%handed = load [4 x ptr], ptr %arguments
+%arrays = extractvalue [4 x ptr] %handed, 0
+%bindings = extractvalue [4 x ptr] %handed, 1
+%workspace = extractvalue [4 x ptr] %handed, 2
+%all.ticks = extractvalue [4 x ptr] %handed, 3
+%is.caller = icmp eq ptr %scratch, %workspace
+%ticks = select i1 %is.caller, ptr %all.ticks, ptr null
+"""
+
 _RUN = """
 define i64 @run(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks) {
   %mode = call i64 @flush_denormals()
@@ -107,32 +123,48 @@ class Slots(NamedTuple):
 
 
 def generate_module(plan: Plan, slots: Slots) -> str:
-    driver = _Driver(plan, slots)
+    module = _Module(plan, slots)
+    driver = _Driver(module, "%workspace", "%team")
     driver.sequence(plan.items)
-    bits = 8 * plan.target.vector_bytes
-    attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    kernels = (
-        f"define internal void {name}{SIGNATURE} {attributes} {{\n{body}\n}}"
-        for body, name in driver.functions.items()
-    )
-    # The driver only moves addresses, and compiles fastest without optimisation.
-    drive = (
-        "define internal i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, "
-        "ptr %ticks) noinline optnone {\n"
-        f"top:\n%list = alloca i64, i64 {driver.most_arguments}, align 64\nbr label %entry\n"
-        f"{driver.text()}\nret i64 0\n}}"
-    )
-    declarations = sorted(driver.declarations)
-    return "\n".join([*declarations, *kernels, _DISPATCH, drive, mode_functions(plan.target), _RUN])
+    head = "i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
+    module.definitions[driver.definition(head, "ret i64 0")] = None
+    return "\n".join([*module.definitions, _DISPATCH, mode_functions(plan.target), _RUN])
+
+
+class _Module:
+    def __init__(self, plan: Plan, slots: Slots) -> None:
+        self.plan, self.slots = plan, slots
+        self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
+        self.names: dict[str, str] = {}
+        self.definitions: dict[str, None] = {}
+
+    def define(self, code: KernelCode) -> str:
+        """The name of the function with this code."""
+        if code.body not in self.names:
+            name = self.names[code.body] = f"@kernel{len(self.names)}"
+            bits = 8 * self.plan.target.vector_bytes
+            widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+            text = f"define internal void {name}{SIGNATURE} nounwind {widths} {{\n{code.body}\n}}"
+            self.definitions |= dict.fromkeys([*sorted(code.declarations), text])
+        return self.names[code.body]
 
 
 class _Driver(IndexBuilder):
-    def __init__(self, plan: Plan, slots: Slots) -> None:
+    """A function that calls kernels: the whole program's, or those of one thread's share."""
+
+    def __init__(self, module: _Module, scratch: str, team: str) -> None:
         super().__init__()
-        self.plan, self.slots = plan, slots
-        self.numbers: Mapping[Kernel, int] = {kernel: n for n, kernel in enumerate(plan.tilings)}
-        self.functions: dict[str, str] = {}
+        self.module, self.plan, self.slots = module, module.plan, module.slots
+        self.scratch, self.team = scratch, team
         self.most_arguments = 1
+
+    def definition(self, head: str, last: str, first: str = "") -> str:
+        # It only moves addresses, and compiles fastest without optimisation.
+        return (
+            f"define internal {head} noinline optnone {{\ntop:\n"
+            f"%list = alloca i64, i64 {self.most_arguments}, align 64\n{first}\n"
+            f"br label %entry\n{self.text()}\n{last}\n}}"
+        )
 
     def unbound(self, name: str) -> Value:
         slot = self.offset(
@@ -146,6 +178,8 @@ class _Driver(IndexBuilder):
                 self.call(item)
             elif isinstance(item, Loop):
                 self.repeat(item)
+            elif isinstance(item, Share):
+                self.share(item)
             elif isinstance(item, Section):
                 self.locked(item)
             elif isinstance(item, Gate):
@@ -153,7 +187,7 @@ class _Driver(IndexBuilder):
 
     def locked(self, section: Section) -> None:
         lock, give_way = self.locate(section.lock), self.follow(Value("%bindings", "pointer"), 0)
-        self.declarations.add(_ACQUIRE)
+        self.module.definitions[_ACQUIRE] = None
         self.do(f"call void @acquire({lock}, {give_way})")
         self.sequence(section.body)
         self.do(f"store atomic i64 0, {lock} release, align 8")
@@ -172,16 +206,36 @@ class _Driver(IndexBuilder):
 
     def call(self, kernel: Kernel) -> None:
         code = generate_kernel(kernel, self.plan.tilings[kernel], self.plan.bucket)
-        name = self.functions.setdefault(code.body, f"@kernel{len(self.functions)}")
-        self.declarations |= code.declarations
-        self.most_arguments = max(self.most_arguments, len(code.arguments))
-        for slot, what in enumerate(code.arguments):
-            value = self.locate(what) if isinstance(what, Buffer) else self.integer(symbol(what))
+        arguments = [
+            self.locate(x) if isinstance(x, Buffer) else self.integer(symbol(x))
+            for x in code.arguments
+        ]
+        ticks = f"ptr %ticks, i64 {self.module.numbers[kernel]}"
+        self.dispatch(kernel, self.module.define(code), arguments, code.units, ticks)
+
+    def share(self, share: Share) -> None:
+        """To the team it is one more kernel, whose units are groups of examples."""
+        inner, units = _Driver(self.module, "%scratch", "null"), share.batch // share.unit
+        begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
+        is_last = inner.binary("icmp eq", inner.integer(end), inner.integer(units))
+        stop = inner.select(is_last, inner.integer(share.batch), inner.integer(end * share.unit))
+        inner.symbols[share.first] = inner.integer(begin * share.unit)
+        inner.symbols[share.rows] = inner.binary("sub", stop, inner.symbols[share.first])
+        inner.sequence(share.body)
+        name = f"@share.{share.first}"
+        self.module.definitions[
+            inner.definition(f"void {name}{SIGNATURE}", "ret void", _UNPACK)
+        ] = None
+        handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
+        self.dispatch(share, name, handed, units, "ptr null, i64 0")
+
+    def dispatch(self, item: Item, name: str, arguments: Values, units: Size, ticks: str) -> None:
+        self.most_arguments = max(self.most_arguments, len(arguments))
+        for slot, value in enumerate(arguments):
             self.do(f"store {value}, {self.byte(Value('%list', 'pointer'), 8 * slot)}")
         self.do(
-            f"call void @dispatch(ptr {name}, ptr %list, {self.integer(code.units)}, "
-            f"i64 {self.plan.pieces[kernel]}, ptr %workspace, ptr %team, ptr %ticks, "
-            f"i64 {self.numbers[kernel]})"
+            f"call void @dispatch(ptr {name}, ptr %list, {self.integer(units)}, "
+            f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, ptr {self.team}, {ticks})"
         )
 
     def locate(self, buffer: Buffer) -> Value:

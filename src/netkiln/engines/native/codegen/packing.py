@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from netkiln.engines.native.codegen.builder import Value, Values
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder
-from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket
 from netkiln.ir.sizes import Size, coefficient, minimum, product, row_major, substitute, total
@@ -26,15 +26,18 @@ class Packed:
         bucket: Bucket,
         tiles: int,
         run: int,
+        room: Buffer | None = None,
     ) -> None:
         self.b, self.load, self.terms = b, load, terms
+        self.first_tile: Size = 0
         shape = (tiles, *map(bucket.most, terms.values()), run)
         self.tile_stride, *self.strides, _ = row_major(shape)
-        self.region = b.scratch(load.dtype, bucket.most(product(shape)) * load.buffer.itemsize)
+        size = bucket.most(product(shape)) * load.buffer.itemsize
+        self.region = b.region(room) if room else b.scratch(load.dtype, size)
 
     def position(self, at: Mapping[str, Size], tile: Size = 0) -> Size:
         steps = (at[axis] * stride for axis, stride in zip(self.terms, self.strides))
-        return tile * self.tile_stride + total(steps)
+        return (self.first_tile + tile) * self.tile_stride + total(steps)
 
     def over(
         self,
@@ -76,7 +79,7 @@ class Strip(Packed):
 
 
 class Panel(Packed):
-    """The columns of one block."""
+    """The columns of one block, or of all blocks if it has a `room` of its own."""
 
     def __init__(
         self,
@@ -85,11 +88,15 @@ class Panel(Packed):
         terms: Mapping[str, Size],
         bucket: Bucket,
         tiling: Tiling,
+        room: Buffer | None,
     ) -> None:
         run = len(tiling.offsets) * tiling.width
-        super().__init__(b, load, terms, bucket, tiling.block // tiling.span, run)
+        super().__init__(b, load, terms, bucket, tiling.block // tiling.span, run, room)
         assert tiling.column
         self.tiling, self.column, self.innermost = tiling, tiling.column, list(terms)[-1]
+
+    def move_to(self, block: Size) -> None:
+        self.first_tile = block * (self.tiling.block // self.tiling.span) * self.tiling.packs_once
 
     def value(self, at: Mapping[str, Size], tile: Size, vector: int) -> Value:
         position = self.position(at, tile) + vector * self.tiling.width

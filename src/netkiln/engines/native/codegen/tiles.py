@@ -14,7 +14,7 @@ from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder
 from netkiln.engines.native.codegen.packing import Panel, Strip
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Reduction
+from netkiln.engines.native.schedule import Bucket, Kernel
 from netkiln.ir.graph import FLOATS
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Size, substitute, symbols_of
@@ -23,9 +23,9 @@ Position = Mapping[str, Size]
 
 
 class TileGenerator:
-    def __init__(
-        self, b: KernelBuilder, reduction: Reduction, tiling: Tiling, bucket: Bucket
-    ) -> None:
+    def __init__(self, b: KernelBuilder, kernel: Kernel, tiling: Tiling, bucket: Bucket) -> None:
+        reduction = kernel.reduction
+        assert reduction
         self.b, self.tiling, self.function, self.axes = (
             b,
             tiling,
@@ -33,7 +33,9 @@ class TileGenerator:
             reduction.axes,
         )
         self.conditions, self.term = reduction.unguarded()
-        self.panels = [Panel(b, x, reduction.axes, bucket, tiling) for x in tiling.panels]
+        self.panels = [
+            Panel(b, x, reduction.axes, bucket, tiling, kernel.packed.get(x)) for x in tiling.panels
+        ]
         self.strips = [Strip(b, x, reduction.axes, bucket, tiling) for x in tiling.strips]
         self.start = constant(
             identity(self.function, self.term.dtype), self.term.dtype, tiling.width

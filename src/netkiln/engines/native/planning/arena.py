@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.schedule import Bucket, Item, Nest
+from netkiln.engines.native.schedule import Bucket, Item, Nest, Share
 
 ALIGNMENT = 64
 
@@ -52,7 +52,8 @@ def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple
             spans = {b: (start, start) for b in item.reads + item.writes if b.home == "arena"}
         whole = start, next(clock)
         for buffer, span in spans.items():
-            uses.setdefault(buffer, []).append((span, whole))
+            # The threads of a share are at different kernels at one time.
+            uses.setdefault(buffer, []).append((whole if isinstance(item, Share) else span, whole))
     return {
         buffer: found[0][0] if len(found) == 1 else (found[0][1][0], found[-1][1][1])
         for buffer, found in uses.items()

@@ -71,7 +71,7 @@ def _fuse_block(items: Sequence[Item]) -> list[Item]:
 
 
 def _carried_into(items: Sequence[Item]) -> set[Buffer]:
-    """This block's own carries: it reads the last step's half and writes the other."""
+    """This block's own carries: it reads one step of them and writes the next."""
     inner = {buffer for item in items if isinstance(item, Loop) for buffer in item.writes}
     return {buffer for item in items for buffer in item.writes if buffer.carried} - inner
 

@@ -46,7 +46,7 @@ def lower(program: Program) -> list[Item]:
     block = _Block(constants, itertools.count())
     readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
     locks = {x: lock for lock, guarded in program.locks.items() for x in guarded}
-    block.lower(program.roots, readers, list(program.updates.values()), list(locks))
+    block.lower(program.roots, readers, dict.fromkeys(program.updates.values()), list(locks))
     for index, check in enumerate(program.checks):
         flag = Buffer((), "bool", strides=())
         block.emit(check, partial(e.load, flag))
@@ -79,14 +79,16 @@ class _Block:
         self,
         roots: Sequence[Node],
         given: Mapping[Node, Reader],
-        in_arena: Sequence[Node] = (),
+        homes: Mapping[Node, Reader | None],
         guarded: Sequence[Node] = (),
     ) -> None:
+        """Each node of `homes` is computed into the place given, or else into the arena."""
         self.padded = with_explicit_padding(roots, list(given))
         roots = [self.padded[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
-        copied = {self.padded[x] for x in in_arena} | section_inputs(nodes, guarded)
-        stored, contiguous = stored_nodes(nodes, roots, copied), flattened(nodes)
+        places = dict.fromkeys(section_inputs(nodes, guarded))
+        places |= {self.padded[x]: place for x, place in homes.items()}
+        stored, contiguous = stored_nodes(nodes, roots, places), flattened(nodes)
         readers.update(given)
         for node in nodes:
             if isinstance(node.op, p.Scan):
@@ -95,16 +97,18 @@ class _Block:
                 readers[node] = self.loop_results[node.operands[0]][node.op.index]
             elif isinstance(node.op, p.Constant) and node.op in self.constants:
                 readers[node] = partial(e.load, self.constants[node.op])
-            if node in copied or (
-                node in stored and not (node in readers and self.is_contiguous(node))
-            ):
+            if node in places or (node in stored and not self.is_contiguous(node)):
                 strides = row_major(node.shape) if node in contiguous else None
-                place = partial(e.load, Buffer(node.shape, node.dtype, strides=strides))
+                place = places.get(node) or partial(
+                    e.load, Buffer(node.shape, node.dtype, strides=strides)
+                )
                 self.compute(node, place)
                 readers[node] = place
 
     def is_contiguous(self, node: Node) -> bool:
         """Whether it is a whole argument, state or constant, which flattens without a copy."""
+        if node not in self.indexer.readers:
+            return False
         _, at = loop_axes(node.shape, "i")
         found = self.indexer.read(node, at)
         is_outside = found.op == "load" and found.buffer.home != "arena"
@@ -149,30 +153,46 @@ class _Block:
                 self.copy(node, place)
 
     def scan(self, node: Node, op: p.Scan) -> list[Reader]:
+        """Outputs are computed straight into their stacks."""
         counter = f"t{next(self.names)}"
-        turn = symbol(counter)
+        turn, outputs = symbol(counter), op.body.results[op.carries :]
         step = op.length - 1 - turn if op.reverse else turn
         readers: list[Reader] = [partial(self.indexer.read, x) for x in node.operands]
-        places: list[Reader] = []
-        results: list[Reader] = []
+        nexts: list[Reader] = []
+        lasts: list[Reader] = []
+        stacks: dict[Node, Reader] = {}
         for index, x in enumerate(node.operands[: op.carries]):
-            both = partial(e.load, Buffer((2, *x.shape), x.dtype, carried=True))
-            self.copy(x, _at_step(both, 0))
-            readers[index] = _at_step(both, turn % 2)
-            places.append(_at_step(both, (turn + 1) % 2))
-            results.append(_at_step(both, op.length % 2))
+            old, new = op.body.parameters[index], op.body.results[index]
+            # A carry that is also an output keeps all its values, else only the last two.
+            is_kept = old in outputs or new in outputs
+            shape = (op.length + 1 if is_kept else 2, *x.shape)
+            values = partial(e.load, Buffer(shape, x.dtype, carried=True))
+            first, current, following, last = (
+                _at_step(values, (op.length - t if op.reverse else t) if is_kept else t % 2)
+                for t in (0, turn, turn + 1, op.length)
+            )
+            self.copy(x, first)
+            readers[index] = current
+            nexts.append(following)
+            lasts.append(last)
+            if is_kept:
+                stacks[old] = partial(_shifted, values, 0, int(op.reverse))
+                stacks[new] = partial(_shifted, values, 0, int(not op.reverse))
         for index in range(op.carries, op.carries + op.sequences):
             readers[index] = _at_step(readers[index], step)
-        for x in op.body.results[op.carries :]:
-            results.append(partial(e.load, Buffer((op.length, *x.shape), x.dtype)))
-            places.append(_at_step(results[-1], step))
+        homes = {}
+        for x in outputs:
+            if x not in stacks:
+                stacks[x] = partial(e.load, Buffer((op.length, *x.shape), x.dtype))
+                homes[x] = _at_step(stacks[x], step)
 
         body = _Block(self.constants, self.names)
-        body.lower(op.body.results, dict(zip(op.body.parameters, readers)))
-        for x, place in zip(op.body.results, places):
+        roots = [*op.body.results[: op.carries], *homes]
+        body.lower(roots, dict(zip(op.body.parameters, readers)), homes)
+        for x, place in zip(op.body.results, nexts):
             body.emit(x, place)
         self.items.append(Loop(body.items, counter, op.length))
-        return results
+        return lasts + [stacks[x] for x in outputs]
 
 
 def _shifted(place: Reader, axis: int, start: Size, at: Shape) -> Expr:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from netkiln.engines.native.planning.arena import Arena, plan_arena
+from netkiln.engines.native.planning.batching import share_loops
 from netkiln.engines.native.planning.fusion import fuse
+from netkiln.engines.native.planning.hoisting import Tiler
 from netkiln.engines.native.planning.layout import lay_out
 from netkiln.engines.native.planning.lowering import lower
 from netkiln.engines.native.planning.splitting import split_reductions
-from netkiln.engines.native.planning.tiling import Tiling, choose_tiling
-from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Nest, kernels
+from netkiln.engines.native.planning.tiling import Tiling
+from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Nest, Share, kernels
 from netkiln.engines.native.target import Target
 from netkiln.ir.graph import Program
 from netkiln.ir.sizes import product
@@ -30,18 +32,20 @@ class Plan(NamedTuple):
     bucket: Bucket
     items: list[Item]
     tilings: dict[Kernel, Tiling]
-    pieces: dict[Kernel, int]
+    pieces: dict[Item, int]
+    """How finely threads share each kernel or loop. The caller alone runs those not listed."""
     arena: Arena
 
 
 def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
-    items = split_reductions(lay_out(fuse(lower(program)), bucket), bucket)
-    tilings = {kernel: choose_tiling(kernel, target, bucket) for kernel in kernels(items)}
-    cycles = sum(tilings[kernel].cycles * count for kernel, count in repeats(items, bucket))
-    pieces = {
-        kernel: _pieces(kernel, tiling, bucket) if cycles >= PROGRAM_WORTH_SHARING else 1
-        for kernel, tiling in tilings.items()
-    }
+    bucket = Bucket(bucket)
+    items = share_loops(fuse(lower(program)), target, bucket)
+    tiler = Tiler(target, bucket)
+    items = tiler.tile(split_reductions(lay_out(items, bucket), bucket))
+    tilings = {kernel: tiler.tilings[kernel] for kernel in kernels(items)}
+    pieces: dict[Item, int] = {}
+    if _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING:
+        pieces = dict(_pieces(items, tilings, bucket))
     return Plan(target, bucket, items, tilings, pieces, plan_arena(items, bucket))
 
 
@@ -55,8 +59,21 @@ def repeats(items: Sequence[Item], bucket: Bucket) -> Iterator[tuple[Kernel, int
             yield item, 1
 
 
-def _pieces(kernel: Kernel, tiling: Tiling, bucket: Bucket) -> int:
-    if kernel.scatters or tiling.cycles < KERNEL_WORTH_SHARING:
-        return 1
-    units = bucket.most(product(tiling.digits(kernel).values()))
-    return min(units, int(tiling.cycles / PIECE_CYCLES), MAX_PIECES)
+def _cycles(items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Bucket) -> float:
+    return sum(tilings[kernel].cycles * count for kernel, count in repeats(items, bucket))
+
+
+def _pieces(
+    items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Bucket
+) -> Iterator[tuple[Item, int]]:
+    for item in items:
+        if isinstance(item, Share):
+            units = item.batch // item.unit
+        elif isinstance(item, Kernel) and not item.scatters:
+            units = product(tilings[item].digits(item).values())
+        else:
+            yield from _pieces(item.body if isinstance(item, Nest) else (), tilings, bucket)
+            continue
+        cycles = _cycles([item], tilings, bucket)
+        if cycles >= KERNEL_WORTH_SHARING:
+            yield item, min(bucket.most(units), int(cycles / PIECE_CYCLES), MAX_PIECES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.planning.plan import Plan, repeats
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Kernel
+from netkiln.engines.native.schedule import Bucket, Kernel, Packer, Share, kernels
 from netkiln.ir.sizes import Size, product, terms_of
 
 
@@ -23,12 +24,14 @@ class KernelReport(NamedTuple):
 
 
 def report(plan: Plan) -> list[KernelReport]:
+    shares = (item for item in plan.items if isinstance(item, Share))
+    pieces = plan.pieces | {k: plan.pieces.get(x, 1) for x in shares for k in kernels(x.body)}
     return [
         KernelReport(
             " + ".join(kernel.origins),
             _work(kernel),
             _schedule(kernel, plan.tilings[kernel]) + (f", {count} times" if count > 1 else ""),
-            plan.pieces[kernel],
+            pieces.get(kernel, 1),
             count * _flops(kernel, plan.bucket),
         )
         for kernel, count in repeats(plan.items, plan.bucket)
@@ -40,7 +43,7 @@ def _functions(roots: list[Expr]) -> Counter[str]:
 
 
 def _work(kernel: Kernel) -> str:
-    steps = []
+    steps = ["pack"] * isinstance(kernel, Packer)
     if kernel.reduction:
         name = {"add": "sum"}.get(kernel.reduction.function, kernel.reduction.function)
         steps.append(f"{name}({' '.join(_functions(kernel.terms))})")
@@ -61,7 +64,8 @@ def _schedule(kernel: Kernel, tiling: Tiling) -> str:
 def _extent(size: Size) -> str:
     if "chunk" in str(size):
         return "chunk"
-    return str(size) if len(terms_of(size)) == 1 else f"({size})"
+    text = re.sub(r"rows\d+", "rows", str(size))
+    return text if len(terms_of(size)) == 1 else f"({text})"
 
 
 def _flops(kernel: Kernel, bucket: Bucket) -> int:

@@ -9,7 +9,7 @@ block of columns, and threads share a kernel by units.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,6 +48,8 @@ class Tiling:
     """Accumulators run along the innermost reduced axis, one a column, as in a dot product."""
     panels: tuple[Expr, ...] = ()
     """Loads that are copied, for a block of columns, into the order in which tiles read them."""
+    packs_once: bool = False
+    """The panels are the same at each step of a loop, and are made before it."""
     strips: tuple[Expr, ...] = ()
     """Loads that are copied likewise for a tile of rows."""
     prefetched: tuple[Expr, ...] = ()
@@ -75,9 +77,14 @@ class Tiling:
         return early | blocks | {"tile": tiles} | outer
 
 
-def choose_tiling(kernel: Kernel, target: Target, bucket: Bucket) -> Tiling:
-    planner = _Planner(kernel, target, bucket)
-    columns: list[str | None] = [a for a in list(kernel.axes)[::-1] if a not in kernel.steering_axes]
+def choose_tiling(
+    kernel: Kernel, target: Target, bucket: Bucket, steady: Collection[Expr] = ()
+) -> Tiling:
+    """`steady` loads read the same values at each step of the loop that the kernel is in."""
+    planner = _Planner(kernel, target, bucket, steady)
+    columns: list[str | None] = [
+        a for a in list(kernel.axes)[::-1] if a not in kernel.steering_axes
+    ]
     columns = columns or [None]
     if kernel.reduction is None:
         return min(map(planner.elementwise, columns), key=lambda tiling: tiling.cycles)
@@ -86,8 +93,10 @@ def choose_tiling(kernel: Kernel, target: Target, bucket: Bucket) -> Tiling:
 
 
 class _Planner:
-    def __init__(self, kernel: Kernel, target: Target, bucket: Bucket) -> None:
-        self.kernel, self.target, self.bucket = kernel, target, bucket
+    def __init__(
+        self, kernel: Kernel, target: Target, bucket: Bucket, steady: Collection[Expr]
+    ) -> None:
+        self.kernel, self.target, self.bucket, self.steady = kernel, target, bucket, steady
         self.extents = {axis: bucket.most(size) for axis, size in kernel.axes.items()}
         self.points = math.prod(self.extents.values())
         places = [store.place for store in kernel.stores]
@@ -149,7 +158,8 @@ class _Planner:
             panels
             and self.terms * self.lanes * len(panels) * self.itemsize <= self.target.panel_bytes
         ):
-            yield replace(plain, panels=panels)
+            once = all(self.can_pack_once(x, base) for x in panels)
+            yield replace(plain, panels=panels, packs_once=once)
         if self.innermost in symbols_of(*self.conditions):
             return
         # One long sum keeps the ports busy only with an accumulator of several vectors.
@@ -159,7 +169,16 @@ class _Planner:
     def can_pack(self, access: Access, tiling: Tiling) -> bool:
         moves = access.moves_with([tiling.column]) and access.moves_with(self.reduced)
         shared = bool(tiling.rows) and not access.moves_with(tiling.rows)
-        return moves and shared and self.always_in_bounds(access)
+        reused = shared or self.can_pack_once(access.load, tiling)
+        return moves and reused and self.always_in_bounds(access)
+
+    def can_pack_once(self, load: Expr, tiling: Tiling) -> bool:
+        others = self.extents.keys() - {tiling.column}
+        return (
+            load in self.steady
+            and others.isdisjoint(load.symbols)
+            and not self.kernel.steering_axes
+        )
 
     def always_in_bounds(self, access: Access) -> bool:
         """Packing ignores guards, so it takes only loads that no guard protects."""
@@ -181,7 +200,7 @@ class _Planner:
         widest = MAX_BLOCK if tiling.rows else 4 * self.lanes
         fitting = max(1, min(self.target.panel_bytes // tile_bytes, widest // tiling.span))
         blocks = -(-tiles // fitting)
-        if tiling.panels and tiles * tile_bytes > 4 * FIRST_CACHE_BYTES:
+        if tiling.panels and not tiling.packs_once and tiles * tile_bytes > 4 * FIRST_CACHE_BYTES:
             rows = math.prod(self.extents[axis] for axis in tiling.rows)
             if rows * self.extents[tiling.column] == self.points and rows <= 512:
                 blocks += blocks % 2  # so that two threads do not pack the same panel
@@ -191,7 +210,9 @@ class _Planner:
         )
         if self.terms * tiling.tile_rows * len(strips) * self.itemsize > STRIP_BYTES:
             strips = ()
-        prefetched = tuple(dict.fromkeys(x.load for x in self.in_epilogue if self.is_cold(x, tiling)))
+        prefetched = tuple(
+            dict.fromkeys(x.load for x in self.in_epilogue if self.is_cold(x, tiling))
+        )
         return replace(tiling, block=per_block * tiling.span, strips=strips, prefetched=prefetched)
 
     def is_cold(self, access: Access, tiling: Tiling) -> bool:
@@ -225,7 +246,7 @@ class _Tally:
             self.held[kind] += invariant or kind == 2
             if access.load in form.panels:
                 self.slots[kind] += 1
-                self.packing += self.packing_cycles(access)
+                self.packing += self.packing_cycles(access) * (0.05 if form.packs_once else 1)
             elif not invariant:
                 self.slots[kind] += access.slots(vector_axis, form.width)
                 self.streamed += kind == 2 and not form.along_terms
@@ -270,7 +291,9 @@ class _Tally:
         busy = max(arithmetic / costs.ARITHMETIC_PORTS, slots / costs.LOAD_PORTS)
         step = max(busy, costs.LATENCY) + 0.03 * slots + 0.2
         if planner.terms * self.columns * planner.itemsize > FIRST_CACHE_BYTES:
-            step = max(step, self.slots[2] * vectors * form.width * planner.itemsize / costs.L2_BYTES)
+            step = max(
+                step, self.slots[2] * vectors * form.width * planner.itemsize / costs.L2_BYTES
+            )
         # An operand read in place, a narrow slice of each long row, makes poor use of the caches.
         if (
             span < self.columns
