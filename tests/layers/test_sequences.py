@@ -10,7 +10,7 @@ from comparisons import assert_close, randomize
 import netkiln as nk
 from netkiln import ops
 from netkiln.ir.graph import ordered
-from netkiln.ir.primitives import Contract, Scan
+from netkiln.ir.primitives import Broadcast, Contract, Scan
 
 
 def build(*layers, **sizes):
@@ -142,6 +142,15 @@ def test_cross_attention_has_a_mask_for_each_input(causal, rng):
         for row in range(2):
             alone = model.predict([queries[row, asks[row]], keys[row, answers[row]]])
             assert_close(y[row, asks[row]], alone)
+
+
+def test_attention_computes_no_mask_over_examples_queries_and_keys(prepared, reference_engine):
+    model = build(nk.Attention(2, causal=True))
+    step = nk.compile(x="N T C")(lambda x: nk.grad(model(x).sum(), x))
+    step(nk.Masked(np.ones((3, 7, 4)), np.tri(3, 7, dtype=bool)))
+    (program,) = prepared
+    pairs = [x for x in ordered(program.roots) if x.dtype == "bool" and x.shape.count(7) == 2]
+    assert [x.shape for x in pairs if not isinstance(x.op, Broadcast)] == [(7, 7)]
 
 
 def test_dropout_in_a_block_acts_only_while_training(rng, reference_engine):

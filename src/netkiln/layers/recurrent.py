@@ -20,7 +20,9 @@ from netkiln.layers.base import Layer, Scope, checked_layer
 from netkiln.layers.dense import OUT
 from netkiln.layers.memory import memory_for
 from netkiln.layers.time import step_at
-from netkiln.tensor.core import Tensor
+from netkiln.tensor import trees
+from netkiln.tensor.core import Tensor, spread
+from netkiln.tensor.types import BATCH
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Recurrent(Layer):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x.index("T")
         memory, first = memory_for(x), self.initial(scope)
+        first = trees.like(first, (_for_each_example(state, x) for state in trees.leaves(first)))
         if memory:
             if self.reverse:
                 raise UsageError(
@@ -233,6 +236,13 @@ class Bidirectional(Layer):
         if self.last:
             forward, backward = step_at(forward, -1), step_at(backward, 0)
         return MERGES[self.merge](forward, backward)
+
+
+def _for_each_example(state: Tensor | float, x: Tensor) -> Tensor | float:
+    """So that a cell can join its state to its input, which never broadcasts."""
+    if not isinstance(state, Tensor) or BATCH not in x.axes:
+        return state
+    return spread(state, {BATCH: x.extents[BATCH], **state.extents})
 
 
 def _times(x: Tensor, matrix: Tensor) -> Tensor:

@@ -1,0 +1,93 @@
+"""Train a character-level transformer on the language reference that ships with Python."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from pydoc_data.topics import topics
+
+import numpy as np
+from numpy.typing import NDArray
+
+import netkiln as nk
+
+CONTEXT, WIDTH, BATCH = 48, 64, 16
+CHARACTERS = 128
+PROMPT = "The value of "
+
+Codes = NDArray[np.int32]
+
+
+def encode(text: str) -> Codes:
+    return np.frombuffer(text.encode("ascii", "ignore"), np.uint8).astype(np.int32)
+
+
+def reference_text() -> str:
+    """Each paragraph once: topics overlap, and the test text must not be in the training text."""
+    paragraphs = (x for topic in topics.values() for x in topic.split("\n\n"))
+    return "\n".join(dict.fromkeys(re.sub(r"\s+", " ", x).strip() for x in paragraphs))
+
+
+def windows(codes: Codes, starts: NDArray[np.int64]) -> tuple[Codes, Codes]:
+    """Pieces of the text, and the character that follows each of theirs."""
+    pieces = codes[starts[:, None] + np.arange(CONTEXT + 1)]
+    return pieces[:, :-1], pieces[:, 1:]
+
+
+def transformer(seed: int) -> nk.Model:
+    return nk.Sequential(
+        nk.Input(T=None, dtype="int32"),
+        nk.Embedding(CHARACTERS, WIDTH),
+        nk.TransformerBlock(4, causal=True, rotary=True),
+        nk.TransformerBlock(4, causal=True, rotary=True),
+        nk.LayerNorm(),
+        nk.Dense(CHARACTERS),
+        seed=seed,
+    )
+
+
+def write(model: nk.Model, length: int, seed: int, temperature: float = 0.7) -> str:
+    @nk.compile(window="N T", seed=seed)
+    def next_character(window: nk.Tensor) -> nk.Tensor:
+        logits = nk.ops.slice(model(window), "T", -1).squeeze("T")
+        return nk.ops.categorical(logits / temperature)
+
+    text = PROMPT
+    for _ in range(length):
+        # Masking the start keeps the shape, and so the compiled code, the same at every call.
+        window = encode(text[-CONTEXT:].rjust(CONTEXT))[None]
+        valid = np.arange(CONTEXT)[None] >= CONTEXT - len(text)
+        text += chr(next_character(nk.Masked(window, valid))[0])
+    return text
+
+
+def train(steps: int, seed: int) -> None:
+    codes = encode(reference_text())
+    test, training = np.split(codes, [len(codes) // 20])
+    starts = np.random.default_rng(seed).integers(len(training) - CONTEXT, size=steps * BATCH)
+
+    model = transformer(seed)
+    print(model.summary())
+    trainer = nk.Trainer(model, loss="cross_entropy", optimizer=nk.optim.adam(3e-3), seed=seed)
+    trainer.fit(*windows(training, starts), epochs=1, batch_size=BATCH)
+
+    scores = trainer.evaluate(*windows(test, np.arange(0, len(test) - CONTEXT, CONTEXT)))
+    shares = (np.bincount(training, minlength=CHARACTERS) + 1) / (len(training) + CHARACTERS)
+    print(f"Test loss: {scores['loss'] / math.log(2):.2f} bits a character")
+    print(f"By the frequency of characters alone: {-np.log2(shares[test]).mean():.2f} bits")
+    print(write(model, 300, seed))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    options = parser.parse_args(arguments)
+    if options.steps < 1 or options.seed < 0:
+        parser.error("--steps must be at least 1, and --seed at least 0")
+    train(options.steps, options.seed)
+
+
+if __name__ == "__main__":
+    main()
