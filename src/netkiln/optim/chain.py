@@ -1,13 +1,14 @@
-"""`Optimizer`: plugins in a row."""
+"""Plugins made of plugins: `Optimizer` and `Only`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from netkiln.arguments import look_up, matching
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.labels import labelled
+from netkiln.layers.labels import blaming, labelled
 from netkiln.optim.plugin import Plugin, Update
 from netkiln.optim.updater import Trainable, Updater
 from netkiln.tensor.core import Tensor
@@ -34,9 +35,13 @@ class Optimizer(Plugin):
     def __repr__(self) -> str:
         return f"Optimizer({', '.join(map(repr, self.plugins))})"
 
-    def bind(self, trainable: Trainable) -> Updater:
-        """Fresh state for training a model, an `nk.Weight`, or a dict of those."""
-        return Updater(self, trainable)
+    def bind(self, trainable: Trainable, *, concurrent: bool = False) -> Updater:
+        """Fresh state for training a model, an `nk.Weight`, or a dict of those.
+
+        With `concurrent`, several threads may run a step that uses it at the same time. Each
+        weight changes together with its slots and step count, under its own lock.
+        """
+        return Updater(self, trainable, concurrent)
 
     def deltas(
         self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
@@ -47,6 +52,63 @@ class Optimizer(Plugin):
                     stages.enter_context(update._stage(index))
                 deltas = _checked(plugin.deltas(deltas, updates), updates)
         return deltas
+
+    def observe(
+        self, scores: Mapping[str, float], settings: Mapping[str, float]
+    ) -> Mapping[str, float]:
+        changed = {}
+        for index, plugin in enumerate(self.plugins):
+            place = f"{index}."
+            own = {k.removeprefix(place): x for k, x in settings.items() if k.startswith(place)}
+            with blaming(type(plugin).__name__):
+                for name, value in plugin.observe(scores, own).items():
+                    look_up("setting", name, own)
+                    changed[place + name] = float(value)
+        return changed
+
+    def _walk(self) -> Iterator[Plugin]:
+        for plugin in self.plugins:
+            yield from plugin._walk()
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Only(Plugin):
+    """Apply plugins to the weights, or layers, whose names fit a pattern such as "*.kernel".
+
+    The deltas of the others pass unchanged. A pattern that fits no weight is an error.
+    """
+
+    pattern: str
+    plugins: tuple[Plugin, ...]
+
+    def __init__(self, pattern: str, *plugins: Plugin) -> None:
+        if not isinstance(pattern, str) or not plugins:
+            raise UsageError(
+                'Only takes a pattern and then plugins, as in Only("head", Scale(10)), but got '
+                f"{(pattern, *plugins)!r}."
+            )
+        object.__setattr__(self, "pattern", pattern)
+        object.__setattr__(self, "plugins", Optimizer(*plugins).plugins)
+
+    def __repr__(self) -> str:
+        return f"Only({', '.join(map(repr, (self.pattern, *self.plugins)))})"
+
+    def deltas(
+        self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
+    ) -> Mapping[str, Tensor]:
+        bound = next(iter(updates.values()))._weights  # frozen ones too
+        chosen = {name: updates[name] for name in matching(self.pattern, bound) if name in updates}
+        if not chosen:
+            return deltas
+        return {**deltas, **Optimizer(*self.plugins).deltas({k: deltas[k] for k in chosen}, chosen)}
+
+    def observe(
+        self, scores: Mapping[str, float], settings: Mapping[str, float]
+    ) -> Mapping[str, float]:
+        return Optimizer(*self.plugins).observe(scores, settings) if settings else {}
+
+    def _walk(self) -> Iterator[Plugin]:
+        return Optimizer(*self.plugins)._walk()
 
 
 def _checked(deltas: Mapping[str, Tensor], updates: Mapping[str, Update]) -> dict[str, Tensor]:

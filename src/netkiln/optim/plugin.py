@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import Axes, axis_names
-from netkiln.tensor.variables import Variable
+from netkiln.tensor.variables import Variable, Weight
+
+COUNT = ":count"
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,16 @@ class Plugin:
         """Rewrite the deltas of all weights at once. Both arguments go by the weights' names."""
         return {name: self.delta(delta, updates[name]) for name, delta in deltas.items()}
 
+    def observe(
+        self, scores: Mapping[str, float], settings: Mapping[str, float]
+    ) -> Mapping[str, float]:
+        """Answer `updater.observe(scores)` with new values for some of this plugin's settings."""
+        return {}
 
-@dataclass(eq=False)
+    def _walk(self) -> Iterator[Plugin]:
+        yield self
+
+
 class Update:
     """What a plugin knows of the weight that it is updating."""
 
@@ -40,11 +50,25 @@ class Update:
     """The weight's value before this update."""
     step: Tensor
     """The number of this update of this weight, from 1."""
-    _state: dict[str, Variable]
-    _place: str = ""
-    """Where in the chain the running plugin stands, which keeps its slots apart from others'."""
-    _condition: Tensor | None = None
-    _before: dict[Variable, Tensor] = field(default_factory=dict)
+
+    def __init__(
+        self, name: str, weights: Mapping[str, Weight], state: dict[str, Variable]
+    ) -> None:
+        self.name, self.weight, self.step = name, weights[name].value, state[f"{name}:step"] + 1
+        self._weights, self._state = weights, state
+        self._place = ""
+        """The running plugin's position in the chain, which keeps its slots apart from others'."""
+        self._condition: Tensor | None = None
+        self._before: dict[Variable, Tensor] = {}
+        self._afterwards: list[Callable[[Tensor], object]] = []
+        self._rate = ops.constant(1, dtype="float64")
+
+    @property
+    def count(self) -> Tensor:
+        """The number of updates that the whole chain has made so far, frozen weights or not."""
+        if COUNT not in self._state:
+            self._state[COUNT] = Variable(0, dtype="int64", name=COUNT)
+        return self._state[COUNT].value
 
     def slot(
         self, name: str, fill: float = 0, *, axes: Axes | None = None, dtype: Any = None
@@ -55,6 +79,7 @@ class Update:
         if key not in self._state:
             start = np.full([self.weight.size(axis) for axis in names], fill)
             self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
+            self._state[key].lock = self._weights[self.name].lock
         slot = self._state[key]
         self._before.setdefault(slot, slot.value)
         return slot
@@ -66,11 +91,22 @@ class Update:
             self._state[key] = Variable(value, dtype="float64", name=key)
         return self._state[key].astype(self.weight.dtype)
 
+    def scaled(self, delta: Tensor, factor: Tensor) -> Tensor:
+        """delta * factor, for a scalar that `updater.current_rates()` counts into the rate."""
+        if not isinstance(factor, Tensor) or factor.axes:
+            raise ShapeError(f"A factor on the rate must be a tensor without axes, not {factor!r}.")
+        self._rate = self._rate * factor
+        return delta * factor.astype(self.weight.dtype)
+
     def only_if(self, condition: Tensor) -> None:
         """Leave the weight, its step count and later plugins' slots alone unless a scalar holds."""
         if not isinstance(condition, Tensor) or condition.dtype != "bool" or condition.axes:
             raise ShapeError(f"A condition must be a bool tensor without axes, not {condition!r}.")
         self._condition = condition if self._condition is None else self._condition & condition
+
+    def afterwards(self, function: Callable[[Tensor], object]) -> None:
+        """Call a function on the weight's new value. What it writes is part of this update."""
+        self._afterwards.append(function)
 
     @contextmanager
     def _stage(self, index: int) -> Iterator[None]:

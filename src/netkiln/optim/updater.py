@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
-from netkiln import ops
-from netkiln.arguments import listing, real_number
-from netkiln.errors import UsageError
+from netkiln import config, ops
+from netkiln.arguments import listing, look_up, real_number
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.layers.labels import labelled
-from netkiln.optim.plugin import Plugin, Update
-from netkiln.tensor.core import Tensor
+from netkiln.optim.averaging import AVERAGE_SLOT
+from netkiln.optim.concurrency import refuse_unsafe
+from netkiln.optim.feeding import GradientFeed
+from netkiln.optim.gating import SkipNonFinite
+from netkiln.optim.plugin import COUNT, Plugin, Update
+from netkiln.tensor.core import Tensor, filled, placeholder
 from netkiln.tensor.gradient import gradients_or_none
-from netkiln.tensor.trace import active, tracing
+from netkiln.tensor.step import Step
+from netkiln.tensor.trace import active, is_tracing, tracing
 from netkiln.tensor.variables import Variable, Weight
 
 
@@ -27,17 +34,27 @@ Trainable: TypeAlias = "HasVariables | Weight | Mapping[str, Trainable]"
 
 
 class Updater:
-    """What `Optimizer.bind` gives. `state` holds its slots, step counts and settings by name."""
+    """What `Optimizer.bind` gives: the chain's state for some weights, and the ways to use it.
 
-    def __init__(self, optimizer: Plugin, trainable: Trainable) -> None:
-        self.optimizer = optimizer
+    `state` holds every variable, by these keys: `<weight>:step`, `<weight>:<place>.<slot>`,
+    `:<place>.<setting>` and, in a chain with a schedule, `:count`. A place is a plugin's position
+    in the chain, such as `2`, or `2.0` in a nested chain.
+    """
+
+    def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool = False) -> None:
+        self.optimizer, self.concurrent = optimizer, bool(concurrent)
         self._weights = _by_name(trainable)
         self.state = {
             f"{name}:step": Variable(0, dtype="int64", name=f"{name}:step")
             for name in self._weights
         }
-        with tracing():  # a dry run, in which the plugins make their state
-            self._apply({name: weight.value for name, weight in self._weights.items()})
+        for weight, step in zip(self._weights.values(), self.state.values()):
+            step.lock = weight.lock
+        with tracing() as trace:  # a dry run, in which the plugins make their state
+            self._update({name: placeholder(x.type) for name, x in self._weights.items()})
+        if concurrent:
+            refuse_unsafe(trace, self._weights, self.state)
+        self._feed = GradientFeed(self._weights, self._update_if_finite, self.concurrent)
 
     def minimize(self, loss: Tensor) -> None:
         """Inside a compiled step, update the weights by the gradient of a scalar.
@@ -55,39 +72,148 @@ class Updater:
                     f"The loss has no gradient for any of the weights {listing(self._weights)}. "
                     "Bind the optimizer to the model that the loss is computed from."
                 )
-        self._apply(gradients)
+        self._update(gradients)
+
+    def apply(self, gradients: Mapping[str, Any]) -> None:
+        """Update some weights by gradients of your own: arrays from any thread, tensors in a step.
+
+        Frozen weights are skipped. Nothing is written if a name or a shape is wrong, or if an array
+        is not finite; that is an error unless the chain has `SkipNonFinite`.
+        """
+        if not isinstance(gradients, Mapping):
+            raise UsageError(
+                f"apply takes a dict of gradients by the names {listing(self._weights)}, but got a "
+                f"{type(gradients).__name__}."
+            )
+        if not is_tracing():
+            self._feed(gradients)
+            return
+        for name, gradient in gradients.items():
+            weight = look_up("weight", name, self._weights)
+            if not isinstance(gradient, Tensor) or gradient.extents != weight.extents:
+                raise ShapeError(
+                    f"Inside a step, the gradient of {name!r} must be a tensor {weight}, but is "
+                    f"{gradient!r}."
+                )
+        self._update(gradients)
+
+    def observe(self, scores: Mapping[str, float]) -> None:
+        """Report scores such as {"val_loss": 0.3} between steps, to plugins such as `Plateau`.
+
+        `fit` does so after each epoch. It changes only settings in `state`, and never recompiles.
+        """
+        if not isinstance(scores, Mapping):
+            raise UsageError(f'observe takes a dict such as {{"val_loss": 0.3}}, not {scores!r}.')
+        settings = self._settings()
+        values = {key: float(x.numpy()) for key, x in settings.items()}
+        for key, value in self.optimizer.observe(scores, values).items():
+            settings[key].assign(value)
 
     @property
     def rate(self) -> float:
-        """The rate of the chain's `LearningRate`. Setting it never recompiles."""
+        """The rate of the chain's `LearningRate`, before any schedule. Setting never recompiles."""
         return float(self._rate().numpy())
 
     @rate.setter
     def rate(self, value: float | Tensor) -> None:
         self._rate().assign(value if isinstance(value, Tensor) else real_number("rate", value, 0))
 
+    def current_rates(self) -> dict[str, float]:
+        """Each weight's rate in its next update: the product of rates, scales and schedules."""
+
+        def rates() -> dict[str, Tensor]:
+            values = {name: weight.value for name, weight in self._weights.items()}
+            with ops.only_if(ops.constant(False)):
+                return {name: x._rate for name, x in self._run_chain(values)[1].items()}
+
+        with config.settings(engine="numpy"):  # a few scalars are not worth compiling
+            return {name: float(x) for name, x in Step(rates, ())().items()}
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Give the weights the means that `Average` keeps, for the length of a `with` block.
+
+        Predict, evaluate, copy or save the model inside it. Frozen weights stay as they are.
+        """
+        averages: dict[str, Variable] = {}
+        for key, slot in self.state.items():
+            name = key.rpartition(":")[0]
+            if key.endswith(f".{AVERAGE_SLOT}") and averages.setdefault(name, slot) is not slot:
+                raise UsageError(f"averaged needs one Average for a weight, but {name!r} has two.")
+        if not averages:
+            raise UsageError(f"averaged needs an Average in the chain, which is {self.optimizer}.")
+        before = {
+            name: self._weights[name].numpy()
+            for name in averages
+            if self.state[f"{name}:step"].numpy() and not self._weights[name].frozen
+        }
+        try:
+            for name in before:
+                self._weights[name].assign(averages[name].numpy())
+            yield
+        finally:
+            for name, value in before.items():
+                self._weights[name].assign(value)
+
+    def _settings(self) -> dict[str, Variable]:
+        return {key[1:]: x for key, x in self.state.items() if key[0] == ":" and key != COUNT}
+
     def _rate(self) -> Variable:
-        rates = [x for key, x in self.state.items() if key[0] == ":" and key.endswith(".rate")]
+        rates = [x for key, x in self._settings().items() if key.endswith(".rate")]
         if len(rates) != 1:
+            keys = f" Assign to {listing(x.name for x in rates)} in the updater's state."
             raise UsageError(
-                f"rate needs a chain with one LearningRate, but {self.optimizer} uses {len(rates)}."
+                f"rate needs a chain with one LearningRate, but {self.optimizer} uses "
+                f"{len(rates)}.{keys if rates else ''}"
             )
         return rates[0]
 
-    def _apply(self, gradients: Mapping[str, Tensor]) -> None:
-        if not gradients:
-            return
+    def _update_if_finite(self, gradients: Mapping[str, Tensor]) -> None:
+        if not any(isinstance(plugin, SkipNonFinite) for plugin in self.optimizer._walk()):
+            for name, gradient in gradients.items():
+                quoted = repr(name).replace("{", "{{").replace("}", "}}")
+                message = f"The gradient of {quoted} holds {{x}}. To skip such updates, put "
+                ops.check(
+                    ops.isfinite(gradient),
+                    message + "SkipNonFinite() first.",
+                    DataError,
+                    x=gradient,
+                )
+        self._update(gradients)
+
+    def _update(self, given: Mapping[str, Tensor]) -> None:
+        trace = active("An update")
+        gradients = {
+            name: ops.stop_gradient(filled(given[name]).astype(x.dtype).transpose(*x.axes))
+            for name, x in self._weights.items()
+            if name in given and not x.frozen
+        }
+        trace.gradients.update(x.node for x in gradients.values())
+        trace.concurrent.add(self.concurrent)
         with labelled("optimizer"):
-            counts = {name: self.state[f"{name}:step"] for name in gradients}
-            updates = {
-                name: Update(name, self._weights[name].value, counts[name] + 1, self.state)
-                for name in gradients
-            }
-            for name, delta in self.optimizer.deltas(gradients, updates).items():
-                update = updates[name]
-                with nullcontext() if update._condition is None else ops.only_if(update._condition):
-                    self._weights[name].set(update.weight - delta)
-                    counts[name].set(update.step)
+            deltas, updates = self._run_chain(gradients)
+            for name, update in updates.items():
+                with _only_if_any([update]):
+                    weight = self._weights[name].set(update.weight - deltas[name])
+                    self.state[f"{name}:step"].set(update.step)
+                    for function in update._afterwards:
+                        function(weight)
+            if updates and COUNT in self.state:
+                with _only_if_any(list(updates.values())):
+                    self.state[COUNT].set(self.state[COUNT] + 1)
+
+    def _run_chain(
+        self, gradients: Mapping[str, Tensor]
+    ) -> tuple[Mapping[str, Tensor], dict[str, Update]]:
+        updates = {name: Update(name, self._weights, self.state) for name in gradients}
+        return self.optimizer.deltas(gradients, updates) if updates else {}, updates
+
+
+def _only_if_any(updates: list[Update]) -> AbstractContextManager[None]:
+    conditions = [x._condition for x in updates if x._condition is not None]
+    if len(conditions) < len(updates):
+        return nullcontext()
+    return ops.only_if(functools.reduce(operator.or_, conditions))
 
 
 def _by_name(trainable: Any) -> dict[str, Weight]:

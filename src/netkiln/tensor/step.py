@@ -91,12 +91,14 @@ class Step:
             return self._inlined(values)
         arrays, (traced, sizes, runner) = self._look_up(values)
         try:
-            if traced.program.updates or traced.is_random:
+            if traced.takes_turns:
                 with self._running:
                     if traced.is_random:
                         arrays.append(call_key(self.seed, self.calls))
                     results = runner(arrays)
                     self.calls += traced.is_random
+            elif traced.is_random:
+                results = self._run_on_own_draws(runner, arrays)
             else:
                 results = runner(arrays)
         except CheckFailed as failed:
@@ -116,6 +118,19 @@ class Step:
         """Free the traces, code and workspaces. The next call makes them again."""
         with self._preparing:
             self._traces, self._known = {}, {}
+
+    def _run_on_own_draws(self, runner: Runner, arrays: list[Array]) -> list[Array]:
+        """Take a call's number first, since other threads may start before this one ends."""
+        with self._running:
+            call = self.calls
+            self.calls += 1
+        arrays.append(call_key(self.seed, call))
+        try:
+            return runner(arrays)
+        except CheckFailed:
+            with self._running:
+                self.calls -= self.calls == call + 1
+            raise
 
     def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
         if self._changes != Assumptions.changes:

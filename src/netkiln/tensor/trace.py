@@ -15,6 +15,7 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, current_origin
 from netkiln.ir.sizes import Size
+from netkiln.tensor.locks import Lock
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,6 +44,12 @@ class Requirement(NamedTuple):
 class Trace:
     versions: dict[Cell, list[Node]] = field(default_factory=dict)
     """Each value that a variable has had, starting with the one that it enters with."""
+    locks: dict[Cell, Lock] = field(default_factory=dict)
+    """The lock of each variable that is written."""
+    gradients: set[Node] = field(default_factory=set)
+    """What updaters were given, which is computed outside of any lock."""
+    concurrent: set[bool] = field(default_factory=set)
+    """For the updaters that ran, whether they were bound as concurrent."""
     checks: list[Check] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     assumptions: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
@@ -60,8 +67,8 @@ class Trace:
             self.versions[cell] = [build.parameter(cell.array.shape, cell.array.dtype.name)]
         return self.versions[cell][-1]
 
-    def write(self, cell: Cell, value: Node) -> None:
-        old = self.read(cell)
+    def write(self, cell: Cell, value: Node, lock: Lock) -> None:
+        old, self.locks[cell] = self.read(cell), lock
         if self.condition is not None:
             value = build.apply("where", build.broadcast(self.condition, old.shape, ()), value, old)
         self.versions[cell].append(p.StopGradient()(value))

@@ -17,6 +17,7 @@ from netkiln.ir.sizes import evaluate
 from netkiln.tensor import trees
 from netkiln.tensor.core import Tensor, filled, masked_by
 from netkiln.tensor.factors import Factor, joined, new_factor
+from netkiln.tensor.locks import with_locks
 from netkiln.tensor.padded import Layout, Padded
 from netkiln.tensor.trace import tracing
 
@@ -65,7 +66,11 @@ class Traced:
             checks=tuple(checks),
         )
         _refuse_strangers(program)
+        if True in trace.concurrent:
+            program, self.cells = with_locks(program, self.cells, trace.locks, trace.gradients)
         self.program = simplify(program)
+        self.takes_turns = trace.concurrent != {True} and bool(self.program.updates or trace.draws)
+        """Whether calls must wait for each other."""
 
     def still_holds(self) -> bool:
         return all(look_up() == value for look_up, value in self.trace.assumptions)

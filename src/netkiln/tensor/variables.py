@@ -11,6 +11,7 @@ from netkiln.ir.sizes import Size
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Operand, Tensor, as_tensor, spread
 from netkiln.tensor.factors import selected
+from netkiln.tensor.locks import COMMON_LOCK, Lock
 from netkiln.tensor.named import common_dtype
 from netkiln.tensor.trace import Assumptions, active, is_tracing
 from netkiln.tensor.types import Axes, axis_names, dtype_name
@@ -32,6 +33,7 @@ class Variable(Tensor):
             )
         dtype = dtype or ("float32" if array.dtype.kind == "f" else None)
         self.cell = Cell(clean(array, self._label, dtype and dtype_name(dtype)))
+        self.lock = COMMON_LOCK
 
     @property
     def _label(self) -> str:
@@ -91,7 +93,7 @@ class Variable(Tensor):
             raise ShapeError(f"{self._label} is {self}, so it cannot take {new}.")
         new = spread(new, self.extents)
         node = selected(new.node, self.axes, new.factors, self.node)
-        active("set").write(self.cell, node)
+        active("set").write(self.cell, node, self.lock)
         return Tensor(node, self.axes)
 
 
@@ -102,7 +104,7 @@ class Weight(Variable):
         super().__init__(value, axes, dtype=dtype or "float32", name=name)
         if self.dtype not in FLOATS:
             raise ShapeError(f"{self._label} must be float32 or float64, not {self.dtype}.")
-        self._frozen = False
+        self._frozen, self.lock = False, Lock()
 
     @property
     def frozen(self) -> bool:

@@ -1,0 +1,53 @@
+"""Gradients that come from outside a step, as arrays."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from netkiln.arguments import look_up
+from netkiln.errors import ShapeError
+from netkiln.tensor.arrays import clean
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.step import Argument, Step
+from netkiln.tensor.variables import Weight
+
+
+class GradientFeed:
+    """Calls `update` on arrays, through one compiled step for each set of names."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Weight],
+        update: Callable[[Mapping[str, Tensor]], None],
+        concurrent: bool,
+    ) -> None:
+        self.weights, self.update, self.concurrent = weights, update, concurrent
+        self._steps: dict[tuple[str, ...], Step] = {}
+        self._turn = nullcontext() if concurrent else threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return GradientFeed, (self.weights, self.update, self.concurrent)
+
+    def __call__(self, gradients: Mapping[str, Any]) -> None:
+        arrays = {name: self._array(name, value) for name, value in gradients.items()}
+        names = tuple(sorted(arrays))
+        step = self._steps.get(names) or self._steps.setdefault(names, self._step(names))
+        with self._turn:
+            step(*map(arrays.get, names))
+
+    def _array(self, name: str, value: Any) -> Any:
+        weight = look_up("weight", name, self.weights)
+        array = clean(value, f"The gradient of {name!r}", weight.dtype)
+        if array.shape != weight.cell.array.shape:
+            raise ShapeError(
+                f"The gradient of {name!r} must have the shape {weight.cell.array.shape}, but has "
+                f"the shape {array.shape}. Its axes are ({', '.join(weight.axes)})."
+            )
+        return array
+
+    def _step(self, names: tuple[str, ...]) -> Step:
+        arguments = [Argument(name, self.weights[name].axes, frozenset()) for name in names]
+        return Step(lambda *tensors: self.update(dict(zip(names, tensors))), arguments)

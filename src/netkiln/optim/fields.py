@@ -1,0 +1,32 @@
+"""Checks of a plugin's fields. Each leaves a plain Python value, which JSON can hold."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from netkiln.arguments import real_number, whole_number
+from netkiln.errors import UsageError
+
+
+def reals(plugin: object, *names: str, least: float = 0, below: float = math.inf) -> None:
+    for name in names:
+        value = real_number(_label(plugin, name), getattr(plugin, name), least, below=below)
+        object.__setattr__(plugin, name, value)
+
+
+def whole(plugin: object, name: str, least: int = 1) -> None:
+    value = whole_number(_label(plugin, name), getattr(plugin, name), least)
+    object.__setattr__(plugin, name, value)
+
+
+def flag(plugin: object, name: str) -> None:
+    value = getattr(plugin, name)
+    if not isinstance(value, bool | np.bool_):
+        raise UsageError(f"{_label(plugin, name)} must be True or False, but is {value!r}.")
+    object.__setattr__(plugin, name, bool(value))
+
+
+def _label(plugin: object, name: str) -> str:
+    return f"{name} of {type(plugin).__name__}"

@@ -1,0 +1,33 @@
+"""The running means and norms that several plugins take."""
+
+from __future__ import annotations
+
+import math
+
+from netkiln import ops
+from netkiln.optim.plugin import Update
+from netkiln.tensor.core import Tensor
+
+
+def running_mean(update: Update, name: str, value: Tensor, decay: float) -> Tensor:
+    slot = update.slot(name)
+    return slot.set(decay * slot.value + (1 - decay) * value)
+
+
+def total_share(update: Update, decay: float, ahead: int = 0) -> Tensor:
+    """1 - decay^step: how much of a running mean comes from values, not from its zero start."""
+    exponent = math.log(decay) if decay else -1e3  # as good as -inf
+    return -ops.expm1((update.step + ahead).astype(update.weight.dtype) * exponent)
+
+
+def nesterov_mean(update: Update, delta: Tensor, decay: float) -> Tensor:
+    """The unbiased running mean of the delta, one step ahead."""
+    mean = running_mean(update, "mean", delta, decay)
+    past, present = decay / total_share(update, decay, 1), (1 - decay) / total_share(update, decay)
+    return mean * past + delta * present
+
+
+def norm(*tensors: Tensor) -> Tensor:
+    """The Euclidean norm of all elements together."""
+    first, *others = ((x * x).sum() for x in tensors)
+    return ops.sqrt(sum(others, first))
