@@ -2,7 +2,9 @@
 
 from netkiln import init, losses, metrics, ops, optim
 from netkiln.config import settings
-from netkiln.errors import DataError, Error, ShapeError, UsageError
+from netkiln.errors import DataError, Error, FileError, FormatError, ShapeError, UsageError
+from netkiln.formats.checkpoints import restore
+from netkiln.formats.files import load, save
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.streaming import Stream
@@ -19,18 +21,23 @@ from netkiln.layers.activations import (
     Tanh,
 )
 from netkiln.layers.attention import Attention, TransformerBlock
-from netkiln.layers.base import Layer, Scope
+from netkiln.layers.base import Layer, Preprocessor, Scope
+from netkiln.layers.composite import Compose, Recompute
 from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
 from netkiln.layers.dense import Dense
 from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPositions
-from netkiln.layers.merging import Add, Concat
+from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
+from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
 from netkiln.layers.node import Node
 from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from netkiln.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
-from netkiln.layers.shaping import Flatten, Rescale
+from netkiln.layers.resizing import Crop, Pad, Slice, Upsample
+from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, UnfoldTime
+from netkiln.layers.standardize import Standardize
 from netkiln.layers.time import LastStep, RepeatTime, ReverseTime
+from netkiln.layers.values import Clip, L2Normalize, Lambda, OneHot, Rescale, StopGradient
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
 from netkiln.tensor.padded import Masked
@@ -51,10 +58,13 @@ __all__ = [
     "Attention",
     "BatchNorm",
     "Bidirectional",
+    "Clip",
+    "Compose",
     "Concat",
     "Conv",
     "ConvTranspose",
     "Cosine",
+    "Crop",
     "DataError",
     "Dense",
     "DepthwiseConv",
@@ -62,10 +72,18 @@ __all__ = [
     "Embedding",
     "Error",
     "Euclidean",
+    "FileError",
     "Flatten",
+    "FoldTime",
+    "FormatError",
+    "GlobalMaxPool",
+    "GlobalMeanPool",
+    "GlobalSumPool",
     "GroupNorm",
     "History",
     "Input",
+    "L2Normalize",
+    "Lambda",
     "LastStep",
     "Layer",
     "LayerNorm",
@@ -73,13 +91,21 @@ __all__ = [
     "LearnedPositions",
     "LogSoftmax",
     "Masked",
+    "Max",
     "MaxPool",
+    "Mean",
     "MeanPool",
     "Model",
+    "Multiply",
     "Node",
+    "OneHot",
+    "Pad",
     "PairwiseDistance",
+    "Permute",
+    "Preprocessor",
     "RMSNorm",
     "ReLU",
+    "Recompute",
     "Recurrent",
     "RepeatTime",
     "Rescale",
@@ -90,22 +116,34 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SinusoidalPositions",
+    "Slice",
     "Softmax",
     "Softplus",
+    "Stack",
+    "Standardize",
+    "StopGradient",
     "Stream",
+    "Subtract",
     "Tanh",
     "Tensor",
     "TensorType",
     "Trainer",
     "TransformerBlock",
+    "Unflatten",
+    "UnfoldTime",
+    "Unstack",
+    "Upsample",
     "UsageError",
     "Weight",
     "compile",
     "grad",
     "init",
+    "load",
     "losses",
     "metrics",
     "ops",
     "optim",
+    "restore",
+    "save",
     "settings",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,12 @@ from netkiln.layers.base import checked_name
 from netkiln.layers.node import Node
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.padded import Masked, Padded, RowChoice, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType, axis_names, dtype_name
+
+Batch: TypeAlias = Array | Padded
+"""Examples along the first axis. Both kinds have a length, and give rows by slice or indices."""
 
 
 class Input(Node):
@@ -56,9 +60,26 @@ class Port:
     def is_example(self, array: Array) -> bool:
         return array.ndim == len(self._example) and self._fits(array.shape)
 
-    def rows(self, value: Any) -> Array:
-        """A batch of any length, with its shape checked. It is not yet copied or converted."""
-        array = value if type(value) is np.ndarray else numeric(value, self.label)
+    def is_ragged(self, value: Any) -> bool:
+        """Whether it is a list of examples whose sizes may differ, rather than one of numbers."""
+        if None not in self._example or not is_list(value):
+            return False
+        items = (numeric(item, self.label) for item in value)
+        first = next((item for item in items if item.size), None)
+        return first is None or first.ndim == len(self._example)
+
+    def rows(self, value: Any) -> Batch:
+        """A batch of any length, with its shape checked. An array is not yet copied or converted.
+
+        `nk.Masked` and a list of sequences give a `Padded`.
+        """
+        batch = array = value
+        if type(value) is not np.ndarray or value.dtype.hasobject:
+            if isinstance(value, Masked) or self.is_ragged(value):
+                batch = as_padded(value, self.type.axes, self.argument.variable, self.label)
+                array = batch.values
+            else:
+                batch = array = numeric(value, self.label)
         if not array.ndim or (array.shape[1:] != self._example and not self._fits(array.shape[1:])):
             raise ShapeError(
                 f"{self.label} must be {self.type}, but has the shape {array.shape}. Reshape the "
@@ -68,10 +89,13 @@ class Port:
             raise ShapeError(
                 f"{self.label} is empty: its shape is {array.shape}. Pass at least one example."
             )
-        return array
+        return batch  # type: ignore[no-any-return]
 
-    def converted(self, array: Array) -> Array:
-        return array if array.dtype is self._dtype else clean(array, self.label, self.type.dtype)
+    def converted(self, batch: Batch) -> Batch:
+        if isinstance(batch, Padded):
+            fits = batch.values.dtype is self._dtype
+            return batch if fits else batch.converted(self.type.dtype, self.label)
+        return batch if batch.dtype is self._dtype else clean(batch, self.label, self.type.dtype)
 
     def tensor(self, x: Tensor, dtype: str) -> Tensor:
         """x in the declared order of axes, after any further axes that the model repeats over."""
@@ -111,7 +135,7 @@ def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
     return values
 
 
-def common_length(ports: Sequence[Any], arrays: Sequence[Array]) -> int:
+def common_length(ports: Sequence[Any], arrays: Sequence[Batch]) -> int:
     """The number of examples, on which the arrays of all ports must agree."""
     count = len(arrays[0])
     for index, array in enumerate(arrays):
@@ -121,3 +145,40 @@ def common_length(ports: Sequence[Any], arrays: Sequence[Array]) -> int:
                 f"{count}. Each needs one row for every example."
             )
     return count
+
+
+def select_rows(ports: Sequence[Any], batches: Sequence[Batch], rows: RowChoice) -> list[Batch]:
+    """The same examples of each batch, without the padding at the end that none of them needs."""
+    ends = _ends(ports, batches, rows) if Padded in map(type, batches) else {}
+    selected: list[Batch] = []
+    for port, batch in zip(ports, batches):
+        if isinstance(batch, Padded):
+            sizes = _variable_sizes(port, batch)
+            kept = {axis: slice(ends.get(size)) for axis, size in sizes.items()}
+            selected.append(batch.cut({**kept, BATCH: rows}))
+        else:
+            selected.append(batch[rows])
+    return selected
+
+
+def _ends(ports: Sequence[Any], batches: Sequence[Batch], rows: RowChoice) -> dict[int, int]:
+    """What each variable size may shrink to. Sizes that are equal stay so.
+
+    Other sizes may be tied by a formula, as before and after a window. Only lists are sure to keep
+    it, since they shrink to just the size that a list of these examples would have.
+    """
+    ends: dict[int, int] = {}
+    for port, batch in zip(ports, batches):
+        for axis, size in _variable_sizes(port, batch).items():
+            used = batch.used(axis, rows) if isinstance(batch, Padded) else None
+            if used is None:
+                return {}
+            ends[size] = max(ends.get(size, 1), used)
+    are_lists = all(batch.is_list for batch in batches if isinstance(batch, Padded))
+    return ends if are_lists or len(ends) == 1 else {}
+
+
+def _variable_sizes(port: Any, batch: Batch) -> dict[str, int]:
+    shape = (batch.values if isinstance(batch, Padded) else batch).shape
+    _, axes, variable = port.argument[:3]
+    return {axis: size for axis, size in zip(axes, shape) if axis in variable and axis != BATCH}

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
-from netkiln.arguments import matching, real_number
-from netkiln.errors import ShapeError, UsageError
+from netkiln.arguments import matching
+from netkiln.errors import UsageError
+from netkiln.graph import blueprint
 from netkiln.graph.inputs import Input, Port, in_order
 from netkiln.graph.prediction import BATCH_SIZE, Predictor
+from netkiln.graph.transfer import Transfer, load_by_name, move_toward
 from netkiln.graph.weights import Weights
-from netkiln.graph.wiring import calls_between, name_inputs, name_layers
+from netkiln.graph.wiring import calls_between, name_inputs
 from netkiln.ir.graph import FLOATS
 from netkiln.ir.sizes import symbol
 from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, inside_forward
+from netkiln.layers.naming import name_layers
 from netkiln.layers.node import Call, Node, leaves, map_leaves
-from netkiln.layers.store import Store
+from netkiln.layers.store import Key, Store, is_hollow
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.step import checked_seed
-from netkiln.tensor.trace import is_tracing, tracing
+from netkiln.tensor.trace import tracing
 from netkiln.tensor.types import BATCH, dtype_name
 from netkiln.tensor.variables import Variable, Weight
 
@@ -46,25 +48,40 @@ class Model(Layer):
         dtype: Any = None,
         name: str | None = None,
     ) -> None:
+        self._wire(inputs, outputs, dtype, name)
+        self._build({}, checked_seed(seed))
+
+    @staticmethod
+    def _on_stores(
+        stores: dict[Key, Store], inputs: Any, outputs: Any, dtype: str, name: str | None
+    ) -> Model:
+        """A model whose layers have their weights already."""
+        model = object.__new__(Model)
+        model._wire(inputs, outputs, dtype, name)
+        model._build(stores, seed=0)
+        return model
+
+    def _wire(self, inputs: Any, outputs: Any, dtype: Any, name: str | None) -> None:
         super().__init__(name=name)
         self.inputs: tuple[Input, ...] = tuple(_all_of(Input, "inputs", inputs))
         self.outputs = map_leaves(lambda node: node, outputs)
         self._calls = calls_between(self.inputs, _all_of(Node, "outputs", outputs))
         keys = name_layers(call.layer for call in self._calls)
         self._keys = {call: keys[id(call.layer)] for call in self._calls}
-        nested = [store for call in self._calls if (store := call.layer._own_store())]
-        found = [x.dtype for x in self.inputs] + [store.dtype for store in nested]
+        found = [x.dtype for x in self.inputs] + [store.dtype for store in self._nested_stores()]
         self.dtype = dtype_name(dtype or ("float64" if "float64" in found else "float32"))
         if self.dtype not in FLOATS:
             raise UsageError(f"The dtype of a model is float32 or float64, not {self.dtype}.")
         names = inputs if isinstance(inputs, Mapping) else name_inputs(self.inputs)
         self._ports = [Port(name, x, self.dtype) for name, x in zip(names, self.inputs)]
-        self._build(nested, checked_seed(seed))
 
-    def _build(self, nested: Iterable[Store], seed: int) -> None:
+    def _nested_stores(self) -> list[Store]:
+        return [store for call in self._calls if (store := call.layer._own_store())]
+
+    def _build(self, given: dict[Key, Store], seed: int) -> None:
         """Run in both modes, so that the layers ask for all of their weights, then draw those."""
-        self._store, run = Store(self, self.dtype), Run(training=True)
-        for store in nested:
+        self._store, run = Store(self, self.dtype, children=given), Run(training=True)
+        for store in self._nested_stores():
             run.adopt(store)
         self._dry_run(run)
         outputs = self._dry_run(Run(stores=run.stores))
@@ -74,7 +91,8 @@ class Model(Layer):
         for store in new:
             store.sealed = True
         self._attach(self._store)
-        self._draw(seed, {x for store in new for x, _ in store.declared.values()})
+        if not is_hollow():
+            self._draw(seed, {x for store in new for x, _ in store.declared.values()})
 
     def _attach(self, store: Store) -> None:
         self._store, store.layer = store, self
@@ -133,9 +151,28 @@ class Model(Layer):
     def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
         """The outputs for an array, or for a dict or list of them. One bare example is allowed.
 
-        It works through `batch_size` examples at a time, or through all at once for None.
+        In place of an array stands `nk.Masked`, or a list of sequences, for which each output that
+        has a variable axis is a list too. It works through `batch_size` examples at a time, or
+        through all at once for None. Any number of threads may call it at once.
         """
         return self._predictor(x, batch_size)
+
+    def warmup(
+        self,
+        batch_sizes: int | Iterable[int] = 1,
+        *,
+        masked: bool = False,
+        **sizes: int | Iterable[int],
+    ) -> None:
+        """Compile `predict` ahead for all combinations of sizes: `warmup([1, 32], T=[50, 100])`.
+
+        `masked` prepares for lists of sequences and right-padded `nk.Masked`, in place of arrays.
+        """
+        self._predictor.warmup(batch_sizes, sizes, masked)
+
+    def release(self) -> None:
+        """Free the code and workspaces of `predict`. They come back when they are next needed."""
+        self._predictor.release()
 
     def explain(self, x: Any) -> Explanation:
         """The kernels that predicting this batch runs, with the time in each."""
@@ -148,6 +185,23 @@ class Model(Layer):
         run = Run()
         self._dry_run(run)
         return summary(self._ports, run.visits)
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """The layers by name, in running order."""
+        from netkiln.graph.cutting import visible_layers
+
+        return MappingProxyType(visible_layers(self))
+
+    def cut(self, name: str) -> Model:
+        """The model up to a layer, on the same weights, and with just the inputs that it needs.
+
+        A name such as "encoder.dense" reaches into a nested model or a `Compose`. A layer that is
+        used several times is cut at its first use.
+        """
+        from netkiln.graph.cutting import cut
+
+        return cut(self, name)
 
     @property
     def weights(self) -> Weights:
@@ -174,9 +228,23 @@ class Model(Layer):
 
     def copy(self) -> Self:
         """The same model on weights of its own, with the same values."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._attach(self._store.copy())
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blueprint.pickled(self)
+
+    def _saved(self) -> tuple[type, dict[str, Any]]:
+        if type(self).forward is not Model.forward:
+            raise UsageError(
+                f"Cannot save {type(self).__name__}: it overrides forward, and a file holds only a "
+                "model's graph. Move that code into an nk.Layer."
+            )
+        return Sequential if isinstance(self, Sequential) else Model, blueprint.blueprint(self)
+
+    _from_saved = classmethod(blueprint.built)
 
     def reset(self, seed: int | None = None) -> None:
         """Draw all weights anew, as a model built with this seed has them."""
@@ -196,24 +264,23 @@ class Model(Layer):
 
         Frozen weights and state move too, and state that is not a float is copied.
         """
-        if not isinstance(rate, Tensor) and real_number("rate of move_toward", rate, 0) > 1:
-            raise UsageError(f"rate of move_toward must be at most 1, but is {rate}.")
         if not isinstance(source, Model):
             raise UsageError(f"move_toward takes a model, but got {source!r}.")
-        ours, theirs = ({k: x.type for k, x in m._variables.items()} for m in (self, source))
-        for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
-                raise ShapeError(
-                    f"move_toward needs models with the same weights, but {name!r} is "
-                    f"{ours.get(name, 'missing')} here and {theirs.get(name, 'missing')} in the "
-                    "source. Make one with the other's copy()."
-                )
-        read: Any = (lambda x: x.value) if is_tracing() else Variable.numpy
-        for name, own in self._variables.items():
-            other = source._variables[name]
-            copies = own.dtype not in FLOATS or (not isinstance(rate, Tensor) and rate == 1)
-            if other is not own:
-                own.assign(read(other) if copies else (1 - rate) * read(own) + rate * read(other))
+        move_toward(self._variables, source._variables, rate)
+
+    def load_weights(self, source: Model | Mapping[str, Any], *, strict: bool = False) -> Transfer:
+        """Copy the weights of a model, or a dict of arrays, whose names and shapes fit.
+
+        The result lists the names `loaded`, and gives the reason for each one `skipped`. It is an
+        error if nothing fits, or with `strict` if anything is skipped. An error changes nothing.
+        """
+        if not isinstance(source, Model | Mapping):
+            raise UsageError(
+                f"load_weights takes a model or a dict of arrays, but got {source!r}. Open a file "
+                "with nk.load first."
+            )
+        found = source._variables if isinstance(source, Model) else source
+        return load_by_name(self._variables, found, strict)
 
 
 class Sequential(Model):

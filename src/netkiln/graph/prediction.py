@@ -2,67 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from netkiln.arguments import whole_number
-from netkiln.graph.inputs import Port, common_length, in_order
-from netkiln.ir.graph import Array
+from netkiln.arguments import listing, whole_number
+from netkiln.errors import UsageError
+from netkiln.graph.inputs import Batch, Port, common_length, in_order, select_rows
 from netkiln.layers.node import arranged, leaves, map_leaves
 from netkiln.tensor.arrays import numeric
+from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
+from netkiln.tensor.padded import Masked, Padded
 from netkiln.tensor.step import Step
+from netkiln.tensor.traced import WithMask
+from netkiln.tensor.types import BATCH
 
 BATCH_SIZE = 256
 
 
 class Predictor:
-    """`by_row` says that every output has one row for each example, so a batch can be cut up."""
+    """`by_row` says that every output has one row for each example, so a batch can be cut up.
+
+    It keeps nothing of a call, so that any number of threads may use it at once.
+    """
 
     def __init__(self, function: Callable[..., Any], ports: Sequence[Port], by_row: bool) -> None:
-        self.step = Step(function, [port.argument for port in ports], seed=0)
+        arguments = [port.argument for port in ports]
+        self.step = Step(function, arguments, seed=0)
+        self.list_step = Step(lambda *x: map_leaves(_ragged, function(*x)), arguments, seed=0)
+        """For lists of sequences: it gives a mask with each output that has a variable axis."""
         self.ports, self.by_row = ports, by_row
         self._names = [port.name for port in ports]
 
     def __call__(self, x: Any, batch_size: int | None) -> Any:
-        arrays, is_example = self._batch(x)
+        batches, is_example, is_list = self._batch(x)
         if is_example:
-            outputs = self._run(arrays)
+            outputs = self.step(*map(Port.converted, self.ports, batches))
             if type(outputs) is np.ndarray and self.by_row:
                 return outputs[0]
             return map_leaves(lambda y: y[0], outputs) if self.by_row else outputs
-        count = common_length(self.ports, arrays)
+        count = common_length(self.ports, batches)
         if batch_size is not BATCH_SIZE:
             batch_size = count if batch_size is None else whole_number("batch_size", batch_size)
-        if count <= batch_size or not self.by_row:
-            return self._run(arrays)
-        results: list[Array] = []
+        if count > batch_size and self.by_row:
+            return self._in_pieces(batches, batch_size, is_list)
+        if is_list:
+            outputs = self.list_step(*map(Port.converted, self.ports, batches))
+            return map_leaves(_unpadded, outputs)
+        return self.step(*map(Port.converted, self.ports, batches))
+
+    def explain(self, x: Any) -> Explanation:
+        batches, _, is_list = self._batch(x)
+        common_length(self.ports, batches)
+        step = self.list_step if is_list else self.step
+        return step.explain(*map(Port.converted, self.ports, batches))
+
+    def release(self) -> None:
+        self.step.release()
+        self.list_step.release()
+
+    def warmup(self, batch_sizes: Any, sizes: Mapping[str, Any], masked: bool) -> None:
+        """Prepare the programs for every combination of the sizes, but run none."""
+        variable = sorted(
+            {axis for port in self.ports for axis in port.argument.variable} - {BATCH}
+        )
+        if set(sizes) != set(variable):
+            raise UsageError(
+                f"warmup needs sizes for just the axes that vary, which are: {listing(variable)}. "
+                f"It got: {listing(sizes)}."
+            )
+        if masked and not variable:
+            raise UsageError(
+                "warmup(masked=True) is for sequences, but no axis of an input varies."
+            )
+        choices = [_sizes("A batch size", batch_sizes), *map(_sizes, sizes, sizes.values())]
+        for chosen in itertools.product(*choices):
+            known = dict(zip([BATCH, *sizes], chosen))
+            batches = [_zeros(port, known, masked) for port in self.ports]
+            for step in (self.step, self.list_step)[: 1 + masked]:
+                step._look_up(batches)
+
+    def _in_pieces(self, batches: Sequence[Batch], batch_size: int, is_list: bool) -> Any:
+        count, results = len(batches[0]), list[Any]()
+        step = self.list_step if is_list else self.step
         for start in range(0, count, batch_size):
             rows = slice(start, start + batch_size)
-            outputs = self._run([array[rows] for array in arrays])
-            parts = leaves(outputs)
-            results = results or [np.empty((count, *y.shape[1:]), y.dtype) for y in parts]
+            # The pieces of a padded array keep their padding, so that the results fit together.
+            piece = (
+                select_rows(self.ports, batches, rows) if is_list else [x[rows] for x in batches]
+            )
+            outputs = step(*map(Port.converted, self.ports, piece))
+            parts = list(map(_unpadded, leaves(outputs)))
+            results = results or [
+                [] if isinstance(y, list) else np.empty((count, *y.shape[1:]), y.dtype)
+                for y in parts
+            ]
             for result, part in zip(results, parts):
                 result[rows] = part
         return arranged(outputs, results)
 
-    def explain(self, x: Any) -> Explanation:
-        arrays, _ = self._batch(x)
-        common_length(self.ports, arrays)
-        return self.step.explain(*map(Port.converted, self.ports, arrays))
-
-    def _run(self, arrays: Sequence[Array]) -> Any:
-        return self.step(*map(Port.converted, self.ports, arrays))
-
-    def _batch(self, x: Any) -> tuple[list[Array], bool]:
-        """An array of rows for each input, and whether they are one bare example."""
-        if type(x) is np.ndarray and len(self.ports) == 1:  # the usual call, kept short
+    def _batch(self, x: Any) -> tuple[list[Batch], bool, bool]:
+        """The rows of each input, whether they are one bare example, and whether any is a list."""
+        if type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject:  # the usual call
             port = self.ports[0]
-            return ([port.rows(x[None])], True) if port.is_example(x) else ([port.rows(x)], False)
-        values = in_order(x, self._names, "input")
-        arrays = [numeric(value, port.label) for port, value in zip(self.ports, values)]
-        is_example = all(map(Port.is_example, self.ports, arrays))
-        arrays = [array[None] for array in arrays] if is_example else arrays
-        return list(map(Port.rows, self.ports, arrays)), is_example
+            is_example = port.is_example(x)
+            return [port.rows(x[None] if is_example else x)], is_example, False
+        values = list(in_order(x, self._names, "input"))
+        lists = list(map(Port.is_ragged, self.ports, values))
+        for index, port in enumerate(self.ports):
+            if not lists[index] and not isinstance(values[index], Masked):
+                values[index] = numeric(values[index], port.label)
+        arrays = (value.values if isinstance(value, Masked) else value for value in values)
+        is_example = not any(lists) and all(map(Port.is_example, self.ports, arrays))
+        if is_example:
+            values = [
+                Masked(x.values[None], x.valid[None]) if isinstance(x, Masked) else x[None]
+                for x in values
+            ]
+        return list(map(Port.rows, self.ports, values)), is_example, any(lists)
+
+
+def _ragged(y: Tensor) -> Tensor | WithMask:
+    return WithMask(y) if BATCH in y.axes and None in y.type.shape[1:] else y
+
+
+def _unpadded(y: Batch) -> Any:
+    return y.rows() if isinstance(y, Padded) else y
+
+
+def _sizes(what: str, given: Any) -> list[int]:
+    several = given if isinstance(given, Iterable) else [given]
+    return [whole_number(f"{what} of warmup", size) for size in several]
+
+
+def _zeros(port: Port, sizes: Mapping[str, int], masked: bool) -> Batch:
+    shape = [size or sizes[axis] for axis, size in port.type.sizes.items()]
+    array = np.zeros(shape, port.type.dtype)
+    return port.rows(list(array) if masked else array)

@@ -7,17 +7,18 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from netkiln import serialization
 from netkiln.arguments import whole_number
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
 from netkiln.layers.labels import labelled
-from netkiln.layers.node import Call, Node, arranged, leaves
-from netkiln.layers.store import Declared, Key, Store, joined
-from netkiln.tensor.core import Tensor, placeholder
+from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
+from netkiln.layers.store import Declared, Key, Store, blank, joined
+from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.types import TensorType, dtype_name
 from netkiln.tensor.variables import Variable, Weight
@@ -63,9 +64,41 @@ class Layer:
                 shown.append(repr(value) if is_required else f"{setting.name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def output_type(self, *input_types: TensorType | Node) -> Any:
+        """The type, or the tuple or dict of types, that it gives for inputs of these types."""
+        nodes = [Node(x) if isinstance(x, TensorType) else x for x in input_types]
+        for x in nodes:
+            if not isinstance(x, Node):
+                raise UsageError(f"output_type takes an nk.TensorType or an nk.Input, not {x!r}.")
+        return map_leaves(lambda node: node.type, connect(self, nodes))
+
+    def to_json(self) -> str:
+        """Its class and settings as text that any later release reads. It holds no weights."""
+        return serialization.to_json(self)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """The layer that `to_json` described. A model in it gets fresh weights."""
+        layer = serialization.from_json(text)
+        if not isinstance(layer, cls):
+            raise FormatError(f"The JSON holds a {type(layer).__name__}, not a {cls.__name__}.")
+        return layer
+
     def _own_store(self) -> Store | None:
         """The weights that it brings into a model. Only another model has any."""
         return None
+
+    def _owner(self) -> Layer:
+        """The layer whose weights it runs on: itself, unless it is only a wrapper."""
+        return self
+
+    def _given_name(self) -> str | None:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Preprocessor(Layer):
+    """A layer that never owns weights or state. Asking its scope for any is an error."""
 
 
 class Visit(NamedTuple):
@@ -84,6 +117,7 @@ class Run:
     stores: dict[int, Store] = field(default_factory=dict)
     """By the identity of their layer, which each store keeps alive."""
     visits: list[Visit] = field(default_factory=list)
+    folds: Folds = field(default_factory=dict)
 
     def adopt(self, root: Store) -> None:
         for _, store in root.walk():
@@ -95,6 +129,7 @@ class Scope:
 
     def __init__(self, store: Store, run: Run, path: str = "") -> None:
         self._store, self._run, self._path = store, run, path
+        self._preprocessor = store.layer if isinstance(store.layer, Preprocessor) else None
 
     @property
     def training(self) -> bool:
@@ -121,6 +156,11 @@ class Scope:
     def _declare(
         self, kind: type[V], name: str, init: Init, dtype: str, sizes: Mapping[str, int]
     ) -> V:
+        if self._preprocessor is not None:
+            raise UsageError(
+                f"{type(self._preprocessor).__name__} is a preprocessor, which never owns weights "
+                f"or state, but {name!r} was asked for in it. Derive it from nk.Layer."
+            )
         shape = tuple(whole_number(f"{axis} of {name!r}", size) for axis, size in sizes.items())
         store, wanted = self._store, TensorType(tuple(sizes), shape, dtype)
         if checked_name(name) not in store.declared:
@@ -129,7 +169,7 @@ class Scope:
                     f"{name!r} was not asked for when the model was built. A layer must ask for "
                     "the same weights each time it runs."
                 )
-            new = kind(np.zeros(shape, dtype), sizes, dtype=dtype, name=joined(self._path, name))
+            new = blank(kind, wanted, joined(self._path, name))
             store.declared[name] = Declared(new, resolve(init))
         variable = store.declared[name].variable
         if type(variable) is not kind:
@@ -143,7 +183,7 @@ class Scope:
 
     def _child(self, key: Key, layer: Layer) -> Scope:
         parent, run = self._store, self._run
-        checked_layer(layer)
+        layer = checked_layer(layer)._owner()
         store = parent.children.get(key)
         if store is None and parent.sealed:
             store = Store(layer, parent.dtype, sealed=True)
@@ -153,13 +193,15 @@ class Scope:
             run.adopt(store)
         elif type(store.layer) is not type(layer):
             raise UsageError(f"{store.layer} and {layer} are both named {key!r}. Rename one.")
-        return Scope(store, run, joined(self._path, key))
+        child = Scope(store, run, joined(self._path, key))
+        child._preprocessor = self._preprocessor or child._preprocessor
+        return child
 
     def _apply(self, layer: Layer, *inputs: Tensor) -> Any:
         token = inside_forward.set(True)
         try:
             with labelled(self._path):
-                _check_inputs(layer, inputs)
+                _check_inputs(layer._owner(), inputs)
                 outputs = layer.forward(self, *inputs)
                 parts = leaves(outputs)
                 if not parts or not all(isinstance(x, Tensor) for x in parts):
@@ -174,7 +216,7 @@ class Scope:
 
 def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
     """The nodes that a layer gives on these. It runs on throwaway weights to find their types."""
-    label = label or layer.name or repr(layer)
+    label = label or layer._given_name() or repr(layer)
     for x in inputs:
         if not isinstance(x, Node):
             raise UsageError(
@@ -182,11 +224,13 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
                 'Arrays go to model.predict(x), and tensors to scope.layer("name", layer)(x).'
             )
     wide = any(x.type.dtype == "float64" for x in inputs)
-    store = layer._own_store() or Store(layer, "float64" if wide else "float32")
+    store = layer._own_store() or Store(layer._owner(), "float64" if wide else "float32")
+    run = Run(folds={key: fold for x in inputs if x.call for key, fold in x.call.folds.items()})
     with tracing():
-        outputs = Scope(store, Run(), label)._apply(layer, *(placeholder(x.type) for x in inputs))
-        call = Call(layer, tuple(inputs))
-        return arranged(outputs, [Node(x.type, call, i) for i, x in enumerate(leaves(outputs))])
+        outputs = Scope(store, run, label)._apply(layer, *(x._placeholder() for x in inputs))
+        call = Call(layer, tuple(inputs), run.folds)
+        nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(leaves(outputs))]
+    return arranged(outputs, nodes)
 
 
 def checked_name(name: object) -> str:

@@ -1,13 +1,20 @@
-"""Layers that make one tensor of several."""
+"""Layers that make one tensor of several, or several of one."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 
 from netkiln import ops
+from netkiln.arguments import whole_number
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.resizing import stacked
+from netkiln.tensor.types import BATCH
+
+PIECE = "N_piece"
 
 
 @dataclass(frozen=True)
@@ -26,3 +33,58 @@ class Add(Layer):
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
         return sum(others, as_float(scope, first))
+
+
+@dataclass(frozen=True)
+class Subtract(Layer):
+    """The first input minus the second, as floats. Axes are repeated as in `Add`."""
+
+    def forward(self, scope: Scope, first: Tensor, second: Tensor) -> Tensor:
+        return as_float(scope, first) - second
+
+
+@dataclass(frozen=True)
+class Multiply(Layer):
+    """The product of the inputs, as floats. Axes are repeated as in `Add`."""
+
+    def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
+        return functools.reduce(operator.mul, others, as_float(scope, first))
+
+
+@dataclass(frozen=True)
+class Mean(Layer):
+    """The mean of the inputs, place by place. Axes are repeated as in `Add`."""
+
+    def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
+        return sum(others, as_float(scope, first)) / (1 + len(others))
+
+
+@dataclass(frozen=True)
+class Max(Layer):
+    """The largest of the inputs, place by place, as floats. Axes are repeated as in `Add`."""
+
+    def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
+        return functools.reduce(ops.maximum, others, as_float(scope, first))
+
+
+@dataclass(frozen=True)
+class Stack(Layer):
+    """One batch of the inputs' examples, in order. Shorter sequences get masked padding."""
+
+    def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
+        return stacked([first, *others])
+
+
+@dataclass(frozen=True)
+class Unstack(Layer):
+    """Cut the batch into `count` equal parts, and give a tuple of them. It undoes `Stack`."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("count of Unstack", self.count)
+
+    def forward(self, scope: Scope, x: Tensor) -> tuple[Tensor, ...]:
+        pieces = x.split(BATCH, **{PIECE: self.count, BATCH: None})
+        return tuple(ops.slice(pieces, PIECE, i, i + 1).squeeze(PIECE) for i in range(self.count))

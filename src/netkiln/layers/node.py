@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from netkiln.ir import build
+from netkiln.ir.sizes import Shape, Size
+from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.types import TensorType
 
 if TYPE_CHECKING:
@@ -14,15 +17,26 @@ if TYPE_CHECKING:
 
 _serials = itertools.count()
 
+Folds: TypeAlias = dict[tuple[Size, bool], dict[str, Size]]
+"""The sizes of N and T that went into a batch, by its size and by whether T runs slowest."""
+
 
 class Node:
     """A place in a graph: an input, or an output of a layer. `type` has its axes and sizes."""
 
-    def __init__(self, type: TensorType, call: Call | None = None, index: int = 0) -> None:
-        self.type, self.call, self.index = type, call, index
+    def __init__(
+        self, type: TensorType, call: Call | None = None, index: int = 0, shape: Shape | None = None
+    ) -> None:
+        self.type, self.call, self.index, self._shape = type, call, index, shape
 
     def __repr__(self) -> str:
         return f"Node({self.type})"
+
+    def _placeholder(self) -> Tensor:
+        """A tensor of its type, whose variable sizes are formulas of those of the inputs."""
+        if self._shape is None:
+            return placeholder(self.type)
+        return Tensor(build.parameter(self._shape, self.type.dtype), self.type.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +45,7 @@ class Call:
 
     layer: Layer
     inputs: tuple[Node, ...]
+    folds: Folds = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serials))
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from netkiln.errors import ShapeError
-from netkiln.ir.graph import Array
+from netkiln.ir.graph import FLOATS, Array
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.factors import FIXED_AXES
 from netkiln.tensor.types import BATCH
+
+RowChoice: TypeAlias = slice | Array
+"""A slice, or an array of indices."""
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,48 @@ class Padded:
     values: Array
     axes: tuple[str, ...]
     masks: dict[Layout, Array]
+    is_list: bool = False
+    """Whether it was a list of examples, whose padded size means nothing."""
+
+    def __len__(self) -> int:
+        return int(self.values.shape[self.axes.index(BATCH)])
+
+    def __getitem__(self, rows: RowChoice) -> Padded:
+        """Some of the examples, with all of their padding."""
+        return self.cut({BATCH: rows})
+
+    def cut(self, parts: Mapping[str, RowChoice]) -> Padded:
+        """A part along each of some axes, of which at most one is an array of indices."""
+
+        def part(array: Array, axes: Sequence[str]) -> Array:
+            return np.ascontiguousarray(array[tuple(parts.get(axis, _ALL) for axis in axes)])
+
+        masks = {layout: part(valid, layout.axes) for layout, valid in self.masks.items()}
+        return Padded(part(self.values, self.axes), self.axes, masks, self.is_list)
+
+    def used(self, axis: str, rows: RowChoice) -> int | None:
+        """How far along an axis the data of some examples reaches, or None if no mask says."""
+        for layout, valid in self.masks.items():
+            if axis in layout.axes:
+                chosen = valid[tuple(rows if name == BATCH else _ALL for name in layout.axes)]
+                places = np.flatnonzero(_any_but(chosen, [layout.axes.index(axis)]))
+                return int(places[-1]) + 1 if len(places) else 1
+        return None
+
+    def valid(self) -> Array:
+        """The whole mask, in a shape that broadcasts against the values."""
+        whole = np.ones((1,) * len(self.axes), bool)
+        for layout, valid in self.masks.items():
+            ordered = valid.transpose(np.argsort([self.axes.index(a) for a in layout.axes]))
+            whole = whole & ordered[tuple(_ALL if a in layout.axes else None for a in self.axes)]
+        return whole
+
+    def converted(self, dtype: str, what: str) -> Padded:
+        """The same batch in another dtype, which the padding need not fit."""
+        values = self.values
+        if dtype not in FLOATS:
+            values = np.where(self.valid(), values, values.dtype.type(0))
+        return Padded(clean(values, what, dtype), self.axes, self.masks, self.is_list)
 
     def rows(self) -> list[Array]:
         """Each example along N, cut down to its own steps."""
@@ -71,12 +118,15 @@ def as_padded(value: Any, axes: tuple[str, ...], variable: Collection[str], what
     """An argument as a clean array, with a mask if it is `Masked` or a list of sequences."""
     if isinstance(value, Masked):
         return _from_masked(value, axes, variable, what)
-    is_list = isinstance(value, list | tuple) or (
-        getattr(value, "dtype", None) == np.dtype(object) and value.ndim == 1
-    )
-    if is_list and len(value) and axes[:1] == (BATCH,) and any(a in variable for a in axes[1:]):
+    if is_list(value) and axes[:1] == (BATCH,) and any(axis in variable for axis in axes[1:]):
         return _from_list(list(value), axes, variable, what)
     return Padded(clean(value, what), axes, {})
+
+
+def is_list(value: Any) -> bool:
+    """Whether it is a list, a tuple or a column of objects, and not empty."""
+    is_column = getattr(value, "dtype", None) == np.dtype(object) and value.ndim == 1
+    return (is_column or isinstance(value, list | tuple)) and len(value) > 0
 
 
 def _from_masked(
@@ -154,4 +204,4 @@ def _from_list(
         for index, axis in enumerate(inner)
         if axis in variable
     }
-    return Padded(clean(values, what), axes, masks)
+    return Padded(clean(values, what), axes, masks, is_list=True)
