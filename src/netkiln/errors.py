@@ -15,3 +15,15 @@ class DataError(Error, ValueError):
 
 class UsageError(Error, ValueError):
     """An argument, a name or a call is not valid where it stands."""
+
+
+class FormatError(Error, ValueError):
+    """A file or a JSON text is damaged, foreign or too new, or names a class that is missing."""
+
+
+class FileError(Error, OSError):
+    """The system could not read or write a file. `errno` tells why."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file, or the folder for a new one, does not exist."""

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
+from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Variable, Weight
 
 if TYPE_CHECKING:
@@ -15,6 +20,34 @@ if TYPE_CHECKING:
 
 Key: TypeAlias = str | int
 """A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
+
+V = TypeVar("V", bound=Variable)
+
+_hollow: ContextVar[bool] = ContextVar("netkiln.hollow", default=False)
+
+
+@contextmanager
+def hollow() -> Iterator[None]:
+    """Build models whose variables have types but no memory and no values, as a loader does."""
+    token = _hollow.set(True)
+    try:
+        yield
+    finally:
+        _hollow.reset(token)
+
+
+def is_hollow() -> bool:
+    return _hollow.get()
+
+
+def blank(kind: type[V], type: TensorType, name: str) -> V:
+    """A variable of zeros."""
+    zeros = np.broadcast_to(np.zeros((), type.dtype), [size or 1 for size in type.shape])
+    if not is_hollow():
+        return kind(zeros, type.axes, dtype=type.dtype, name=name)
+    variable = kind(np.zeros((1,) * zeros.ndim), type.axes, dtype=type.dtype, name=name)
+    variable.cell.array = zeros
+    return variable
 
 
 def joined(path: str, key: Key) -> str:

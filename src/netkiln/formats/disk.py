@@ -1,0 +1,58 @@
+"""Paths, and writing a file so that it is either whole or not there."""
+
+from __future__ import annotations
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from netkiln.errors import FileError, MissingFileError, UsageError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise UsageError(f"Expected the path of a file, but got {path!r}.")
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Turn the system's errors in a block into the library's. `failure` starts the message."""
+    try:
+        yield
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(error.errno or errno.EIO, f"{failure}: {error.strerror or error}.") from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Write a temporary file, sync it and rename it, so that any failure leaves an earlier file."""
+    with explained(f"Cannot write {str(path)!r}, so nothing has changed"):
+        target = Path(os.path.realpath(path))  # a link stays a link
+        if target.exists() and not target.is_file():
+            raise OSError(errno.EEXIST, "It is a folder or a device, not a file")
+        temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+        try:
+            with open(temporary, "xb") as file:
+                with suppress(OSError):  # no earlier file, or a disk without permissions
+                    shutil.copymode(target, temporary)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+    with suppress(OSError):  # not every system can sync a folder, which makes the rename last
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,104 @@
+"""A model in a .nk file, alone or with further parts such as a trainer's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln.errors import FormatError, UsageError
+from netkiln.formats import container
+from netkiln.formats.container import Part
+from netkiln.formats.disk import PathLike, checked_path
+from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
+from netkiln.graph.blueprint import fill, nested_models
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
+from netkiln.layers.store import hollow
+from netkiln.serialization import Decoder, Encoder, reading
+
+MODEL = "model"
+
+
+class Extra(NamedTuple):
+    """What is saved beside a model.
+
+    `value` holds plain values, tuples, lists, dicts, frozen dataclasses (an optimizer, a loss) and
+    the library's own functions, but no model. `arrays` go by any names.
+    """
+
+    value: Any
+    arrays: Mapping[str, Array]
+
+
+def save_model(model: Model, path: PathLike, **extras: Extra) -> None:
+    """Write a model, and each extra under its keyword: `trainer=Extra(settings, arrays)`.
+
+    What cannot be saved is a UsageError, raised before the disk is touched.
+    """
+    target, encoder = checked_path(path), Encoder()
+    graph = encoder.encode(model)
+    _check_no_stray_model(encoder.objects, nested_models(model))
+    data = {"graph": graph, "frozen": frozen_names(model.variables)}
+    parts = {MODEL: Part(data, arrays_of(model.variables))}
+    for name, (value, arrays) in extras.items():
+        encoder = Encoder()
+        parts[name] = Part(encoder.encode(value), {k: np.asarray(x) for k, x in arrays.items()})
+        _check_no_stray_model(encoder.objects, [])
+    container.write(target, parts)
+
+
+def load_model(path: Path) -> Model:
+    """The model of a file. Its extras are left alone, so their classes need not be defined."""
+    parts = container.read(path)
+    with reading(repr(str(path))):
+        return _model(parts)
+
+
+@contextmanager
+def opened(path: PathLike, extra: str) -> Iterator[tuple[Model, Extra]]:
+    """The model of a file and one extra: `with opened(path, "trainer") as (model, saved):`.
+
+    Build from them inside the block, where any exception becomes a FormatError that names the file.
+    `formats.variables.check_fit` tells whether arrays fit variables.
+    """
+    source = checked_path(path)
+    parts = container.read(source)
+    with reading(repr(str(source))):
+        model = _model(parts)
+        if extra not in parts:
+            raise FormatError(f"It holds a model, but no {extra}. Open it with nk.load.")
+        decoder = Decoder()
+        with hollow():
+            value = decoder.decode(parts[extra].data)
+        if any(isinstance(x, Model) for x in decoder.objects):
+            raise FormatError(f"Its {extra} holds a model without weights.")
+        yield model, Extra(value, parts[extra].arrays)
+
+
+def _model(parts: Mapping[str, Part]) -> Model:
+    """It is built without memory for its weights, which it gets only if the file holds them."""
+    if MODEL not in parts:
+        raise FormatError("It holds the state of a loop, not a model. Read it with nk.restore.")
+    (data, arrays), decoder = parts[MODEL], Decoder()
+    with hollow():
+        model = decoder.decode(data["graph"])
+    if not isinstance(model, Model):
+        raise FormatError(f"Its graph is a {type(model).__name__}, not a model.")
+    _check_no_stray_model(decoder.objects, nested_models(model))
+    check_fit(model.variables, arrays, "the model")
+    fill(model, arrays)
+    set_frozen(model.variables, data["frozen"])
+    return model
+
+
+def _check_no_stray_model(objects: list[Any], known: Collection[object]) -> None:
+    for x in objects:
+        if isinstance(x, Model) and x not in known:
+            raise UsageError(
+                f"{x} cannot be saved here, as its weights are not among those of the file's "
+                'model. A layer that holds a model must call it as scope.layer("name", model)(x).'
+            )

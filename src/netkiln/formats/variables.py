@@ -1,0 +1,40 @@
+"""Between variables by name and the arrays of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from netkiln.errors import FormatError
+from netkiln.ir.graph import Array
+from netkiln.tensor.variables import Variable, Weight
+
+
+def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
+    return {name: variable.numpy() for name, variable in variables.items()}
+
+
+def frozen_names(variables: Mapping[str, Variable]) -> list[str]:
+    return [name for name, x in variables.items() if isinstance(x, Weight) and x.frozen]
+
+
+def set_frozen(variables: Mapping[str, Variable], names: Iterable[str]) -> None:
+    frozen = set(names)
+    for name, x in variables.items():
+        if isinstance(x, Weight) and x.frozen != (name in frozen):
+            x.frozen = name in frozen
+
+
+def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], owner: str) -> None:
+    """Insist on one array for each variable, of exactly its shape and dtype, and on no other."""
+    wanted = {name: _described(x.cell.array) for name, x in variables.items()}
+    found = {name: _described(array) for name, array in arrays.items()}
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise FormatError(
+                f"{name!r} is {wanted.get(name, 'missing')} in {owner}, but "
+                f"{found.get(name, 'missing')} among the file's arrays."
+            )
+
+
+def _described(array: Array) -> str:
+    return f"{array.dtype.name}{list(array.shape)}"

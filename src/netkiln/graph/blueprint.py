@@ -1,0 +1,190 @@
+"""A model as plain values and layers, and the way back. JSON, files and pickles all go by it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from netkiln.arguments import look_up
+from netkiln.engines.base import Cell
+from netkiln.errors import FormatError
+from netkiln.graph.inputs import Input
+from netkiln.ir.graph import Array
+from netkiln.layers.base import Layer, checked_layer, checked_name, connect
+from netkiln.layers.node import Call, Node, leaves, map_leaves
+from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, joined
+from netkiln.tensor.step import checked_seed
+from netkiln.tensor.types import BATCH
+from netkiln.tensor.variables import Variable
+
+if TYPE_CHECKING:
+    from netkiln.graph.model import Model
+
+M = TypeVar("M", bound="Model")
+
+
+def blueprint(model: Model) -> dict[str, Any]:
+    """A node is "<source>:<output>", where the sources count the inputs and then the calls."""
+    sources = {x: number for number, x in enumerate([*model.inputs, *model._calls])}
+
+    def place(node: Node) -> str:
+        return f"{sources[node.call or node]}:{node.index}"
+
+    first: dict[Variable, str] = {}
+    names = {path: first.setdefault(x, path) for path, x in _by_every_name(model._store)}
+    return {
+        "name": model.name,
+        "dtype": model.dtype,
+        "inputs": tuple(
+            {
+                "key": port.name,
+                "name": x.name,
+                "dtype": x.dtype,
+                "sizes": tuple(pair for pair in x.type.sizes.items() if pair[0] != BATCH),
+            }
+            for port, x in zip(model._ports, model.inputs)
+        ),
+        "calls": tuple(
+            {
+                "key": key if isinstance(key := model._keys[call], str) else None,
+                "layer": call.layer,
+                "inputs": tuple(map(place, call.inputs)),
+            }
+            for call in model._calls
+        ),
+        "outputs": map_leaves(place, model.outputs),
+        "tied": {path: name for path, name in names.items() if path != name},
+    }
+
+
+def built(cls: type[M], *, tied: Mapping[str, str], **graph: Any) -> M:
+    """The inverse of `blueprint`, with fresh weights."""
+    model = _wired(cls, **graph)
+    found = dict(_by_every_name(model._store))
+    if not {*tied, *tied.values()} <= found.keys() or not tied.keys().isdisjoint(tied.values()):
+        raise FormatError("It ties weights together that the model does not have.")
+    # The graph alone does not settle what is shared: two cuts of one model are rebuilt apart, and
+    # a model and its copy are rebuilt on the same nested models.
+    variables: dict[str, Variable] = {}
+    taken: set[Variable] = set()
+    for name, x in found.items():
+        if name not in tied:
+            variables[name] = _twin(x) if x in taken else x
+            taken.add(x)
+    _rebind(model, variables | {name: variables[first] for name, first in tied.items()})
+    stores = [store for _, store in model._store.walk()]
+    for store in stores:
+        if (own := store.layer._own_store()) and own not in stores:
+            cast("Model", store.layer)._attach(store)
+    return model
+
+
+def fill(model: Model, arrays: Mapping[str, Array]) -> None:
+    """Give memory and values to the variables of a model that was built `hollow`."""
+    for name, variable in model.variables.items():
+        variable.cell = Cell(arrays[name])
+
+
+def nested_models(model: Model) -> set[Layer]:
+    """The model, and those whose weights are among its own."""
+    return {store.layer for _, store in model._store.walk() if store.layer._own_store()}
+
+
+def pickled(model: Model) -> tuple[Any, ...]:
+    """Layers and variables travel as objects, so that what two pickled models share stays shared.
+
+    A graph of any length needs no recursion, and what `forward` makes need not be picklable.
+    """
+    graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
+    added = {key: x for key, x in vars(model).items() if key not in _own_attributes()}
+    return _unpickled, (type(model), graph, dict(_by_every_name(model._store))), added or None
+
+
+def _unpickled(cls: type[M], graph: Mapping[str, Any], variables: Mapping[str, Variable]) -> M:
+    with hollow():
+        model = _wired(cls, **graph)
+    if variables.keys() != dict(_by_every_name(model._store)).keys():
+        raise FormatError("A layer has other weights now than it had when it was pickled.")
+    _rebind(model, variables)
+    return model
+
+
+@functools.cache
+def _own_attributes() -> set[str]:
+    """All others were added by a user or a subclass."""
+    from netkiln.graph.model import Model
+
+    x = Input()
+    return {*vars(Model(x, x)), *vars(Model)}
+
+
+def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
+    ports = {
+        checked_name(x["key"]): Input(dtype=x["dtype"], name=x["name"], **dict(x["sizes"]))
+        for x in inputs
+    }
+    nodes: dict[str, Node] = {f"{source}:0": x for source, x in enumerate(ports.values())}
+    keys: dict[Call, Key] = {}
+    unnamed: dict[int, int] = {}
+    for source, saved in enumerate(calls, len(inputs)):
+        layer, key = checked_layer(saved["layer"]), saved["key"]
+        key = unnamed.setdefault(id(layer._owner()), source) if key is None else checked_name(key)
+        given = [look_up("node", place, nodes) for place in saved["inputs"]]
+        with hollow():
+            results = leaves(connect(layer, given, saved["key"] or ""))
+        nodes |= {f"{source}:{index}": node for index, node in enumerate(results)}
+        keys[results[0].call] = key
+    model = object.__new__(cls)
+    ends = map_leaves(lambda place: look_up("node", place, nodes), outputs)
+    model._wire(ports, ends, dtype, name)
+    model._keys = {call: keys[call] for call in model._calls}
+    model._build({}, checked_seed(None))
+    return model
+
+
+def _by_every_name(store: Store, path: str = "") -> Iterator[tuple[str, Variable]]:
+    """A shared variable comes once for each layer that leads to it."""
+    for key, declared in store.declared.items():
+        yield joined(path, key), declared.variable
+    for name, child in store.children.items():
+        yield from _by_every_name(child, joined(path, name))
+
+
+def _rebind(model: Model, variables: Mapping[str, Variable]) -> None:
+    """Put the model on these variables. Stores are replaced, as other models may hold them."""
+    known: dict[tuple[int, ...], Store] = {}
+
+    def rebound(old: Store, path: str) -> Store:
+        declared = {
+            key: x._replace(variable=_like(x.variable, variables, joined(path, key)))
+            for key, x in old.declared.items()
+        }
+        new = replace(old, declared=declared)
+        new.children = {key: rebound(x, joined(path, key)) for key, x in old.children.items()}
+        contents = _contents(new)
+        return known.setdefault(contents, old if contents == _contents(old) else new)
+
+    model._attach(rebound(model._store, ""))
+
+
+def _contents(store: Store) -> tuple[int, ...]:
+    variables = (x.variable for x in store.declared.values())
+    return tuple(map(id, [store.layer, *variables, *store.children.values()]))
+
+
+def _like(old: Variable, variables: Mapping[str, Variable], name: str) -> Variable:
+    new = variables[name]
+    if type(new) is not type(old) or new.type != old.type:
+        raise FormatError(
+            f"Its layer needs {name!r} as {old.type}, but it was saved as {new.type}."
+        )
+    return new
+
+
+def _twin(x: Variable) -> Variable:
+    twin = blank(type(x), x.type, x.name)
+    if not is_hollow():
+        twin.assign(x.numpy())
+    return twin
