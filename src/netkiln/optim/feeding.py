@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+
 from netkiln.arguments import look_up
 from netkiln.errors import ShapeError
 from netkiln.tensor.arrays import clean
@@ -40,11 +42,13 @@ class GradientFeed:
 
     def _array(self, name: str, value: Any) -> Any:
         weight = look_up("weight", name, self.weights)
-        array = clean(value, f"The gradient of {name!r}", weight.dtype)
-        if array.shape != weight.cell.array.shape:
+        like = weight.cell.array
+        is_clean = type(value) is np.ndarray and value.dtype == like.dtype
+        array = value if is_clean else clean(value, f"The gradient of {name!r}", weight.dtype)
+        if array.shape != like.shape:
             raise ShapeError(
-                f"The gradient of {name!r} must have the shape {weight.cell.array.shape}, but has "
-                f"the shape {array.shape}. Its axes are ({', '.join(weight.axes)})."
+                f"The gradient of {name!r} must have the shape {like.shape}, but has the shape "
+                f"{array.shape}. Its axes are ({', '.join(weight.axes)})."
             )
         return array
 

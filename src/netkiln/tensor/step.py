@@ -135,26 +135,27 @@ class Step:
     def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
         if self._changes != Assumptions.changes:
             self._changes, self._known = Assumptions.changes, {}
+        known = self._known  # if another thread freezes a weight meanwhile, it drops this dict
         key: list[Any] = [config.current()]
         for value in values:
             if type(value) is not np.ndarray or not value.flags.carray:
                 break
             key += value.shape, value.dtype
         else:
-            if call := self._known.get(tuple(key)):
+            if call := known.get(tuple(key)):
                 return list(values), call
         batches = list(map(Argument.padded, self.arguments, values))
         arrays = [batch.values for batch in batches]
         exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
         if masks := [mask for batch in batches for mask in batch.masks.values()]:
             exact += tuple(tuple(batch.masks) for batch in batches)
-        call = self._known.get(exact)
+        call = known.get(exact)
         if call is None:
             with self._preparing:
                 call = self._prepare(batches)
-                if len(self._known) >= MAX_REMEMBERED_SHAPES:
-                    self._known = {}
-                self._known[exact] = call
+                if len(known) >= MAX_REMEMBERED_SHAPES:
+                    known.clear()
+                known[exact] = call
         return arrays + masks, call
 
     def _prepare(self, batches: Sequence[Padded]) -> _Call:
