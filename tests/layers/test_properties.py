@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import pickle
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import sequence_oracles as oracle
 import torch
 import torch.nn.functional as F
 from comparisons import assert_close, randomize
+from saved_models import assert_same_model
 
 import netkiln as nk
 from netkiln.tensor.step import Argument, Step
@@ -137,6 +139,39 @@ CASES = [
     Case(nk.Flatten(), IMAGE, lambda x: x.flatten(1)),
     Case(nk.Flatten(), [{"T": 4, "C": 3}], lambda x: x.flatten(1)),
     Case(nk.Flatten("C W"), IMAGE, lambda x: x.transpose(2, 3).flatten(2)),
+    Case(nk.Unflatten(H=2, C=None), [{"C": 6, "W": 2}], lambda x: x.unflatten(1, (2, 3))),
+    Case(nk.Permute("C H"), IMAGE, lambda x: x.transpose(1, 3)),
+    Case(nk.FoldTime(), SERIES, lambda x: x.flatten(0, 1)),
+    Case(nk.FoldTime(time_major=True), VIDEO, lambda x: x.transpose(0, 1).flatten(0, 1)),
+    Case(nk.UnfoldTime(1), VECTOR, lambda x: x[:, None]),
+    Case(nk.Pad((1, (0, 2)), fill=0.5), PLANES, lambda x: F.pad(x, (0, 2, 1, 1), value=0.5)),
+    Case(nk.Pad((2, 0)), SERIES, lambda x: F.pad(x, (0, 0, 2, 0))),
+    Case(nk.Crop((1, (2, 0))), IMAGE, lambda x: x[:, 1:-1, 2:]),
+    Case(nk.Upsample((2, 3)), PLANES, lambda x: F.interpolate(x, scale_factor=(2, 3))),
+    Case(nk.Upsample(2), SERIES, lambda x: x.repeat_interleave(2, 1)),
+    Case(nk.Slice("C", 1, -1, 2), VECTOR, lambda x: x[:, 1:-1:2]),
+    Case(
+        nk.Standardize([1, 2, 3], 4), PLANES, lambda x: (x - torch.arange(1, 4)[:, None, None]) / 4
+    ),
+    Case(nk.Clip(-0.5, 1), VECTOR, lambda x: x.clamp(-0.5, 1)),
+    Case(nk.L2Normalize(), SERIES, lambda x: F.normalize(x, dim=2)),
+    Case(nk.L2Normalize("C H W", eps=11), PLANES, lambda x: F.normalize(x, dim=(1, 2, 3), eps=11)),
+    Case(nk.Lambda(abs), VECTOR, torch.abs),
+    Case(nk.Subtract(), VECTOR * 2, torch.sub),
+    Case(nk.Multiply(), [*SERIES, *SERIES, {"C": 3}], lambda a, b, c: a * b * c[:, None]),
+    Case(nk.Mean(), VECTOR * 3, lambda *x: torch.stack(x).mean(0)),
+    Case(nk.Max(), VECTOR * 3, lambda *x: torch.stack(x).amax(0)),
+    Case(nk.Stack(), SERIES * 3, lambda *x: torch.cat(x)),
+    Case(nk.Compose(nk.Stack(), nk.Unstack(2), nk.Subtract()), SERIES * 2, torch.sub),
+    Case(nk.GlobalMeanPool(), VIDEO, lambda x: x.mean((2, 3))),
+    Case(nk.GlobalMaxPool(), SERIES, lambda x: x.amax(1)),
+    Case(nk.GlobalSumPool("C W"), PLANES, lambda x: x.sum((1, 3))),
+    Case(
+        nk.Compose(nk.Dense(4), nk.Compose(nk.Tanh(), nk.Dense(2, bias=False))),
+        VECTOR,
+        lambda x, w, b, v: torch.tanh(x @ w + b) @ v,
+    ),
+    Case(nk.Recompute(nk.GRU(3)), SERIES, oracle.recurrent(torch.nn.GRU)),
     Case(nk.Rescale(0.5, offset=-1), VECTOR, lambda x: x / 2 - 1),
     Case(nk.Dropout(0.3), VECTOR, None),
     Case(nk.Concat(), [{"C": 2}, {"C": 5}, {"C": 1}], lambda *x: torch.cat(x, 1)),
@@ -241,6 +276,8 @@ def test_every_public_layer_has_a_case():
     classes = (x for name in nk.__all__ if isinstance(x := getattr(nk, name), type))
     layers = {x for x in classes if issubclass(x, nk.Layer) and not issubclass(x, nk.Model)}
     layers -= {nk.Recurrent, nk.Embedding}  # a base, and a layer on ids: see test_sequences.py
+    # A base, and layers with ids, several outputs or no gradient: see test_preprocessors.py.
+    layers -= {nk.Preprocessor, nk.OneHot, nk.Unstack, nk.StopGradient}
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 
@@ -275,12 +312,14 @@ def test_value_and_gradients_match_pytorch(index):
 @for_cases()
 def test_prediction_has_the_inferred_type_and_treats_each_example_alone(index):
     subject = subject_of(index)
+    assert subject.case.layer.output_type(*subject.model.inputs) == subject.output.type
     y = subject.predict(subject.xs)
     assert y.dtype == "float64"
     for inferred, size in zip(subject.output.type.shape, y.shape, strict=True):
         assert inferred in (None, size)
     spoiled = [np.concatenate([x[-1:], np.full_like(x[1:], np.nan)]) for x in subject.xs]
-    assert_close(subject.predict(spoiled)[0], y[-1])
+    if len(y) == BATCH:  # else the layer moves rows into the batch
+        assert_close(subject.predict(spoiled)[0], y[-1])
 
 
 @for_cases()
@@ -292,3 +331,18 @@ def test_a_layer_is_a_value(index):
     assert sum(case.layer == layer for case in CASES if type(case.layer) is not type(layer)) == 0
     with pytest.raises(dataclasses.FrozenInstanceError):
         layer.name = "other"
+
+
+@for_cases()
+def test_a_layer_comes_back_from_json_a_file_and_a_pickle(index, tmp_path):
+    subject, layer = subject_of(index), CASES[index].layer
+    if isinstance(layer, nk.Lambda):
+        with pytest.raises(nk.UsageError, match="Cannot save Lambda"):
+            layer.to_json()
+        return
+    twin = nk.Layer.from_json(layer.to_json())
+    assert twin == layer and hash(twin) == hash(layer)
+    nk.save(subject.model, tmp_path / "model.nk")
+    x = subject.xs if len(subject.xs) > 1 else subject.xs[0]
+    for model in (nk.load(tmp_path / "model.nk"), pickle.loads(pickle.dumps(subject.model))):
+        assert_same_model(model, subject.model, x)

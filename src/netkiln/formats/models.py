@@ -97,7 +97,7 @@ def _model(parts: Mapping[str, Part]) -> Model:
 
 def _check_no_stray_model(objects: list[Any], known: Collection[object]) -> None:
     for x in objects:
-        if isinstance(x, Model) and x not in known:
+        if isinstance(x, Model) and x._store.layer not in known:
             raise UsageError(
                 f"{x} cannot be saved here, as its weights are not among those of the file's "
                 'model. A layer that holds a model must call it as scope.layer("name", model)(x).'

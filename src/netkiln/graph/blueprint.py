@@ -59,7 +59,7 @@ def blueprint(model: Model) -> dict[str, Any]:
     }
 
 
-def built(cls: type[M], *, tied: Mapping[str, str], **graph: Any) -> M:
+def built(cls: type[M], /, *, tied: Mapping[str, str], **graph: Any) -> M:
     """The inverse of `blueprint`, with fresh weights."""
     model = _wired(cls, **graph)
     found = dict(_by_every_name(model._store))
@@ -74,7 +74,7 @@ def built(cls: type[M], *, tied: Mapping[str, str], **graph: Any) -> M:
             variables[name] = _twin(x) if x in taken else x
             taken.add(x)
     _rebind(model, variables | {name: variables[first] for name, first in tied.items()})
-    stores = [store for _, store in model._store.walk()]
+    stores = dict.fromkeys(store for _, store in model._store.walk())
     for store in stores:
         if (own := store.layer._own_store()) and own not in stores:
             cast("Model", store.layer)._attach(store)
@@ -163,8 +163,9 @@ def _rebind(model: Model, variables: Mapping[str, Variable]) -> None:
         }
         new = replace(old, declared=declared)
         new.children = {key: rebound(x, joined(path, key)) for key, x in old.children.items()}
-        contents = _contents(new)
-        return known.setdefault(contents, old if contents == _contents(old) else new)
+        # A variable lies in one store, even if a cut has given its layer a renamed twin.
+        identity = tuple(id(x.variable) for x in declared.values()) or _contents(new)
+        return known.setdefault(identity, old if _contents(new) == _contents(old) else new)
 
     model._attach(rebound(model._store, ""))
 

@@ -51,16 +51,6 @@ class Model(Layer):
         self._wire(inputs, outputs, dtype, name)
         self._build({}, checked_seed(seed))
 
-    @staticmethod
-    def _on_stores(
-        stores: dict[Key, Store], inputs: Any, outputs: Any, dtype: str, name: str | None
-    ) -> Model:
-        """A model whose layers have their weights already."""
-        model = object.__new__(Model)
-        model._wire(inputs, outputs, dtype, name)
-        model._build(stores, seed=0)
-        return model
-
     def _wire(self, inputs: Any, outputs: Any, dtype: Any, name: str | None) -> None:
         super().__init__(name=name)
         self.inputs: tuple[Input, ...] = tuple(_all_of(Input, "inputs", inputs))
@@ -244,7 +234,9 @@ class Model(Layer):
             )
         return Sequential if isinstance(self, Sequential) else Model, blueprint.blueprint(self)
 
-    _from_saved = classmethod(blueprint.built)
+    @classmethod
+    def _from_saved(cls, **fields: Any) -> Self:
+        return blueprint.built(cls, **fields)
 
     def reset(self, seed: int | None = None) -> None:
         """Draw all weights anew, as a model built with this seed has them."""
