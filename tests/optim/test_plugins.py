@@ -328,6 +328,12 @@ def test_a_plugin_of_ones_own_joins_the_kernel_of_the_built_in_ones():
     assert all(name in fused.origin for name in ("Adam", "optimizer"))
 
 
+def test_a_chain_under_a_condition_is_still_one_pass():
+    model = nk.Sequential(nk.Input(C=48), nk.Dense(16, bias=False))
+    kernels = kernels_of(model, Optimizer(optim.SkipNonFinite(), optim.adam()))
+    assert sum("updates 3 in place" in x.work for x in kernels) == 1
+
+
 def test_moments_that_decay_for_long_never_become_subnormal():
     weights, updater = bound(optim.adam(), {"w": np.ones(20)}, "float32")
     with nk.settings(engine="native"):

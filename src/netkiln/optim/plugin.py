@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.types import Axes, axis_names
 from netkiln.tensor.variables import Variable, Weight
 
@@ -59,7 +59,8 @@ class Update:
         self._place = ""
         """The running plugin's position in the chain, which keeps its slots apart from others'."""
         self._condition: Tensor | None = None
-        self._before: dict[Variable, Tensor] = {}
+        self._gate: Tensor | None = None
+        """The condition as it was when the running plugin began."""
         self._afterwards: list[Callable[[Tensor], object]] = []
         self._rate = ops.constant(1, dtype="float64")
 
@@ -81,8 +82,7 @@ class Update:
             self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
             self._state[key].lock = self._weights[self.name].lock
         slot = self._state[key]
-        self._before.setdefault(slot, slot.value)
-        return slot
+        return slot if self._gate is None else _GatedSlot(slot, self._gate)
 
     def setting(self, name: str, value: float) -> Tensor:
         """A number, at first `value`, that can be changed without compiling again."""
@@ -111,10 +111,25 @@ class Update:
     @contextmanager
     def _stage(self, index: int) -> Iterator[None]:
         """Run one plugin, under the condition that those before it have set."""
-        outer, condition = (self._place, self._before), self._condition
-        self._place, self._before = f"{self._place}{index}.", {}
+        outer = self._place, self._gate
+        self._place, self._gate = f"{self._place}{index}.", self._condition
         yield
-        if condition is not None:
-            for slot, before in self._before.items():
-                slot.set(ops.where(condition, slot.value, before))
-        self._place, self._before = outer
+        self._place, self._gate = outer
+
+
+class _GatedSlot(Variable):
+    """A view of a slot that takes a new value only if a condition holds.
+
+    `set` gives the outcome of that choice, so that the chain stays one pass over the weight.
+    """
+
+    def __init__(self, slot: Variable, condition: Tensor) -> None:
+        self.name, self.axes, self.cell, self.lock = slot.name, slot.axes, slot.cell, slot.lock
+        self._condition = condition
+
+    @property
+    def _label(self) -> str:
+        return f"The variable {self.name!r}"
+
+    def set(self, value: Operand) -> Tensor:
+        return super().set(ops.where(self._condition, value, self.value))
