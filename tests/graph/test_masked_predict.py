@@ -103,6 +103,11 @@ def test_a_bad_batch_is_refused(model, x, message):
         model.predict(x)
 
 
+def test_sequences_need_a_variable_axis(rows):
+    with pytest.raises(nk.DataError, match="declare T=None"):
+        nk.Sequential(nk.Input(T=8, C=2), nk.ReLU()).predict(rows)
+
+
 @pytest.mark.parametrize("chosen", [slice(1, 4, 2), np.array([3, 1])])
 def test_selected_rows_lose_padding_only_where_sizes_stay_tied(model, rows, chosen):
     def lengths(*values):

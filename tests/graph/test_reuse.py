@@ -1,6 +1,7 @@
 """Parts of a model, weights from another, and models in service."""
 
 import gc
+import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +46,7 @@ def test_a_cut_keeps_names_shares_weights_and_drops_unused_inputs(forked, rng, n
     forked.weights["tower.dense.bias"] = np.arange(5)
     expected = np.maximum(dense(forked, "tower.dense", dense(forked, "dense_1", b)), 0)
     assert_close(part.predict({"b": b}), expected, "float32")
+    assert_same_weights(pickle.loads(pickle.dumps(part)).weights, part.weights)
 
 
 def test_a_cut_of_a_copy_has_the_weights_of_the_copy(forked):

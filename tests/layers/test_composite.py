@@ -29,6 +29,13 @@ def test_compose_nests_and_names_its_parts(rng):
     assert_close(model.predict(x), (x @ first * 2 + 1) @ second @ first, "float32")
 
 
+def test_a_model_in_a_compose_brings_its_weights_and_its_dtype():
+    nested = nk.Sequential(nk.Input(C=2), nk.Dense(2), dtype="float64")
+    model = nk.Sequential(nk.Input(C=2), nk.Compose(nested, nk.Dense(1)))
+    assert model.variables["compose.dense.kernel"] is nested.variables["dense.kernel"]
+    assert {x.dtype for x in model.variables.values()} == {"float64"}
+
+
 def test_an_empty_compose_is_the_identity():
     a, b = nk.Input(C=1, dtype="int32"), nk.Input(T=None)
     assert nk.Compose().output_type(a, b) == (a.type, b.type)

@@ -142,6 +142,13 @@ def test_stack_pads_the_shorter_sequences_and_masks_the_padding():
     assert first.tolist() == [[7], [7]] and second.tolist() == [[4], [4]]
 
 
+def test_unstack_needs_equal_parts():
+    model = nk.Sequential(nk.Input(), nk.Unstack(2))
+    assert [y.tolist() for y in model.predict([1, 2, 3, 4])] == [[1, 2], [3, 4]]
+    with pytest.raises(nk.ShapeError, match="unstack: A batch of 3 examples does not make 2 equal"):
+        model.predict([1, 2, 3])
+
+
 def test_a_chain_of_reshapes_costs_no_kernel(rng):
     there = nk.Compose(nk.FoldTime(), nk.Unflatten(H=2, W=3, C=2), nk.Permute("C H W"))
     back = nk.Compose(nk.Permute("H W C"), nk.Flatten(), nk.UnfoldTime())

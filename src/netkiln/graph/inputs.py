@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln.arguments import listing, whole_number
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Array
 from netkiln.layers.base import checked_name
 from netkiln.layers.node import Node
@@ -68,6 +68,14 @@ class Port:
         first = next((item for item in items if item.size), None)
         return first is None or first.ndim == len(self._example)
 
+    def array(self, value: Any) -> Array:
+        try:
+            return numeric(value, self.label)
+        except DataError as error:
+            if is_list(value) and self.type.sizes.get("T"):
+                error.args = (f"{error} For sequences of several lengths, declare T=None.",)
+            raise
+
     def rows(self, value: Any) -> Batch:
         """A batch of any length, with its shape checked. An array is not yet copied or converted.
 
@@ -79,7 +87,7 @@ class Port:
                 batch = as_padded(value, self.type.axes, self.argument.variable, self.label)
                 array = batch.values
             else:
-                batch = array = numeric(value, self.label)
+                batch = array = self.array(value)
         if not array.ndim or (array.shape[1:] != self._example and not self._fits(array.shape[1:])):
             raise ShapeError(
                 f"{self.label} must be {self.type}, but has the shape {array.shape}. Reshape the "

@@ -19,6 +19,7 @@ from netkiln.graph.wiring import calls_between, name_inputs
 from netkiln.ir.graph import FLOATS
 from netkiln.ir.sizes import symbol
 from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, inside_forward
+from netkiln.layers.composite import stores_within
 from netkiln.layers.naming import name_layers
 from netkiln.layers.node import Call, Node, leaves, map_leaves
 from netkiln.layers.store import Key, Store, is_hollow
@@ -66,7 +67,7 @@ class Model(Layer):
         self._ports = [Port(name, x, self.dtype) for name, x in zip(names, self.inputs)]
 
     def _nested_stores(self) -> list[Store]:
-        return [store for call in self._calls if (store := call.layer._own_store())]
+        return stores_within(call.layer for call in self._calls)
 
     def _build(self, given: dict[Key, Store], seed: int) -> None:
         """Run in both modes, so that the layers ask for all of their weights, then draw those."""

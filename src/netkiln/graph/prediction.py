@@ -12,7 +12,6 @@ from netkiln.arguments import listing, whole_number
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Batch, Port, common_length, in_order, select_rows
 from netkiln.layers.node import arranged, leaves, map_leaves
-from netkiln.tensor.arrays import numeric
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.padded import Masked, Padded
@@ -106,7 +105,9 @@ class Predictor:
 
     def _batch(self, x: Any) -> tuple[list[Batch], bool, bool]:
         """The rows of each input, whether they are one bare example, and whether any is a list."""
-        if type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject:  # the usual call
+        if (
+            type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject
+        ):  # the usual call
             port = self.ports[0]
             is_example = port.is_example(x)
             return [port.rows(x[None] if is_example else x)], is_example, False
@@ -114,7 +115,7 @@ class Predictor:
         lists = list(map(Port.is_ragged, self.ports, values))
         for index, port in enumerate(self.ports):
             if not lists[index] and not isinstance(values[index], Masked):
-                values[index] = numeric(values[index], port.label)
+                values[index] = port.array(values[index])
         arrays = (value.values if isinstance(value, Masked) else value for value in values)
         is_example = not any(lists) and all(map(Port.is_example, self.ports, arrays))
         if is_example:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,3 +67,14 @@ class Recompute(Layer):
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
         return ops.recompute(self.layer.forward)(scope, *inputs)
+
+
+def stores_within(layers: Iterable[Layer]) -> list[Store]:
+    """The weights of the models among these layers, and among the parts of a `Compose`."""
+    stores: list[Store] = []
+    for layer in layers:
+        if isinstance(owner := layer._owner(), Compose):
+            stores += stores_within(owner.layers)
+        elif store := layer._own_store():
+            stores.append(store)
+    return stores

@@ -12,6 +12,7 @@ from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.resizing import stacked
+from netkiln.tensor.trace import require
 from netkiln.tensor.types import BATCH
 
 PIECE = "N_piece"
@@ -86,5 +87,8 @@ class Unstack(Layer):
         whole_number("count of Unstack", self.count)
 
     def forward(self, scope: Scope, x: Tensor) -> tuple[Tensor, ...]:
+        rows = x.node.shape[x.index(BATCH)]
+        message = f"A batch of {{rows}} examples does not make {self.count} equal parts."
+        require(rows // self.count * self.count - rows, message, rows=rows)
         pieces = x.split(BATCH, **{PIECE: self.count, BATCH: None})
         return tuple(ops.slice(pieces, PIECE, i, i + 1).squeeze(PIECE) for i in range(self.count))
