@@ -298,6 +298,14 @@ def test_a_frozen_batch_norm_keeps_its_statistics_in_an_existing_step(rng):
     assert changed == {"head.kernel", "head.bias"}
 
 
+def test_binding_does_not_depend_on_what_is_frozen():
+    weights, updater = bound(EVERY_CHAIN["only"], {"wide": [1], "other": [1]})
+    weights["wide"].frozen = True
+    assert list(updater.optimizer.bind(weights).state) == list(updater.state)
+    with pytest.raises(nk.Error, match="concurrent=True"):
+        Optimizer(optim.Adam(), optim.ClipGlobalNorm(1)).bind(weights, concurrent=True)
+
+
 def kernels_of(model, optimizer):
     with nk.settings(engine="native"):
         trainer = nk.Trainer(model, "mse", optimizer)

@@ -50,8 +50,8 @@ class Updater:
         }
         for weight, step in zip(self._weights.values(), self.state.values()):
             step.lock = weight.lock
-        with tracing() as trace:  # a dry run, in which the plugins make their state
-            self._update({name: placeholder(x.type) for name, x in self._weights.items()})
+        with tracing() as trace:  # a dry run, in which plugins make state for frozen weights too
+            self._write({name: placeholder(x.type) for name, x in self._weights.items()})
         if concurrent:
             refuse_unsafe(trace, self._weights, self.state)
         self._feed = GradientFeed(self._weights, self._update_if_finite, self.concurrent)
@@ -190,6 +190,9 @@ class Updater:
         }
         trace.gradients.update(x.node for x in gradients.values())
         trace.concurrent.add(self.concurrent)
+        self._write(gradients)
+
+    def _write(self, gradients: Mapping[str, Tensor]) -> None:
         with labelled("optimizer"):
             deltas, updates = self._run_chain(gradients)
             for name, update in updates.items():
