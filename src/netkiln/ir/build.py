@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,8 +18,14 @@ def parameter(shape: Shape, dtype: str) -> Node:
 
 
 def full(shape: Shape, value: float, dtype: str) -> Node:
+    return broadcast(_scalar(value, math.copysign(1, value), dtype)(), shape, ())
+
+
+@functools.lru_cache(1024, typed=True)
+def _scalar(value: float, sign: float, dtype: str) -> p.Constant:
+    """`sign` keeps -0.0 apart from 0.0 in the cache."""
     with np.errstate(over="ignore"):
-        return broadcast(p.Constant(np.array(value, dtype))(), shape, ())
+        return p.Constant(np.array(value, dtype))
 
 
 def zeros_like(x: Node) -> Node:

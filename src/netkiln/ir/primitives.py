@@ -50,13 +50,15 @@ class Parameter(Primitive):
 class Constant(Primitive):
     value: Array = field(compare=False, repr=False)
     digest: str = field(init=False)
+    type: Type = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         content = hashlib.sha256(self.value.tobytes()).hexdigest()
         object.__setattr__(self, "digest", f"{self.value.dtype.char}{self.value.shape}{content}")
+        object.__setattr__(self, "type", Type(self.value.shape, self.value.dtype.name))
 
     def infer(self, *operands: Node) -> Type:
-        return Type(self.value.shape, self.value.dtype.name)
+        return self.type
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -11,24 +12,27 @@ Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Range: TypeAlias = tuple[int, int]
 
+_NONE: frozenset[str] = frozenset()
 
-class Atom:
-    """A factor of a monomial: a symbol, or the quotient or maximum of two sizes."""
 
-    __slots__ = ("kind", "operands", "symbols", "text")
+class Atom(str):
+    """A factor of a monomial: a symbol, or the quotient or maximum of two sizes.
 
-    def __init__(self, kind: str, text: str, operands: Shape = ()) -> None:
-        self.kind, self.text, self.operands = kind, text, operands
+    It is its own text, so that monomials hash and sort at the speed of strings.
+    """
+
+    kind: str
+    operands: Shape
+    symbols: frozenset[str]
+
+    def __new__(cls, kind: str, text: str, operands: Shape = ()) -> Atom:
+        self = super().__new__(cls, text)
+        self.kind, self.operands = kind, operands
         self.symbols = frozenset([text]) if kind == "symbol" else symbols_of(*operands)
+        return self
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
+    def __reduce__(self) -> tuple[type[Atom], tuple[str, str, Shape]]:
+        return Atom, (self.kind, str(self), self.operands)
 
 
 class Formula:
@@ -37,10 +41,9 @@ class Formula:
     __slots__ = ("symbols", "terms", "text")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: (not term[0], term[0])))
-        self.symbols: frozenset[str] = frozenset(
-            name for monomial in terms for atom in monomial for name in atom.symbols
-        )
+        ordered = sorted(terms.items())
+        self.terms = dict([*ordered[1:], ordered[0]] if () in terms else ordered)  # constant last
+        self.symbols = _NONE.union(*[atom.symbols for monomial in terms for atom in monomial])
         self.text = "+".join(map(_term_text, self.terms.items())).replace("+-", "-")
 
     def __repr__(self) -> str:
@@ -88,6 +91,7 @@ class Formula:
         return other - other // self * self
 
 
+@functools.lru_cache(4096)
 def symbol(name: str) -> Formula:
     return Formula({(Atom("symbol", name),): 1})
 
@@ -128,7 +132,7 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
 
 
 def symbols_of(*sizes: Size) -> frozenset[str]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Formula)))
+    return _NONE.union(*[size.symbols for size in sizes if isinstance(size, Formula)])
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
@@ -137,11 +141,15 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
     def replace(atom: Atom) -> Size:
         if atom.kind == "symbol":
-            return values[atom.text] if atom.text in values else Formula({(atom,): 1})
+            return values[atom] if atom in values else symbol(str(atom))
         a, b = (substitute(operand, values) for operand in atom.operands)
         return a // b if atom.kind == "quotient" else maximum(a, b)
 
-    return total(product(map(replace, term)) * factor for term, factor in size.terms.items())
+    terms: list[tuple[Monomial, int]] = []
+    for monomial, factor in size.terms.items():
+        new = terms_of(product(map(replace, monomial)))
+        terms += [(atoms, factor * inner) for atoms, inner in new.items()]
+    return _collect(terms)
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -179,7 +187,7 @@ def bounds(size: Size, ranges: Mapping[str, Range]) -> Range:
 
 def _atom_bounds(atom: Atom, ranges: Mapping[str, Range]) -> Range:
     if atom.kind == "symbol":
-        return ranges[atom.text]
+        return ranges[atom]
     a, b = (bounds(operand, ranges) for operand in atom.operands)
     if atom.kind == "maximum":
         return max(a[0], b[0]), max(a[1], b[1])
@@ -249,7 +257,6 @@ def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 def _term_text(term: tuple[Monomial, int]) -> str:
     monomial, factor = term
-    names = [atom.text for atom in monomial]
-    if names and abs(factor) == 1:
-        return "-" * (factor < 0) + "*".join(names)
-    return "*".join([str(factor), *names])
+    if monomial and abs(factor) == 1:
+        return "-" * (factor < 0) + "*".join(monomial)
+    return "*".join([str(factor), *monomial])

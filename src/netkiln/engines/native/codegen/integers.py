@@ -58,9 +58,9 @@ class IndexBuilder(Builder):
 
     def atom(self, atom: Atom) -> Value:
         if atom.kind == "symbol":
-            if atom.text not in self.symbols:
-                self.symbols[atom.text] = self.unbound(atom.text)
-            return self.symbols[atom.text]
+            if str(atom) not in self.symbols:
+                self.symbols[str(atom)] = self.unbound(str(atom))
+            return self.symbols[str(atom)]
         a, b = map(self.integer, atom.operands)
         if atom.kind == "maximum":
             return self.intrinsic("smax", *self.same_width(a, b))
