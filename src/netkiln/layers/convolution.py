@@ -13,9 +13,8 @@ from netkiln.layers.activations import activate
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import OUT, Affine
 from netkiln.layers.node import leaves
-from netkiln.layers.shaping import as_float, spatial_axes
+from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import axis_names
 from netkiln.tensor.windows import Padding, PerAxis, tap_axis
 
 GROUP = "C_group"
@@ -209,21 +208,9 @@ class MeanPool(Pool):
         return patches.sum(*taps) / inside.sum(*taps)
 
 
-def sliding_axes(x: Tensor, axes: str | None) -> tuple[str, ...]:
-    """The chosen axes; by default the spatial ones of x, or else its T."""
-    if axes is not None:
-        return axis_names(axes)
-    return spatial_axes(x) or tuple({"T"}.intersection(x.axes))
-
-
 def window_sizes(x: Tensor, window: PerAxis, axes: str | None) -> dict[str, int]:
     """The axes of x that a window slides along, with its size on each."""
-    names = sliding_axes(x, axes)
-    if not names:
-        raise ShapeError(
-            f"A window slides along D, H and W, or else T, but the input is {x}. Give the input "
-            "such an axis, or choose another with axes=."
-        )
+    names = space_or_time(x, axes)
     if not isinstance(window, Sequence):
         return dict.fromkeys(names, window)
     if len(window) != len(names):

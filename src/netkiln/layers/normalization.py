@@ -9,8 +9,8 @@ from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
 from netkiln.layers.base import Layer, Scope
-from netkiln.layers.convolution import GROUP, in_groups, sliding_axes
-from netkiln.layers.shaping import as_float
+from netkiln.layers.convolution import GROUP, in_groups
+from netkiln.layers.shaping import as_float, space_or_time, spatial_axes
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
 from netkiln.tensor.variables import Weight
@@ -94,7 +94,8 @@ class GroupNorm(Norm):
         whole_number("groups of GroupNorm", self.groups)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        axes = dict.fromkeys([*sliding_axes(x, self.axes), "C"])
+        has_places = self.axes or spatial_axes(x) or "T" in x.axes
+        axes = dict.fromkeys([*space_or_time(x, self.axes), "C"] if has_places else ["C"])
         x = in_groups(as_float(scope, x), self.groups)
         centered = x - x.mean(*axes)
         y = self._standardized(centered, (centered**2).mean(*axes))
