@@ -1,6 +1,6 @@
 """Neural networks whose whole training step compiles to one call of native vector code."""
 
-from netkiln import init, losses, metrics, ops, optim
+from netkiln import callbacks, init, losses, metrics, ops, optim
 from netkiln.config import settings
 from netkiln.errors import DataError, Error, FileError, FormatError, ShapeError, UsageError
 from netkiln.formats.checkpoints import restore
@@ -135,6 +135,7 @@ __all__ = [
     "Upsample",
     "UsageError",
     "Weight",
+    "callbacks",
     "compile",
     "grad",
     "init",

@@ -108,7 +108,7 @@ def test_own_losses_and_metrics_on_some_of_several_outputs():
     model = nk.Model(source, {name: nk.Dense(1, init=1)(source) for name in "abc"})
     trainer = nk.Trainer(model, {"a": absolute, "c": "mse"}, metrics={"c": [absolute]})
     scores = trainer.evaluate([[1.0], [2.0]], {"c": [4.0, 3.0], "a": [0.0, 0.0]})
-    assert scores == {"loss": 1.5 + 5, "c_absolute": 2}
+    assert scores == {"loss": 1.5 + 5, "a_loss": 1.5, "c_loss": 5, "c_absolute": 2}
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -142,11 +142,12 @@ def trained():
         (X, spoiled(2**32), "but is 4294967296"),
         (X, spoiled(0.5), r"but is 0\.5"),
         (X, spoiled(np.nan), "but is nan"),
-        (X, np.eye(3)[Y], "one class number for each position.*argmax"),
+        (X, np.eye(4)[Y], r"shape of the output, .*C=3.*C=4"),
+        (X, 2 * np.eye(3)[Y], "must sum to 1, but sum to 2"),
         (X, Y[:, None, None], r"target must have the axes .* shape \(40, 1, 1\)"),
         (X, Y[:-1], "target has 39 examples, but 'input' has 40"),
         (X, Y.astype(str), "target must hold real numbers"),
-        (X, None, "target must hold real numbers"),
+        (X, None, "target y is missing"),
         (X[:0], Y[:0], "'input' is empty"),
         (X[:, :3], Y, r"'input' must be float32\(N, C=4\), but has the shape \(40, 3\)"),
         ({"x": X}, Y, "'input' is missing, 'x' is unknown"),
@@ -208,11 +209,11 @@ def test_a_softmax_inside_the_network_is_allowed():
         (lambda: nk.Trainer(nk.Dense(2), "mse"), r"needs an nk\.Model"),
         (lambda: regressor().fit([[1]], [1], batch_size=0), "batch_size must be"),
         (lambda: regressor().fit([[1]], [1], epochs=1.5), "epochs must be"),
-        (lambda: regressor().fit([[1]], [1], validation=[[1]]), "validation is a pair"),
+        (lambda: regressor().fit([[1]], [1], validation=X), "validation is a pair"),
         (lambda: regressor().fit([[1]], [1], validation=(X, Y)), "^validation: The input"),
         (lambda: regressor().step([[1]], [[1, 2]]), r"^mse: .*C=1.*C=2.*Nothing is broadcast"),
         (lambda: nk.Trainer(nk.Sequential(SOURCE), "mse").step(X, Y), "Nothing is broadcast"),
-        (lambda: regressor(metrics=["accuracy"]).step([[1]], [0]), "two or more classes"),
+        (lambda: regressor("cross_entropy"), "two or more classes.*binary_cross_entropy"),
         (lambda: regressor(lambda output, y: 1.0).step([[1]], [1]), "must return a tensor"),
         (lambda: nk.losses.mse(X, X), r"works on tensors.*trainer\.evaluate"),
     ],

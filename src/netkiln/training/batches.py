@@ -1,45 +1,161 @@
-"""Cutting arrays into batches."""
+"""Where the batches of an epoch come from: arrays that are cut up, or the user's own iterable."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import copy
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from netkiln.graph.inputs import Port, common_length, in_order
+from netkiln.errors import DataError, UsageError
+from netkiln.graph.inputs import common_length
 from netkiln.ir.graph import Array
-from netkiln.training.objective import Target
+from netkiln.tensor.padded import Masked
+from netkiln.training.columns import Column, columns_of
+from netkiln.training.feed import Batch, Feed
+
+Plan: TypeAlias = tuple[Any, ...]
+"""What fixes the batches of an epoch. A broken epoch goes on only under the same plan."""
+
+BLOCK_BYTES = 2**17
+"""Small batches are gathered many at a time, as long as they fit in the cache."""
+_SPLIT = (0, 0)
+"""The random stream of the validation split. An epoch's has one number, so they never meet."""
 
 
-class Feed:
-    """The way from a user's (x, y) to the arguments of a step: the inputs, then the targets."""
+class Source(Protocol):
+    keeps_position: bool
+    """Whether it goes on by itself from where it was left, as an iterator does."""
 
-    def __init__(self, inputs: Sequence[Port], targets: Sequence[Target]) -> None:
-        self.ports: list[Port | Target] = [*inputs, *targets]
-        self.arguments = [port.argument for port in self.ports]
-        self._inputs, self._targets = ([x.name for x in ports] for ports in (inputs, targets))
+    @property
+    def plan(self) -> Plan: ...
 
-    def rows(self, x: Any, y: Any) -> list[Array]:
-        """Arrays of the right shapes and of one length. Arrays are not yet copied or converted."""
-        values = *in_order(x, self._inputs, "input"), *in_order(y, self._targets, "target")
-        arrays = [port.rows(value) for port, value in zip(self.ports, values)]
-        common_length(self.ports, arrays)
-        return arrays
+    @property
+    def length(self) -> int | None:
+        """The number of batches in an epoch, if that is known."""
 
-    def batch(self, x: Any, y: Any) -> Sequence[Array]:
-        if len(self.ports) == 2 and type(x) is type(y) is np.ndarray:  # the usual call, kept short
-            source, target = self.ports
-            batch = source.converted(source.rows(x)), target.converted(target.rows(y))
-            if len(x) == len(y):
-                return batch
-        return [port.converted(array) for port, array in zip(self.ports, self.rows(x, y))]
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        """The batches of an epoch, but for the first `done`."""
 
-    def batches(
-        self, arrays: Sequence[Array], size: int, order: Array | None = None
-    ) -> Iterator[list[Array]]:
-        """Only one batch at a time is gathered and converted, so the data is never copied whole."""
-        pairs = list(zip(self.ports, arrays))
-        for start in range(0, len(arrays[0]), size):
-            rows = slice(start, start + size) if order is None else order[start : start + size]
-            yield [port.converted(array[rows]) for port, array in pairs]
+
+class Table:
+    """Arrays with one row for each example. They are never copied or converted whole.
+
+    The order of an epoch depends only on the seed and the epoch's number, so a position in the
+    data is two numbers. Without a seed, the rows keep their order.
+    """
+
+    keeps_position = False
+
+    def __init__(
+        self, feed: Feed, data: Sequence[Any], batch_size: int, seed: int | None = None
+    ) -> None:
+        ports, values = feed.assign(*data)
+        self._columns, self._size, self._seed = columns_of(ports, values), batch_size, seed
+        self.count = common_length(ports, self._columns)  # type: ignore[arg-type]
+        self._rows: Array | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return "arrays", self.count, self._size, self._seed is not None
+
+    @property
+    def length(self) -> int:
+        return math.ceil(self.count / self._size)
+
+    def split(self, fraction: float, seed: int, batch_size: int) -> tuple[Table, Table]:
+        """The rows to train on, and a random share that is the same for every call."""
+        held = round(fraction * self.count)
+        if not 0 < held < self.count:
+            raise UsageError(
+                f"validation={fraction} of {self.count} examples leaves none for "
+                f"{'training' if held > 0 else 'validation'}."
+            )
+        order = _generator(seed, _SPLIT).permutation(self.count)
+        rest, share = copy.copy(self), copy.copy(self)
+        for table, rows in ((rest, order[held:]), (share, order[:held])):
+            rows.sort()
+            table._rows, table.count = rows, len(rows)
+        share._size, share._seed = batch_size, None
+        return rest, share
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        order = self._rows
+        if self._seed is not None:
+            order = _generator(self._seed, [epoch]).permutation(
+                self.count if order is None else order
+            )
+        row_bytes = sum(column.row_bytes for column in self._columns)
+        block = self._size * max(1, int(BLOCK_BYTES / (row_bytes * self._size)))
+        spans = (slice(i, i + block) for i in range(done * self._size, self.count, block))
+        blocks = (self._block(span if order is None else order[span]) for span in spans)
+        return itertools.chain.from_iterable(blocks)
+
+    def _block(self, rows: slice | Array) -> Iterable[Batch]:
+        return zip(*[Column.cut(column.select(rows), self._size) for column in self._columns])
+
+
+class Loader:
+    """An iterable of (x, y) or (x, y, sample_weight).
+
+    An epoch is one pass over it or, with `length`, that many batches of an endless round of passes.
+    """
+
+    def __init__(self, feed: Feed, source: Any, length: int | None = None) -> None:
+        self._feed, self._source = feed, source
+        self.is_one_shot = isinstance(source, Iterator) and length is None
+        self._running = self._passes() if length else source if self.is_one_shot else None
+        self._limit, self.length = length, length or _length_of(source)
+        self.keeps_position = self._running is not None
+        self.plan = "batches", self.length, self.keeps_position
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        if self._running is None:
+            items = itertools.islice(self._source, done, None)
+        else:  # it keeps its own position
+            items = itertools.islice(self._running, self._limit and self._limit - done)
+        count = done
+        for item in items:
+            count += 1
+            yield self._batch(item)
+        if count < (self._limit or 1):
+            raise DataError(
+                f"The batches ran out after {count} of this epoch. A generator serves only once: "
+                "make a new one, or pass something that can be iterated again."
+            )
+
+    def _passes(self) -> Iterator[Any]:
+        has_more = True
+        while has_more:
+            has_more = False
+            for item in self._source:
+                has_more = True
+                yield item
+
+    def _batch(self, item: Any) -> Batch:
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+            size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+            raise UsageError(
+                "Without y, x is an iterable of batches (x, y) or (x, y, sample_weight), but it "
+                f"gave a {type(item).__name__}{size}."
+            )
+        return self._feed.batch(*item)
+
+
+def is_loader(x: Any, y: Any = None) -> bool:
+    is_data = isinstance(x, Mapping | Masked | str) or hasattr(x, "__array__")
+    return y is None and not is_data and (isinstance(x, Iterable) or hasattr(x, "__getitem__"))
+
+
+def _length_of(source: Any) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # a DataLoader over a dataset without a length
+        return None
+
+
+def _generator(seed: int, key: Sequence[int]) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from netkiln.arguments import look_up
+from netkiln.errors import UsageError
+
+VALIDATION = "val_"
 
 
 class History(dict[str, list[float]]):
@@ -13,21 +17,29 @@ class History(dict[str, list[float]]):
     def __missing__(self, name: str) -> list[float]:
         return look_up("score", name, self)
 
-    def record(self, scores: Mapping[str, float]) -> None:
+    def _record(self, scores: Mapping[str, float]) -> None:
         for name, value in scores.items():
-            self.setdefault(name, []).append(value)
+            self[name].append(value)
 
+    def plot(self, *names: str) -> Any:
+        """A matplotlib figure with a panel for each score, or for those named, by epoch."""
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
 
-class Means:
-    """The means of several scores over all examples, however they were cut into batches."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._sums, self._count = names, [0.0] * len(names), 0
-
-    def add(self, scores: Sequence[float], count: int) -> None:
-        for index, score in enumerate(scores):
-            self._sums[index] += float(score) * count
-        self._count += count
-
-    def result(self) -> dict[str, float]:
-        return {name: total / self._count for name, total in zip(self._names, self._sums)}
+        twins = {VALIDATION + name for name in self}
+        panels = {name: self[name] for name in names or (x for x in self if x not in twins)}
+        figure, axes = pyplot.subplots(
+            1, len(panels), figsize=(4 * len(panels), 3), squeeze=False, layout="constrained"
+        )
+        for panel, name in zip(axes[0], panels):
+            for key, label in ((name, "training"), (VALIDATION + name, "validation")):
+                if key in self:
+                    label = "validation" if key in twins else label
+                    panel.plot(range(1, len(self[key]) + 1), self[key], ".-", label=label)
+            panel.set_title(name, parse_math=False)
+            panel.set_xlabel("epoch")
+            panel.locator_params(axis="x", integer=True)
+            panel.legend()
+        return figure

@@ -5,66 +5,43 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from netkiln import losses, metrics
-from netkiln.arguments import look_up
-from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import FLOATS, Array
+from netkiln import losses, metrics, ops
+from netkiln.arguments import look_up, real_number
+from netkiln.errors import UsageError
+from netkiln.ir.graph import Array
 from netkiln.layers.labels import labelled
 from netkiln.layers.node import leaves
-from netkiln.losses import Score
-from netkiln.tensor.arrays import numeric
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.step import Argument
-from netkiln.tensor.types import BATCH, TensorType
+from netkiln.losses.logits import check_binary_logits, check_class_logits
+from netkiln.losses.targets import Score, covers_classes, resized
+from netkiln.metrics.base import Comparison, Mean, Metric
+from netkiln.metrics.classification import Accuracy
+from netkiln.tensor.core import Tensor, floating, masked_by
+from netkiln.tensor.factors import eliminated
+from netkiln.tensor.named import joint_extents
+from netkiln.training.history import VALIDATION
+from netkiln.training.targets import Target
 
 Losses: TypeAlias = str | Score | Mapping[str, str | Score]
-Metrics: TypeAlias = Sequence[str | Score] | Mapping[str, Sequence[str | Score]]
+Metrics: TypeAlias = Sequence[str | Score | Metric] | Mapping[str, Sequence[str | Score | Metric]]
+Statistics: TypeAlias = dict[str, dict[str, Tensor]]
 
-
-class Target:
-    """The array that one output is compared with: of the output's shape, or without its C.
-
-    It always enters a step with an axis C, so that (N,) and (N, 1) are one program.
-    """
-
-    def __init__(self, name: str, label: str, output: TensorType) -> None:
-        if BATCH not in output.axes:
-            raise ShapeError(f"The output {name!r} is {output}. To be trained it needs an axis N.")
-        self.name, self.label, self.output = name, label, output
-        axes = output.axes if "C" in output.axes else (*output.axes, "C")
-        variable = frozenset(axis for axis, size in output.sizes.items() if size is None)
-        self.argument = Argument(name, axes, variable)
-        self._add_channel = (slice(None),) * axes.index("C") + (None,)
-        self._rank = len(axes)
-
-    def rows(self, value: Any) -> Array:
-        array = value if type(value) is np.ndarray else numeric(value, self.label)
-        if array.ndim == self._rank - 1:
-            return array[self._add_channel]
-        if array.ndim != self._rank:
-            raise ShapeError(
-                f"{self.label} must have the axes of the output {self.output}, with or without C, "
-                f"but has the shape {array.shape}."
-            )
-        return array
-
-    def converted(self, array: Array) -> Array:
-        return array if array.dtype.kind in "biuf" else numeric(array, self.label)
-
-    def tensor(self, target: Tensor, output: Tensor) -> Tensor:
-        if target.extents["C"] == 1 and output.extents.get("C") != 1:
-            target = target.squeeze("C")
-        target = losses.sized_like(output, target)
-        both_float = target.dtype in FLOATS and output.dtype in FLOATS
-        return target.astype(output.dtype) if both_float else target
+_LOGIT_CHECKS: dict[object, Any] = {
+    losses.binary_cross_entropy: check_binary_logits,
+    losses.cross_entropy: check_class_logits,
+    losses.kl_divergence: check_class_logits,
+}
 
 
 class Objective:
-    """The sum of one loss for each trained output, and the metrics on those outputs."""
+    """The weighted sum of one loss for each trained output, and the metrics on those outputs."""
 
-    def __init__(self, output_types: Any, loss: Losses, chosen: Metrics) -> None:
+    def __init__(
+        self,
+        output_types: Any,
+        loss: Losses,
+        chosen: Metrics,
+        loss_weights: Mapping[str, float] | None,
+    ) -> None:
         types = leaves(output_types)
         names = ["output", *(f"output_{index}" for index in range(1, len(types)))]
         names = list(output_types) if isinstance(output_types, Mapping) else names
@@ -78,46 +55,132 @@ class Objective:
             for i in self._positions
         ]
         trained = {target.name: index for index, target in enumerate(self.targets)}
-        self._losses = [_resolved("loss", by_output[name], losses.NAMED) for name in trained]
-        self._metrics: dict[str, tuple[int, Score]] = {}
+        prefixes = {name: f"{name}_" if len(trained) > 1 else "" for name in trained}
+        self.loss_of = {name: _loss(by_output[name]) for name in trained}
+        self.metrics_of: dict[str, list[Metric]] = {}
+        self.factors = _loss_factors(loss_weights, trained)
+        self._losses = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
+        self.scores: dict[str, Metric] = dict(self._losses)
+        self._compared: dict[str, int] = {}
         per_output = chosen if isinstance(chosen, Mapping) else dict.fromkeys(trained, chosen)
         for output, group in per_output.items():
-            for metric in leaves(group or ()):
-                function = _resolved("metric", metric, metrics.NAMED | losses.NAMED)
-                name = f"{output}_{_name(function)}" if len(trained) > 1 else _name(function)
-                if name in ("loss", *self._metrics):
+            index = look_up("trained output", output, trained)
+            self.metrics_of[output] = [_metric(x) for x in leaves(group or ())]
+            for metric in self.metrics_of[output]:
+                name = prefixes[output] + metric.name
+                if name in ("loss", *self.scores):
                     raise UsageError(f"Two results are named {name!r}. Rename one's function.")
-                self._metrics[name] = look_up("trained output", output, trained), function
-        self.names = ["loss", *self._metrics]
+                self.scores[name], self._compared[name] = metric, index
 
-    def __call__(self, outputs: Any, targets: Sequence[Tensor]) -> list[Tensor]:
-        """A scalar for each of `names`."""
-        trained = [leaves(outputs)[position] for position in self._positions]
-        pairs = [(y, port.tensor(t, y)) for port, y, t in zip(self.targets, trained, targets)]
-        first, *others = (_mean(loss, *pair) for loss, pair in zip(self._losses, pairs))
-        scores = [_mean(metric, *pairs[index]) for index, metric in self._metrics.values()]
-        return [sum(others, first), *scores]
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(["loss", *self.scores]))
+
+    def mode(self, name: str) -> str | None:
+        """Whether a score should fall ("min") or rise ("max"). Of a user's metric it is unknown."""
+        name = name if name in self.names else name.removeprefix(VALIDATION)
+        if name == "loss" or name in self._losses:
+            return "min"
+        metric = self.scores[name]
+        if type(metric) is not Mean:
+            return "max"
+        return "min" if metric.unwrapped in losses.NAMED.values() else None
+
+    def classes(self) -> list[int]:
+        """The number of classes of each trained output, were it a classifier."""
+        return [
+            2
+            if loss.unwrapped is losses.binary_cross_entropy
+            else max(2, target.output.sizes.get("C") or 1)
+            for target, loss in zip(self.targets, self._losses.values())
+        ]
+
+    def trained(self, outputs: Any) -> list[Tensor]:
+        return [leaves(outputs)[position] for position in self._positions]
 
     def check(self, outputs: Any) -> None:
         """Refuse, before any data has come, an output that its loss could never take."""
-        for position, loss in zip(self._positions, self._losses):
-            if loss is losses.cross_entropy:
-                with labelled("cross_entropy"):
-                    losses.check_logits(leaves(outputs)[position])
+        for output, loss in zip(self.trained(outputs), self._losses.values()):
+            for function, check in _LOGIT_CHECKS.items():
+                if loss.unwrapped is function:
+                    with labelled(loss.name):
+                        check(output)
+
+    def compare(
+        self, outputs: Any, targets: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> list[Comparison]:
+        found = []
+        for index, (output, loss) in enumerate(zip(self.trained(outputs), self._losses.values())):
+            with labelled(loss.name):
+                target = self.targets[index].tensor(targets[index], output)
+            weight = _checked_weight(weights[index], output) if weights else None
+            multilabel = loss.unwrapped is losses.binary_cross_entropy or (
+                loss.unwrapped is losses.hinge and covers_classes(output, target)
+            )
+            found.append(Comparison(output, target, weight, multilabel))
+        return found
+
+    def loss(self, batches: Sequence[Comparison]) -> tuple[Tensor, Statistics]:
+        terms, statistics = [], {}
+        for (name, loss), factor, batch in zip(
+            self._losses.items(), self.factors.values(), batches
+        ):
+            with labelled(loss.name):
+                mean, statistics[name] = loss.measure(batch)
+                terms.append(mean if factor == 1 else factor * mean)
+        return sum(terms[1:], terms[0]), statistics
+
+    def metrics(self, batches: Sequence[Comparison]) -> Statistics:
+        statistics = {}
+        for name, index in self._compared.items():
+            with labelled(self.scores[name].name):
+                statistics[name] = self.scores[name].statistics(batches[index])
+        return statistics
+
+    def results(self, statistics: Mapping[str, Mapping[str, Array]]) -> dict[str, float]:
+        scores = {name: metric.result(statistics[name]) for name, metric in self.scores.items()}
+        total = sum(
+            factor * scores[name] for name, factor in zip(self._losses, self.factors.values())
+        )
+        return {"loss": total} | {name: x for name, x in scores.items() if name != "loss"}
 
 
-def _resolved(kind: str, score: str | Score, named: Mapping[str, Score]) -> Score:
-    return score if callable(score) else look_up(kind, score, named)
+def _loss(loss: str | Score) -> Mean:
+    return Mean(_instance(loss) if callable(loss) else look_up("loss", loss, losses.NAMED))
 
 
-def _name(score: Score) -> str:
-    function = getattr(score, "func", score)  # behind a functools.partial
-    return str(getattr(function, "__name__", type(function).__name__))
+def _metric(given: str | Score | Metric) -> Metric:
+    if not isinstance(given, Metric) and not callable(given):
+        given = look_up("metric", given, metrics.NAMED | losses.NAMED)
+    if isinstance(given, Metric):
+        return given
+    return Accuracy(given) if given is metrics.accuracy else Mean(_instance(given))
 
 
-def _mean(score: Score, output: Tensor, target: Tensor) -> Tensor:
-    with labelled(_name(score)):
-        value = score(output, target)
-        if not isinstance(value, Tensor):
-            raise UsageError(f"It must return a tensor, but returned {value!r}.")
-        return value.mean() if value.axes else value
+def _instance(function: Score) -> Score:
+    if isinstance(function, type):
+        raise UsageError(f"Got the class {function.__name__}. Write {function.__name__}(...).")
+    return function
+
+
+def _loss_factors(
+    given: Mapping[str, float] | None, trained: Mapping[str, int]
+) -> dict[str, float]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"loss_weights is a dict by output name, but got {given!r}.")
+    factors = dict.fromkeys(trained, 1.0)
+    for name, factor in (given or {}).items():
+        look_up("trained output", name, trained)
+        factors[name] = real_number(f"The loss weight of {name!r}", factor, 0)
+    return factors
+
+
+def _checked_weight(weight: Tensor, output: Tensor) -> Tensor:
+    with labelled("sample_weight"):
+        weight = resized(weight, output, "weight").astype(floating(output).dtype)
+        joint_extents(output, weight)
+        others = [axis for axis in output.axes if axis not in weight.axes]
+        weight = masked_by(weight, eliminated(output.factors, others))
+        message = "A weight must be a finite number from 0 up, but is {value}."
+        ops.check(ops.isfinite(weight) & (weight >= 0), message, value=weight)
+        return weight

@@ -15,13 +15,13 @@ T = TypeVar("T")
 class Display:
     """A bar for the running epoch, and a line for each finished one. Without a bar, nothing."""
 
-    def __init__(self, bar: Progress | None, epochs: int, batches: int) -> None:
+    def __init__(self, bar: Progress | None, epochs: int, batches: int | None) -> None:
         self._bar, self._epochs, self._batches = bar, epochs, batches
 
-    def track(self, epoch: int, batches: Iterable[T]) -> Iterable[T]:
+    def track(self, epoch: int, batches: Iterable[T], done: int) -> Iterable[T]:
         if self._bar is None:
             return batches
-        return self._bar.track(batches, self._batches, description=self._title(epoch))
+        return self._bar.track(batches, self._batches, done, description=self._title(epoch))
 
     def report(self, epoch: int, scores: Mapping[str, float]) -> None:
         if self._bar is not None:
@@ -35,7 +35,7 @@ class Display:
 
 
 @contextmanager
-def display(wanted: bool, epochs: int, batches: int) -> Iterator[Display]:
+def display(wanted: bool, epochs: int, batches: int | None) -> Iterator[Display]:
     """It draws on standard error, and only if that is a terminal or a notebook."""
     if wanted:
         from rich.console import Console  # rich is slow to import

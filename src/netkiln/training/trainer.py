@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any, Self
 
 from netkiln.arguments import look_up, whole_number
-from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.errors import UsageError
+from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Run
-from netkiln.layers.labels import blaming
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
-from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.gradient import grad
-from netkiln.tensor.step import Step, checked_seed
-from netkiln.tensor.variables import Weight
-from netkiln.training.batches import Feed
-from netkiln.training.history import History, Means
+from netkiln.tensor.step import checked_seed
+from netkiln.training.batches import Source
+from netkiln.training.callbacks import Callbacks, in_running_order
+from netkiln.training.class_weights import ClassWeight, tables
+from netkiln.training.fitting import Fit
+from netkiln.training.history import History
 from netkiln.training.objective import Losses, Metrics, Objective
-from netkiln.training.progress import display
+from netkiln.training.position import Position
+from netkiln.training.programs import Programs
+from netkiln.training.saving import load_trainer, save_trainer
+from netkiln.training.sources import check_passes, source_of, with_validation
+
+TRAINING_BATCH_SIZE = 32
 
 
 class Trainer:
     """Trains a model in place.
 
     A loss or a metric is a name, or a function of the tensors (output, target). With several
-    outputs the losses are summed, and a dict by output name gives each its own. `seed` fixes the
-    shuffling and the random draws of the layers.
+    outputs the losses are summed, each times its entry in `loss_weights`, and a dict by output name
+    gives each its own. `seed` fixes the shuffling and the random draws of the layers.
+
+    `updater` is the optimizer with its state, and `history` holds the scores of the latest `fit`.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Trainer:
         optimizer: Optimizer | str = "adam",
         *,
         metrics: Metrics = (),
+        loss_weights: Mapping[str, float] | None = None,
         seed: int | None = None,
     ) -> None:
         if not isinstance(model, Model):
@@ -55,126 +59,124 @@ class Trainer:
             )
         if isinstance(optimizer, str):
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
-        self.model, self.seed, self.epochs = model, checked_seed(seed), 0
-        self._objective = Objective(model._output_types, loss, metrics)
+        self.model, self.seed, self.history = model, checked_seed(seed), History()
+        self._objective = Objective(model._output_types, loss, metrics, loss_weights)
         self._objective.check(model._dry_run(Run(training=True)))
-        self._updater = optimizer.bind(model)
-        self._feed = Feed(model._ports, self._objective.targets)
-        self._train, self._test, self._differentiate = (
-            Step(function, self._feed.arguments, self.seed)
-            for function in (self._update, self._scores, self._gradients)
-        )
+        self.updater = optimizer.bind(model)
+        self._position = Position(self._objective.scores)
+        self._programs = Programs(model, self._objective, self.updater, self._position, self.seed)
+        self._feed, self._steps = self._programs.feed, self._position.steps.cell.array
+        self._stopping = False
+        self._notes: dict[str, dict[str, Array]] = {}
+        """What the built-in callbacks remember. It is saved with the trainer."""
+
+    @property
+    def steps(self) -> int:
+        """The number of steps taken so far, by `step` and `fit`."""
+        return int(self._steps)
+
+    @property
+    def epochs(self) -> int:
+        """The number of epochs finished so far."""
+        return self._position.epoch.finished
 
     @property
     def rate(self) -> float:
         """The learning rate. Setting it never recompiles."""
-        return self._updater.rate
+        return self.updater.rate
 
     @rate.setter
     def rate(self, value: float) -> None:
-        self._updater.rate = value
+        self.updater.rate = value
 
-    def step(self, x: Any, y: Any) -> float:
+    def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Make one update on a batch, and give the loss before it."""
-        return float(self._train(*self._feed.batch(x, y))[0])
+        batch = self._feed.batch(x, y, sample_weight)
+        step = self._programs.update.step_for(batch)
+        step.calls = self._steps.item()
+        return float(step(*batch))
 
-    def gradients(self, x: Any, y: Any) -> dict[str, Array]:
+    def gradients(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
         """The gradient that `step` would use, for each weight not frozen. Changes nothing."""
-        self._differentiate.calls = self._train.calls
-        return dict(self._differentiate(*self._feed.batch(x, y)))
+        batch = self._feed.batch(x, y, sample_weight)
+        step = self._programs.gradients.step_for(batch)
+        step.calls = self.steps
+        return dict(step(*batch))
 
-    def explain(self, x: Any, y: Any) -> Explanation:
+    def explain(self, x: Any, y: Any, sample_weight: Any = None) -> Explanation:
         """The kernels that `step` runs on this batch, with the time in each. Changes nothing."""
-        return self._train.explain(*self._feed.batch(x, y))
+        batch = self._feed.batch(x, y, sample_weight)
+        return self._programs.update.step_for(batch).explain(*batch)
 
-    def evaluate(self, x: Any, y: Any, *, batch_size: int = BATCH_SIZE) -> dict[str, float]:
-        """The loss and the metrics over all examples, without dropout. Changes nothing."""
-        size = whole_number("batch_size", batch_size)
-        return self._means(self._test, self._feed.batches(self._feed.rows(x, y), size))
+    def evaluate(
+        self, x: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
+    ) -> dict[str, float]:
+        """The loss and the metrics over arrays or an iterable of batches. Changes nothing."""
+        source = source_of(self._feed, (x, y, sample_weight), batch_size, BATCH_SIZE)
+        return self._programs.evaluate(source.batches())
 
     def fit(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         epochs: int = 1,
-        batch_size: int = 32,
-        validation: tuple[Any, Any] | None = None,
+        batch_size: int | None = None,
+        validation: Any = None,
         shuffle: bool = True,
+        sample_weight: Any = None,
+        class_weight: ClassWeight | None = None,
+        callbacks: Callbacks = (),
+        steps_per_epoch: int | None = None,
+        truncate: int | None = None,
+        workers: int = 1,
         progress: bool = True,
     ) -> History:
-        """Train for `epochs` more passes over the data, and evaluate `validation` after each.
+        """Train for `epochs` more epochs. One that was broken off is finished as the first.
 
-        An epoch's training scores are means over its examples, each taken before its update.
+        Arrays are shuffled and cut into batches of 32, or of `batch_size`. Without y, x is an
+        iterable of (x, y) or (x, y, sample_weight), and `steps_per_epoch` may end its epochs.
+        `validation` is (x, y), such an iterable, or the share of the rows to hold out.
+        `class_weight` is "balanced", or weights by class number, for the training loss.
+        `truncate` makes an update after every so many steps along T, and carries the state on.
+        `workers` threads update the weights at once, in an order that does not repeat.
+
+        An epoch's training scores cover its examples, each as it was seen before its update.
         """
-        epochs, size = whole_number("epochs", epochs, 0), whole_number("batch_size", batch_size)
-        arrays, held_out = self._feed.rows(x, y), self._validation(validation)
-        count, history = len(arrays[0]), History()
-        with display(progress, epochs, math.ceil(count / size)) as shown:
-            for epoch in range(epochs):
-                # The first epoch sees all of the data, so only there can it prove bad.
-                with nullcontext() if epoch else self._undone_on_bad_data():
-                    batches = self._feed.batches(arrays, size, self._order(count, shuffle))
-                    scores = self._means(self._train, shown.track(epoch, batches))
-                    if held_out:
-                        scores |= self._validate(held_out)
-                self.epochs += 1
-                history.record(scores)
-                shown.report(epoch, scores)
-        return history
+        epochs, workers = whole_number("epochs", epochs, 0), whole_number("workers", workers)
+        truncate = None if truncate is None else whole_number("truncate", truncate)
+        data, seed = (x, y, sample_weight), self.seed if shuffle else None
+        whole = source_of(self._feed, data, batch_size, TRAINING_BATCH_SIZE, seed, steps_per_epoch)
+        training, held_out = with_validation(self._feed, whole, validation, self.seed)
+        check_passes("x", training, epochs)
+        check_passes("validation", held_out, epochs)
+        weights, ordered = self._class_weights(class_weight, training), in_running_order(callbacks)
+        return Fit(self, training, held_out, weights, ordered, truncate, workers).run(
+            epochs, progress
+        )
 
-    def _validation(self, validation: object) -> list[Array]:
-        if validation is None:
-            return []
-        if not isinstance(validation, tuple | list) or len(validation) != 2:
-            raise UsageError(f"validation is a pair (x, y), but got a {type(validation).__name__}.")
-        with blaming("validation"):
-            return self._feed.rows(*validation)
+    def stop(self) -> None:
+        """End the running `fit` before its next step. Call it from a callback or another thread."""
+        self._stopping = True
 
-    def _validate(self, arrays: Sequence[Array]) -> dict[str, float]:
-        with blaming("validation"):
-            scores = self._means(self._test, self._feed.batches(arrays, BATCH_SIZE))
-        return {f"val_{name}": value for name, value in scores.items()}
+    def save(self, path: PathLike) -> None:
+        """Write all that the run needs to go on bit for bit. `nk.load` opens it as a model."""
+        save_trainer(self, path)
 
-    def _order(self, count: int, shuffle: bool) -> Array | None:
-        """It depends only on the seed and the epoch, so that one long run equals two short ones."""
-        stream = np.random.SeedSequence(self.seed, spawn_key=[self.epochs])
-        return np.random.default_rng(stream).permutation(count) if shuffle else None
+    @classmethod
+    def load(
+        cls, path: PathLike, *, loss: Losses | None = None, metrics: Metrics | None = None
+    ) -> Self:
+        """The trainer that `save` wrote. A file holds no code, so pass your own functions again."""
+        return load_trainer(cls, path, loss, metrics)
 
-    def _means(self, step: Callable[..., Any], batches: Iterable[list[Array]]) -> dict[str, float]:
-        means = Means(self._objective.names)
-        for batch in batches:
-            means.add(step(*batch), len(batch[0]))
-        return means.result()
+    def _class_weights(self, given: ClassWeight | None, source: Source) -> dict[int, Array]:
+        def count(target: int) -> Array:
+            if source.keeps_position:
+                raise UsageError(
+                    'class_weight="balanced" must first count the classes, which would use up an '
+                    "iterator. Give the weights as numbers."
+                )
+            return self._programs.class_counts(target, source.batches())
 
-    @contextmanager
-    def _undone_on_bad_data(self) -> Iterator[None]:
-        variables = *self.model.variables.values(), *self._updater.state.values()
-        before, calls = [x.numpy() for x in variables], self._train.calls
-        try:
-            yield
-        except (DataError, ShapeError):
-            for variable, value in zip(variables, before):
-                variable.assign(value)
-            self._train.calls = calls
-            raise
-
-    # What is traced. Each takes the model's inputs, then the targets.
-
-    def _scores(self, *tensors: Tensor, training: bool = False) -> Sequence[Tensor]:
-        count = len(self.model.inputs)
-        return self._objective(self.model(*tensors[:count], training=training), tensors[count:])
-
-    def _update(self, *tensors: Tensor) -> Sequence[Tensor]:
-        scores = self._scores(*tensors, training=True)
-        self._updater.minimize(scores[0])
-        return scores
-
-    def _gradients(self, *tensors: Tensor) -> dict[str, Tensor]:
-        variables = self.model.variables
-        before = [x.value for x in variables.values()]
-        trained = {k: x for k, x in variables.items() if isinstance(x, Weight) and not x.frozen}
-        gradients = grad(self._scores(*tensors, training=True)[0], trained)
-        for variable, value in zip(variables.values(), before):
-            variable.set(value)  # takes back what layers wrote to their state
-        return gradients
+        return tables(given, self._objective.targets, self._objective.classes(), count)

@@ -1,0 +1,92 @@
+"""Losses on logits."""
+
+from __future__ import annotations
+
+import math
+
+from netkiln import ops
+from netkiln.arguments import real_number
+from netkiln.layers.labels import labelled
+from netkiln.losses.logits import check_binary_logits, check_class_logits
+from netkiln.losses.targets import (
+    class_labels,
+    class_numbers,
+    covers_classes,
+    distribution,
+    elementwise_target,
+    expect_tensors,
+    positives,
+)
+from netkiln.tensor.core import Tensor, floating
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, *, smoothing: float = 0, reduce: bool = True
+) -> Tensor:
+    """-log softmax(logits)[label] over C. A label is a class number, or probabilities along C.
+
+    `smoothing` is the share of each label that is spread evenly over all classes.
+    """
+    with labelled("cross_entropy"):
+        expect_tensors(logits, labels)
+        check_class_logits(logits)
+        shifted = floating(logits) - ops.stop_gradient(logits).max("C")
+        log_total = ops.log(ops.exp(shifted).sum("C"))
+        if covers_classes(logits, labels):
+            losses = _expectation(distribution(logits, labels), -(shifted - log_total))
+        else:
+            is_label = class_labels(logits, labels) == class_numbers(logits)
+            losses = log_total - ops.where(is_label, shifted, 0).sum("C")
+        if real_number("smoothing", smoothing, 0, below=1):
+            losses = (1 - smoothing) * losses + smoothing * (log_total - shifted.mean("C"))
+        return losses.mean() if reduce else losses
+
+
+def binary_cross_entropy(
+    logits: Tensor, labels: Tensor, *, smoothing: float = 0, reduce: bool = True
+) -> Tensor:
+    """-y log p - (1 - y) log(1 - p) for each element, with p = sigmoid(logit) and y from 0 to 1.
+
+    `smoothing` is the share of the way that each label moves toward one half.
+    """
+    with labelled("binary_cross_entropy"):
+        y = elementwise_target(logits, labels)
+        check_binary_logits(logits)
+        ops.check((y >= 0) & (y <= 1), "A label must be from 0 to 1, but is {value}.", value=y)
+        if real_number("smoothing", smoothing, 0, below=1):
+            y = (1 - smoothing) * y + smoothing / 2
+        x = floating(logits)
+        losses = ops.maximum(x, 0) - x * y + ops.log1p(ops.exp(-abs(x)))
+        return losses.mean() if reduce else losses
+
+
+def kl_divergence(logits: Tensor, probabilities: Tensor, *, reduce: bool = True) -> Tensor:
+    """The sum over C of p log(p / softmax(logits)), for the target's probabilities p."""
+    with labelled("kl_divergence"):
+        p = distribution(logits, probabilities)
+        check_class_logits(logits)
+        losses = _expectation(p, ops.log(ops.where(p > 0, p, 1)) - ops.log_softmax(logits))
+        return losses.mean() if reduce else losses
+
+
+def hinge(scores: Tensor, labels: Tensor, *, reduce: bool = True) -> Tensor:
+    """max(0, 1 - margin). For labels of the scores' shape, the margin is the score times ±1.
+
+    For class numbers, it is the lead of the label's score over the best other one.
+    """
+    with labelled("hinge"):
+        expect_tensors(scores, labels)
+        x = floating(scores)
+        if covers_classes(x, labels):
+            margins = ops.where(positives(x, labels), x, -x)
+        else:
+            is_label = class_labels(x, labels) == class_numbers(x)
+            rival = ops.where(is_label, -math.inf, x).max("C")
+            margins = ops.where(is_label, x, 0).sum("C") - rival
+        losses = ops.relu(1 - margins)
+        return losses.mean() if reduce else losses
+
+
+def _expectation(p: Tensor, values: Tensor) -> Tensor:
+    """A class of probability zero adds nothing, even where its value is infinite."""
+    return (ops.where(p > 0, values, 0) * p).sum("C")

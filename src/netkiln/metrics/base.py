@@ -1,0 +1,113 @@
+"""How a score is gathered batch by batch, so that it does not depend on how the data was cut."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from netkiln import ops
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.tensor.core import Tensor
+
+
+class Comparison(NamedTuple):
+    """One batch of an output, with its target and the weight of each position."""
+
+    output: Tensor
+    target: Tensor
+    weight: Tensor | None
+    multilabel: bool
+    """Whether the values along C answer separate questions, rather than compete."""
+
+    def weighted(self, values: Tensor) -> Tensor:
+        if self.weight is None:
+            return values
+        if not set(self.weight.axes) <= set(values.axes):
+            raise ShapeError(
+                f"With the weights {self.weight} it must give a value for each of their positions, "
+                f"but it gave {values}. Leave the mean to the trainer."
+            )
+        return values * self.weight
+
+    def total(self, values: Tensor, kept: str = "") -> Tensor:
+        """The weighted sum over the valid positions, along all axes but `kept`."""
+        summed = [axis for axis in values.axes if axis != kept]
+        return ops.unmask(self.weighted(values).sum(*summed))
+
+    def mass(self, values: Tensor, kept: str = "") -> Tensor:
+        """What `total` gives for ones: the valid positions' number, or their weight."""
+        if self.weight is None:
+            return values.count(*(axis for axis in values.axes if axis != kept))
+        return self.total(ops.full_like(values, 1), kept)
+
+    def positions(self) -> Tensor:
+        """The number of places, C aside, where both the output and the target are valid."""
+        output, target = (x.any("C") if "C" in x.axes else x for x in (self.output, self.target))
+        return (output & target if output.extents == target.extents else output).count()
+
+
+class Metric:
+    """A score in three parts: the statistics of a batch, their merging, and a formula on them."""
+
+    keeps_all: ClassVar[bool] = False
+    """Whether the statistics are values for every position, which are kept instead of merged."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def statistics(self, batch: Comparison) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def merge(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+        """On float64 tensors and arrays alike. `old` starts as zeros."""
+        return {key: old[key] + value for key, value in new.items()}
+
+    def result(self, statistics: Mapping[str, Array]) -> float:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Mean(Metric):
+    """The mean of a function on tensors. One that gives a scalar counts for its valid positions."""
+
+    function: Callable[..., Tensor]
+
+    @property
+    def unwrapped(self) -> Callable[..., Tensor]:
+        """The function behind a `functools.partial`."""
+        return getattr(self.function, "func", self.function)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.unwrapped, "__name__", type(self.unwrapped).__name__))
+
+    def statistics(self, batch: Comparison) -> dict[str, Tensor]:
+        return self.measure(batch)[1]
+
+    def measure(self, batch: Comparison) -> tuple[Tensor, dict[str, Tensor]]:
+        """The mean over one batch, which is zero if nothing in it counts, and its statistics."""
+        values = self.values(batch)
+        if values.axes:
+            total, mass = batch.total(values), batch.mass(values)
+            return total / ops.where(mass > 0, mass, 1), {"total": total, "mass": mass}
+        values, mass = ops.unmask(batch.weighted(values)), batch.positions()
+        return values, {"total": values.astype("float64") * mass, "mass": mass}
+
+    def values(self, batch: Comparison) -> Tensor:
+        reduces = "reduce" in inspect.signature(self.function).parameters
+        values = self.function(batch.output, batch.target, **({"reduce": False} if reduces else {}))
+        if not isinstance(values, Tensor):
+            raise UsageError(f"It must return a tensor, but returned {values!r}.")
+        return values
+
+    def result(self, statistics: Mapping[str, Array]) -> float:
+        return float(ratio(statistics["total"], statistics["mass"]).item())
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    """part / whole, and zero where both are, on tensors and arrays alike."""
+    return part / (whole + (whole == 0))

@@ -1,0 +1,168 @@
+"""The loop of `fit`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.layers.labels import blaming
+from netkiln.tensor.step import Step
+from netkiln.training.batches import Source, Table
+from netkiln.training.callbacks import Callback
+from netkiln.training.feed import Batch
+from netkiln.training.history import VALIDATION, History
+from netkiln.training.interrupts import Hold, holding_interrupts
+from netkiln.training.programs import LossNotFinite
+from netkiln.training.progress import Display, display
+from netkiln.training.truncation import Chunk, Chunks, carried_states
+from netkiln.training.workers import share_out
+
+if TYPE_CHECKING:
+    from netkiln.training.trainer import Trainer
+
+
+class Fit:
+    """One call of `fit`. All that must outlast it, or be saved, is in the trainer."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        training: Source,
+        validation: Source | None,
+        class_weights: Mapping[int, Array],
+        callbacks: Sequence[Callback],
+        truncate: int | None,
+        workers: int,
+    ) -> None:
+        self._trainer, self._position, self._programs = (
+            trainer,
+            trainer._position,
+            trainer._programs,
+        )
+        self._validation, self._workers, self._hold = validation, workers, Hold()
+        self._callbacks, self._watchers = callbacks, [x for x in callbacks if x._wants_steps()]
+        if workers > 1 and (truncate or self._watchers):
+            culprit = "truncate" if truncate else f"{type(self._watchers[0]).__name__} by step"
+            raise UsageError(
+                f"With workers={workers} the steps have no order, which {culprit} needs. Use one "
+                "worker."
+            )
+        self._can_undo = isinstance(training, Table)
+        self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
+        states = carried_states(trainer.model, trainer._objective) if truncate else None
+        self._carried = [state.name for state in states or ()]
+        self._gives_more = states is not None or self._position.tally.keeps_values
+        fitting = functools.partial(self._programs.fitting, class_weights, states, workers > 1)
+        self._fresh, self._resumed = fitting(resumes=False), fitting(resumes=True)
+
+    def run(self, epochs: int, progress: bool) -> History:
+        trainer, names = self._trainer, self._trainer._objective.names
+        names += [VALIDATION + name for name in names if self._validation]
+        trainer.history, trainer._stopping = History({name: [] for name in names}), False
+        with (
+            holding_interrupts() as self._hold,
+            display(progress, epochs, self._source.length) as shown,
+        ):
+            for callback in self._callbacks:
+                callback.on_fit_begin(trainer)
+            for epoch in range(epochs):
+                if trainer._stopping:
+                    break
+                # The first epoch sees all rows of the arrays, so only there can they prove bad.
+                with self._undone_on_bad_data() if self._can_undo and not epoch else nullcontext():
+                    scores = self._epoch(shown, epoch)
+                if scores is not None:
+                    self._close_epoch(scores)
+                    shown.report(epoch, scores)
+            with self._hold:
+                for callback in self._callbacks:
+                    callback.on_fit_end(trainer)
+        return trainer.history
+
+    def _epoch(self, shown: Display, epoch: int) -> dict[str, float] | None:
+        """The scores, or None if the run was stopped on the way."""
+        position = self._position
+        done = position.begin(self._source.plan)
+        batches = shown.track(epoch, self._source.batches(position.epoch.finished, done), done)
+        if self._workers > 1:
+            share_out(batches, self._consume_concurrently, self._workers, self._hold)
+        else:
+            self._consume(batches)
+        if self._trainer._stopping:
+            return None
+        scores = self._programs.scores_of_epoch()
+        if self._validation:
+            with blaming("validation"):
+                tested = self._programs.evaluate(self._validation.batches())
+            scores |= {VALIDATION + name: value for name, value in tested.items()}
+        return scores
+
+    def _consume(self, batches: Iterable[Batch]) -> None:
+        trainer, steps, step_for = (
+            self._trainer,
+            self._position.steps.cell.array,
+            self._fresh.step_for,
+        )
+        for batch in batches:
+            if self._gives_more:
+                loss = self._step_and_keep(batch)
+            else:
+                step = step_for(batch)
+                step.calls = steps.item()
+                loss = step(*batch)
+            for callback in self._watchers:
+                callback.on_step_end(trainer, float(loss))
+            if trainer._stopping:
+                break
+
+    def _step_and_keep(self, batch: Batch) -> Any:
+        position = self._position
+        resumes = isinstance(batch, Chunk) and bool(position.carried)
+        step = (self._resumed if resumes else self._fresh).step_for(batch)
+        step.calls = self._trainer.steps
+        states = [position.carried[name] for name in self._carried if resumes]
+        with self._hold:
+            loss, kept, position.carried = step(*batch, *states)
+            position.tally.keep(kept)
+        return loss
+
+    def _consume_concurrently(self, batches: Iterable[Batch]) -> None:
+        first = self._trainer.steps
+        for batch in batches:
+            step: Step = self._fresh.step_for(batch)
+            if step.calls < first:
+                step.calls = first
+            results = step(*batch)
+            if self._gives_more:
+                self._position.tally.keep(results[1])
+            if self._trainer._stopping:
+                break
+
+    def _close_epoch(self, scores: Mapping[str, float]) -> None:
+        trainer = self._trainer
+        with self._hold:
+            trainer.updater.observe(scores)
+            self._position.finish()
+            trainer.history._record(scores)
+            for callback in self._callbacks:
+                callback.on_epoch_end(trainer, dict(scores))
+
+    @contextmanager
+    def _undone_on_bad_data(self) -> Iterator[None]:
+        trainer, position = self._trainer, self._position
+        variables = *trainer.model.variables.values(), *trainer.updater.state.values()
+        before, place = [x.cell.read() for x in variables], (position.epoch, position.arrays())
+        try:
+            yield
+        except LossNotFinite:
+            raise
+        except (DataError, ShapeError):
+            with self._hold:
+                for variable, value in zip(variables, before):
+                    variable.cell.write(value)
+                position.restore(*place)
+            raise

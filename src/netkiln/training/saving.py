@@ -1,0 +1,110 @@
+"""A trainer in a .nk file, as docs/format.md describes it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from netkiln.arguments import listing, whole_number
+from netkiln.errors import FormatError, UsageError
+from netkiln.formats.disk import PathLike
+from netkiln.formats.models import Extra, opened, save_model
+from netkiln.formats.variables import arrays_of, check_fit
+from netkiln.ir.graph import Array
+from netkiln.metrics.base import Mean
+from netkiln.serialization import Encoder
+from netkiln.training.objective import Losses, Metrics
+from netkiln.training.position import Epoch, under
+
+if TYPE_CHECKING:
+    from netkiln.training.trainer import Trainer
+
+T = TypeVar("T", bound="Trainer")
+
+
+def save_trainer(trainer: Trainer, path: PathLike) -> None:
+    arrays = _prefixed("optimizer/", arrays_of(trainer.updater.state))
+    arrays |= _prefixed("position/", trainer._position.arrays())
+    for number, note in enumerate(trainer._notes.values()):
+        arrays |= _prefixed(f"notes/{number}/", note)
+    save_model(trainer.model, path, trainer=Extra(_settings(trainer), arrays))
+
+
+def check_savable(trainer: Trainer) -> None:
+    Encoder().encode(trainer.model)
+    Encoder().encode(_settings(trainer))
+
+
+def load_trainer(
+    make: Callable[..., T], path: PathLike, loss: Losses | None, metrics: Metrics | None
+) -> T:
+    with opened(path, "trainer") as (model, (saved, arrays)):
+        if loss is None:
+            loss = {output: _score("loss", x) for output, x in saved["loss"].items()}
+        if metrics is None:
+            groups = saved["metrics"].items()
+            metrics = {output: [_score("metrics", x) for x in group] for output, group in groups}
+        trainer = make(
+            model,
+            loss,
+            saved["optimizer"],
+            metrics=metrics,
+            loss_weights=saved["loss_weights"],
+            seed=whole_number("The seed", saved["seed"], 0),
+        )
+        epoch = Epoch(whole_number("The number of epochs", saved["epochs"], 0), saved["plan"])
+        if epoch.plan is not None and set(saved["scores"]) != set(trainer._objective.names):
+            raise FormatError(
+                f"It was saved within an epoch, whose scores are {listing(saved['scores'])}, but "
+                f"the loss and metrics given make {listing(trainer._objective.names)}."
+            )
+        state = under("optimizer/", arrays)
+        check_fit(trainer.updater.state, state, "the optimizer")
+        for name, variable in trainer.updater.state.items():
+            variable.assign(state[name])
+        trainer._position.restore(epoch, under("position/", arrays))
+        trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(saved["notes"])}
+    return trainer
+
+
+def _settings(trainer: Trainer) -> dict[str, Any]:
+    objective = trainer._objective
+    return {
+        "optimizer": trainer.updater.optimizer,
+        "loss": {output: _entry(x) for output, x in objective.loss_of.items()},
+        "loss_weights": objective.factors,
+        "metrics": {output: tuple(map(_entry, x)) for output, x in objective.metrics_of.items()},
+        "scores": tuple(objective.names),
+        "seed": trainer.seed,
+        "epochs": trainer.epochs,
+        "plan": trainer._position.epoch.plan,
+        "notes": tuple(trainer._notes),
+    }
+
+
+def _entry(score: Any) -> dict[str, Any]:
+    """A loss or metric by value or, if it is the user's code, by its name alone."""
+    function = score.function if isinstance(score, Mean) else score
+    entry = {"value": function}
+    if isinstance(function, functools.partial) and not function.args:
+        entry = {"value": function.func, "keywords": dict(function.keywords)}
+    try:
+        Encoder().encode(entry)
+    except UsageError:
+        return {"own": score.name}
+    return entry
+
+
+def _score(keyword: str, entry: Mapping[str, Any]) -> Any:
+    if "own" in entry:
+        raise FormatError(
+            f"The trainer used the function {entry['own']!r}, and a file holds no code. Pass the "
+            f"same {keyword} again: nk.Trainer.load(path, {keyword}=...)."
+        )
+    value = entry["value"]
+    return functools.partial(value, **entry["keywords"]) if "keywords" in entry else value
+
+
+def _prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {prefix + key: array for key, array in arrays.items()}

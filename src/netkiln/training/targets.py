@@ -1,0 +1,109 @@
+"""The arrays that go with an output: its target, and the weights of its examples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from netkiln.errors import ShapeError
+from netkiln.ir.graph import FLOATS
+from netkiln.losses.targets import resized
+from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.padded import Masked, Padded, as_padded, is_list
+from netkiln.tensor.step import Argument
+from netkiln.tensor.types import BATCH, TensorType
+
+
+class Target:
+    """The array that one output is compared with: of the output's shape, or without its C.
+
+    It always enters a step with an axis C, so that (N,) and (N, 1) are one program.
+    """
+
+    def __init__(self, name: str, label: str, output: TensorType) -> None:
+        if BATCH not in output.axes:
+            raise ShapeError(f"The output {name!r} is {output}. To be trained it needs an axis N.")
+        self.name, self.label, self.output = name, label, output
+        axes = output.axes if "C" in output.axes else (*output.axes, "C")
+        variable = frozenset(axis for axis, size in output.sizes.items() if size is None)
+        self.argument = Argument(name, axes, variable)
+        self.positions = tuple(axis for axis in axes if axis != "C")
+        self._add_channel = (slice(None),) * axes.index("C") + (None,)
+        self._rank = len(axes)
+
+    def rows(self, value: Any) -> Any:
+        """An array, or a `Padded` if the value has a mask."""
+        if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+            if isinstance(value, Masked) or is_ragged(value, self.argument):
+                return self._padded(value)
+            value = numeric(value, self.label)
+        if value.ndim == self._rank - 1:
+            return value[self._add_channel]
+        if value.ndim != self._rank:
+            raise self._misfit(value.shape)
+        return value
+
+    def converted(self, rows: Any) -> Any:
+        return rows
+
+    def tensor(self, target: Tensor, output: Tensor) -> Tensor:
+        target = resized(target, output)
+        if target.extents["C"] == 1 and output.extents.get("C") != 1:
+            target = target.squeeze("C")
+        both_float = target.dtype in FLOATS and output.dtype in FLOATS
+        return target.astype(output.dtype) if both_float else target
+
+    def _padded(self, value: Any) -> Padded:
+        _, axes, variable = self.argument
+        is_flat = rank_of(value, self.label) == self._rank - 1
+        batch = as_padded(value, self.positions if is_flat else axes, variable, self.label)
+        if batch.values.ndim != len(batch.axes):
+            raise self._misfit(batch.values.shape)
+        return Padded(batch.values[self._add_channel], axes, batch.masks) if is_flat else batch
+
+    def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
+        return ShapeError(
+            f"{self.label} must have the axes of the output {self.output}, with or without C, "
+            f"but has the shape {shape}."
+        )
+
+
+class SampleWeight:
+    """Weights along the first `rank` axes of an output, C aside: (N,), or (N, T) for each step."""
+
+    def __init__(self, target: Target, rank: int) -> None:
+        self.name = self.label = "sample_weight"
+        if not 1 <= rank <= len(target.positions):
+            raise ShapeError(
+                f"sample_weight needs a weight for each example of the output {target.output}, or "
+                f"for each position ({', '.join(target.positions)}), but it has {rank} axes."
+            )
+        self.argument = Argument(self.name, target.positions[:rank], target.argument.variable)
+
+    def rows(self, value: Any) -> Any:
+        if isinstance(value, Masked) or is_ragged(value, self.argument):
+            return self.argument.padded(value)
+        return numeric(value, self.label)
+
+    def converted(self, rows: Any) -> Any:
+        return rows if isinstance(rows, Padded) else clean(rows, self.label, "float64")
+
+
+def is_ragged(value: Any, argument: Argument) -> bool:
+    """Whether this is a list of examples whose lengths may differ."""
+    return has_steps(argument) and is_list(value)
+
+
+def has_steps(argument: Argument) -> bool:
+    return any(axis in argument.variable for axis in argument.axes[1:])
+
+
+def rank_of(value: Any, label: str) -> int:
+    if isinstance(value, Masked):
+        return int(value.values.ndim)
+    if is_list(value):
+        examples = (numeric(example, label) for example in value)
+        return 1 + next((x.ndim for x in examples if x.shape != (0,)), 1)
+    return numeric(value, label).ndim

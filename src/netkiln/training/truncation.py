@@ -1,0 +1,97 @@
+"""Truncated backpropagation through time: one update for each chunk of a batch's steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.causality import check_streamable
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
+from netkiln.layers.labels import blaming
+from netkiln.layers.memory import remembering
+from netkiln.tensor.core import placeholder
+from netkiln.tensor.padded import Padded
+from netkiln.tensor.step import Argument
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.types import BATCH
+from netkiln.training.batches import Source
+from netkiln.training.feed import Batch, Feed, values_of
+from netkiln.training.objective import Objective
+
+
+class Chunk(list[Any]):
+    """A batch that goes on where the one before it ended."""
+
+
+class Chunks:
+    """A source whose batches are cut along T. All but the first part of a batch are a `Chunk`."""
+
+    length = None
+
+    def __init__(self, source: Source, feed: Feed, steps: int) -> None:
+        self._source, self._feed, self._steps = source, feed, steps
+        self.plan, self.keeps_position = (*source.plan, steps), source.keeps_position
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        chunks = itertools.chain.from_iterable(map(self._cut, self._source.batches(epoch)))
+        return itertools.islice(chunks, 0 if self.keeps_position else done, None)
+
+    def _cut(self, batch: Batch) -> Iterator[Batch]:
+        feed = self._feed
+        axes = [port.argument.axes for port in feed.ports]
+        axes += [t.positions[: values_of(w).ndim] for t, w in zip(feed.targets, batch[len(axes) :])]
+        lengths = {values_of(x).shape[own.index("T")] for x, own in zip(batch, axes) if "T" in own}
+        if len(lengths) > 1:
+            raise ShapeError(
+                "With truncate, inputs, targets and weights must have the same steps, but their "
+                f"lengths along T are {sorted(lengths)}."
+            )
+        kind: type[list[Any]] = list
+        for start in range(0, lengths.pop(), self._steps):
+            span = slice(start, start + self._steps)
+            chunk = kind(_part(x, own, span) for x, own in zip(batch, axes))
+            inputs = (x for x, own in zip(chunk[: len(feed.inputs)], axes) if "T" in own)
+            if kind is list or not all(map(_is_padding, inputs)):
+                yield chunk
+                kind = Chunk
+
+
+def carried_states(model: Model, objective: Objective) -> list[Argument]:
+    """What passes from one chunk to the next, once it is sure that nothing else would have to."""
+    with blaming("truncate"):
+        if {port.type.sizes.get("T", 0) for port in model._ports} - {0} != {None}:
+            raise UsageError(f"It needs inputs of any length, as in Input(T=None, C=8): {model}.")
+        for target in objective.targets:
+            if target.output.sizes.get("T", 0) is not None:
+                raise UsageError(
+                    f"Each chunk needs a loss, so an output must have a value for every step, but "
+                    f"{target.name!r} is {target.output}."
+                )
+        with tracing() as trace, remembering() as memory:
+            outputs = model(*(placeholder(port.type) for port in model._ports))
+            check_streamable(objective.trained(outputs), memory.last.values(), trace)
+    states = []
+    for name, x in memory.last.items():
+        sizes = {BATCH: None} | x.type.sizes
+        states.append(Argument(name, tuple(sizes), frozenset(a for a in sizes if sizes[a] is None)))
+    return states
+
+
+def _part(x: Array | Padded, axes: tuple[str, ...], span: slice) -> Array | Padded:
+    if isinstance(x, Padded):
+        masks = {layout: _sliced(valid, layout.axes, span) for layout, valid in x.masks.items()}
+        return Padded(_sliced(x.values, axes, span), axes, masks)
+    return _sliced(x, axes, span)
+
+
+def _sliced(x: Array, axes: tuple[str, ...], span: slice) -> Array:
+    return np.array(x[tuple(span if axis == "T" else slice(None) for axis in axes)], order="C")
+
+
+def _is_padding(x: Array | Padded) -> bool:
+    return isinstance(x, Padded) and not all(valid.any() for valid in x.masks.values())
