@@ -9,6 +9,7 @@ import sys
 from benchmarks import BenchmarkError, machine, measure, report
 from benchmarks.libraries import LIBRARIES
 from benchmarks.libraries.netkiln import can_build
+from benchmarks.random_networks import random_workloads
 from benchmarks.workloads import WORKLOADS
 
 TITLES = {
@@ -16,6 +17,7 @@ TITLES = {
     "inference": "Median time of one example's inference.",
     "startup": "Median time from building the model to the end of the first train step.",
 }
+RANDOM_NETWORKS = 30
 AVX2_LIBRARIES = ["netkiln", "pytorch", "compile"]
 
 
@@ -52,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="of %(choices)s (default: all that apply; startup leaves out the slow compile)",
     )
+    add(
+        "--random",
+        type=int,
+        metavar="SEED",
+        help=f"train {RANDOM_NETWORKS} random networks beside PyTorch, in place of the workloads",
+    )
     add("--rounds", type=int, help="turns of each library (default: 7, or 3 for startup)")
     add("--seconds", type=float, default=0.3, help="length of a turn (default: %(default)s)")
     add("--avx2", action="store_true", help="hold netkiln and PyTorch to AVX2, and run only them")
@@ -75,8 +83,16 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> measu
         parser.error(f"--rounds and --seconds must be positive, not {rounds} and {options.seconds}")
     if options.avx2 and not machine.widest_vectors().name.startswith("AVX"):
         parser.error(f"--avx2 needs a CPU with AVX2; this one has {machine.widest_vectors().name}")
+    workloads = [WORKLOADS[name] for name in options.workloads]
+    if options.random is not None:
+        if options.mode != "train" or options.libraries:
+            parser.error("--random times train steps beside PyTorch; drop --mode and --libraries")
+        workloads, chosen = (
+            random_workloads(RANDOM_NETWORKS, options.random),
+            ["netkiln", "pytorch"],
+        )
     return measure.Plan(
-        workloads=[WORKLOADS[name] for name in options.workloads],
+        workloads=workloads,
         libraries=[name for name in possible if name in chosen],
         rounds=rounds,
         seconds=options.seconds,

@@ -69,14 +69,16 @@ class Dense(Layer):
 
 @dataclass(frozen=True)
 class Conv(Layer):
-    """An unpadded 2-D convolution with a square window."""
+    """A 2-D convolution with a square window, and `padding` zeros on every side."""
 
     filters: int
     window: int
     stride: int = 1
+    padding: int = 0
 
     def output(self, shape: Shape) -> Shape:
-        return (*((size - self.window) // self.stride + 1 for size in shape[:-1]), self.filters)
+        spare = (size + 2 * self.padding - self.window for size in shape[:-1])
+        return (*(size // self.stride + 1 for size in spare), self.filters)
 
     def weights(self, shape: Shape) -> dict[str, Shape]:
         kernel = (self.window, self.window, shape[-1], self.filters)
@@ -84,6 +86,33 @@ class Conv(Layer):
 
     def products(self, shape: Shape) -> int:
         return math.prod(self.output(shape)) * self.window**2 * shape[-1]
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Conv):
+    """One filter for each channel."""
+
+    def weights(self, shape: Shape) -> dict[str, Shape]:
+        return super().weights((*shape[:-1], 1))
+
+    def products(self, shape: Shape) -> int:
+        return super().products((*shape[:-1], 1))
+
+
+@dataclass(frozen=True)
+class BatchNorm(Layer):
+    """Each channel of an image, normalised over the batch and the image."""
+
+    def weights(self, shape: Shape) -> dict[str, Shape]:
+        return {"gain": shape[-1:], "bias": shape[-1:]}
+
+
+@dataclass(frozen=True)
+class GlobalMeanPool(Layer):
+    """The mean of each channel of an image."""
+
+    def output(self, shape: Shape) -> Shape:
+        return shape[-1:]
 
 
 @dataclass(frozen=True)

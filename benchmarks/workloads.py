@@ -47,6 +47,8 @@ class Problem:
     stages: list[Stage]
     x: Array
     labels: Array
+    valid: Array | None = None
+    """The steps of each sequence that count. Padding lies on the right."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Workload:
     layers: Sequence[Layer]
     batch: int
     dtype: str = "float32"
+    masked: bool = False
+    """Each sequence has half to all of the steps. The layers are causal, and label every step."""
 
     @property
     def shapes(self) -> list[Shape]:
@@ -87,7 +91,11 @@ class Workload:
         ]
         *positions, classes = shapes[-1]
         labels = rng.integers(classes, size=(self.batch, *positions))
-        return Problem(self.axes, stages, self._input(rng, (self.batch, *shapes[0])), labels)
+        x, valid = self._input(rng, (self.batch, *shapes[0])), None
+        if self.masked:
+            steps = self.axes["T"]
+            valid = np.arange(steps) < rng.integers(steps // 2 + 1, steps + 1, (self.batch, 1))
+        return Problem(self.axes, stages, x, labels, valid)
 
     def _input(self, rng: np.random.Generator, shape: Shape) -> Array:
         if self.dtype == "float32":

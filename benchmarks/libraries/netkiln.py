@@ -36,9 +36,18 @@ _TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer,
     layers.Flatten: lambda layer, weights: (nk.Flatten(), weights),
     layers.Dense: lambda layer, weights: (nk.Dense(layer.units), weights),
     layers.Conv: lambda layer, weights: (
-        nk.Conv(layer.filters, layer.window, stride=layer.stride),
+        nk.Conv(layer.filters, layer.window, stride=layer.stride, padding=layer.padding),
         weights,
     ),
+    layers.DepthwiseConv: lambda layer, weights: (
+        nk.DepthwiseConv(layer.window, stride=layer.stride, padding=layer.padding),
+        weights | {"kernel": weights["kernel"].swapaxes(2, 3)},
+    ),
+    layers.BatchNorm: lambda layer, weights: (
+        nk.BatchNorm(),
+        {"scale": weights["gain"], "bias": weights["bias"]},
+    ),
+    layers.GlobalMeanPool: lambda layer, weights: (nk.GlobalMeanPool(), weights),
     layers.MaxPool: lambda layer, weights: (nk.MaxPool(layer.window), weights),
     layers.LSTM: lambda layer, weights: (nk.LSTM(layer.units), weights),
     layers.LastStep: lambda layer, weights: (nk.LastStep(), weights),
@@ -61,7 +70,8 @@ def version() -> str:
 def train(problem: Problem) -> Call:
     optimizer = nk.optim.adam(LEARNING_RATE)
     trainer = nk.Trainer(_model(problem), loss="cross_entropy", optimizer=optimizer, seed=0)
-    return functools.partial(trainer.step, problem.x, problem.labels)
+    x = problem.x if problem.valid is None else nk.Masked(problem.x, problem.valid)
+    return functools.partial(trainer.step, x, problem.labels)
 
 
 def inference(problem: Problem) -> Call:

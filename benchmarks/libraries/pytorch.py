@@ -31,6 +31,8 @@ def train(problem: Problem, prepare: Prepare = lambda function: function) -> Cal
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(trainable, LEARNING_RATE, fused=True)
     batch, labels = torch.tensor(problem.x), torch.tensor(problem.labels).flatten()
+    if problem.valid is not None:  # causal layers need no mask, and the loss skips this label
+        labels[~torch.tensor(problem.valid).flatten()] = -100
     forward = prepare(lambda x: functional.cross_entropy(model(x).flatten(0, -2), labels))
 
     def step() -> Tensor:
@@ -73,12 +75,20 @@ def _module(stage: Stage) -> nn.Module:
             return _Apply(lambda x: x.permute(0, 2, 3, 1).flatten(1))
         case layers.Dense():
             return _linear(weights["kernel"], weights["bias"])
-        case layers.Conv(filters, window, stride):
-            conv = nn.Conv2d(weights["kernel"].shape[2], filters, window, stride)
+        case layers.Conv(filters, window, stride, padding):
+            groups = filters if isinstance(stage.layer, layers.DepthwiseConv) else 1
+            channels = groups * weights["kernel"].shape[2]
+            conv = nn.Conv2d(channels, filters, window, stride, padding, groups=groups)
             kernel = torch.tensor(weights["kernel"]).permute(3, 2, 0, 1)
             conv.weight = nn.Parameter(kernel.clone(memory_format=torch.channels_last))
             conv.bias = _parameter(weights["bias"])
             return conv
+        case layers.BatchNorm():
+            norm = nn.BatchNorm2d(len(weights["gain"]), layers.NORM_EPSILON)
+            norm.weight, norm.bias = _parameter(weights["gain"]), _parameter(weights["bias"])
+            return norm
+        case layers.GlobalMeanPool():
+            return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         case layers.MaxPool(window):
             return nn.MaxPool2d(window)
         case layers.LSTM(units):
