@@ -105,9 +105,9 @@ def test_several_inputs_and_outputs_with_the_last_step(rng):
 
 
 def test_layers_that_treat_each_step_alone_are_accepted(rng):
-    folded = Function(lambda x: ops.tanh(x.merge(N="N T")).split("N", N=x.extents["N"], T=None))
-    again = Function(ops.recompute(ops.sin))
-    layers = nk.Conv(2, 2), nk.BatchNorm(), nk.Dense(3), nk.Conv(2, 1), folded, again, nk.RNN(2)
+    folded = nk.Compose(nk.FoldTime(time_major=True), nk.Tanh(), nk.UnfoldTime(time_major=True))
+    again = nk.Recompute(nk.RNN(2))
+    layers = nk.Conv(2, 2), nk.BatchNorm(), nk.Dense(3), nk.Conv(2, 1), folded, again
     model, x = build(*layers, T=None, H=3, W=3, C=1), rng.normal(size=(2, 4, 3, 3, 1))
     stream = nk.Stream(model)
     assert_close(np.stack([stream.step(x[:, t]) for t in range(4)], 1), model.predict(x))
@@ -115,6 +115,10 @@ def test_layers_that_treat_each_step_alone_are_accepted(rng):
 
 def running_sum(x):
     return ops.scan(lambda total, step: (total + step,) * 2, 0.0, x)[1]
+
+
+def _sizes(x):
+    return {axis: x.extents[axis] for axis in "NT"}
 
 
 def regrouped(x):
@@ -146,6 +150,7 @@ MIXING = {
     "recomputed": Function(ops.recompute(running_sum)),
     "regrouped": Function(regrouped),
     "folded": Function(lambda x: x.merge(N="N T")),
+    "misfolded": Function(lambda x: (x.merge(N="N T") + x.merge(N="T N")).split("N", **_sizes(x))),
     "noise": Function(lambda x: x + ops.normal(ops.constant([0.0, 0.0, 0.0], "C"))),
 }
 
@@ -171,6 +176,13 @@ def test_bad_input_leaves_the_state_as_it_was():
         with pytest.raises(nk.ShapeError, match="one bool for each"):
             stream.reset(rows)
     assert_close(stream.step([3, 4]), model.predict(np.array([[1, 3], [2, 4]]))[:, 1], "float32")
+
+
+def test_inputs_must_have_the_same_steps():
+    a, b = nk.Input(T=None, C=1, name="a"), nk.Input(T=None, C=1, name="b")
+    stream = nk.Stream(nk.Model([a, b], [nk.RNN(1)(a), nk.RNN(1)(b)]))
+    with pytest.raises(nk.ShapeError, match="same number of steps"):
+        stream.feed([np.ones((1, 2, 1)), np.ones((1, 3, 1))])
 
 
 def test_a_stream_needs_a_model_of_any_length():

@@ -149,6 +149,6 @@ def _after_time(shape: Shape) -> Size:
 
 def _refuse(node: Node, fault: str) -> NoReturn:
     raise UsageError(
-        f"The layer {node.origin!r} {fault}, so a stream would not give the result of the whole "
-        "sequence. Pass whole sequences to model.predict, or stream the model up to that layer."
+        f"The layer {node.origin!r} {fault}, so chunks would not give the result of the whole "
+        "sequence. Pass whole sequences, or cut the model before that layer."
     )

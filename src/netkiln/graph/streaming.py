@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.causality import check_streamable
-from netkiln.graph.inputs import Port, in_order
+from netkiln.graph.inputs import Batch, Port, common_length, in_order
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
@@ -53,19 +53,16 @@ class Stream:
 
     def feed(self, x: Any) -> Any:
         """The outputs for the next steps, given as to `predict`. Rows may differ in length."""
-        values = in_order(x, self._names, "input")
-        is_example = all(map(_is_example, self._ports, values))
-        outputs = self._run(list(map(_as_batch, values)) if is_example else values)
-        as_lists = any(isinstance(x, list | tuple) for x in values) and not is_example
-        parts = [y.rows() if as_lists and "T" in y.axes else y.values for y in outputs]
+        batches, is_example, is_list = self._model._predictor._batch(x)
+        outputs = self._run(batches)
+        parts = [y.rows() if is_list and "T" in y.axes else y.values for y in outputs]
         return self._arranged(outputs, parts, is_example)
 
     def step(self, x: Any) -> Any:
         """The outputs for one more step. Neither they nor the inputs have the axis T."""
-        values = in_order(x, self._names, "input")
-        values = [_as_chunk(port, x) for port, x in zip(self._ports, values)]
-        is_example = all(map(_is_example, self._ports, values))
-        outputs = self._run(list(map(_as_batch, values)) if is_example else values)
+        chunks = map(_as_chunk, self._ports, in_order(x, self._names, "input"))
+        batches, is_example, _ = self._model._predictor._batch(dict(zip(self._names, chunks)))
+        outputs = self._run(batches)
         parts = [
             y.values.squeeze(y.axes.index("T")) if "T" in y.axes else y.values for y in outputs
         ]
@@ -87,10 +84,9 @@ class Stream:
         if self._states and rows.any():
             self._fresh = rows.copy() if self._fresh is None else rows | self._fresh
 
-    def _run(self, values: Sequence[Any]) -> list[Padded]:
-        batches = list(map(_batch, self._ports, values))
+    def _run(self, batches: Sequence[Batch]) -> list[Padded]:
         count = self._checked_count(batches)
-        arguments: list[Any] = [x if x.masks else x.values for x in batches]
+        arguments: list[Any] = list(map(Port.converted, self._ports, batches))
         if self._fresh is None:
             arguments += self._states
         else:
@@ -107,17 +103,23 @@ class Stream:
         last = [_for_each_row(memory.last[x.name], rows).transpose(*x.axes) for x in self._carried]
         return list(map(WithMask, outputs)), last
 
-    def _checked_count(self, batches: Sequence[Padded]) -> int:
-        count = self._count or len(batches[0].values)
-        for port, batch in zip(self._ports, batches):
-            if len(batch.values) != count:
+    def _checked_count(self, batches: Sequence[Batch]) -> int:
+        count = common_length(self._ports, batches)
+        if self._count not in (None, count):
+            raise ShapeError(
+                f"The batch has {count} rows, but the stream has {self._count}. Call reset() "
+                "before a batch of another size."
+            )
+        if len(batches) > 1:
+            steps = {
+                port.name: (x.values if isinstance(x, Padded) else x).shape[axes.index("T")]
+                for port, x in zip(self._ports, batches)
+                if "T" in (axes := port.type.axes)
+            }
+            if len(set(steps.values())) > 1:
                 raise ShapeError(
-                    f"{port.label} has {len(batch.values)} rows, but the stream has {count}. Call "
-                    "reset() before a batch of another size."
+                    f"All inputs must have the same number of steps, but have {steps}."
                 )
-        if len({x.values.shape[x.axes.index("T")] for x in batches if "T" in x.axes}) > 1:
-            shapes = (f"{name!r} has {x.values.shape}" for name, x in zip(self._names, batches))
-            raise ShapeError(f"All inputs must have the same steps, but {', '.join(shapes)}.")
         return count
 
     def _arranged(self, outputs: Sequence[Padded], parts: Sequence[Any], is_example: bool) -> Any:
@@ -135,21 +137,6 @@ def _for_each_row(x: Tensor, rows: Mapping[str, Size]) -> Tensor:
     return spread(x, {**rows, **x.extents})
 
 
-def _batch(port: Port, value: Any) -> Padded:
-    batch = port.argument.padded(value)
-    return Padded(port.converted(port.rows(batch.values)), batch.axes, batch.masks)
-
-
-def _is_example(port: Port, value: Any) -> bool:
-    return _rank(value) == len(port.type.axes) - 1
-
-
-def _rank(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return 1 + max(map(_rank, value), default=0)
-    return int(np.ndim(value.values if isinstance(value, Masked) else value))
-
-
 def _as_chunk(port: Port, value: Any) -> Any:
     """One step as a sequence. Its axes are counted from the end, as N may be missing."""
     axes = port.type.axes
@@ -162,10 +149,4 @@ def _as_chunk(port: Port, value: Any) -> Any:
             f"{array.shape}. Pass several steps to feed."
         )
     chunk = np.expand_dims(array, axes.index("T") - len(axes))
-    return Masked(chunk, value.valid[:, None]) if isinstance(value, Masked) else chunk
-
-
-def _as_batch(value: Any) -> Any:
-    if isinstance(value, Masked):
-        return Masked(value.values[None], value.valid[None])
-    return numeric(value, "An example")[None]
+    return Masked(chunk, value.valid[..., None]) if isinstance(value, Masked) else chunk
