@@ -46,7 +46,7 @@ def tangled(own=False):
     )
     series, image = nk.Input(T=None, C=2), nk.Input(H=4, W=4, C=1, dtype="uint8", name="pixels")
     shared = nk.Dense(3, name="shared")
-    last = shared(nk.LastStep()(nk.GRU(3)(series)))
+    last = shared(nk.LastStep()(nk.Conv(3, 2)(series)))
     joined = nk.Concat()(body.cut("top")(last), body.cut("dense")(shared(eyes(image))))
     head = Counting(nk.Dense(2, init=ramp(0.1))) if own else nk.Dense(2)
     model = nk.Model({"series": series, "image": image}, {"y": head(joined), "last": last}, seed=3)

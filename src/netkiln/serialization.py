@@ -92,6 +92,7 @@ class Encoder:
         self.objects: list[Any] = []
         self._written: dict[int, tuple[dict[str, Json], int]] = {}
         self._uses = self._shared = 0
+        self._tags = {cls: tag for tag, cls in reversed(tags.built_in_classes().items())}
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Json:
         if depth > MAX_DEPTH:
@@ -143,7 +144,8 @@ class Encoder:
         self._count(1, path)
         self.objects.append(value)
         cls, values = value._saved() if hasattr(value, "_saved") else _taken_apart(value, path)
-        data = _class_keys(cls, path) | self._fields(values, path, depth)
+        keys = {"$class": self._tags[cls]} if cls in self._tags else _own_keys(cls, path)
+        data = keys | self._fields(values, path, depth)
         self._written[id(value)] = data, self._uses - before
         return data
 
@@ -272,12 +274,10 @@ def _default(cls: type, field: dataclasses.Field[Any]) -> Any:
     return field.default
 
 
-def _class_keys(cls: type, path: str) -> dict[str, Json]:
-    if tag := tags.built_in_tag(cls):
-        return {"$class": tag}
+def _own_keys(cls: type, path: str) -> dict[str, Json]:
     name, module = cls.__qualname__, cls.__module__
-    if module.startswith("netkiln."):
-        _refuse(path, f"a {name} is no setting.")
+    if tags.is_built_in(cls):
+        _refuse(path, "it is none of the layers, initializers, plugins or metrics of netkiln.")
     if "<locals>" in name and tags.own_class(name, module) is not cls:
         _refuse(
             path,

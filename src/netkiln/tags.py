@@ -6,23 +6,13 @@ Nothing here imports: a name is looked up among what the program has already def
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from netkiln.errors import FormatError
 
-# A tag follows the namespace that users see, so classes may move among the files of a package.
-_PREFIXES = {
-    "layers": "",
-    "graph": "",
-    "training": "",
-    "init": "init.",
-    "losses": "losses.",
-    "metrics": "metrics.",
-    "optim": "optim.",
-    "rl": "rl.",
-}
-_FUNCTION_NAMESPACES = ("ops", "losses", "metrics")
+_NAMESPACES = ("", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
+_FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
 _SCRIPTS = {"__main__", "__mp_main__"}
 
 
@@ -31,34 +21,29 @@ def is_frozen_dataclass(cls: object) -> bool:
     return parameters is not None and bool(parameters.frozen)
 
 
-def built_in_tag(cls: type) -> str | None:
-    """Such as "Dense" or "optim.Adam", and None for a user's class."""
-    library, package, *_ = *cls.__module__.split("."), ""
-    if library != "netkiln" or package not in _PREFIXES:
-        return None
-    return _PREFIXES[package] + cls.__name__
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "netkiln"
 
 
 def built_in_classes() -> dict[str, type]:
-    """The library's values by tag."""
-    modules = [x for name, x in sys.modules.copy().items() if name.startswith("netkiln.") and x]
-    return {
-        tag: cls
-        for module in modules
-        for cls in list(vars(module).values())
-        if is_frozen_dataclass(cls) and cls.__dataclass_params__.eq and (tag := built_in_tag(cls))
-    }
+    """Layers, and the values of the namespaces, by public names such as "Dense" or "optim.Adam".
+
+    Callbacks are left out on purpose: a file must not bring one that writes to a path.
+    """
+    values = ((tag, x) for tag, x in _public(_NAMESPACES) if is_frozen_dataclass(x))
+    return {tag: cls for tag, cls in values if "." in tag or hasattr(cls, "forward")}
 
 
 def built_in_functions() -> dict[str, Callable[..., Any]]:
-    """The library's public functions on tensors, by tags such as "ops.tanh"."""
-    return {
-        f"{namespace}.{name}": function
-        for namespace in _FUNCTION_NAMESPACES
-        if (module := sys.modules.get(f"netkiln.{namespace}"))
-        for name in module.__all__
-        if callable(function := getattr(module, name)) and not isinstance(function, type)
-    }
+    """The library's functions on tensors, by public names such as "ops.tanh"."""
+    public = _public(_FUNCTION_NAMESPACES)
+    return {tag: x for tag, x in public if callable(x) and not isinstance(x, type)}
+
+
+def _public(namespaces: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    for prefix in namespaces:
+        names = getattr(sys.modules.get(f"netkiln.{prefix}".rstrip(".")), "__dict__", {})
+        yield from ((prefix + name, names.get(name)) for name in names.get("__all__", ()))
 
 
 def own_class(name: str, module: str) -> type:
@@ -86,7 +71,7 @@ def own_class(name: str, module: str) -> type:
 
 
 def _is_own(cls: Any) -> bool:
-    return is_frozen_dataclass(cls) and cls.__module__.partition(".")[0] != "netkiln"
+    return is_frozen_dataclass(cls) and not is_built_in(cls)
 
 
 def _all_classes() -> Iterator[type]:

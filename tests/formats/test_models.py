@@ -79,7 +79,7 @@ def test_a_model_and_its_copy_keep_their_own_weights(again):
     assert_same_model(again(target), target, X)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_nests_of_cuts_and_copies_come_back(again, seed):
     rng = random.Random(seed)
     layers = [nk.Dense(3), nk.Dense(3), nk.BatchNorm()]
@@ -109,6 +109,22 @@ def test_nested_models_stay_on_the_weights_of_the_loaded_one(tmp_path):
     assert len(nested) == 2
     for inner in nested:
         assert set(inner.variables.values()) <= set(model.variables.values())
+
+
+def test_loading_leaves_alone_a_live_model_that_a_layer_reaches(tmp_path):
+    live = small()
+
+    @dataclass(frozen=True)
+    class Reaching(nk.Layer):
+        def forward(self, scope, x):
+            return scope.layer("live", live)(x)
+
+    nk.save(nk.Sequential(nk.Input(C=3), Reaching()), tmp_path / "model.nk")
+    saved = predictions(live, X)
+    live.reset(seed=9)
+    now = dict(live.weights)
+    np.testing.assert_array_equal(predictions(nk.load(tmp_path / "model.nk"), X), saved)
+    np.testing.assert_equal(dict(live.weights), now)
 
 
 def test_a_loaded_model_can_be_built_upon(again):

@@ -68,7 +68,9 @@ def built(cls: type[M], /, *, tied: Mapping[str, str], **graph: Any) -> M:
     # The graph alone does not settle what is shared: two cuts of one model are rebuilt apart, and
     # a model and its copy are rebuilt on the same nested models.
     variables: dict[str, Variable] = {}
-    taken: set[Variable] = set()
+    # A loader must also keep off a live model that some `forward` reaches as a global.
+    live = {x for x in found.values() if is_hollow() and x.cell.array.flags.writeable}
+    taken = set(live)
     for name, x in found.items():
         if name not in tied:
             variables[name] = _twin(x) if x in taken else x
@@ -76,7 +78,8 @@ def built(cls: type[M], /, *, tied: Mapping[str, str], **graph: Any) -> M:
     _rebind(model, variables | {name: variables[first] for name, first in tied.items()})
     stores = dict.fromkeys(store for _, store in model._store.walk())
     for store in stores:
-        if (own := store.layer._own_store()) and own not in stores:
+        own = store.layer._own_store()
+        if own and own not in stores and live.isdisjoint(x for _, x in _by_every_name(own)):
             cast("Model", store.layer)._attach(store)
     return model
 
