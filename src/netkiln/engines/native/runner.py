@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from netkiln.config import Settings
-from netkiln.engines.base import Cell, CheckFailed, KernelProfile, Profile
-from netkiln.engines.native.runtime.executable import executable_for
+from netkiln.engines.base import Cell, CheckFailed, Profile
+from netkiln.engines.native.runtime.executable import bucket_of, executable_for
 from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
@@ -62,12 +62,15 @@ class NativeRunner:
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""
+        from netkiln.engines.native.compiler import describe
+
         copies = [Cell(cell.read()) for cell in self.state]
         for lock in self.program.locks:  # another thread may have held it just now
             copies[self.program.state.index(lock)].write(np.zeros((), "int64"))
         runner = NativeRunner(self.program, copies, self.sizes, self.settings)
         changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
-        kernels, samples, durations = self.executable.kernels, list[Array](), []
+        kernels = describe(self.program, self.target, bucket_of(self.sizes), self.sizes)
+        samples, durations = list[Array](), []
         deadline = time.perf_counter() + PROFILE_SECONDS
         while len(samples) < 3 or (time.perf_counter() < deadline and len(samples) < 200):
             for index in changed:
@@ -78,10 +81,7 @@ class NativeRunner:
             durations.append(time.perf_counter() - start)
         ticks, seconds = np.median(samples, axis=0), float(np.median(durations))
         shares = ticks / max(ticks.sum(), 1)
-        profiles = (
-            KernelProfile(x.origin, x.work, x.schedule, x.flops, x.pieces, seconds * float(share))
-            for x, share in zip(kernels, shares)
-        )
+        profiles = (x._replace(seconds=seconds * float(share)) for x, share in zip(kernels, shares))
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         engine = f"native, {self.target.name}, {threads}"
         return Profile(engine, self.executable.arena_bytes, tuple(profiles), seconds)

@@ -91,6 +91,13 @@ class IndexBuilder(Builder):
                 result = holds if result is None else self.arithmetic("and", result, holds)
         return result
 
+    def only_if(
+        self, conditions: Iterable[Size], body: Callable[[], Values | None], otherwise: Values = ()
+    ) -> Values:
+        """What `body()` gives if no condition is negative, else `otherwise`."""
+        holds = self.all_hold(conditions)
+        return (body() or ()) if holds is None else self.when(holds, body, otherwise)
+
     def count(
         self,
         start: Size,
@@ -123,10 +130,7 @@ class IndexBuilder(Builder):
         spare = stop - start - 1
         if isinstance(spare, int) and spare < 0:
             return carried
-        runs = self.all_hold([spare])
-        if runs is None:
-            return self.count(start, stop, body, carried, step)
-        return self.when(runs, lambda: self.count(start, stop, body, carried, step), carried)
+        return self.only_if([spare], lambda: self.count(start, stop, body, carried, step), carried)
 
     def in_vectors(
         self,

@@ -14,13 +14,13 @@ from netkiln.engines.native.codegen.memory import KernelBuilder, Region
 from netkiln.engines.native.codegen.packing import Panel
 from netkiln.engines.native.codegen.tiles import TileGenerator
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.indexing import unravel
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel, Packer
 from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
-SCRATCH_BYTES = 2**20
 
 
 class KernelCode(NamedTuple):
@@ -86,7 +86,14 @@ class _Generator:
                 panel.move_to(digits["block"])
                 panel.fill(at, *self.column_tiles(first))
         elif self.kernel.reduction:
-            self.reduce_block(digits, at, first)
+            tile = digits.get("group", 0) * self.digits.get("tile", 1) + digits.get("tile", 0)
+            row = self.b.fixed(tile) * self.tiling.tile_rows
+            # The last group may have tiles to spare.
+            rows = product(self.kernel.axes[axis] for axis in self.tiling.rows)
+            self.b.only_if(
+                [rows - 1 - row] * (self.tiling.groups > 1),
+                lambda: self.reduce_block(digits, at, row, first),
+            )
         else:
             self.finish_row(at, first)
 
@@ -107,10 +114,11 @@ class _Generator:
         count = ceil_div(self.block_length(first), span)
         return count, lambda tile: self.shifted(first + tile * span, span, self.columns)
 
-    def reduce_block(self, digits: Mapping[str, Size], at: Mapping[str, Size], first: Size) -> None:
+    def reduce_block(
+        self, digits: Mapping[str, Size], at: Mapping[str, Size], new_row: Size, first: Size
+    ) -> None:
         b, tiling = self.b, self.tiling
         row_shape = tuple(self.kernel.axes[axis] for axis in tiling.rows)
-        new_row = digits.get("tile", 0) * tiling.tile_rows
         first_row = self.shifted(new_row, tiling.tile_rows, product(row_shape))
         tiles, first_column = self.column_tiles(first)
 

@@ -17,12 +17,12 @@ from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.denormals import mode_functions
 from netkiln.engines.native.codegen.integers import IndexBuilder
 from netkiln.engines.native.codegen.kernel import (
-    SCRATCH_BYTES,
     SIGNATURE,
     KernelCode,
     generate_kernel,
 )
 from netkiln.engines.native.expression import Buffer
+from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.plan import Plan
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section, Share
 from netkiln.ir.sizes import Size, symbol

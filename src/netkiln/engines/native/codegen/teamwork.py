@@ -12,6 +12,7 @@ thread read the job, which cannot change until that piece is reported done.
 from __future__ import annotations
 
 from netkiln.engines.native.codegen.denormals import mode_functions
+from netkiln.engines.native.interface import ONE_PIECE_A_THREAD
 from netkiln.engines.native.target import Target
 
 # The team's memory, in 64-bit words. Words that threads contend for lie 128 bytes apart.
@@ -99,7 +100,9 @@ define void @launch(ptr %team, ptr %kernel, ptr %arguments, i64 %units, i64 %wan
 entry:
   %threads.at = getelementptr i64, ptr %team, i64 {THREADS}
   %threads = load i64, ptr %threads.at
-  %pieces = call i64 @llvm.smin(i64 %units, i64 %wanted)
+  %one.each = icmp eq i64 %wanted, {ONE_PIECE_A_THREAD}
+  %most = select i1 %one.each, i64 %threads, i64 %wanted
+  %pieces = call i64 @llvm.smin(i64 %units, i64 %most)
   %job.0 = insertvalue %Job poison, ptr %kernel, 0
   %job.1 = insertvalue %Job %job.0, ptr %arguments, 1
   %job.2 = insertvalue %Job %job.1, i64 %units, 2
@@ -176,6 +179,7 @@ def generate_team(target: Target) -> str:
         pause=f"call void {pause}",
         pauses=PAUSES_BEFORE_YIELDING,
         patience=IDLE_ROUNDS_BEFORE_SLEEP,
+        ONE_PIECE_A_THREAD=ONE_PIECE_A_THREAD,
         THREADS=THREADS,
         YIELD=YIELD,
         JOB=JOB,

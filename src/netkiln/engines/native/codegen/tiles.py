@@ -52,15 +52,13 @@ class TileGenerator:
         def nest(depth: int, at: Position, totals: Values) -> Values:
             """Each condition is tested in the outermost loop that decides it."""
             later, just_bound = set(names[depth:]), names[depth - 1 : depth]
-            holds = b.all_hold(
+            decided = (
                 substitute(condition, at)
                 for condition in self.conditions
                 if later.isdisjoint(symbols_of(condition))
                 and symbols_of(condition) >= {*just_bound}
             )
-            if holds is None:
-                return descend(depth, at, totals)
-            return b.when(holds, lambda: descend(depth, at, totals), totals)
+            return b.only_if(decided, lambda: descend(depth, at, totals), totals)
 
         def descend(depth: int, at: Position, totals: Values) -> Values:
             if depth == len(names):

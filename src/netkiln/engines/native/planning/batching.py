@@ -1,6 +1,6 @@
 """Give each thread its own examples for all the steps of a loop.
 
-Threads then never wait for each other inside the loop, and a step's values stay in one core's cache.
+Threads then never wait for each other inside the loop, and a step's values stay in one cache.
 """
 
 from __future__ import annotations
@@ -20,24 +20,23 @@ def share_loops(items: Sequence[Item], target: Target, bucket: Bucket) -> list[I
     unit = target.registers // 4  # the rows of a good tile
     result = list(items)
     for number, item in enumerate(items):
-        if isinstance(item, Loop) and (batch := _batch_of(item, target, bucket, 2 * unit)):
+        if isinstance(item, Loop) and (batch := _batch_of(item, target, bucket, unit)):
             share = Share([item], batch, unit, f"first{number}", f"rows{number}")
             bucket[share.rows] = (unit, bucket.most(batch))
             result[number] = _narrowed(share)
     return result
 
 
-def _batch_of(loop: Loop, target: Target, bucket: Bucket, least: int) -> Size | None:
+def _batch_of(loop: Loop, target: Target, bucket: Bucket, unit: int) -> Size | None:
     written = set(loop.writes)
     for batch in dict.fromkeys(size for b in loop.writes if b.carried for size in b.shape[1:2]):
-        # Each few rows read all the weights again, which pays only while those stay in cache.
         weights = {b for b in loop.reads if batch not in b.shape}
-        fits = (
-            sum(bucket.most(product(b.shape)) * b.itemsize for b in weights)
-            <= 1.5 * target.panel_bytes
-        )
-        local = all(_keeps_rows_apart(kernel, batch, written) for kernel in kernels(loop.body))
-        if fits and local and bucket.least(batch) >= least:
+        size = sum(bucket.most(product(b.shape)) * b.itemsize for b in weights) / target.panel_bytes
+        # Each thread reads all the weights at each step. The more they outgrow its cache, the more
+        # examples it needs to make up for that.
+        units = bucket.least(batch) // unit
+        pays = units >= 2 and size <= 1.5 * (units - 1)
+        if pays and all(_keeps_rows_apart(k, batch, written) for k in kernels(loop.body)):
             return batch
     return None
 

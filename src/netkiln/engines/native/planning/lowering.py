@@ -8,27 +8,18 @@ from functools import partial
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr, Home
+from netkiln.engines.native.interface import array_constants
+from netkiln.engines.native.planning.guards import without_idle_guards
 from netkiln.engines.native.planning.indexing import Indexer, Reader, loop_axes, unrolled
-from netkiln.engines.native.planning.padding import with_explicit_padding
 from netkiln.engines.native.planning.sections import in_sections, section_inputs
 from netkiln.engines.native.planning.storage import flattened, stored_nodes
+from netkiln.engines.native.planning.windows import with_plain_windows
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Reduction, Store
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Program, ordered
 from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
 
 MAX_UNROLLED_TAPS = 9
-
-
-def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
-    """The constants that live in memory, in the order of their slots."""
-    found: list[p.Constant] = []
-    for node in ordered(roots):
-        if isinstance(node.op, p.Constant) and node.op.value.size > 1:
-            found.append(node.op)
-        elif isinstance(node.op, p.Scan):
-            found += array_constants(node.op.body.results)
-    return list(dict.fromkeys(found))
 
 
 def lower(program: Program) -> list[Item]:
@@ -83,11 +74,11 @@ class _Block:
         guarded: Sequence[Node] = (),
     ) -> None:
         """Each node of `homes` is computed into the place given, or else into the arena."""
-        self.padded = with_explicit_padding(roots, list(given))
-        roots = [self.padded[x] for x in roots]
+        self.prepared = with_plain_windows(roots, list(given))
+        roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
         places = dict.fromkeys(section_inputs(nodes, guarded))
-        places |= {self.padded[x]: place for x, place in homes.items()}
+        places |= {self.prepared[x]: place for x, place in homes.items()}
         stored, contiguous = stored_nodes(nodes, roots, places), flattened(nodes)
         readers.update(given)
         for node in nodes:
@@ -115,7 +106,7 @@ class _Block:
         return is_outside and found.indices == at and found.buffer.shape == node.shape
 
     def emit(self, root: Node, place: Reader) -> None:
-        self.copy(self.padded[root], place)
+        self.copy(self.prepared[root], place)
 
     def copy(self, node: Node, place: Reader) -> None:
         axes, at = loop_axes(node.shape, "i")
@@ -124,7 +115,8 @@ class _Block:
     def add(
         self, node: Node, axes: dict[str, Size], store: Store, reduction: Reduction | None = None
     ) -> None:
-        self.items.append(Kernel(axes, (store,), reduction, (node.origin,) if node.origin else ()))
+        kernel = Kernel(axes, (store,), reduction, (node.origin,) if node.origin else ())
+        self.items.append(without_idle_guards(kernel))
 
     def compute(self, node: Node, place: Reader) -> None:
         axes, at = loop_axes(node.shape, "i")

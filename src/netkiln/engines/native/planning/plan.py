@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from netkiln.engines.native.interface import ONE_PIECE_A_THREAD
 from netkiln.engines.native.planning.arena import Arena, plan_arena
 from netkiln.engines.native.planning.batching import share_loops
 from netkiln.engines.native.planning.fusion import fuse
@@ -21,6 +22,7 @@ from netkiln.ir.sizes import product
 # Handing out a kernel costs about a microsecond, and moving its data between cores some more.
 PROGRAM_WORTH_SHARING = 150_000
 KERNEL_WORTH_SHARING = 12_000
+LOOP_STEP_WORTH_SHARING = 40_000
 PIECE_CYCLES = 3_000
 MAX_PIECES = 64
 
@@ -45,7 +47,7 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     tilings = {kernel: tiler.tilings[kernel] for kernel in kernels(items)}
     pieces: dict[Item, int] = {}
     if _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING:
-        pieces = dict(_pieces(items, tilings, bucket))
+        pieces = dict(_pieces(items, tilings, bucket, KERNEL_WORTH_SHARING))
     return Plan(target, bucket, items, tilings, pieces, plan_arena(items, bucket))
 
 
@@ -64,16 +66,17 @@ def _cycles(items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Buc
 
 
 def _pieces(
-    items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Bucket
+    items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Bucket, worth: int
 ) -> Iterator[tuple[Item, int]]:
     for item in items:
-        if isinstance(item, Share):
-            units = item.batch // item.unit
-        elif isinstance(item, Kernel) and not item.scatters:
-            units = product(tilings[item].digits(item).values())
-        else:
-            yield from _pieces(item.body if isinstance(item, Nest) else (), tilings, bucket)
-            continue
         cycles = _cycles([item], tilings, bucket)
-        if cycles >= KERNEL_WORTH_SHARING:
-            yield item, min(bucket.most(units), int(cycles / PIECE_CYCLES), MAX_PIECES)
+        if cycles < worth:
+            continue
+        if isinstance(item, Share):
+            yield item, ONE_PIECE_A_THREAD
+        elif isinstance(item, Nest):
+            inner = LOOP_STEP_WORTH_SHARING if isinstance(item, Loop) else worth
+            yield from _pieces(item.body, tilings, bucket, inner)
+        elif isinstance(item, Kernel) and not item.scatters:
+            units = bucket.most(product(tilings[item].digits(item).values()))
+            yield item, min(units, int(cycles / PIECE_CYCLES), MAX_PIECES)

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import random
 import re
+import statistics
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
 
+from netkiln.engines.base import KernelProfile
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.planning.plan import Plan, repeats
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Kernel, Packer, Share, kernels
-from netkiln.ir.sizes import Size, product, terms_of
+from netkiln.engines.native.schedule import Bucket, Kernel, Packer, Reduction, Share, kernels
+from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
+
+SAMPLES = 200
 
 
-class KernelReport(NamedTuple):
-    origin: str
-    work: str
-    schedule: str
-    pieces: int
-    flops: int
-    """At the largest sizes of the bucket."""
-
-
-def report(plan: Plan) -> list[KernelReport]:
-    shares = (item for item in plan.items if isinstance(item, Share))
-    pieces = plan.pieces | {k: plan.pieces.get(x, 1) for x in shares for k in kernels(x.body)}
+def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
+    shares = [item for item in plan.items if isinstance(item, Share)]
+    units = {x: evaluate(x.batch, sizes) // x.unit for x in shares if x in plan.pieces}
+    pieces = plan.pieces | {k: count for x, count in units.items() for k in kernels(x.body)}
+    sizes = {
+        **sizes,
+        **{x.rows: evaluate(x.batch, sizes) for x in shares},
+        **{x.first: 0 for x in shares},
+    }
+    exact = Bucket({name: (size, size) for name, size in sizes.items()})
     return [
-        KernelReport(
+        KernelProfile(
             " + ".join(kernel.origins),
             _work(kernel),
             _schedule(kernel, plan.tilings[kernel]) + (f", {count} times" if count > 1 else ""),
+            count * _flops(kernel, sizes),
             pieces.get(kernel, 1),
-            count * _flops(kernel, plan.bucket),
+            seconds=0,
         )
-        for kernel, count in repeats(plan.items, plan.bucket)
+        for kernel, count in repeats(plan.items, exact)
     ]
 
 
@@ -68,10 +72,21 @@ def _extent(size: Size) -> str:
     return text if len(terms_of(size)) == 1 else f"({text})"
 
 
-def _flops(kernel: Kernel, bucket: Bucket) -> int:
-    each = _functions(kernel.epilogue).total()
+def _flops(kernel: Kernel, sizes: Mapping[str, int]) -> int:
+    each: float = _functions(kernel.epilogue).total()
     if kernel.reduction:
-        _, term = kernel.reduction.unguarded()
-        terms = bucket.most(product(kernel.reduction.axes.values()))
-        each += terms * (1 + _functions([term]).total())
-    return each * bucket.most(product(kernel.axes.values()))
+        operations = 1 + _functions([kernel.reduction.unguarded()[1]]).total()
+        each += operations * _mean_terms(kernel, kernel.reduction, sizes)
+    return round(each * evaluate(product(kernel.axes.values()), sizes))
+
+
+def _mean_terms(kernel: Kernel, reduction: Reduction, sizes: Mapping[str, int]) -> float:
+    """The terms that count at one point; an estimate where that differs from point to point."""
+    conditions, rng, found = reduction.unguarded()[0], random.Random(0), []
+    for _ in range(SAMPLES if kernel.steering_axes or conditions else 1):
+        at = dict.fromkeys(symbols_of(*conditions), 0) | dict(sizes)
+        for axis, extent in {**kernel.axes, **reduction.axes}.items():
+            at[axis] = rng.randrange(evaluate(extent, at))
+        counts = all(evaluate(condition, at) >= 0 for condition in conditions)
+        found.append(counts * evaluate(product(reduction.axes.values()), at))
+    return statistics.fmean(found)

@@ -24,6 +24,7 @@ from netkiln.ir.sizes import Size, ceil_div, product, symbols_of
 
 MAX_BLOCK = 512
 MAX_ELEMENTWISE_BLOCK = 1024
+MIN_GROUP_ROWS = 128
 MAX_TILE_ROWS = 12
 MAX_ROW_POINTERS = 8
 FIRST_CACHE_BYTES = 16 * KIB
@@ -40,6 +41,8 @@ class Tiling:
     cycles: float
     rows: tuple[str, ...] = ()
     tile_rows: int = 1
+    groups: int = 1
+    """Runs of rows that each go through all blocks, so that a thread keeps to its own examples."""
     span: int = 1
     """Columns in a tile. A last tile that would stick out is shifted back, as is one of rows."""
     width: int = 1
@@ -74,7 +77,8 @@ class Tiling:
         )
         early = {k: s for k, s in outer.items() if k in in_panels or k not in kernel.steering_axes}
         tiles = ceil_div(product(kernel.axes[axis] for axis in self.rows), self.tile_rows)
-        return early | blocks | {"tile": tiles} | outer
+        tiles = ceil_div(tiles, self.groups)
+        return early | {"group": self.groups} | blocks | {"tile": tiles} | outer
 
 
 def choose_tiling(
@@ -200,10 +204,13 @@ class _Planner:
         widest = MAX_BLOCK if tiling.rows else 4 * self.lanes
         fitting = max(1, min(self.target.panel_bytes // tile_bytes, widest // tiling.span))
         blocks = -(-tiles // fitting)
+        # Each group packs the panels again, which costs little if it has more rows than they do.
+        rows = math.prod(self.extents[axis] for axis in tiling.rows)
+        groups = 1 << max(0, min(rows // max(MIN_GROUP_ROWS, self.terms), 16).bit_length() - 1)
         if tiling.panels and not tiling.packs_once and tiles * tile_bytes > 4 * FIRST_CACHE_BYTES:
-            rows = math.prod(self.extents[axis] for axis in tiling.rows)
-            if rows * self.extents[tiling.column] == self.points and rows <= 512:
+            if rows * self.extents[tiling.column] == self.points and groups == 1:
                 blocks += blocks % 2  # so that two threads do not pack the same panel
+        tiling = replace(tiling, groups=groups if blocks > 1 else 1)
         per_block = -(-tiles // blocks)
         strips = tuple(
             x.load for x in self.in_term if per_block > 2 and self.wants_strip(x, tiling)
@@ -303,7 +310,10 @@ class _Tally:
         inner = planner.reduced[planner.innermost]
         steps = planner.terms
         overhead = 12.0 + counts[3] + (len(form.rows) > 1) * 4 * rows
-        if form.along_terms:
+        if not form.along_terms:
+            # An operand that differs in every cell streams best along few, long rows.
+            step += 0.5 * rows * self.slots[3]
+        else:
             steps = steps // inner * -(-inner // form.width)
             overhead += counts[3] * 1.5 * form.width.bit_length()
         outer = planner.points // (self.rows * self.columns)

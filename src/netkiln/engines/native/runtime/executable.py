@@ -7,14 +7,9 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from netkiln.engines.base import aligned_empty
-from netkiln.engines.native.codegen.kernel import SCRATCH_BYTES
-from netkiln.engines.native.codegen.module import Slots, generate_module
-from netkiln.engines.native.planning.lowering import array_constants
-from netkiln.engines.native.planning.plan import plan
-from netkiln.engines.native.planning.report import KernelReport, report
+from netkiln.engines.native.interface import SCRATCH_BYTES, array_constants
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
-from netkiln.engines.native.schedule import Bucket
 from netkiln.engines.native.target import Target
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array, Program
@@ -33,23 +28,25 @@ def size_range(size: int) -> Range:
     return (size, size) if size <= LARGEST_EXACT_SIZE else (top // 2 + 1, top)
 
 
+def bucket_of(sizes: Mapping[str, int]) -> dict[str, Range]:
+    return {name: size_range(size) for name, size in sorted(sizes.items())}
+
+
 def executable_for(program: Program, target: Target, sizes: Mapping[str, int]) -> Executable:
-    bucket = Bucket({name: size_range(size) for name, size in sorted(sizes.items())})
+    bucket = bucket_of(sizes)
+
+    def make() -> Entry:
+        from netkiln.engines.native.compiler import compile_program
+
+        return compile_program(program, target, bucket)
+
     with jit.LOCK:
         known, key = _made.setdefault(program, {}), f"{target} {bucket}"
         if key not in known:
-            entry = cached(
-                f"{key}\n{program_text(program)}", lambda: _compile(program, target, bucket)
+            known[key] = Executable(
+                program, target, cached(f"{key}\n{program_text(program)}", make)
             )
-            known[key] = Executable(program, target, entry)
         return known[key]
-
-
-def _compile(program: Program, target: Target, bucket: Bucket) -> Entry:
-    planned = plan(program, target, bucket)
-    text = generate_module(planned, Slots(list(bucket), len(program.state)))
-    facts = {"arena_bytes": planned.arena.size, "kernels": report(planned)}
-    return Entry(jit.compile_object(text, target), facts)
 
 
 class Executable:
@@ -57,8 +54,7 @@ class Executable:
         self.library = jit.Library(entry.code, target)
         self.run = _RUN(self.library.address("run"))
         self.arena_bytes: int = entry.facts["arena_bytes"]
-        self.kernels = [KernelReport(*fields) for fields in entry.facts["kernels"]]
-        self.is_shared = any(kernel.pieces > 1 for kernel in self.kernels)
+        self.is_shared: bool = entry.facts["is_shared"]
         self.constants = [op.value.copy() for op in array_constants(program.roots)]
         self.idle: list[tuple[int, Array]] = []
         """Workspaces, with their addresses. Each running call holds one."""

@@ -10,7 +10,7 @@ import threading
 
 from netkiln.engines.base import aligned_empty
 from netkiln.engines.native.codegen import teamwork
-from netkiln.engines.native.codegen.kernel import SCRATCH_BYTES
+from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
 from netkiln.engines.native.target import resolve

@@ -1,4 +1,4 @@
-"""Give padded windows a padded copy to slide over, so that inner loops test no bounds."""
+"""Put windows into the forms that lower well."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ from netkiln.ir.graph import Node, Primitive, rewrite
 from netkiln.ir.sizes import maximum
 
 
-def with_explicit_padding(roots: Sequence[Node], parameters: Sequence[Node]) -> Mapping[Node, Node]:
-    """Maps each root to an equal node in whose graph every window lies inside its operand."""
+def with_plain_windows(roots: Sequence[Node], parameters: Sequence[Node]) -> Mapping[Node, Node]:
+    """Maps each root to an equal node.
+
+    Padded windows get a padded copy to slide over, so that inner loops test no bounds. A transposed
+    convolution's product comes to stand right before its taps, so that it is never stored.
+    """
     made: dict[tuple[Primitive, Node], Node] = {}
 
     def make(op: Primitive, operands: tuple[Node, ...]) -> Node:
+        if isinstance(op, p.OverlapAdd):
+            return op(_as_contraction(operands[0]))
         if not isinstance(op, p.Windows):
             return op(*operands)
         (x,), inside = operands, []
@@ -33,3 +39,11 @@ def _lies_inside(window: p.Window) -> bool:
     span = (window.taps - 1) * window.dilation + 1
     spare = (window.length - span) // window.stride + 1 - window.positions
     return window.before == 0 and isinstance(spare, int) and spare >= 0
+
+
+def _as_contraction(x: Node) -> Node:
+    match x.op, *(y.op for y in x.operands):
+        case p.Broadcast(_, axes), p.Contract(left, right, result) if len(axes) == x.rank:
+            moved = tuple(label for _, label in sorted(zip(axes, result)))
+            return p.Contract(left, right, moved)(*x.operands[0].operands)
+    return x

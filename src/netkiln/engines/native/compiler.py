@@ -1,0 +1,31 @@
+"""From a program to object code. A process that finds all its code in the cache never loads this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from netkiln.engines.base import KernelProfile
+from netkiln.engines.native.codegen.module import Slots, generate_module
+from netkiln.engines.native.planning.plan import plan
+from netkiln.engines.native.planning.report import report
+from netkiln.engines.native.runtime import jit
+from netkiln.engines.native.runtime.cache import Entry
+from netkiln.engines.native.schedule import Bucket
+from netkiln.engines.native.target import Target
+from netkiln.ir.graph import Program
+from netkiln.ir.sizes import Range
+
+
+def compile_program(program: Program, target: Target, ranges: Mapping[str, Range]) -> Entry:
+    planned = plan(program, target, Bucket(ranges))
+    text = generate_module(planned, Slots(list(ranges), len(program.state)))
+    facts = {"arena_bytes": planned.arena.size, "is_shared": bool(planned.pieces)}
+    return Entry(jit.compile_object(text, target), facts)
+
+
+def describe(
+    program: Program, target: Target, ranges: Mapping[str, Range], sizes: Mapping[str, int]
+) -> list[KernelProfile]:
+    """The kernels in running order, without their times."""
+    with jit.LOCK:
+        return report(plan(program, target, Bucket(ranges)), sizes)

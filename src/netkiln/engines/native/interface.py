@@ -1,0 +1,24 @@
+"""What generated code and its caller agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, ordered
+
+SCRATCH_BYTES = 2**20
+"""Each thread's memory for packed operands and a tile's results."""
+
+ONE_PIECE_A_THREAD = 0
+
+
+def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
+    """The constants that live in memory, in the order of their slots."""
+    found: list[p.Constant] = []
+    for node in ordered(roots):
+        if isinstance(node.op, p.Constant) and node.op.value.size > 1:
+            found.append(node.op)
+        elif isinstance(node.op, p.Scan):
+            found += array_constants(node.op.body.results)
+    return list(dict.fromkeys(found))
