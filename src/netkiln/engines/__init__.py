@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, Runner
+from netkiln.engines.native.runner import NativeRunner
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.ir.graph import Program
 
@@ -16,7 +17,4 @@ def prepare(
     """A runner of `program` on `state`, for arguments whose symbols have these sizes."""
     if settings.engine == "numpy":
         return ReferenceRunner(program, state, sizes)
-    # Loading LLVM takes longer than importing all the rest.
-    from netkiln.engines.native.runner import NativeRunner
-
     return NativeRunner(program, state, sizes, settings)
