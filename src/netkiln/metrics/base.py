@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
 
     def positions(self) -> Tensor:
         """The number of places, C aside, where both the output and the target are valid."""
-        output, target = (x.any("C") if "C" in x.axes else x for x in (self.output, self.target))
+        output, target = (per_position(x) for x in (self.output, self.target))
         return (output & target if output.extents == target.extents else output).count()
 
 
@@ -93,7 +93,8 @@ class Mean(Metric):
         values = self.values(batch)
         if values.axes:
             total, mass = batch.total(values), batch.mass(values)
-            return total / ops.where(mass > 0, mass, 1), {"total": total, "mass": mass}
+            mean = values.mean() if batch.weight is None else ratio(total, mass)
+            return mean, {"total": total, "mass": mass}
         values, mass = ops.unmask(batch.weighted(values)), batch.positions()
         return values, {"total": values.astype("float64") * mass, "mass": mass}
 
@@ -106,6 +107,11 @@ class Mean(Metric):
 
     def result(self, statistics: Mapping[str, Array]) -> float:
         return float(ratio(statistics["total"], statistics["mass"]).item())
+
+
+def per_position(x: Tensor) -> Tensor:
+    """Whether any value along C, if there is one, is true."""
+    return x.any("C") if "C" in x.axes else x.astype("bool")
 
 
 def ratio(part: Any, whole: Any) -> Any:

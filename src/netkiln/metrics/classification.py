@@ -27,7 +27,7 @@ from netkiln.losses.targets import (
     expect_tensors,
     positives,
 )
-from netkiln.metrics.base import Comparison, Mean, Metric, ratio
+from netkiln.metrics.base import Comparison, Mean, Metric, per_position, ratio
 from netkiln.tensor.core import Tensor, floating
 
 AVERAGES = ("binary", "macro", "micro", "weighted")
@@ -97,8 +97,7 @@ class _FromCounts(Metric):
         else:
             said = scores.argmax("C") == class_numbers(scores)
         if classes == 1:  # one score stands for two classes
-            said, actual = (x.any("C") if "C" in x.axes else x for x in (said, actual))
-            said, actual = (x == ops.arange("C", 2) for x in (said, actual))
+            said, actual = (per_position(x) == ops.arange("C", 2) for x in (said, actual))
         counted = {"hits": said & actual, "said": said & (actual | True), "actual": actual}
         if has_positive and self.average in (None, "binary"):
             counted = {key: ops.slice(x, "C", 1) for key, x in counted.items()}

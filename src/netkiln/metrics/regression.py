@@ -13,6 +13,9 @@ from netkiln.losses.targets import elementwise_target
 from netkiln.metrics.base import Comparison, Metric, ratio
 from netkiln.tensor.core import Tensor
 
+ROUNDING = 1e-14
+"""How far, relatively, a weighted mean of equal values may miss them."""
+
 
 @dataclass(frozen=True)
 class R2(Metric):
@@ -41,4 +44,5 @@ class R2(Metric):
 
     def result(self, statistics: Mapping[str, Array]) -> float:
         error, spread = statistics["error"], statistics["spread"]
-        return float(np.where(spread == 0, error == 0, 1 - ratio(error, spread)).mean())
+        is_constant = spread <= statistics["mass"] * (ROUNDING * statistics["mean"]) ** 2
+        return float(np.where(is_constant, error == 0, 1 - ratio(error, spread)).mean())

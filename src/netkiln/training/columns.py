@@ -24,9 +24,9 @@ class Column:
     """Masked rows count as endless, so that each batch is padded by itself."""
 
     def __init__(self, port: AnyPort, value: Any) -> None:
-        self._port = port
-        self._values: Any = port.rows(value)
-        self.row_bytes = 8 * math.prod(np.shape(self._values)[1:]) or 1
+        array: Any = port.rows(value)
+        self._port, self._values = port, array
+        self.row_bytes = 8 * math.prod(array.shape[1:]) or 1
 
     def __len__(self) -> int:
         return len(self._values)

@@ -13,7 +13,7 @@ from netkiln.graph.inputs import Port, common_length, in_order
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.padded import Masked, Padded, is_list
 from netkiln.tensor.step import Argument, Step
-from netkiln.training.targets import SampleWeight, Target, rank_of
+from netkiln.training.targets import SampleWeight, Target, is_ragged, rank_of
 
 AnyPort: TypeAlias = Port | Target | SampleWeight
 Batch: TypeAlias = Sequence[Any]
@@ -51,16 +51,31 @@ class Feed:
         if y is None:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
         values = [*in_order(x, self._inputs, "input"), *in_order(y, self._targets, "target")]
-        if sample_weight is None:
-            return self.ports, values
-        weights = dict.fromkeys(self._targets, sample_weight)
-        if isinstance(sample_weight, Mapping):
-            for name in sample_weight:
-                look_up("trained output", name, weights)
-            ones = np.broadcast_to(1.0, _length(values[0]))
-            weights = {name: sample_weight.get(name, ones) for name in weights}
-        ranks = [rank_of(weight, "sample_weight") for weight in weights.values()]
-        return [*self.ports, *map(SampleWeight, self.targets, ranks)], [*values, *weights.values()]
+        ports = self.ports
+        if sample_weight is not None:
+            weights = self._weights(sample_weight, values[0])
+            ranks = [rank_of(weight, "sample_weight") for weight in weights]
+            ports, values = [*ports, *map(SampleWeight, self.targets, ranks)], values + weights
+        self._check_lists_line_up(ports, values)
+        return ports, values
+
+    def _weights(self, given: Any, first_input: Any) -> list[Any]:
+        if not isinstance(given, Mapping):
+            return [given] * len(self.targets)
+        for name in given:
+            look_up("trained output", name, dict.fromkeys(self._targets))
+        ones = np.broadcast_to(1.0, _length(first_input))
+        return [given.get(name, ones) for name in self._targets]
+
+    def _check_lists_line_up(self, ports: Sequence[AnyPort], values: Sequence[Any]) -> None:
+        """Outputs and targets pair up by place, and a list has its steps at the front."""
+        masks = [x.valid for x in values[: len(self.inputs)] if isinstance(x, Masked)]
+        for port, value in list(zip(ports, values))[len(self.inputs) :] if masks else ():
+            if is_ragged(value, port.argument) and any(map(_has_gaps, masks)):
+                raise UsageError(
+                    f"{port.label} is a list, but an input has padding before some of its steps, "
+                    "so the two would not line up. Pad it as the output is, or pass both as lists."
+                )
 
 
 class Variants:
@@ -95,6 +110,10 @@ class Variants:
             return function(Tensors(given[:a], given[a:b], given[b:c], dict(zip(names, given[c:]))))
 
         return Step(traced, [*(port.argument for port in ports), *self._states], self._seed)
+
+
+def _has_gaps(valid: Any) -> bool:
+    return valid.ndim == 2 and bool((valid[:, 1:] > valid[:, :-1]).any())
 
 
 def _length(value: Any) -> int:

@@ -32,7 +32,9 @@ class Hold:
 
     def _deliver(self, *event: Any) -> None:
         self._waiting = ()
+        signal.signal(signal.SIGINT, self._handler)  # its exception may cut short the clean-up
         self._handler(*event)
+        signal.signal(signal.SIGINT, self.receive)
 
 
 @contextmanager

@@ -1,0 +1,253 @@
+"""The data that `fit` takes, what stops it, its callbacks and its workers."""
+
+import itertools
+import os
+import signal
+import threading
+import tracemalloc
+from unittest.mock import Mock, call
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from comparisons import assert_close, assert_same_weights
+from torch.utils.data import DataLoader, TensorDataset
+
+import netkiln as nk
+from netkiln import optim
+from netkiln.callbacks import Callback, Checkpoint, EarlyStopping, TensorBoard
+
+X = np.random.default_rng(0).normal(size=(40, 4)).astype("float32")
+Y = X[:, :3].argmax(1)
+BATCHES = [(X[i : i + 8], Y[i : i + 8]) for i in range(0, 40, 8)]
+
+
+def classifier(optimizer=None, *layers):
+    layers = *layers, nk.Dense(16, activation="relu"), nk.Dropout(0.1), nk.Dense(3)
+    model = nk.Sequential(nk.Input(C=4), *layers, seed=0)
+    optimizer = optimizer or optim.adam(0.03)
+    return nk.Trainer(model, "cross_entropy", optimizer, metrics=["accuracy"], seed=0)
+
+
+def regressor(optimizer, **options):
+    """Its output is its bias, if the input is zero."""
+    model = nk.Sequential(nk.Input(C=1), nk.Dense(1, init=0), dtype="float64")
+    return nk.Trainer(model, options.pop("loss", "mse"), optimizer, seed=0, **options)
+
+
+def test_every_kind_of_data_gives_the_same_run(tmp_path):
+    np.save(tmp_path / "x.npy", np.asfortranarray(X.astype(">f8")))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    loader = DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), batch_size=8)
+    plain, cut = classifier(), {"batch_size": 8, "shuffle": False}
+    expected = plain.fit(X, Y, epochs=2, validation=BATCHES, **cut)
+    for arguments, options in (
+        ((mapped, Y.astype("int8")), cut),
+        (({"input": X}, {"output": Y.tolist()}), cut),
+        ((loader,), {}),
+        ((itertools.cycle(BATCHES),), {"steps_per_epoch": 5}),
+    ):
+        trainer = classifier()
+        assert trainer.fit(*arguments, epochs=2, validation=loader, **options) == expected
+        assert_same_weights(trainer.model.weights, plain.model.weights)
+    stepped = classifier()
+    for batch in 2 * BATCHES:
+        stepped.step(*batch)
+    assert stepped.steps == plain.steps == 10
+    assert_close(
+        stepped.model.weights["dense.kernel"], plain.model.weights["dense.kernel"], "float32"
+    )
+
+
+def test_steps_per_epoch_go_round_a_list():
+    trainer, batches = regressor(optim.sgd(0)), [([[0.0]], [y]) for y in (1.0, 2.0, 3.0)]
+    assert trainer.fit(batches, epochs=3, steps_per_epoch=2)["loss"] == [2.5, 5, 6.5]
+
+
+def test_a_validation_share_is_apart_from_the_rest_and_the_same_in_each_fit():
+    trainer, x, y = regressor(optim.sgd(0), loss="mae"), np.zeros((16, 1)), 2.0 ** np.arange(16)
+    first, second = (trainer.fit(x, y, batch_size=4, validation=0.25) for _ in range(2))
+    seen, held = round(first["loss"][0] * 12), round(first["val_loss"][0] * 4)
+    assert first == second and seen ^ held == 2**16 - 1 and held.bit_count() == 4
+    assert held not in (0xF, 0xF000)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_memory_does_not_grow_with_a_mapped_set_or_with_epochs(tmp_path, order):
+    trainer = nk.Trainer(nk.Sequential(nk.Input(C=256), nk.Dense(1)), "mse", metrics=["r2"])
+
+    def peak(rows, epochs):
+        x = np.memmap(tmp_path / f"{rows}", "float64", "w+", shape=(rows, 256), order=order)
+        tracemalloc.start()
+        trainer.fit(x, x[:, 0], epochs=epochs, validation=0.2, progress=False)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    peak(1280, 1)
+    small, index = peak(1280, 1), 3 * 8 * 12800
+    assert peak(1280, 10) < 1.1 * small and peak(12800, 1) < 1.1 * small + index + 2**20
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_loss_that_is_not_finite_stops_fit_before_its_step(poison):
+    x, trainer, expected = X.copy(), classifier(), classifier()
+    x[25] = poison
+    expected.fit(X, Y, batch_size=8)
+    expected.fit(BATCHES[:3])
+    trainer.fit(X, Y, batch_size=8)
+    with pytest.raises(nk.DataError, match=r"^The loss is (nan|inf) at step 9, which was not"):
+        trainer.fit(x, Y, batch_size=8, shuffle=False)
+    with pytest.raises(nk.DataError, match="at step 9"):
+        trainer.step(x[24:32], Y[24:32])
+    assert_same_weights(trainer.model.weights, expected.model.weights)
+    trainer.fit(X, Y, batch_size=8, shuffle=False)
+    assert (trainer.epochs, trainer.steps) == (2, 10)
+
+
+def test_skip_non_finite_lets_fit_go_on_without_that_batch():
+    chain = optim.Optimizer(optim.SkipNonFinite(), optim.adam(0.03))
+    trainer, expected = (classifier(chain, nk.BatchNorm()) for _ in range(2))
+    bad = X[:8] * np.nan, Y[:8]
+    assert trainer.fit([*BATCHES, bad]) == expected.fit(BATCHES)
+    assert_same_weights(trainer.model.weights, expected.model.weights)
+    with pytest.raises(nk.DataError, match="No step of this epoch, up to step 7"):
+        trainer.fit([bad])
+
+
+def drifting(**options):
+    """The bias takes the values 1, 2, 3, ..., and the validation wants it at 3."""
+    trainer = regressor(options.pop("optimizer", optim.sgd(1)), loss="mae")
+    return trainer, trainer.fit([[0.0]], [100.0], validation=([[0.0]], [3.0]), **options)
+
+
+@pytest.mark.parametrize(
+    ("stopping", "epochs", "ran", "bias"),
+    [
+        (EarlyStopping(patience=2), 20, 5, 3),
+        (EarlyStopping(patience=2), 4, 4, 3),
+        (EarlyStopping(patience=2, restore_best=False), 20, 5, 5),
+        (EarlyStopping(patience=3, min_delta=2), 20, 4, 1),
+        (EarlyStopping("loss", patience=1, mode="max"), 20, 2, 1),
+    ],
+)
+def test_early_stopping(stopping, epochs, ran, bias):
+    trainer, history = drifting(epochs=epochs, callbacks=[stopping])
+    assert len(history["loss"]) == trainer.epochs == ran
+    assert trainer.model.weights["dense.bias"] == bias
+
+
+def test_checkpoints_by_epoch_and_of_the_best(tmp_path):
+    every = Checkpoint(tmp_path / "{epoch}.nk", epochs=2)
+    drifting(epochs=5, callbacks=[every, Checkpoint(tmp_path / "best.nk", monitor="val_loss")])
+    biases = {x.stem: nk.load(x).weights["dense.bias"] for x in tmp_path.iterdir()}
+    assert biases == {"2": 2, "4": 4, "best": 3}
+
+
+def test_each_epoch_is_reported_to_the_optimizer():
+    chain = optim.Optimizer(optim.sgd(1), optim.Plateau(decay=0.5, patience=0))
+    _, history = drifting(epochs=6, optimizer=chain)
+    assert history["val_loss"] == [2, 1, 0, 1, 1.5, 1.75]
+
+
+def test_own_callbacks_and_tensorboard():
+    class Own(Callback):
+        def on_fit_begin(self, trainer):
+            seen.append("begin")
+
+        def on_step_end(self, trainer, loss):
+            seen.append(loss)
+
+        def on_fit_end(self, trainer):
+            seen.append("end")
+
+    def at_epoch_end(trainer, scores):
+        seen.append(scores)
+        if trainer.epochs == 2:
+            trainer.stop()
+
+    seen, writer = [], Mock()
+    drifting(epochs=9, callbacks=[Own(), at_epoch_end, TensorBoard(writer, steps=2)])
+    scores = {"loss": 100, "val_loss": 2}, {"loss": 99, "val_loss": 1}
+    assert seen == ["begin", 100, scores[0], 99, scores[1], "end"]
+    assert writer.add_scalar.mock_calls == [
+        *(call(name, value, 1) for name, value in scores[0].items()),
+        call("step_loss", 99, 2),
+        *(call(name, value, 2) for name, value in scores[1].items()),
+    ]
+    assert writer.flush.call_count == 2
+
+
+def test_plot_has_a_panel_for_each_score():
+    matplotlib.use("agg")
+    history = nk.History({"loss": [3, 2], "$^$": [0, 1], "val_loss": [4, 5]})
+    figure = history.plot()
+    figure.canvas.draw()
+    panels = {x.get_title(): [list(line.get_ydata()) for line in x.lines] for x in figure.axes}
+    assert panels == {"loss": [[3, 2], [4, 5]], "$^$": [[0, 1]]}
+    assert len(history.plot("loss").axes) == 1
+
+
+def test_workers_lose_no_update_and_share_the_optimizer_with_plain_steps():
+    trainer = regressor(optim.sgd(1), loss=lambda output, y: output * y, metrics=["auc"])
+    x, y = np.zeros((2000, 1)), np.ones(2000)
+    trainer.step(x[:1], y[:1])
+    trainer.fit(x, y, batch_size=1, workers=4, epochs=2)
+    assert trainer.model.weights["dense.bias"] == -4001 == -trainer.steps
+    assert trainer.updater.state["dense.bias:step"].numpy() == 4001
+
+
+def test_workers_learn_and_count_every_example():
+    history = classifier().fit(X, Y, batch_size=8, workers=2, epochs=20, validation=(X, Y))
+    assert history["val_accuracy"][-1] > 0.9
+    y = np.arange(500.0)
+    history = regressor(optim.sgd(0), loss="mae").fit(
+        np.zeros((500, 1)), y, batch_size=1, workers=3
+    )
+    assert history["loss"] == [y.mean()]
+
+
+def test_errors_and_ctrl_c_end_all_workers():
+    def interrupting():
+        yield from BATCHES
+        os.kill(os.getpid(), signal.SIGINT)
+        yield from itertools.cycle(BATCHES)
+
+    trainer, threads = classifier(), threading.active_count()
+    with pytest.raises(nk.DataError, match="The loss is nan at step"):
+        trainer.fit([*BATCHES, (X[:8] * np.nan, Y[:8])], workers=2)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(interrupting(), workers=2, progress=False)
+    assert threading.active_count() == threads
+    assert trainer.updater.state["dense.bias:step"].numpy() == trainer.steps
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((iter(BATCHES),), {"epochs": 2}, "x is an iterator, which serves only once"),
+        ((X, Y), {"epochs": 2, "validation": iter(BATCHES)}, "validation is an iterator"),
+        (([],), {}, "batches ran out after 0"),
+        ((iter(BATCHES),), {"steps_per_epoch": 9}, "batches ran out after 5"),
+        (([X, X],), {}, r"iterable of batches \(x, y\).*gave a ndarray"),
+        ((BATCHES,), {"batch_size": 8}, "batch_size is for arrays"),
+        ((BATCHES,), {"validation": 0.1}, "share for validation needs arrays"),
+        ((iter(BATCHES),), {"class_weight": "balanced"}, "use up an iterator"),
+        ((X, Y), {"steps_per_epoch": 2}, "steps_per_epoch is for iterables"),
+        ((X, Y), {"validation": 0.001}, "leaves none for validation"),
+        ((X, Y), {"validation": 20}, "validation must be .* below 1"),
+        ((X, Y), {"callbacks": [EarlyStopping()]}, "^EarlyStopping: Unknown score 'val_loss'"),
+        ((X, Y), {"callbacks": [EarlyStopping]}, "A callback is an object"),
+        ((X, Y), {"workers": 0}, "workers must be"),
+        (
+            (X, Y),
+            {"workers": 2, "callbacks": [TensorBoard(Mock(), steps=1)]},
+            "TensorBoard by step",
+        ),
+        ((X, Y), {"truncate": 2}, r"^truncate: .*Input\(T=None"),
+    ],
+)
+def test_mistakes_are_explained(arguments, options, message):
+    with pytest.raises(nk.Error, match=message):
+        classifier().fit(*arguments, **options)

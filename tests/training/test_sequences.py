@@ -1,0 +1,147 @@
+"""Training on padded sequences, whole and in chunks."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from comparisons import assert_close, assert_same_weights
+from sklearn import metrics as sk
+
+import netkiln as nk
+
+RNG = np.random.default_rng(0)
+LENGTHS = [8, 3, 5, 0, 7, 6, 4, 8]
+XS = [RNG.normal(size=(length, 2)) for length in LENGTHS]
+YS = [(x[:, 0] > 0) + (x[:, 1] > 1) * 1 for x in XS]
+
+
+def padded(rows, fill, left=False):
+    room = max(map(len, rows))
+    valid = np.arange(room) < np.array([[len(row)] for row in rows])
+    valid = valid[:, ::-1] if left else valid
+    values = np.full((*valid.shape, *rows[0].shape[1:]), fill)
+    values[valid] = np.concatenate(rows)
+    return nk.Masked(values, valid)
+
+
+def tagger(*layers, loss="cross_entropy", rate=0, **options):
+    model = nk.Sequential(nk.Input(T=None, C=2), *layers, seed=0, dtype="float64")
+    return nk.Trainer(model, loss, nk.optim.sgd(rate), seed=0, **options)
+
+
+def scalar(output, target):
+    return nk.losses.cross_entropy(output, target)
+
+
+def test_scores_cover_the_valid_steps_however_they_are_padded():
+    trainer = tagger(nk.Dense(3), metrics=["accuracy", "f1", "auc", scalar])
+    logits, labels = trainer.model.predict(np.concatenate(XS)[None])[0], np.concatenate(YS)
+    p = torch.tensor(logits).softmax(1).numpy()
+    expected = {
+        "loss": sk.log_loss(labels, p),
+        "accuracy": sk.accuracy_score(labels, p.argmax(1)),
+        "f1": sk.f1_score(labels, p.argmax(1), average="macro"),
+        "auc": sk.roc_auc_score(labels, p, multi_class="ovr"),
+        "scalar": sk.log_loss(labels, p),
+    }
+    for x, y in (
+        (XS, YS),
+        (padded(XS, np.nan), YS),
+        (XS, padded(YS, -100).values),
+        (padded(XS, 0.0, left=True).values, padded(YS, np.nan, left=True)),
+    ):
+        assert trainer.evaluate(x, y, batch_size=4) == pytest.approx(expected, 1e-9)
+    history = trainer.fit([x.tolist() for x in XS], [y.tolist() for y in YS], batch_size=4)
+    assert {name: x[0] for name, x in history.items()} == pytest.approx(expected, 1e-9)
+    assert trainer.evaluate([[], XS[0]], [[], YS[0]], batch_size=1) == trainer.evaluate(
+        XS[:1], YS[:1]
+    )
+
+
+def test_weights_of_steps_and_of_classes_skip_the_padding():
+    trainer, weights = tagger(nk.Dense(3)), [RNG.random(length) for length in LENGTHS]
+    logits, labels = trainer.model.predict(np.concatenate(XS)[None])[0], np.concatenate(YS)
+    p = torch.tensor(logits).softmax(1).numpy()
+    for given, flat in (
+        (weights, np.concatenate(weights)),
+        (padded(weights, np.nan).values, np.concatenate(weights)),
+        (np.arange(8), np.repeat(np.arange(8), LENGTHS)),
+    ):
+        loss = trainer.evaluate(XS, YS, sample_weight=given)["loss"]
+        assert_close(loss, sk.log_loss(labels, p, sample_weight=flat))
+    history = trainer.fit(XS, padded(YS, 0).values, class_weight="balanced")
+    assert_close(
+        history["loss"], [sk.log_loss(labels, p, sample_weight=1 / np.bincount(labels)[labels])]
+    )
+
+
+def test_the_gradient_behind_a_window_is_the_count_weighted_mean():
+    trainer, ys = tagger(nk.Conv(3, 4)), [y[3:] for y in YS]
+    kernel = torch.tensor(trainer.model.weights["conv.kernel"], requires_grad=True)
+    logits = [F.conv1d(torch.tensor(x).T, kernel.permute(2, 1, 0)).T for x in XS if len(x) > 3]
+    expected = F.cross_entropy(torch.cat(logits), torch.tensor(np.concatenate(ys)))
+    expected.backward()
+    assert_close(trainer.gradients(XS, ys)["conv.kernel"], kernel.grad)
+    assert_close(trainer.step(padded(XS, np.nan), padded(ys, -1).values), expected.item())
+    with pytest.raises(nk.ShapeError, match="output has 5 along T, but the target has 8"):
+        trainer.step(XS, YS)
+
+
+def test_a_list_of_targets_is_refused_for_inputs_that_are_padded_on_the_left():
+    with pytest.raises(nk.UsageError, match="would not line up"):
+        tagger(nk.Dense(3)).step(padded(XS, 0.0, left=True), YS)
+
+
+def test_an_empty_sequence_has_no_loss_and_its_label_is_not_read():
+    trainer = tagger(nk.GlobalMeanPool(), nk.Dense(3))
+    labels, filled = np.array([0, 1, 2, -1, 0, 1, 2, 0]), [x for x in XS if len(x)]
+    assert trainer.evaluate(XS, labels) == pytest.approx(
+        trainer.evaluate(filled, labels[labels >= 0])
+    )
+
+
+def test_truncation_follows_pytorch():
+    trainer = tagger(nk.RNN(3), rate=0.5)
+    w = {k: torch.tensor(x, requires_grad=True) for k, x in trainer.model.weights.items()}
+    x, y = padded(XS, 0.0), torch.tensor(padded(YS, -100).values)
+    peer, total = torch.optim.SGD(w.values(), 0.5), 0
+    for _ in range(2):
+        state = torch.zeros(8, 3, dtype=torch.float64)
+        for xs, ys in zip(torch.tensor(x.values).split(3, 1), y.split(3, 1)):
+            states, state = [], state.detach()
+            for step in xs.unbind(1):
+                state = torch.tanh(
+                    step @ w["rnn.kernel"] + state @ w["rnn.recurrent"] + w["rnn.bias"]
+                )
+                states.append(state)
+            loss = F.cross_entropy(torch.stack(states, 2), ys)
+            peer.zero_grad(), loss.backward(), peer.step()
+            total += loss.item() * (ys >= 0).sum().item() / (2 * sum(LENGTHS))
+    history = trainer.fit(2 * XS, 2 * YS, batch_size=8, shuffle=False, truncate=3)
+    assert trainer.steps == 6
+    assert_close(history["loss"], [total])
+    for name, weight in w.items():
+        assert_close(trainer.model.weights[name], weight.detach(), what=name)
+
+
+def test_a_truncated_run_goes_on_from_between_two_chunks(tmp_path):
+    whole, options = tagger(nk.LSTM(3), rate=0.5), {"batch_size": 4, "truncate": 4}
+    x, saving = padded(XS, np.nan), nk.callbacks.Checkpoint(tmp_path / "{step}.nk", steps=1)
+    history = whole.fit(x, YS, callbacks=[saving], **options)
+    for step in (1, 2, 3):
+        trainer = nk.Trainer.load(tmp_path / f"{step}.nk")
+        assert trainer.fit(x, YS, **options) == history
+        assert_same_weights(trainer.model.weights, whole.model.weights)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([nk.LSTM(3), nk.LastStep()], "must have a value for every step"),
+        ([nk.Bidirectional(nk.GRU(2))], "bidirectional"),
+        ([nk.Conv(3, 3, padding="same")], "'conv'"),
+    ],
+)
+def test_truncation_refuses_models_that_chunks_would_change(layers, message):
+    with pytest.raises(nk.UsageError, match=message):
+        tagger(*layers).fit(np.ones((2, 4, 2)), [0, 1], truncate=2)
