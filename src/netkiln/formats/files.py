@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,19 +16,46 @@ from netkiln.graph.model import Model
 
 
 class Format(NamedTuple):
-    suffix: str
-    save: Callable[[Model, Path], None]
-    load: Callable[[Path], Model]
+    """`save` takes a model and a path, and `load` a path. Either may be missing."""
+
+    suffixes: tuple[str, ...]
+    save: Callable[..., None] | None = None
+    load: Callable[..., Model] | None = None
 
 
-FORMATS = {"nk": Format(".nk", save_model, load_model)}
+def _deferred(module: str, function: str, extra: str) -> Callable[..., Any]:
+    """A function of a format that is imported, with the packages of its extra, when it is used."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            found = importlib.import_module(f"netkiln.formats.{module}")
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f'This format needs the module {error.name}: pip install "netkiln[{extra}]".'
+            ) from None
+        return getattr(found, function)(*arguments, **options)
+
+    return call
 
 
-def save(model: Model | Mapping[str, Any], path: PathLike, *, format: str | None = None) -> None:
+FORMATS = {
+    "nk": Format((".nk",), save_model, load_model),
+    "onnx": Format((".onnx",), save=_deferred("onnx.export", "save_onnx", "onnx")),
+}
+
+
+def save(
+    model: Model | Mapping[str, Any],
+    path: PathLike,
+    *,
+    format: str | None = None,
+    masks: bool | str | Iterable[str] = False,
+) -> None:
     """Write a model with its weights. The suffix picks the format, unless `format` names one.
 
     A dict of models, updaters, compiled steps, weights, NumPy generators, arrays and plain values
     is written for `nk.restore`. Whatever goes wrong, an earlier file at the path stays whole.
+    `masks` gives an ONNX file a mask input for each sequence input, or for those that it names.
     """
     if not isinstance(model, Model | Mapping):
         raise UsageError(
@@ -36,12 +64,17 @@ def save(model: Model | Mapping[str, Any], path: PathLike, *, format: str | None
         )
     target = checked_path(path)
     chosen = _format(target, format)
+    if chosen.save is None:
+        writable = listing(x.suffixes[0] for x in FORMATS.values() if x.save)
+        raise UsageError(f"{str(target)!r} is in a format that is only read. Save as {writable}.")
+    if masks is not False and chosen is not FORMATS["onnx"]:
+        raise UsageError("masks is for ONNX files. A model in a .nk file takes any mask as it is.")
     if isinstance(model, Model):
-        chosen.save(model, target)
+        chosen.save(model, target, **({} if masks is False else {"masks": masks}))
     elif chosen is FORMATS["nk"]:
         save_state(model, target)
     else:
-        raise UsageError(f"A {chosen.suffix} file holds one model. Save a dict to a .nk file.")
+        raise UsageError(f"A {chosen.suffixes[0]} file holds one model. Save a dict to a .nk file.")
 
 
 def load(path: PathLike, *, format: str | None = None) -> Model:
@@ -50,16 +83,20 @@ def load(path: PathLike, *, format: str | None = None) -> Model:
     It never imports, unpickles or evaluates anything, so define or import your own layers first.
     """
     source = checked_path(path)
-    return _format(source, format).load(source)
+    chosen = _format(source, format)
+    if chosen.load is None:
+        raise UsageError(f"{str(source)!r} is in a format that is only written.")
+    return chosen.load(source)
 
 
 def _format(path: Path, name: str | None) -> Format:
     if name is not None:
         return look_up("format", name, FORMATS)
     for candidate in FORMATS.values():
-        if path.name.lower().endswith(candidate.suffix):
+        if path.name.lower().endswith(candidate.suffixes):
             return candidate
+    suffixes = listing(suffix for x in FORMATS.values() for suffix in x.suffixes)
     raise UsageError(
-        f"The suffix of {str(path)!r} tells no format. End the name in "
-        f'{listing(x.suffix for x in FORMATS.values())}, or pass format="nk".'
+        f"The suffix of {str(path)!r} tells no format. End the name in {suffixes}, or pass one of "
+        f'{listing(FORMATS)}, as in format="nk".'
     )

@@ -1,0 +1,222 @@
+"""The uses of windows that ONNX has operators for: convolutions, their transposes, and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from netkiln.formats.onnx.export_functions import widened
+from netkiln.formats.onnx.export_graph import Graph, Value
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node
+from netkiln.ir.sizes import Size, evaluate, maximum, product, symbols_of
+
+MAX_WINDOW_AXES = 3
+_LARGE_SIZE = 2**20
+
+Values = Mapping[Node, Value]
+Labels = Sequence[int]
+
+
+def own_operator(g: Graph, node: Node, values: Values) -> Value | None:
+    """The node as one operator, if it fits one. Runtimes have these in float32 only."""
+    if node.dtype != "float32":
+        return None
+    match node.op:
+        case p.Contract(left, right, result):
+            a, b = node.operands
+            found = _convolution(g, node, values, a, left, values[b], right, result)
+            return found or _convolution(g, node, values, b, right, values[a], left, result)
+        case p.OverlapAdd(windows):
+            return _transposed(g, node, windows, values)
+        case p.Reduce("maximum"):
+            return _pooled(g, node, values, "MaxPool", -math.inf)
+        case p.Reduce("add") if mean := _pooled(g, node, values, "AveragePool", 0):
+            return mean._replace(name=g.op("Mul", mean.name, g.constant(_count(node), node.dtype)))
+        case p.Elementwise("divide") if _is_mean(*node.operands):
+            return _pooled(g, node.operands[0], values, "AveragePool", 0)
+    return None
+
+
+def padded(g: Graph, x: Value, axis: int, before: Size, after: Size, fill: float) -> Value:
+    if before == after == 0:
+        return x
+    order, wide = x.order, widened(x.dtype)
+    pads = g.sizes(margin if a == axis else 0 for margin in (before, after) for a in order)
+    name = g.op("Pad", g.cast(g.dense(x, order), x.dtype, wide), pads, g.constant(fill, wide))
+    shape = p.replaced(x.shape, axis, before + x.shape[axis] + after)
+    return Value(g.cast(name, wide, x.dtype), order, shape, x.dtype)
+
+
+def covered(g: Graph, x: Value, window: p.Window, fill: float) -> Value:
+    """x padded so far that every tap of every window lies inside."""
+    after = maximum(window.reach - window.before - window.length, 0)
+    return padded(g, x, window.axis, window.before, after, fill)
+
+
+class _Roles(NamedTuple):
+    """The labels of a product of an image and a kernel, by the part that they play."""
+
+    batch: Labels
+    groups: Labels
+    inputs: Labels
+    outputs: Labels
+
+
+def _roles(image: Labels, kernel: Labels, result: Labels, sliding: Labels) -> _Roles:
+    own = [label for label in image if label not in sliding]
+    return _Roles(
+        [label for label in own if label not in kernel],
+        [label for label in own if label in kernel and label in result],
+        [label for label in own if label not in result],
+        [label for label in kernel if label not in image and label not in sliding],
+    )
+
+
+def _axes(labels: Labels, joined: Sequence[Labels], single: Labels) -> list[list[int]]:
+    """The groups of axes that make an operator's two leading axes, then its spatial ones."""
+    return [[labels.index(x) for x in group] for group in (*joined, *([x] for x in single))]
+
+
+def _unmoved(x: Node, labels: Labels) -> tuple[Node, Labels]:
+    """Look through a transposition."""
+    if isinstance(x.op, p.Broadcast) and len(x.op.axes) == x.rank:
+        return x.operands[0], [labels[axis] for axis in x.op.axes]
+    return x, labels
+
+
+def _convolution(
+    g: Graph,
+    node: Node,
+    values: Values,
+    patches: Node,
+    labels: Labels,
+    kernel: Value,
+    own: Labels,
+    result: Labels,
+) -> Value | None:
+    patches, labels = _unmoved(patches, labels)
+    if not isinstance(patches.op, p.Windows) or not _are_usual(patches.op.windows, kernel):
+        return None
+    windows, (source,) = patches.op.windows, patches.operands
+    image, taps = labels[: source.rank], labels[source.rank :]
+    space = [labels[window.axis] for window in windows]
+    if not set(taps).isdisjoint(result) or not set(space).isdisjoint(own):
+        return None
+    batch, groups, inputs, outputs = _roles(image, own, result, [*space, *taps])
+    x, settings = _slid(g, values[source], patches.op, 0, is_pool=False)
+    name = g.op(
+        "Conv",
+        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], space)),
+        g.grouped(kernel, _axes(own, [[*groups, *outputs], inputs], taps)),
+        group=product(kernel.shape[own.index(label)] for label in groups),
+        **settings,
+    )
+    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], space), node.type)
+
+
+def _transposed(g: Graph, node: Node, windows: Sequence[p.Window], values: Values) -> Value | None:
+    terms, places = _unmoved(node.operands[0], range(node.operands[0].rank))
+    if not isinstance(terms.op, p.Contract):
+        return None
+    labels = [label for _, label in sorted(zip(places, terms.op.result))]
+    result, taps = labels[: node.rank], labels[node.rank :]
+    space = [labels[window.axis] for window in windows]
+    sides = zip((terms.op.left, terms.op.right), (values[x] for x in terms.operands))
+    (image, x), (own, kernel) = sorted(sides, key=lambda side: taps[0] in side[0])
+    if not set(taps).isdisjoint(image) or not set(space).isdisjoint(own):
+        return None
+    befores = [w.before for w in windows if isinstance(w.before, int)]
+    ends = [w.reach - w.before - w.length for w in windows]
+    afters = [end for end, w in zip(ends, windows) if isinstance(end, int) and end > -w.stride]
+    if not _are_usual(windows, kernel) or not len(befores) == len(afters) == len(windows):
+        return None
+    batch, groups, inputs, outputs = _roles(image, own, result, [*space, *taps])
+    name = g.op(
+        "ConvTranspose",
+        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], space)),
+        g.grouped(kernel, _axes(own, [[*groups, *inputs], outputs], taps)),
+        group=product(kernel.shape[own.index(label)] for label in groups),
+        pads=[*befores, *(max(after, 0) for after in afters)],
+        output_padding=[max(-after, 0) for after in afters],
+        **_settings(windows),
+    )
+    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], space), node.type)
+
+
+def _pooled(g: Graph, node: Node, values: Values, kind: str, fill: float) -> Value | None:
+    """A reduction of just the taps of windows."""
+    assert isinstance(node.op, p.Reduce)
+    patches, labels = _unmoved(node.operands[0], range(node.operands[0].rank))
+    if not isinstance(patches.op, p.Windows) or not _are_usual(patches.op.windows):
+        return None
+    windows, (source,) = patches.op.windows, patches.operands
+    if set(labels[source.rank :]) != set(node.op.axes):
+        return None
+    if kind == "AveragePool" and any(window.dilation > 1 for window in windows):
+        return None
+    x, settings = _slid(g, values[source], patches.op, fill, is_pool=True)
+    if kind == "AveragePool":
+        settings |= {"count_include_pad": 1, "dilations": None}
+    space = [window.axis for window in windows]
+    others = [axis for axis in x.order if axis not in space]
+    joined = [others[:-1], others[-1:]] if len(others) > 1 else [others, []]
+    name = g.op(kind, g.grouped(x, _axes(range(source.rank), joined, space)), **settings)
+    result = sorted(range(source.rank), key=labels.__getitem__)
+    return g.ungrouped(name, _axes(result, joined, space), node.type)
+
+
+def _count(total: Node) -> Size:
+    assert isinstance(total.op, p.Reduce)
+    return product(total.operands[0].shape[axis] for axis in total.op.axes)
+
+
+def _is_mean(total: Node, divisor: Node) -> bool:
+    number = divisor.operands[0].op if isinstance(divisor.op, p.Broadcast) else None
+    is_sum = isinstance(total.op, p.Reduce) and total.op.function == "add"
+    is_number = isinstance(number, p.Constant) and not number.value.ndim
+    return is_sum and is_number and number.value.item() == _count(total)  # type: ignore[union-attr]
+
+
+def _are_usual(windows: Sequence[p.Window], *kernels: Value) -> bool:
+    is_fixed = not any(symbols_of(*kernel.shape) for kernel in kernels)
+    return is_fixed and len({window.axis for window in windows}) == len(windows) <= MAX_WINDOW_AXES
+
+
+def _settings(windows: Sequence[p.Window]) -> dict[str, Any]:
+    return {
+        "kernel_shape": [window.taps for window in windows],
+        "strides": [window.stride for window in windows],
+        "dilations": [window.dilation for window in windows],
+    }
+
+
+def _slid(
+    g: Graph, x: Value, op: p.Windows, own_fill: float, *, is_pool: bool
+) -> tuple[Value, dict[str, Any]]:
+    """The operator's input and settings. Padding that it cannot do by itself is done before."""
+    margins = []
+    for window in op.windows:
+        pair = _fixed_margins(window)
+        too_wide = pair is not None and is_pool and max(pair) >= window.taps
+        if pair is None or too_wide or (any(pair) and op.fill != own_fill):
+            x, pair = covered(g, x, window, op.fill), (0, 0)
+            bounds = 0, window.reach, x.order.index(window.axis)
+            name = g.op("Slice", g.dense(x, x.order), *(g.sizes([size]) for size in bounds))
+            x = Value(name, x.order, p.replaced(x.shape, window.axis, window.reach), x.dtype)
+        margins.append(pair)
+    return x, {"pads": [n for side in zip(*margins) for n in side], **_settings(op.windows)}
+
+
+def _fixed_margins(window: p.Window) -> tuple[int, int] | None:
+    """The padding that gives just these windows at every length, if there is one."""
+    before, span = window.before, (window.taps - 1) * window.dilation + 1
+    if not isinstance(before, int):
+        return None
+    lacking = window.reach - before - window.length
+    least = max(evaluate(lacking, dict.fromkeys(symbols_of(lacking), _LARGE_SIZE)), 0)
+    for after in (before, *range(least, least + window.stride)):
+        if (window.length + before + after - span) // window.stride + 1 == window.positions:
+            return before, after
+    return None
