@@ -38,10 +38,10 @@ class Cell:
 
 
 class CheckFailed(Exception):
-    """The program's check of this index did not hold, and nothing was written."""
+    """The program's check of this index did not hold, and that call wrote nothing."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, index: int, call: int = 0) -> None:
+        self.index, self.call = index, call
 
 
 class KernelProfile(NamedTuple):
@@ -65,6 +65,9 @@ class Profile(NamedTuple):
 class Runner(Protocol):
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         """Run on contiguous, aligned arrays of exactly the program's types; update the state."""
+
+    def series(self, calls: Sequence[Sequence[Array]]) -> None:
+        """Run once for each of one or more sets of arguments, for the updates alone."""
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """Time the program on a copy of the state."""

@@ -41,6 +41,13 @@ class ReferenceRunner:
         with _EVERY_LOCK if self.program.locks else contextlib.nullcontext():
             return self.run(arguments)
 
+    def series(self, calls: Sequence[Sequence[Array]]) -> None:
+        for number, arguments in enumerate(calls):
+            try:
+                self(arguments)
+            except CheckFailed as failed:
+                raise CheckFailed(failed.index, number) from None
+
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         values = self.values(self.program.roots, arguments)
         for index, check in enumerate(self.program.checks):
