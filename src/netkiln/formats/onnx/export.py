@@ -18,7 +18,7 @@ from netkiln.formats.onnx.export_graph import Graph, Value, described
 from netkiln.formats.onnx.export_rules import translate
 from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model
-from netkiln.ir.graph import Node, Type
+from netkiln.ir.graph import Type
 from netkiln.ir.sizes import Size, symbol
 from netkiln.layers.node import leaves
 from netkiln.tensor.core import Tensor
@@ -47,9 +47,10 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     names = {variable.cell: name for name, variable in model.variables.items()}
     cells = dict(zip(program.state, traced.cells))
     if program.updates:
+        changed = listing(names.get(cells[x], "a variable") for x in program.updates)
         raise UsageError(
-            f"The model changes {listing(names.get(cells[x], 'a variable') for x in program.updates)}"
-            " while it predicts, but an ONNX model keeps no state. Write it only if scope.training."
+            f"The model changes {changed} while it predicts, but an ONNX model keeps no state. "
+            "Write it only if scope.training."
         )
 
     outputs = _output_names(model.outputs)
@@ -58,11 +59,7 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     inputs += [g.claim(f"{port.name}_mask") for port in masked]
     inputs += [g.claim("random_key")] * traced.is_random
     outputs += [g.claim(f"{outputs[index]}_mask") for index in mask_owners]
-    given = {x: Value.plain(name, x.type) for name, x in zip(inputs, program.arguments)}
-    for value in given.values():
-        for axis, size in enumerate(value.shape):
-            if not isinstance(size, int):
-                g.symbols.setdefault(str(size), (value.name, axis))
+    given = {x: g.input(name, x.type) for name, x in zip(inputs, program.arguments, strict=True)}
     for x, cell in cells.items():
         given[x] = Value.plain(g.claim(names.get(cell, "variable")), x.type)
         g.initializers[given[x].name] = cell.read()
@@ -72,12 +69,16 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     guards = [_guard(g, x, check.origin) for x, check in zip(checks, traced.trace.checks)]
     for name, result in zip(outputs, results):
         g.add("Identity", [_behind(g, guards, result)], [name])
-    graph = g.finished(
-        model.name or "model", _ends(inputs, program.arguments), _ends(outputs, program.results)
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
+    ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
+    return assembled(g, model.name or "model", ends)
+
+
+def assembled(g: Graph, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
     return helper.make_model(
-        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="netkiln"
+        g.finished(name, outputs),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="netkiln",
     )
 
 
@@ -152,10 +153,6 @@ def _output_names(outputs: Any) -> list[str]:
         return [str(name) or "output" for name in outputs]
     count = len(leaves(outputs))
     return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
-
-
-def _ends(names: Sequence[str], nodes: Sequence[Node]) -> list[onnx.ValueInfoProto]:
-    return [described(name, node.type) for name, node in zip(names, nodes, strict=True)]
 
 
 def _guard(g: Graph, holds: Value, origin: str) -> str:

@@ -64,11 +64,13 @@ def _sign(g: Graph, dtype: str, x: str) -> str:
 
 
 def _floor_divide(g: Graph, dtype: str, a: str, b: str) -> str:
-    if b in g.initializers and (g.initializers[b] > 0).all():
-        return g.floor_divide(a, b)
     # The lowest integer divided by -1 traps, as division by 0 does; both are products instead.
     is_product = g.op("Or", *(g.op("Equal", b, g.constant(k, dtype)) for k in (0, -1)))
-    quotient = g.floor_divide(a, g.op("Where", is_product, g.constant(1, dtype), b))
+    divisor = g.op("Where", is_product, g.constant(1, dtype), b)
+    truncated = g.op("Div", a, divisor)
+    rest = g.op("Sub", a, g.op("Mul", truncated, divisor))
+    rounded_up = g.op("Not", g.op("Equal", rest, g.op("Mod", a, divisor)))
+    quotient = g.op("Sub", truncated, g.cast(rounded_up, "bool", dtype))
     return g.op("Where", is_product, g.op("Mul", a, b), quotient)
 
 

@@ -48,48 +48,52 @@ def described(name: str, type: Type) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(type.dtype), sizes)
 
 
-class Scope(NamedTuple):
-    """The top of the graph, or the body of a loop."""
-
-    name: str
-    nodes: list[onnx.NodeProto]
-
-
 class Graph:
-    """Nodes go to the innermost open loop, but constants and sizes always to the top."""
+    """A node goes to the outermost graph that has its inputs, so loops hold only what varies."""
 
     def __init__(self) -> None:
         self.label = ""
         """The layer that new nodes are named after."""
         self.initializers: dict[str, Array] = {}
-        self.symbols: dict[str, tuple[str, int]] = {}
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._symbols: dict[str, tuple[str, int]] = {}
         """The input and the axis that each variable size is read from."""
-        self._scopes = [Scope("", [])]
-        self._taken: set[str] = set()
+        self._bodies: list[list[onnx.NodeProto]] = [[]]
+        """The nodes of the top graph, and of each loop that is open."""
+        self._depths: dict[str, int] = {}
+        """For each name, the number of loops around it."""
         self._uses: Counter[str] = Counter()
         self._made: dict[tuple[Any, ...], str] = {}
         self._reshaped: dict[str, tuple[str, Shape]] = {}
 
-    def claim(self, stem: str) -> str:
+    def claim(self, stem: str, depth: int = 0) -> str:
         name = stem
-        while name in self._taken:
+        while name in self._depths:
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem]}"
-        self._taken.add(name)
+        self._depths[name] = depth
         return name
 
-    def fresh(self, kind: str) -> str:
-        return self.claim(f"{self.label}/{kind}" if self.label else kind)
+    def input(self, name: str, type: Type) -> Value:
+        self._inputs.append(described(name, type))
+        for axis, size in enumerate(type.shape):
+            self._symbols.setdefault(str(size), (name, axis))
+        return Value.plain(name, type)
 
-    def add(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **settings: Any) -> None:
-        node = helper.make_node(kind, inputs, outputs, outputs[0], **settings)
-        self._scopes[-1].nodes.append(node)
+    def fresh(self, kind: str, depth: int | None = None) -> str:
+        """A new name, by default in the innermost open loop."""
+        stem = f"{self.label}/{kind}" if self.label else kind
+        return self.claim(stem, len(self._bodies) - 1 if depth is None else depth)
+
+    def add(self, kind: str, inputs: Sequence[str], names: Sequence[str], **settings: Any) -> None:
+        node = helper.make_node(kind, inputs, names, names[0], **settings)
+        self._bodies[self._depths[names[0]]].append(node)
 
     def op(self, kind: str, *inputs: str, **settings: Any) -> str:
-        """The result of a node, which is written once in each scope."""
-        key = kind, inputs, repr(settings), self._scopes[-1].name
+        """The result of a node, which is written only once."""
+        key = kind, inputs, repr(settings)
         if key not in self._made:
-            self._made[key] = self.fresh(kind)
+            self._made[key] = self.fresh(kind, max(self._depths[name] for name in inputs))
             self.add(kind, inputs, [self._made[key]], **settings)
         return self._made[key]
 
@@ -102,31 +106,25 @@ class Graph:
         return self._made[key]
 
     @contextmanager
-    def inside(self, scope: Scope) -> Iterator[None]:
-        self._scopes.append(scope)
-        try:
-            yield
-        finally:
-            self._scopes.pop()
+    def loop(self) -> Iterator[list[onnx.NodeProto]]:
+        self._bodies.append([])
+        yield self._bodies[-1]
+        self._bodies.pop()
 
-    def finished(
-        self,
-        name: str,
-        inputs: Sequence[onnx.ValueInfoProto],
-        outputs: Sequence[onnx.ValueInfoProto],
-    ) -> onnx.GraphProto:
-        nodes, needed = pruned(self._scopes[0].nodes, outputs)
-        arrays = [numpy_helper.from_array(x, k) for k, x in self.initializers.items() if k in needed]
-        return helper.make_graph(nodes, name, inputs, outputs, arrays)
+    def finished(self, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.GraphProto:
+        nodes, needed = pruned(self._bodies[0], outputs)
+        arrays = [
+            numpy_helper.from_array(x, k) for k, x in self.initializers.items() if k in needed
+        ]
+        return helper.make_graph(nodes, name, self._inputs, outputs, arrays)
 
     def sizes(self, sizes: Iterable[Size]) -> str:
         """A vector of sizes."""
         sizes = list(sizes)
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes)
-        with self.inside(self._scopes[0]):
-            parts = list(map(self._size, sizes))
-            return self.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
+        parts = list(map(self._size, sizes))
+        return self.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def scalar(self, size: Size) -> str:
         if isinstance(size, int):
@@ -143,14 +141,12 @@ class Graph:
 
     def _atom(self, atom: Atom) -> str:
         if atom.kind == "symbol":
-            name, axis = self.symbols[atom]
+            name, axis = self._symbols[atom]
             return self.op("Gather", self.op("Shape", name), self.constant([axis]))
         a, b = map(self._size, atom.operands)
-        return self.op("Max", a, b) if atom.kind == "maximum" else self.floor_divide(a, b)
-
-    def floor_divide(self, a: str, b: str) -> str:
-        """Div alone rounds toward zero."""
-        return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+        if atom.kind == "maximum":
+            return self.op("Max", a, b)
+        return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)  # Div rounds toward zero
 
     def count(self, size: Size, start: Size = 0, step: int = 1) -> str:
         """start, start + step, ... as `size` numbers."""

@@ -9,14 +9,13 @@ from onnx import helper
 
 from netkiln.formats.onnx import export_functions as functions
 from netkiln.formats.onnx.export_functions import widened
-from netkiln.formats.onnx.export_graph import Graph, Scope, Value, described, pruned
+from netkiln.formats.onnx.export_graph import Graph, Value, described, pruned
 from netkiln.formats.onnx.export_windows import covered, own_operator, padded
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Primitive, Type, ordered
-from netkiln.ir.sizes import Size, maximum, product
+from netkiln.ir.sizes import Shape, Size, maximum, product
 
 REDUCTIONS = {"add": "ReduceSum", "maximum": "ReduceMax", "minimum": "ReduceMin"}
-BEFORE_THE_FIRST = -(2**63)
 
 
 def translate(g: Graph, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
@@ -48,17 +47,30 @@ def _broadcast(g: Graph, op: p.Broadcast, type: Type, x: Value) -> Value:
 
 
 def _reshape(g: Graph, op: p.Reshape, type: Type, x: Value) -> Value:
-    return Value.plain(g.reshape(g.dense(x), x.shape, op.shape), type)
+    """If the axes that change lie side by side in x, the others keep the order that they have."""
+    front = _common_start(x.shape, op.shape)
+    back = _common_start(x.shape[front:][::-1], op.shape[front:][::-1])
+    old, new = (range(front, len(shape) - back) for shape in (x.shape, op.shape))
+    order = x.order
+    place = order.index(front) if old else order.index(front - 1) + 1 if front else 0
+    if order[place : place + len(old)] != tuple(old):
+        order, place = tuple(range(len(x.shape))), front
+    moved = [axis + (len(new) - len(old)) * (axis >= front) for axis in order]
+    axes = (*moved[:place], *new, *moved[place + len(old) :])
+    name = g.reshape(g.dense(x, order), (x.shape[a] for a in order), (op.shape[a] for a in axes))
+    return Value(name, axes, *type)
+
+
+def _common_start(a: Shape, b: Shape) -> int:
+    return next((i for i, (m, n) in enumerate(zip(a, b)) if m != n), min(len(a), len(b)))
 
 
 def _slice(g: Graph, op: p.Slice, type: Type, x: Value) -> Value:
     if op.axis not in x.axes:
         return Value(x.name, x.axes, *type)
     place, last = x.axes.index(op.axis), op.start + (op.size - 1) * op.step
-    if op.step < 0 and not isinstance(last, int):  # an end of -1 would count from the back
-        name = g.op("Gather", x.name, g.count(op.size, op.start, op.step), axis=place)
-        return Value(name, x.axes, *type)
-    end = last + 1 if op.step > 0 else last - 1 if last else BEFORE_THE_FIRST
+    # Going down, the end counts from the back, as only that can name the place before the first.
+    end = last + 1 if op.step > 0 else last - 1 - x.shape[op.axis]
     bounds = (g.sizes([size]) for size in (op.start, end, place, op.step))
     return Value(g.op("Slice", x.name, *bounds), x.axes, *type)
 
@@ -173,25 +185,26 @@ def _scatter_add(g: Graph, op: p.ScatterAdd, type: Type, x: Value, indices: Valu
 
 def _scan(g: Graph, op: p.Scan, type: Type, *operands: Value) -> list[Value]:
     """The body reads the values that every step sees from the graph around it."""
-    count, body = op.carries + op.sequences, Scope(g.fresh("body"), [])
+    count = op.carries + op.sequences
     inputs = [g.dense(x) for x in operands[:count]]
-    steps = [Value.plain(g.fresh("step"), x.type) for x in op.body.parameters[:count]]
-    given = dict(zip(op.body.parameters, [*steps, *operands[count:]]))
+    types = [x.type for x in op.body.parameters[:count]]
     if not op.sequences:  # ONNX counts the steps by a sequence
         inputs.append(g.count(op.length))
-        steps.append(Value.plain(g.fresh("step"), Type((), "int64")))
-    outputs = [described(g.fresh("next"), x.type) for x in op.body.results]
-    with g.inside(body):
+        types.append(Type((), "int64"))
+    with g.loop() as nodes:
+        steps = [Value.plain(g.fresh("step"), type) for type in types]
+        outputs = [described(g.fresh("next"), x.type) for x in op.body.results]
+        given = dict(zip(op.body.parameters, [*steps[:count], *operands[count:]]))
         for output, value in zip(outputs, translate(g, op.body.results, given)):
             g.add("Identity", [g.dense(value)], [output.name])
-    parameters = [described(x.name, Type(x.shape, x.dtype)) for x in steps]
+    parameters = [described(x.name, type) for x, type in zip(steps, types)]
     sequences, stacked = len(inputs) - op.carries, len(outputs) - op.carries
     results = [Value.plain(g.fresh("Scan"), type) for type in op.result_types()]
     g.add(
         "Scan",
         inputs,
         [x.name for x in results],
-        body=helper.make_graph(pruned(body.nodes, outputs)[0], body.name, parameters, outputs),
+        body=helper.make_graph(pruned(nodes, outputs)[0], g.fresh("body"), parameters, outputs),
         num_scan_inputs=sequences,
         scan_input_directions=[1] * sequences if op.reverse else None,
         scan_output_directions=[1] * stacked if op.reverse and stacked else None,

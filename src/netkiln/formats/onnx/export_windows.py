@@ -173,10 +173,16 @@ def _count(total: Node) -> Size:
 
 
 def _is_mean(total: Node, divisor: Node) -> bool:
-    number = divisor.operands[0].op if isinstance(divisor.op, p.Broadcast) else None
-    is_sum = isinstance(total.op, p.Reduce) and total.op.function == "add"
-    is_number = isinstance(number, p.Constant) and not number.value.ndim
-    return is_sum and is_number and number.value.item() == _count(total)  # type: ignore[union-attr]
+    if not isinstance(total.op, p.Reduce) or total.op.function != "add":
+        return False
+    while isinstance(divisor.op, p.Broadcast | p.Cast):
+        (divisor,) = divisor.operands
+    match divisor.op:
+        case p.Constant(value):
+            return value.tolist() == _count(total)  # type: ignore[no-any-return]
+        case p.SizeOf(size):
+            return size == _count(total)
+    return False
 
 
 def _are_usual(windows: Sequence[p.Window], *kernels: Value) -> bool:
