@@ -33,7 +33,7 @@ def check(seed, name="host"):
     for want, got in zip(expected, found, strict=True):
         tolerance = (1e-4 if want.dtype == "float32" else 1e-11) * max(1, abs(want).max())
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, equal_nan=False, strict=True)
-    for threads in (2, 3):
+    for threads in (2, 3, 16):
         for one, many in zip(found, outcome(case, "native", threads, name)):
             np.testing.assert_array_equal(many, one)
 

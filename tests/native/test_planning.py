@@ -10,7 +10,7 @@ import netkiln as nk
 from netkiln.engines.native.planning.arena import buffer_bytes, lifetimes
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.runtime.executable import size_range
-from netkiln.engines.native.schedule import Bucket, Gate, Kernel, kernels
+from netkiln.engines.native.schedule import Bucket, Gate, Kernel, Packer, Share, kernels
 from netkiln.engines.native.target import TARGETS
 from netkiln.ir import build
 from netkiln.ir.graph import Program
@@ -112,6 +112,64 @@ def test_a_large_product_fills_most_registers_and_has_many_pieces(target):
     registers = TARGETS[target].registers
     assert registers * 0.7 <= tiling.tile_rows * len(tiling.offsets) < registers
     assert tiling.width * 4 == TARGETS[target].vector_bytes and result.pieces[kernel] >= 16
+
+
+def recurrent(units, batch, cell=lambda h: h):
+    x, w = tensor(N=1, T=20, C=units), tensor(C=units, K=units)
+
+    def step(h, x):
+        h = ops.tanh(ops.dot(cell(h), w, "C").rename(K="C") + x)
+        return h, h
+
+    return planned([ops.scan(step, ops.full_like(x.sum("T"), 0), x)[1]], [x, w], batch=batch)
+
+
+def test_threads_keep_their_examples_through_a_loop_whose_weights_are_packed_before_it():
+    result = recurrent(200, batch=32)
+    (share,) = [item for item in result.items if isinstance(item, Share)]
+    packer = result.items[result.items.index(share) - 1]
+    (step,) = kernels(share.body)
+    assert isinstance(packer, Packer) and list(step.packed.values()) == packer.writes
+    assert len(step.stores) == 1, "the carry is its own stack of outputs"
+
+
+@pytest.mark.parametrize(
+    ("units", "batch", "cell"),
+    [(200, 4, lambda h: h), (2000, 32, lambda h: h), (200, 32, lambda h: h - h.mean("N"))],
+    ids=["few examples", "weights beyond the cache", "examples that mix"],
+)
+def test_other_loops_are_shared_kernel_by_kernel(units, batch, cell):
+    assert not any(isinstance(item, Share) for item in recurrent(units, batch, cell).items)
+
+
+def test_the_gradient_of_a_one_by_one_convolution_is_a_plain_product():
+    x, w = tensor(N=1, H=9, W=9, C=16), tensor(KH=1, KW=1, C=16, O=32)
+    y = ops.dot(ops.windows(x, {"H": 1, "W": 1}), w, "KH KW C")
+    last = planned([nk.grad(ops.tanh(y).sum(), x)], [x, w]).items[-1]
+    assert not last.steering_axes and list(last.axes.values()) == [81 * symbol("N"), 16]
+
+
+def test_a_transposed_convolution_stores_no_taps():
+    x, w = tensor(N=1, H=9, W=9, C=16), tensor(KH=4, KW=4, C=16, O=32)
+    y = ops.overlap_add(ops.dot(x, w, "C"), "H W", stride=2)
+    assert planned([y], [x, w]).arena.size == 0
+
+
+def test_padding_is_a_copy_so_that_the_inner_loop_has_no_guard():
+    x, w = tensor(N=1, H=9, W=9, C=16), tensor(KH=3, KW=3, C=16, O=32)
+    y = ops.dot(ops.windows(x, {"H": 3, "W": 3}, padding="same"), w, "KH KW C")
+    _, product = planned([y], [x, w]).items
+    assert all(x.op != "guard" for x in product.expressions)
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs"), [(1, 2000, 1000), (8, 500, 500), (1024, 900, 3), (2**16, 4, 40)]
+)
+def test_large_products_and_their_gradients_have_at_least_sixteen_pieces(batch, inputs, outputs):
+    x, w = tensor(N=1, C=inputs), tensor(C=inputs, K=outputs)
+    result = planned(nk.grad(ops.tanh(ops.dot(x, w, "C")).sum(), [x, w]), [x, w], batch=batch)
+    large = [kernel for kernel, tiling in result.tilings.items() if tiling.cycles > 100_000]
+    assert len(large) >= 3 and all(result.pieces[kernel] >= 16 for kernel in large)
 
 
 def test_small_programs_stay_on_one_thread():

@@ -12,7 +12,7 @@ import pytest
 import netkiln as nk
 from netkiln import engines
 from netkiln.config import Settings
-from netkiln.engines.base import Cell
+from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.native import target
 from netkiln.engines.native.runtime import cache, jit
 from netkiln.ir import build
@@ -132,6 +132,33 @@ def test_locked_updates_from_eight_threads_all_count(engine):
     assert [set(cell.read().flat) for cell in cells] == [{0}, {4000 * 3999 / 2}, {4000}]
 
 
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+def test_a_series_of_calls_stops_at_the_first_failed_check(engine):
+    x, total = (build.parameter((), "float32") for _ in "ab")
+    checks = build.apply("less", x, 100), build.apply("less", 0, x)
+    program = Program((x,), (total,), (), {total: build.apply("add", total, x)}, checks)
+    cell = Cell(np.zeros((), "float32"))
+    run = engines.prepare(program, [cell], {}, Settings(engine, 1, "host"))
+    run.series([[np.array(value, "float32")] for value in (1, 2)])
+    with pytest.raises(CheckFailed) as caught:
+        run.series([[np.array(value, "float32")] for value in (4, 8, -1, 16)])
+    assert (caught.value.index, caught.value.call, cell.read()) == (1, 2, 15)
+
+
+@pytest.mark.parametrize("batch", [9, 30, 37])
+def test_a_loop_gives_the_same_bits_however_threads_share_it(batch):
+    model = nk.Sequential(nk.Input(T=5, C=7), nk.LSTM(90), nk.Dense(1), seed=0)
+    x = X[:batch, :35].reshape(batch, 5, 7)
+    trainer = nk.Trainer(model, "mse")
+    found = {}
+    for choice in ({"engine": "numpy"}, *({"threads": count} for count in (1, 2, 3, 16))):
+        with nk.settings(**choice):
+            found[str(choice)] = trainer.gradients(x, x[..., :1])["lstm.recurrent"]
+    reference, first, *others = found.values()
+    np.testing.assert_allclose(first, reference, atol=1e-5 * abs(reference).max())
+    assert all(np.array_equal(other, first) for other in others)
+
+
 def test_state_can_trade_places():
     a, b = nk.Weight(X[:50, :50], "H W"), nk.Weight(X[50:100, :50], "H W")
 
@@ -236,7 +263,7 @@ def test_generated_programs_stay_inside_their_arrays():
                 workspace = fenced(run.executable.new_workspace()[1], at_end)
                 arrays = tuple(fenced(x, at_end) for x in arrays)
                 addresses = run.bindings_address, workspace.ctypes.data, None, None
-                assert run.executable.run(arrays, *addresses) == 0
+                assert run.executable.run((arrays,), 1, *addresses) == 0
         print("fenced")
     """)
         == "fenced"

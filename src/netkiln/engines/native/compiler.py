@@ -1,4 +1,4 @@
-"""From a program to object code. A process that finds all its code in the cache never loads this."""
+"""From a program to object code. A process that finds its code in the cache never loads this."""
 
 from __future__ import annotations
 

@@ -36,9 +36,16 @@ class NativeRunner:
         self.bindings_address = self.bindings.ctypes.data
 
     def __call__(self, arguments: Sequence[Array], ticks: int | None = None) -> list[Array]:
-        executable = self.executable
         results = [np.empty(*result) for result in self.results]
-        arrays = (*arguments, *results)
+        self.run(((*arguments, *results),), ticks)
+        return results
+
+    def series(self, calls: Sequence[Sequence[Array]]) -> None:
+        results = [np.empty(*result) for result in self.results]
+        self.run(tuple([(*arguments, *results) for arguments in calls]), None)
+
+    def run(self, calls: tuple[tuple[Array, ...], ...], ticks: int | None) -> None:
+        executable, count, bindings = self.executable, len(calls), self.bindings_address
         try:
             workspace = executable.idle.pop()
         except IndexError:
@@ -47,18 +54,15 @@ class NativeRunner:
         if team and team.lock.acquire(False):
             try:
                 team.wake()
-                status = executable.run(
-                    arrays, self.bindings_address, workspace[0], team.address, ticks
-                )
+                status = executable.run(calls, count, bindings, workspace[0], team.address, ticks)
             finally:
                 team.rest()
                 team.lock.release()
         else:
-            status = executable.run(arrays, self.bindings_address, workspace[0], None, ticks)
+            status = executable.run(calls, count, bindings, workspace[0], None, ticks)
         executable.idle.append(workspace)
         if status:
-            raise CheckFailed(status - 1)
-        return results
+            raise CheckFailed(*divmod(status - count, count))
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 from netkiln.errors import UsageError
 
 KIB = 1024
+FIRST_CACHE_BYTES = 16 * KIB
+"""The share of the first-level cache that one operand of a reduction may fill."""
 
 
 @dataclass(frozen=True)

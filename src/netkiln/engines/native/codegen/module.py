@@ -1,11 +1,12 @@
 """A whole program as one module: its kernels, and the function `run` that calls them in order.
 
-    i64 run(ptr arrays, ptr bindings, ptr workspace, ptr team, ptr ticks)
+    i64 run(ptr calls, i64 count, ptr bindings, ptr workspace, ptr team, ptr ticks)
 
-`arrays` is a Python tuple of the NumPy arguments and results. `bindings` holds the function that
-yields the core, the sizes, the addresses of the state, and those of the constants. `workspace` is
-the calling thread's scratch memory followed by the arena. `team` and `ticks` (a counter for each
-kernel) may be null. The result is 0, or 1 more than the index of the check that failed.
+`calls` is a Python tuple of `count` tuples, each of the NumPy arguments and results of one run of
+the program. `bindings` holds the function that yields the core, the sizes, the addresses of the
+state, and those of the constants. `workspace` is the calling thread's scratch memory followed by
+the arena. `team` and `ticks` (a counter for each kernel) may be null. The result is 0 if all went
+well. If check c failed in call i, which ends the series, it is (c + 1) * count + i.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from netkiln.engines.native.codegen.kernel import (
     KernelCode,
     generate_kernel,
 )
+from netkiln.engines.native.codegen.teamwork import THREADS
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.plan import Plan
@@ -96,22 +98,40 @@ leave:
 
 # Only the calling thread, whose scratch memory is the workspace's, times the kernels of a share.
 _UNPACK = """
-%handed = load [4 x ptr], ptr %arguments
-%arrays = extractvalue [4 x ptr] %handed, 0
-%bindings = extractvalue [4 x ptr] %handed, 1
-%workspace = extractvalue [4 x ptr] %handed, 2
-%all.ticks = extractvalue [4 x ptr] %handed, 3
+%handed = load [5 x ptr], ptr %arguments
+%arrays = extractvalue [5 x ptr] %handed, 0
+%bindings = extractvalue [5 x ptr] %handed, 1
+%workspace = extractvalue [5 x ptr] %handed, 2
+%all.ticks = extractvalue [5 x ptr] %handed, 3
+%team = extractvalue [5 x ptr] %handed, 4
 %is.caller = icmp eq ptr %scratch, %workspace
 %ticks = select i1 %is.caller, ptr %all.ticks, ptr null
 """
 
-_RUN = """
-define i64 @run(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks) {
+_RUN = f"""
+define i64 @run(ptr %calls, i64 %count, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks) {{
+entry:
   %mode = call i64 @flush_denormals()
-  %status = call i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)
+  %items = getelementptr i8, ptr %calls, i64 {TUPLE_ITEMS}
+  br label %next
+next:
+  %done = phi i64 [0, %entry], [%more, %passed]
+  %item = getelementptr ptr, ptr %items, i64 %done
+  %arrays = load ptr, ptr %item
+  %failed = call i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)
+  %holds = icmp eq i64 %failed, 0
+  br i1 %holds, label %passed, label %leave
+passed:
+  %more = add i64 %done, 1
+  %again = icmp slt i64 %more, %count
+  br i1 %again, label %next, label %leave
+leave:
   call void @restore_mode(i64 %mode)
+  %scaled = mul i64 %failed, %count
+  %both = add i64 %scaled, %done
+  %status = select i1 %holds, i64 0, i64 %both
   ret i64 %status
-}
+}}
 """
 
 
@@ -124,7 +144,7 @@ class Slots(NamedTuple):
 
 def generate_module(plan: Plan, slots: Slots) -> str:
     module = _Module(plan, slots)
-    driver = _Driver(module, "%workspace", "%team")
+    driver = _Driver(module, "%workspace")
     driver.sequence(plan.items)
     head = "i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
     module.definitions[driver.definition(head, "ret i64 0")] = None
@@ -152,10 +172,10 @@ class _Module:
 class _Driver(IndexBuilder):
     """A function that calls kernels: the whole program's, or those of one thread's share."""
 
-    def __init__(self, module: _Module, scratch: str, team: str) -> None:
+    def __init__(self, module: _Module, scratch: str) -> None:
         super().__init__()
         self.module, self.plan, self.slots = module, module.plan, module.slots
-        self.scratch, self.team = scratch, team
+        self.scratch = scratch
         self.most_arguments = 1
 
     def definition(self, head: str, last: str, first: str = "") -> str:
@@ -211,11 +231,18 @@ class _Driver(IndexBuilder):
             for x in code.arguments
         ]
         ticks = f"ptr %ticks, i64 {self.module.numbers[kernel]}"
-        self.dispatch(kernel, self.module.define(code), arguments, code.units, ticks)
+        self.dispatch(
+            kernel,
+            self.module.define(code),
+            arguments,
+            code.units,
+            Value("%team", "pointer"),
+            ticks,
+        )
 
     def share(self, share: Share) -> None:
         """To the team it is one more kernel, whose units are groups of examples."""
-        inner, units = _Driver(self.module, "%scratch", "null"), share.batch // share.unit
+        inner, units = _Driver(self.module, "%scratch"), share.batch // share.unit
         begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
         is_last = inner.binary("icmp eq", inner.integer(end), inner.integer(units))
         stop = inner.select(is_last, inner.integer(share.batch), inner.integer(end * share.unit))
@@ -227,15 +254,28 @@ class _Driver(IndexBuilder):
             inner.definition(f"void {name}{SIGNATURE}", "ret void", _UNPACK)
         ] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
-        self.dispatch(share, name, handed, units, "ptr null, i64 0")
+        team, nobody = Value("%team", "pointer"), Value("null", "pointer")
+        threads = self.when(
+            self.binary("icmp ne", team, nobody),
+            lambda: [self.effect(f"load i64, {self.byte(team, 8 * THREADS)}", "int64")],
+            [constant(1)],
+        )
+        # With many more threads than units, the caller runs the loop and they share its kernels.
+        by_kernel = self.binary("icmp sge", threads[0], self.integer(2 * units))
+        handed.append(self.select(by_kernel, team, nobody))
+        self.dispatch(
+            share, name, handed, units, self.select(by_kernel, nobody, team), "ptr null, i64 0"
+        )
 
-    def dispatch(self, item: Item, name: str, arguments: Values, units: Size, ticks: str) -> None:
+    def dispatch(
+        self, item: Item, name: str, arguments: Values, units: Size, team: Value, ticks: str
+    ) -> None:
         self.most_arguments = max(self.most_arguments, len(arguments))
         for slot, value in enumerate(arguments):
             self.do(f"store {value}, {self.byte(Value('%list', 'pointer'), 8 * slot)}")
         self.do(
             f"call void @dispatch(ptr {name}, ptr %list, {self.integer(units)}, "
-            f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, ptr {self.team}, {ticks})"
+            f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, {team}, {ticks})"
         )
 
     def locate(self, buffer: Buffer) -> Value:

@@ -65,6 +65,8 @@ class Transcendental:
     def __init__(self, builder: Builder, like: Value) -> None:
         self.b, self.dtype, self.width = builder, like.dtype, like.width
         self.format = _FORMATS[like.dtype]
+        self.overflow = (self.format.bias + 1.4) * math.log(2)
+        """exp of this is infinite, while half of it is not."""
 
     def exp(self, x: Value) -> Value:
         power, rest = self.reduced(self.clamp(x, -self.format.exp_limit, self.format.exp_limit))
@@ -75,8 +77,7 @@ class Transcendental:
         return self.op("fmul", self.fma(rest, scale, scale), other)
 
     def expm1(self, x: Value) -> Value:
-        overflow = (self.format.bias + 1.4) * math.log(2)
-        power, rest = self.reduced(self.clamp(x, -40, overflow))
+        power, rest = self.reduced(self.clamp(x, -40, self.overflow))
         half = self.power_of_two(self.b.binary("sub", power, self.integer(1)))
         return self.op("fmul", self.fma(half, rest, self.op("fsub", half, 0.5)), 2)
 
@@ -88,7 +89,10 @@ class Transcendental:
         return self.b.intrinsic("copysign", self.op("fdiv", grown, self.op("fadd", grown, 2)), x)
 
     def sigmoid(self, x: Value) -> Value:
-        return self.op("fdiv", 1, self.op("fadd", self.exp(self.op("fsub", -0.0, x)), 1))
+        """0.5 / (0.5 + exp(-x) / 2). At the upper clamp that is denormal, and is flushed."""
+        power, rest = self.reduced(self.clamp(self.op("fsub", -0.0, x), -40, self.overflow))
+        half = self.power_of_two(self.b.binary("sub", power, self.integer(1)))
+        return self.op("fdiv", 0.5, self.op("fadd", self.fma(rest, half, half), 0.5))
 
     def erf(self, x: Value) -> Value:
         size = self.at_most(self.b.intrinsic("fabs", x), 4)

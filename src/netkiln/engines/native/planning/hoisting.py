@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.planning.tiling import Tiling, choose_tiling
+from netkiln.engines.native.planning.tile_search import choose_tiling
+from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import (
     Bucket,
     Item,

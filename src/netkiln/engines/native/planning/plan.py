@@ -46,7 +46,12 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     items = tiler.tile(split_reductions(lay_out(items, bucket), bucket))
     tilings = {kernel: tiler.tilings[kernel] for kernel in kernels(items)}
     pieces: dict[Item, int] = {}
-    if _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING:
+    # A product with one row moves almost nothing between cores, and gains a second cache.
+    streaming = (t.cycles for k, t in tilings.items() if k.reduction and not t.rows)
+    if (
+        max(streaming, default=0) >= 2 * KERNEL_WORTH_SHARING
+        or _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING
+    ):
         pieces = dict(_pieces(items, tilings, bucket, KERNEL_WORTH_SHARING))
     return Plan(target, bucket, items, tilings, pieces, plan_arena(items, bucket))
 
@@ -74,7 +79,7 @@ def _pieces(
             continue
         if isinstance(item, Share):
             yield item, ONE_PIECE_A_THREAD
-        elif isinstance(item, Nest):
+        if isinstance(item, Nest):
             inner = LOOP_STEP_WORTH_SHARING if isinstance(item, Loop) else worth
             yield from _pieces(item.body, tilings, bucket, inner)
         elif isinstance(item, Kernel) and not item.scatters:

@@ -22,7 +22,9 @@ SAMPLES = 200
 def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
     shares = [item for item in plan.items if isinstance(item, Share)]
     units = {x: evaluate(x.batch, sizes) // x.unit for x in shares if x in plan.pieces}
-    pieces = plan.pieces | {k: count for x, count in units.items() for k in kernels(x.body)}
+    pieces = plan.pieces | {
+        k: max(count, plan.pieces.get(k, 1)) for x, count in units.items() for k in kernels(x.body)
+    }
     sizes = {
         **sizes,
         **{x.rows: evaluate(x.batch, sizes) for x in shares},

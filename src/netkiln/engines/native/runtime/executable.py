@@ -18,7 +18,7 @@ from netkiln.ir.text import program_text
 
 LARGEST_EXACT_SIZE = 4
 
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, *[ctypes.c_void_p] * 4)
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, *[ctypes.c_void_p] * 4)
 _made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
 
 
