@@ -16,7 +16,9 @@ test: $(VENV)/test.installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# pip gave the peers their bytecode, but an editable install has none.
 bench: $(VENV)/bench.installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
