@@ -1,10 +1,11 @@
 """Neural networks whose whole training step compiles to one call of native vector code."""
 
-from netkiln import callbacks, init, losses, metrics, ops, optim
+from netkiln import callbacks, init, losses, metrics, ops, optim, rl
 from netkiln.config import settings
 from netkiln.errors import DataError, Error, FileError, FormatError, ShapeError, UsageError
 from netkiln.formats.checkpoints import restore
 from netkiln.formats.files import load, save
+from netkiln.formats.onnx.layer import OnnxNode
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.streaming import Stream
@@ -99,6 +100,7 @@ __all__ = [
     "Multiply",
     "Node",
     "OneHot",
+    "OnnxNode",
     "Pad",
     "PairwiseDistance",
     "Permute",
@@ -145,6 +147,7 @@ __all__ = [
     "ops",
     "optim",
     "restore",
+    "rl",
     "save",
     "settings",
 ]

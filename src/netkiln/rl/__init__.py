@@ -1,0 +1,77 @@
+"""Reinforcement learning: networks made of embedders, middleware and heads, and agents."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from netkiln.rl.actions import BestAction
+from netkiln.rl.embedders import ImageEmbedder, InputEmbedder, VectorEmbedder
+from netkiln.rl.heads import (
+    CategoricalHead,
+    DuelingQHead,
+    GaussianHead,
+    QHead,
+    SquashedGaussianHead,
+    ValueHead,
+)
+from netkiln.rl.middleware import DenseMiddleware, LSTMMiddleware
+from netkiln.rl.normalization import Normalize
+
+# A saved policy may name any of the layers. The rest is imported when it is first used.
+_MODULES = {
+    "A2C": "a2c",
+    "A3C": "a3c",
+    "DQN": "dqn",
+    "PPO": "ppo",
+    "SAC": "sac",
+    "Agent": "agent",
+    "LearningCurve": "curve",
+    "load": "loading",
+    "network": "networks",
+}
+
+if TYPE_CHECKING:
+    from netkiln.rl.a2c import A2C
+    from netkiln.rl.a3c import A3C
+    from netkiln.rl.agent import Agent
+    from netkiln.rl.curve import LearningCurve
+    from netkiln.rl.dqn import DQN
+    from netkiln.rl.loading import load
+    from netkiln.rl.networks import network
+    from netkiln.rl.ppo import PPO
+    from netkiln.rl.sac import SAC
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+__all__ = [
+    "A2C",
+    "A3C",
+    "DQN",
+    "PPO",
+    "SAC",
+    "Agent",
+    "BestAction",
+    "CategoricalHead",
+    "DenseMiddleware",
+    "DuelingQHead",
+    "GaussianHead",
+    "ImageEmbedder",
+    "InputEmbedder",
+    "LSTMMiddleware",
+    "LearningCurve",
+    "Normalize",
+    "QHead",
+    "SquashedGaussianHead",
+    "ValueHead",
+    "VectorEmbedder",
+    "load",
+    "network",
+]

@@ -1,0 +1,70 @@
+"""Asynchronous advantage actor-critic (Mnih et al., 2016)."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import ClassVar
+
+from netkiln.config import settings
+from netkiln.errors import UsageError
+from netkiln.rl.a2c import A2C
+from netkiln.rl.rollouts import Collector
+
+STEPS_BETWEEN_MEETINGS = 1000
+"""The workers meet so that callbacks and the rate change while nothing else does."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class A3C(A2C):
+    """`A2C` in `workers` threads, each with 4 environments, that update one network concurrently.
+
+    No worker waits for another's update, so a seed does not make a run repeat exactly.
+    """
+
+    _is_concurrent: ClassVar[bool] = True
+    _usual_envs: ClassVar[int] = 4
+
+    workers: int = 4
+    rollout: int = 10
+
+    def _build(self) -> None:
+        self._check(counts="workers")
+        super()._build()
+        if self._training:
+            self._hire()
+
+    def _hire(self) -> None:
+        while len(self._training) < self.workers:
+            environments = self._open(self.env, self.envs)
+            if environments.envs[0] is self._training[0].envs[0]:
+                raise UsageError(
+                    "Each worker of A3C needs environments of its own. Pass an id, or a function "
+                    "that makes a new environment each time."
+                )
+            self._training.append(environments)
+
+    def _advance(self, most: int) -> None:
+        self._hire()
+        unclaimed, counting = min(most, STEPS_BETWEEN_MEETINGS), threading.Lock()
+
+        def work(collector: Collector) -> None:
+            nonlocal unclaimed, most
+            with settings(threads=1):  # the workers are the threads
+                while True:
+                    with counting:
+                        claim = min(most, self.rollout * collector.environments.count)
+                        if unclaimed <= 0:
+                            return
+                        unclaimed, most = unclaimed - claim, most - claim
+                    rollout = self._round(collector, claim)
+                    with counting:
+                        self._finish(rollout)
+
+        with ThreadPoolExecutor(self.workers, "netkiln-worker") as pool:
+            collectors = self._running_collectors()
+            jobs = [pool.submit(contextvars.copy_context().run, work, x) for x in collectors]
+        for job in jobs:
+            job.result()

@@ -1,0 +1,40 @@
+"""The episodes of a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from netkiln.arguments import whole_number
+from netkiln.errors import UsageError
+
+
+@dataclass(repr=False)
+class LearningCurve:
+    """For each episode of training: the agent's `steps` at its end, its return and its length."""
+
+    steps: list[int] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"LearningCurve({len(self.returns)} episodes)"
+
+    def plot(self, window: int = 20) -> Any:
+        """A matplotlib figure of the returns by step, with their mean over `window` episodes."""
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
+
+        sums, ends = np.cumsum([0.0, *self.returns]), np.arange(1, len(self.returns) + 1)
+        starts = np.maximum(ends - whole_number("window", window), 0)
+        figure, panel = pyplot.subplots(figsize=(6, 3), layout="constrained")
+        panel.plot(self.steps, self.returns, ".", alpha=0.3, label="episode")
+        means = (sums[ends] - sums[starts]) / (ends - starts)
+        panel.plot(self.steps, means, label=f"mean of {window}")
+        panel.set(xlabel="step", ylabel="return")
+        panel.legend()
+        return figure

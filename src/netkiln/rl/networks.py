@@ -1,0 +1,222 @@
+"""From an observation space to a model: embedders, a merge, middleware and heads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from netkiln.arguments import look_up
+from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.inputs import Input
+from netkiln.graph.model import Model
+from netkiln.layers.base import Layer, checked_layer
+from netkiln.layers.composite import Compose
+from netkiln.layers.merging import Concat
+from netkiln.layers.node import Node
+from netkiln.layers.recurrent import Recurrent
+from netkiln.layers.resizing import Slice
+from netkiln.layers.shaping import Flatten
+from netkiln.layers.values import OneHot, Rescale
+from netkiln.rl.embedders import ImageEmbedder, VectorEmbedder
+from netkiln.rl.middleware import DenseMiddleware, LSTMMiddleware
+from netkiln.rl.normalization import Normalize
+from netkiln.rl.spaces import Field, fields_of
+from netkiln.tensor.step import checked_seed
+from netkiln.tensor.types import axis_names
+
+Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
+Layouts: TypeAlias = str | Mapping[str, str] | None
+
+
+def network(
+    space: Any,
+    heads: Layer | Mapping[str, Layer],
+    *,
+    embedders: Embedders = None,
+    merge: Layer | None = None,
+    middleware: Layer | None = None,
+    layout: Layouts = None,
+    shared: bool = True,
+    seed: int | None = None,
+) -> Model:
+    """A model of a Gymnasium observation space, with one output, or a dict of them.
+
+    Each array of the space is an input, named by its keys joined with dots, or "observation". It
+    gets an `ImageEmbedder` or a `VectorEmbedder`, unless `embedders` has a layer for it, by name or
+    for all. Categories are one-hot first. `layout` gives the axes of images, such as "H W C".
+    Unless the trunk is `shared`, each head has its own. Recurrent middleware adds the axis T.
+    """
+    middleware = DenseMiddleware() if middleware is None else middleware
+    plan = Plan.of(fields_of(space), embedders, VectorEmbedder, merge, middleware, layout)
+    return plan.model(heads, shared=shared, seed=checked_seed(seed))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All of a network but its heads. The sequences have an entry for each field."""
+
+    fields: Sequence[Field]
+    axes: Sequence[tuple[str, ...]]
+    embedders: Sequence[Layer]
+    merge: Layer
+    middleware: Layer
+
+    @staticmethod
+    def of(
+        fields: Sequence[Field],
+        embedders: Embedders,
+        for_vectors: Callable[[], Layer],
+        merge: Layer | None,
+        middleware: Layer,
+        layout: Layouts,
+    ) -> Plan:
+        layouts = _by_name(layout, fields, [x for x in fields if x.is_image] or fields)
+        given = _by_name(embedders, fields, fields)
+        layers, axes = [], []
+        for field in fields:
+            if field.name in given:
+                layers.append(checked_layer(given[field.name]))
+            elif field.is_image or {"H", "W"} <= set(axis_names(layouts.get(field.name, ""))):
+                layers.append(
+                    ImageEmbedder(input_rescaler=255.0 if field.dtype == "uint8" else 1.0)
+                )
+            else:
+                layers.append(for_vectors())
+            axes.append(_axes(field, layouts.get(field.name), layers[-1]))
+        merge = Concat() if merge is None else checked_layer(merge)
+        return Plan(fields, axes, layers, merge, checked_layer(middleware))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return _is_recurrent(self.middleware)
+
+    @property
+    def batch_axes(self) -> str:
+        return "N T?" if self.is_recurrent else "N"
+
+    @property
+    def arguments(self) -> list[str]:
+        """The axes of each field in a compiled step."""
+        return [" ".join([self.batch_axes, *axes]) for axes in self.axes]
+
+    def normalizers(self) -> dict[int, str]:
+        """The name of a `Normalize`, by the place of each field that can have one."""
+        return {
+            place: f"normalize_{place}"
+            for place, (field, axes) in enumerate(zip(self.fields, self.axes))
+            if not field.counts and "H" not in axes
+        }
+
+    def inputs(self) -> dict[str, Input]:
+        time = {"T": None} if self.is_recurrent else {}
+        return {
+            field.name: _input({**time, **dict(zip(axes, field.shape))}, field.dtype)
+            for field, axes in zip(self.fields, self.axes)
+        }
+
+    def model(
+        self,
+        heads: Layer | Mapping[str, Layer],
+        *,
+        shared: bool,
+        seed: int,
+        normalize: bool = False,
+    ) -> Model:
+        inputs = self.inputs()
+        nodes = list(map(_encoded, self.fields, inputs.values()))
+        for place, name in self.normalizers().items() if normalize else ():
+            nodes[place] = Normalize(name=name)(nodes[place])
+        if not isinstance(heads, Mapping):
+            outputs = checked_layer(heads)(self._trunk(nodes))
+        elif shared:
+            features = self._trunk(nodes)
+            outputs = {name: checked_layer(head)(features) for name, head in heads.items()}
+        else:
+            outputs = {
+                name: self._tower(nodes, name, head, (seed + number) % 2**64)(*nodes)
+                for number, (name, head) in enumerate(heads.items(), 1)
+            }
+        return Model(inputs, outputs, seed=seed)
+
+    def _trunk(self, nodes: Sequence[Node]) -> Node:
+        features = [embedder(node) for embedder, node in zip(self.embedders, nodes)]
+        output: Node = self.middleware(self.merge(*features) if features[1:] else features[0])
+        return output
+
+    def _tower(self, nodes: Sequence[Node], name: str, head: Layer, seed: int) -> Model:
+        """As a model of its own, it has weights of its own for the same layers."""
+        inputs = [_input(x.type.sizes, x.type.dtype) for x in nodes]
+        return Model(inputs, checked_layer(head)(self._trunk(inputs)), seed=seed, name=name)
+
+
+def _input(sizes: Mapping[str, Any], dtype: str) -> Input:
+    return Input(**{axis: size for axis, size in sizes.items() if axis != "N"}, dtype=dtype)
+
+
+def _by_name(given: Any, fields: Sequence[Field], all_of: Sequence[Field]) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        return {} if given is None else {field.name: given for field in all_of}
+    for name in given:
+        look_up("observation", name, {field.name: field for field in fields})
+    return given
+
+
+def _is_recurrent(layer: Layer) -> bool:
+    if isinstance(layer, LSTMMiddleware | Recurrent):
+        return True
+    if isinstance(layer, DenseMiddleware):
+        return any(map(_is_recurrent, layer._layers()))
+    return isinstance(layer, Compose) and any(map(_is_recurrent, layer.layers))
+
+
+def _axes(field: Field, layout: str | None, embedder: Layer) -> tuple[str, ...]:
+    rank = len(field.shape)
+    if layout is not None:
+        if len(axes := axis_names(layout)) != rank or {"N", "T"} & set(axes):
+            raise ShapeError(
+                f"The layout {layout!r} must name each axis of {field.name!r}, whose shape is "
+                f"{field.shape}, and none of them N or T."
+            )
+        return axes
+    is_image = field.is_image or (rank > 1 and isinstance(embedder, ImageEmbedder))
+    if not is_image or isinstance(embedder, VectorEmbedder):
+        return ("C",) if rank == 1 else tuple(f"C{axis}" for axis in range(rank))
+    return ("H", "W") if rank == 2 else _only_layout(field, embedder)
+
+
+def _only_layout(field: Field, embedder: Layer) -> tuple[str, ...]:
+    """Sizes do not tell where the channels are, unless the embedder fits one reading alone."""
+    fitting, failures = [], []
+    for axes in (("C", "H", "W"), ("H", "W", "C")) if len(field.shape) == 3 else ():
+        try:
+            embedder.output_type(_input(dict(zip(axes, field.shape)), field.dtype))
+            fitting.append(axes)
+        except ShapeError as error:
+            failures.append(error)
+    if len(fitting) == 1:
+        return fitting[0]
+    if len(failures) == 2:
+        raise ShapeError(
+            f"The image {field.name!r} of shape {field.shape} fits its embedder neither with "
+            f"channels first nor with channels last. {failures[0]}"
+        )
+    raise UsageError(
+        f"The channel order of the image {field.name!r} of shape {field.shape} is unclear. Pass "
+        'layout="C H W" or layout="H W C", or for a stack of colour frames layout="S H W C".'
+    )
+
+
+def _encoded(field: Field, node: Node) -> Node:
+    """An image with all that is not space in C, or else a vector. Categories are one-hot."""
+    axes = [axis for axis in node.type.axes if axis not in ("N", "T", "D", "H", "W")]
+    if axes != ["C"] and (axes or not field.shape):
+        node = Flatten(" ".join(axes))(node)
+    if not field.counts:
+        return node
+    parts = [
+        OneHot(count)(Rescale(1, -start)(Slice("C", place, place + 1)(node)))
+        for place, (count, start) in enumerate(zip(field.counts, field.starts))
+    ]
+    encoded: Node = Concat()(*parts) if parts[1:] else parts[0]
+    return encoded

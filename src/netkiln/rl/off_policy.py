@@ -1,0 +1,72 @@
+"""What DQN and SAC share: acting into a replay buffer, and updating from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from netkiln.arguments import whole_number
+from netkiln.errors import UsageError
+from netkiln.ir.graph import Array
+from netkiln.rl.agent import Agent
+from netkiln.rl.replay import Replay
+
+STEPS_AT_A_TIME = 100
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Replaying(Agent):
+    """A subclass gives the actions to explore by, and the update."""
+
+    replay_size: int = 100_000
+    batch_size: int = 64
+    warm_up: int = 1000
+    train_every: int = 1
+    updates: int = 1
+    n_steps: int = 1
+
+    def _explore(self, observations: list[Array]) -> Array:
+        raise NotImplementedError
+
+    def _train(self, slots: Array, batch: list[Array]) -> None:
+        raise NotImplementedError
+
+    def _build(self) -> None:
+        self._check(counts="replay_size batch_size train_every updates n_steps")
+        whole_number("warm_up", self.warm_up, 0)
+        if self._plan.is_recurrent:
+            raise UsageError(
+                f"{type(self).__name__} replays single steps, so its middleware cannot be "
+                "recurrent. Use PPO, or stack frames with gymnasium.wrappers.FrameStackObservation."
+            )
+        self._updates = 0
+        self._replay = Replay(
+            self.replay_size, self._spaces, self._actions, self.gamma, self.n_steps
+        )
+        self._batch_axes = ["N C", "N", "N", *self._plan.arguments, *self._plan.arguments]
+
+    def _advance(self, most: int) -> None:
+        (environments,), replay = self._training, self._replay
+        if not environments.is_running:
+            environments.reset(self._next_seed())
+            replay.begin(environments.observations)
+        end = self.steps + min(most, STEPS_AT_A_TIME)
+        while self.steps < end:
+            actions = self._explore(environments.observations)
+            rewards, ends = environments.step(self._actions, actions)
+            replay.add(actions, rewards, ends, environments.idle, environments.observations)
+            before = self.steps
+            self.steps += environments.count - len(environments.idle)
+            if ends:
+                self._record(ends, self.steps)
+            rounds = self.steps // self.train_every - before // self.train_every
+            if rounds and self._is_warm():
+                for slots, batch in replay.batches(
+                    self._rng, rounds * self.updates, self.batch_size
+                ):
+                    self._train(slots, batch)
+                    self._updates += 1
+
+    def _is_warm(self) -> bool:
+        """An agent that was loaded without its replay gathers a new one first."""
+        replay = self._replay
+        return replay.transitions > 0 and min(self.steps, replay.written) >= self.warm_up

@@ -1,0 +1,86 @@
+"""What embedders and middleware have in common: a stack of layers that a scheme describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, TypeAlias
+
+from netkiln.arguments import look_up, real_number
+from netkiln.errors import UsageError
+from netkiln.init import Init, resolve
+from netkiln.layers.activations import Activation, activate, check_activation
+from netkiln.layers.base import Layer, Scope, checked_layer
+from netkiln.layers.composite import Compose
+from netkiln.layers.convolution import Conv
+from netkiln.layers.dense import Dense
+from netkiln.layers.dropout import Dropout
+from netkiln.layers.normalization import BatchNorm
+from netkiln.tensor.core import Tensor
+
+Stage: TypeAlias = int | tuple[int, int, int] | Layer
+"""A dense layer's units, a convolution's (filters, window, stride), or a layer as it is."""
+
+
+@dataclass(frozen=True)
+class Schemed(Layer):
+    """Each stage that is given as numbers is followed by batch norm, activation and dropout."""
+
+    schemes: ClassVar[Mapping[str, tuple[Stage, ...]]] = {"empty": ()}
+
+    scheme: str | Sequence[Stage] = "medium"
+    _: KW_ONLY
+    activation: Activation = "relu"
+    batch_norm: bool = False
+    dropout: float = 0.0
+    init: Init = "glorot_uniform"
+    bias_init: Init = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_activation(self.activation)
+        resolve(self.init)
+        resolve(self.bias_init)
+        real_number(f"dropout of {type(self).__name__}", self.dropout, 0, below=1)
+        self._layers()
+
+    def _stages(self) -> Sequence[Stage]:
+        kind = type(self).__name__
+        if isinstance(self.scheme, str):
+            return look_up(f"scheme of {kind}", self.scheme, self.schemes)
+        if not isinstance(self.scheme, tuple):
+            raise UsageError(
+                f"The scheme of {kind} is a name, or a list of units, (filters, window, stride) "
+                f"and layers, such as [64, 64], but is {self.scheme!r}."
+            )
+        return self.scheme
+
+    def _layers(self) -> list[Layer]:
+        layers: list[Layer] = []
+        for stage in self._stages():
+            if isinstance(stage, int):
+                layers.append(Dense(stage, init=self.init, bias_init=self.bias_init))
+            elif isinstance(stage, tuple) and len(stage) == 3:
+                filters, window, stride = stage
+                layers.append(
+                    Conv(filters, window, stride=stride, init=self.init, bias_init=self.bias_init)
+                )
+            else:
+                layers.append(checked_layer(stage))
+                continue
+            layers += [BatchNorm()] if self.batch_norm else []
+            layers.append(_Activate(self.activation))
+            layers += [Dropout(self.dropout)] if self.dropout else []
+        return layers
+
+    def _stack(self, scope: Scope, x: Tensor) -> Tensor:
+        y: Tensor = Compose(*self._layers()).forward(scope, x)
+        return y
+
+
+@dataclass(frozen=True)
+class _Activate(Layer):
+    activation: Activation
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return activate(self.activation, scope, x)

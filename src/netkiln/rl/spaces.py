@@ -1,0 +1,131 @@
+"""Gymnasium's spaces as plain data, which a file can hold and which needs no Gymnasium."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.rl.actions import BestAction
+from netkiln.tensor.arrays import clean, numeric
+
+
+class Field(NamedTuple):
+    """One array of an observation, at `path` within its dicts and tuples.
+
+    Categories have the number of their values and the first one, for each element.
+    """
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    counts: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path)) or "observation"
+
+    @property
+    def is_image(self) -> bool:
+        return not self.counts and (
+            len(self.shape) == 3 or (len(self.shape) > 1 and self.dtype == "uint8")
+        )
+
+    def pick(self, observation: Any) -> Any:
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise DataError(
+                f"The observation has no part {self.name!r}, as its space has."
+            ) from None
+        return observation
+
+
+class Spaces(NamedTuple):
+    """What an agent knows of its task. `stack` is the number of frames in an observation."""
+
+    fields: tuple[Field, ...]
+    action: BestAction
+    stack: int
+
+
+def gymnasium() -> Any:
+    try:
+        import gymnasium
+    except ImportError:
+        raise UsageError('Environments need Gymnasium: pip install "netkiln[rl]".') from None
+    return gymnasium
+
+
+def fields_of(space: Any) -> tuple[Field, ...]:
+    """The arrays of an observation, in the space's own order."""
+    fields = tuple(_walk(space, ()))
+    if not fields or len({field.name for field in fields}) < len(fields):
+        raise UsageError(f"The observation space {space} needs parts, each with a name of its own.")
+    return fields
+
+
+def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
+    kinds = gymnasium().spaces
+    if isinstance(space, kinds.Dict | kinds.Tuple):
+        parts = space.spaces.items() if isinstance(space, kinds.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from _walk(part, (*path, key))
+    elif isinstance(space, kinds.Discrete | kinds.MultiDiscrete):
+        counts = space.n if isinstance(space, kinds.Discrete) else space.nvec
+        yield Field(path, _shape(space), "int64", _flat(counts), _flat(space.start))
+    elif isinstance(space, kinds.Box | kinds.MultiBinary):
+        yield Field(path, _shape(space), "uint8" if space.dtype == np.uint8 else "float32")
+    else:
+        raise UsageError(
+            f"Cannot embed observations of {space!r}. The spaces that work are Box, Discrete, "
+            "MultiDiscrete, MultiBinary, Dict and Tuple: convert it with an ObservationWrapper."
+        )
+
+
+def action_of(space: Any) -> BestAction:
+    kinds = gymnasium().spaces
+    if isinstance(space, kinds.Discrete | kinds.MultiDiscrete):
+        counts = space.n if isinstance(space, kinds.Discrete) else space.nvec
+        low, high = space.start, space.start + (counts - 1)
+    elif isinstance(space, kinds.MultiBinary):
+        low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
+    elif isinstance(space, kinds.Box) and space.dtype.kind == "f":
+        low, high = space.low, space.high
+    else:
+        raise UsageError(
+            f"No agent acts in {space!r}. The action spaces that work are Discrete, MultiDiscrete, "
+            "MultiBinary and a Box of floats: convert it with an ActionWrapper."
+        )
+    return BestAction(_flat(low), _flat(high), _shape(space), space.dtype.name)
+
+
+def checked(field: Field, values: Any, batch: Sequence[int]) -> Array:
+    """A copy of a field's values, with the sizes `batch` in front."""
+    what = f"The observation {field.name!r}" if field.path else "The observation"
+    array = numeric(values, what)
+    if array.shape != (*batch, *field.shape):
+        raise ShapeError(
+            f"{what} must have the shape {field.shape} of its space, but has "
+            f"{array.shape[len(batch) :]}."
+        )
+    array = clean(array, what, field.dtype).copy()
+    if field.dtype == "float32" and not np.isfinite(array).all():
+        raise DataError(
+            f"{what} holds NaN, infinity or a value beyond float32: {array}. Mend the environment, "
+            "or replace such values with gymnasium.wrappers.TransformObservation."
+        )
+    return array
+
+
+def _shape(space: Any) -> tuple[int, ...]:
+    return tuple(map(int, space.shape))
+
+
+def _flat(values: Any) -> tuple[Any, ...]:
+    return tuple(np.ravel(values).tolist())
