@@ -1,12 +1,13 @@
 """Padded batches and lists of sequences, on their way through `predict`."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
 from comparisons import assert_close, randomize
 
 import netkiln as nk
-from netkiln.graph.inputs import select_rows
 
 LENGTHS = [5, 3, 8, 2, 6]
 
@@ -108,17 +109,34 @@ def test_sequences_need_a_variable_axis(rows):
         nk.Sequential(nk.Input(T=8, C=2), nk.ReLU()).predict(rows)
 
 
-@pytest.mark.parametrize("chosen", [slice(1, 4, 2), np.array([3, 1])])
-def test_selected_rows_lose_padding_only_where_sizes_stay_tied(model, rows, chosen):
-    def lengths(*values):
-        ports = model._ports * len(values)
-        batches = select_rows(ports, [p.rows(x) for p, x in zip(ports, values)], chosen)
-        return [getattr(batch, "values", batch).shape[1] for batch in batches]
+def test_one_long_sequence_pads_only_its_own_piece():
+    model = nk.Sequential(nk.Input(T=None, C=2), nk.GlobalSumPool())
+    rows = [np.ones((1, 2), "float32")] * 2000 + [np.ones((10_000, 2), "float32")]
+    tracemalloc.start()
+    try:
+        with nk.settings(engine="numpy"):
+            sums = model.predict(rows, batch_size=100)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sums[:, 0].tolist() == [1] * 2000 + [10_000]
+    assert peak < len(rows) * rows[-1].nbytes / 20
 
-    shorter = [row[1:] for row in rows]
-    assert lengths(rows) == lengths(padded(rows)) == [3]
-    assert lengths(rows, shorter) == [3, 2]
-    assert lengths(padded(rows), padded(shorter)) == [3, 3]
-    assert lengths(padded(rows), padded(shorter, 7)) == [8, 7]
-    assert lengths(padded(rows, left=True)) == [8]
-    assert lengths(rows, np.zeros((5, 8, 2))) == [8, 8]
+
+def test_a_piece_may_hold_only_empty_sequences(model, rows):
+    outputs = model.predict([[], [], rows[0]], batch_size=2)
+    assert [y.shape for y in outputs["steps"]] == [(0, 3), (0, 3), (4, 3)]
+
+
+@pytest.mark.parametrize("holder", [list, padded])
+def test_the_pieces_of_inputs_that_pair_up_keep_one_length(rows, holder):
+    inputs = [nk.Input(T=None, C=2), nk.Input(T=None, C=2)]
+    outputs = nk.Model(inputs, nk.Add()(*inputs)).predict([rows, holder(rows)], batch_size=2)
+    for y, row in zip(outputs, rows, strict=True):
+        assert_close(y, 2 * row, "float32")
+
+
+def test_flattened_sequences_come_back_without_padding(rows):
+    outputs = nk.Sequential(nk.Input(C=2, T=None), nk.Flatten()).predict([x.T for x in rows])
+    for y, row in zip(outputs, rows, strict=True):
+        assert_close(y, row.T.ravel(), "float32")

@@ -14,7 +14,7 @@ from netkiln.layers.base import checked_name
 from netkiln.layers.node import Node
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.padded import Masked, Padded, RowChoice, as_padded, is_list
+from netkiln.tensor.padded import Masked, Padded, Ragged, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType, axis_names, dtype_name
 
@@ -88,16 +88,15 @@ class Port:
                 array = batch.values
             else:
                 batch = array = self.array(value)
-        if not array.ndim or (array.shape[1:] != self._example and not self._fits(array.shape[1:])):
-            raise ShapeError(
-                f"{self.label} must be {self.type}, but has the shape {array.shape}. Reshape the "
-                "array, or declare its axes in nk.Input in the order that they have."
-            )
-        if not array.size:
-            raise ShapeError(
-                f"{self.label} is empty: its shape is {array.shape}. Pass at least one example."
-            )
+        if not (array.ndim and array.size and array.shape[1:] == self._example):
+            self._check_shape(array.shape)
         return batch  # type: ignore[no-any-return]
+
+    def sequences(self, value: Any) -> Ragged:
+        """A list of sequences, with their shapes checked."""
+        ragged = Ragged(value, self.type.axes, self.argument.variable, self.label)
+        self._check_shape(ragged.shape)
+        return ragged
 
     def converted(self, batch: Batch) -> Batch:
         if isinstance(batch, Padded):
@@ -115,6 +114,17 @@ class Port:
         if self.type.dtype in FLOATS:
             return x.astype(self.type.dtype)
         return x.astype(dtype) if x.dtype in FLOATS else x
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if not shape or not self._fits(shape[1:]):
+            raise ShapeError(
+                f"{self.label} must be {self.type}, but has the shape {shape}. Reshape the "
+                "array, or declare its axes in nk.Input in the order that they have."
+            )
+        if 0 in shape:
+            raise ShapeError(
+                f"{self.label} is empty: its shape is {shape}. Pass at least one example."
+            )
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self._example) and all(
@@ -153,40 +163,3 @@ def common_length(ports: Sequence[Any], arrays: Sequence[Batch]) -> int:
                 f"{count}. Each needs one row for every example."
             )
     return count
-
-
-def select_rows(ports: Sequence[Any], batches: Sequence[Batch], rows: RowChoice) -> list[Batch]:
-    """The same examples of each batch, without the padding at the end that none of them needs."""
-    ends = _ends(ports, batches, rows) if Padded in map(type, batches) else {}
-    selected: list[Batch] = []
-    for port, batch in zip(ports, batches):
-        if isinstance(batch, Padded):
-            sizes = _variable_sizes(port, batch)
-            kept = {axis: slice(ends.get(size)) for axis, size in sizes.items()}
-            selected.append(batch.cut({**kept, BATCH: rows}))
-        else:
-            selected.append(batch[rows])
-    return selected
-
-
-def _ends(ports: Sequence[Any], batches: Sequence[Batch], rows: RowChoice) -> dict[int, int]:
-    """What each variable size may shrink to. Sizes that are equal stay so.
-
-    Other sizes may be tied by a formula, as before and after a window. Only lists are sure to keep
-    it, since they shrink to just the size that a list of these examples would have.
-    """
-    ends: dict[int, int] = {}
-    for port, batch in zip(ports, batches):
-        for axis, size in _variable_sizes(port, batch).items():
-            used = batch.used(axis, rows) if isinstance(batch, Padded) else None
-            if used is None:
-                return {}
-            ends[size] = max(ends.get(size, 1), used)
-    are_lists = all(batch.is_list for batch in batches if isinstance(batch, Padded))
-    return ends if are_lists or len(ends) == 1 else {}
-
-
-def _variable_sizes(port: Any, batch: Batch) -> dict[str, int]:
-    shape = (batch.values if isinstance(batch, Padded) else batch).shape
-    _, axes, variable = port.argument[:3]
-    return {axis: size for axis, size in zip(axes, shape) if axis in variable and axis != BATCH}

@@ -10,11 +10,11 @@ import numpy as np
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import Batch, Port, common_length, in_order, select_rows
+from netkiln.graph.inputs import Batch, Port, common_length, in_order
 from netkiln.layers.node import arranged, leaves, map_leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.padded import Masked, Padded
+from netkiln.tensor.padded import Masked, Padded, Ragged
 from netkiln.tensor.step import Step
 from netkiln.tensor.traced import WithMask
 from netkiln.tensor.types import BATCH
@@ -37,7 +37,7 @@ class Predictor:
         self._names = [port.name for port in ports]
 
     def __call__(self, x: Any, batch_size: int | None) -> Any:
-        batches, is_example, is_list = self._batch(x)
+        batches, is_example, is_list = self._examples(x)
         if is_example:
             outputs = self.step(*map(Port.converted, self.ports, batches))
             if type(outputs) is np.ndarray and self.by_row:
@@ -49,7 +49,7 @@ class Predictor:
         if count > batch_size and self.by_row:
             return self._in_pieces(batches, batch_size, is_list)
         if is_list:
-            outputs = self.list_step(*map(Port.converted, self.ports, batches))
+            outputs = self.list_step(*map(Port.converted, self.ports, map(_whole, batches)))
             return map_leaves(_unpadded, outputs)
         return self.step(*map(Port.converted, self.ports, batches))
 
@@ -84,16 +84,12 @@ class Predictor:
             for step in (self.step, self.list_step)[: 1 + masked]:
                 step._look_up(batches)
 
-    def _in_pieces(self, batches: Sequence[Batch], batch_size: int, is_list: bool) -> Any:
+    def _in_pieces(self, batches: Sequence[Batch | Ragged], batch_size: int, is_list: bool) -> Any:
         count, results = len(batches[0]), list[Any]()
         step = self.list_step if is_list else self.step
         for start in range(0, count, batch_size):
             rows = slice(start, start + batch_size)
-            # The pieces of a padded array keep their padding, so that the results fit together.
-            piece = (
-                select_rows(self.ports, batches, rows) if is_list else [x[rows] for x in batches]
-            )
-            outputs = step(*map(Port.converted, self.ports, piece))
+            outputs = step(*(port.converted(x[rows]) for port, x in zip(self.ports, batches)))
             parts = list(map(_unpadded, leaves(outputs)))
             results = results or [
                 [] if isinstance(y, list) else np.empty((count, *y.shape[1:]), y.dtype)
@@ -105,9 +101,15 @@ class Predictor:
 
     def _batch(self, x: Any) -> tuple[list[Batch], bool, bool]:
         """The rows of each input, whether they are one bare example, and whether any is a list."""
-        if (
-            type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject
-        ):  # the usual call
+        batches, is_example, is_list = self._examples(x)
+        return list(map(_whole, batches)), is_example, is_list
+
+    def _examples(self, x: Any) -> tuple[list[Any], bool, bool]:
+        """As `_batch`, but lists stay `Ragged`, so that each piece is padded only to its longest.
+
+        Beside a padded array they are padded whole, since the sizes of the two may have to agree.
+        """
+        if type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject:
             port = self.ports[0]
             is_example = port.is_example(x)
             return [port.rows(x[None] if is_example else x)], is_example, False
@@ -123,11 +125,23 @@ class Predictor:
                 Masked(x.values[None], x.valid[None]) if isinstance(x, Masked) else x[None]
                 for x in values
             ]
-        return list(map(Port.rows, self.ports, values)), is_example, any(lists)
+        only_lists = lists == [None in port.type.shape[1:] for port in self.ports]
+        batches = [
+            port.sequences(value) if is_list and only_lists else port.rows(value)
+            for port, value, is_list in zip(self.ports, values, lists)
+        ]
+        return batches, is_example, any(lists)
+
+
+def _whole(batch: Batch | Ragged) -> Batch:
+    return batch[:] if isinstance(batch, Ragged) else batch
 
 
 def _ragged(y: Tensor) -> Tensor | WithMask:
-    return WithMask(y) if BATCH in y.axes and None in y.type.shape[1:] else y
+    if BATCH not in y.axes or None not in y.type.shape[1:]:
+        return y
+    # Masked features keep their places, unless they are flattened steps.
+    return WithMask(y.rename(C="C_steps") if y.type.sizes.get("C", 0) is None else y)
 
 
 def _unpadded(y: Batch) -> Any:

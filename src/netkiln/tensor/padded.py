@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,15 +74,6 @@ class Padded:
         masks = {layout: part(valid, layout.axes) for layout, valid in self.masks.items()}
         return Padded(part(self.values, self.axes), self.axes, masks, self.is_list)
 
-    def used(self, axis: str, rows: RowChoice) -> int | None:
-        """How far along an axis the data of some examples reaches, or None if no mask says."""
-        for layout, valid in self.masks.items():
-            if axis in layout.axes:
-                chosen = valid[tuple(rows if name == BATCH else _ALL for name in layout.axes)]
-                places = np.flatnonzero(_any_but(chosen, [layout.axes.index(axis)]))
-                return int(places[-1]) + 1 if len(places) else 1
-        return None
-
     def valid(self) -> Array:
         """The whole mask, in a shape that broadcasts against the values."""
         whole = np.ones((1,) * len(self.axes), bool)
@@ -114,12 +105,69 @@ class Padded:
         return examples
 
 
+class Ragged:
+    """A checked list of examples that may differ along the variable axes. Nothing is padded yet."""
+
+    def __init__(
+        self, items: Iterable[Any], axes: tuple[str, ...], variable: Collection[str], what: str
+    ) -> None:
+        rows = [numeric(item, f"{what}, in example {index},") for index, item in enumerate(items)]
+        inner = axes[1:]
+        fixed = [index for index, axis in enumerate(inner) if axis not in variable]
+        model = next((row for row in rows if row.size), rows[0])
+        lengths = np.zeros((len(rows), len(inner)), int)
+        for index, row in enumerate(rows):
+            if row.shape == (0,) and model.ndim == len(inner):
+                continue
+            if row.ndim != len(inner):
+                raise ShapeError(
+                    f"{what} is a list, so each example must have the axes ({', '.join(inner)}), "
+                    f"but example {index} has the shape {row.shape}."
+                )
+            if model.ndim == len(inner) and any(row.shape[i] != model.shape[i] for i in fixed):
+                raise ShapeError(
+                    f"{what} has examples of the shapes {model.shape} and {row.shape} (example "
+                    f"{index}), for the axes ({', '.join(inner)}). They may differ only along "
+                    f"{', '.join(axis for axis in inner if axis in variable)}."
+                )
+            lengths[index] = row.shape
+        self._least = [1 if axis in variable else model.shape[i] for i, axis in enumerate(inner)]
+        self.shape = (len(rows), *np.maximum(lengths.max(0), self._least).tolist())
+        self._dtype = np.result_type(model.dtype, *{row.dtype for row in rows if row.size})
+        self._rows, self._lengths = rows, lengths
+        self._axes, self._variable, self._what = axes, variable, what
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def keep_room(self) -> None:
+        """From now on, pad any of the examples as far as the longest of all."""
+        self._least = list(self.shape[1:])
+
+    def __getitem__(self, rows: RowChoice) -> Padded:
+        """Some of the examples, padded as far as the longest of them."""
+        lengths = self._lengths[rows]
+        shape = np.maximum(lengths.max(0), self._least)
+        values = np.zeros((len(lengths), *shape), self._dtype)
+        chosen = self._rows[rows] if isinstance(rows, slice) else [self._rows[i] for i in rows]
+        for target, row in zip(values, chosen):
+            if row.size:
+                target[tuple(map(slice, row.shape))] = row
+        lengths = lengths * lengths.all(1, keepdims=True)
+        masks = {
+            Layout((BATCH, axis), axis): np.arange(shape[index]) < lengths[:, index, None]
+            for index, axis in enumerate(self._axes[1:])
+            if axis in self._variable
+        }
+        return Padded(clean(values, self._what), self._axes, masks, is_list=True)
+
+
 def as_padded(value: Any, axes: tuple[str, ...], variable: Collection[str], what: str) -> Padded:
     """An argument as a clean array, with a mask if it is `Masked` or a list of sequences."""
     if isinstance(value, Masked):
         return _from_masked(value, axes, variable, what)
     if is_list(value) and axes[:1] == (BATCH,) and any(axis in variable for axis in axes[1:]):
-        return _from_list(list(value), axes, variable, what)
+        return Ragged(value, axes, variable, what)[:]
     return Padded(clean(value, what), axes, {})
 
 
@@ -167,41 +215,3 @@ def _layout(valid: Array, axes: tuple[str, ...]) -> Layout:
         return Layout(axes, None)
     along = valid.swapaxes(0, axes.index(steps[0]))
     return Layout(axes, None if (along[1:] > along[:-1]).any() else steps[0])
-
-
-def _from_list(
-    items: Sequence[Any], axes: tuple[str, ...], variable: Collection[str], what: str
-) -> Padded:
-    rows = [numeric(item, f"{what}, in example {index},") for index, item in enumerate(items)]
-    inner = axes[1:]
-    fixed = [index for index, axis in enumerate(inner) if axis not in variable]
-    model = next((row for row in rows if row.size), rows[0])
-    lengths = np.zeros((len(rows), len(inner)), int)
-    for index, row in enumerate(rows):
-        if row.shape == (0,) and model.ndim == len(inner):
-            continue
-        if row.ndim != len(inner):
-            raise ShapeError(
-                f"{what} is a list, so each example must have the axes ({', '.join(inner)}), but "
-                f"example {index} has the shape {row.shape}."
-            )
-        if model.ndim == len(inner) and any(row.shape[i] != model.shape[i] for i in fixed):
-            raise ShapeError(
-                f"{what} has examples of the shapes {model.shape} and {row.shape} (example "
-                f"{index}), for the axes ({', '.join(inner)}). They may differ only along "
-                f"{', '.join(axis for axis in inner if axis in variable)}."
-            )
-        lengths[index] = row.shape
-    shape = np.maximum(lengths.max(0), [axis in variable for axis in inner])
-    dtype = np.result_type(model.dtype, *{row.dtype for row in rows if row.size})
-    values = np.zeros((len(rows), *shape), dtype)
-    for target, row in zip(values, rows):
-        if row.size:
-            target[tuple(map(slice, row.shape))] = row
-    lengths[~lengths.all(1)] = 0
-    masks = {
-        Layout((BATCH, axis), axis): np.arange(shape[index]) < lengths[:, index, None]
-        for index, axis in enumerate(inner)
-        if axis in variable
-    }
-    return Padded(clean(values, what), axes, masks, is_list=True)
