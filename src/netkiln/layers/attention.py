@@ -6,8 +6,6 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
-
 from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError
@@ -16,6 +14,7 @@ from netkiln.layers.activations import Activation, check_activation
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import Dense
 from netkiln.layers.dropout import Dropout
+from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.tensor.core import Tensor
 
@@ -163,8 +162,7 @@ def _is_past(x: Tensor, context: Tensor | None) -> Tensor:
 def _rotated(x: Tensor) -> Tensor:
     """Turn features i and i + C / 2 of step t by the angle t / base^(2i / C)."""
     half = x.size("C") // 2
-    rates = ops.constant(ROTARY_BASE ** -(np.arange(half) / half), "C", x.dtype)
-    angles = ops.positions(x, "T") * rates
+    angles = position_angles(x, ops.arange("C", half), ROTARY_BASE)
     cos, sin = ops.cos(angles), ops.sin(angles)
     a, b = ops.slice(x, "C", stop=half), ops.slice(x, "C", half)
     return ops.concat([a * cos - b * sin, b * cos + a * sin])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-
-import numpy as np
 
 from netkiln import ops
 from netkiln.arguments import real_number, whole_number
@@ -89,7 +88,13 @@ class SinusoidalPositions(Layer):
         real_number("base of SinusoidalPositions", self.base, 1)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        x, features = as_float(scope, x), np.arange(x.size("C"))
-        rates = self.base ** -(features // 2 * 2 / len(features))
-        angles = ops.positions(x, "T") * ops.constant(rates, "C", x.dtype)
-        return x + ops.where(ops.constant(features % 2 == 0, "C"), ops.sin(angles), ops.cos(angles))
+        x, features = as_float(scope, x), ops.arange("C", x.size("C"))
+        angles = position_angles(x, features // 2, self.base)
+        return x + ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
+
+
+def position_angles(x: Tensor, pairs: Tensor, base: float) -> Tensor:
+    """t / base^(2i / C) for each step t of x, and each number i of a pair of its features."""
+    # Late steps multiply the rounding of a rate, so it is rounded only once.
+    rates = ops.exp(pairs.astype("float64") * (-2 * math.log(base) / x.size("C")))
+    return ops.positions(x, "T") * rates.astype(x.dtype)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from netkiln import ops
 from netkiln.arguments import whole_number
+from netkiln.errors import UsageError
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
@@ -16,6 +17,8 @@ from netkiln.tensor.trace import require
 from netkiln.tensor.types import BATCH
 
 PIECE = "N_piece"
+MAX_PIECES = 1024
+"""Each piece is an output of its own, which takes time and memory to trace."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,11 @@ class Unstack(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("count of Unstack", self.count)
+        if whole_number("count of Unstack", self.count) > MAX_PIECES:
+            raise UsageError(
+                f"count of Unstack must be at most {MAX_PIECES}, but is {self.count}. UnfoldTime "
+                "keeps any number of parts in one tensor."
+            )
 
     def forward(self, scope: Scope, x: Tensor) -> tuple[Tensor, ...]:
         rows = x.node.shape[x.index(BATCH)]

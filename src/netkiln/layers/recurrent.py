@@ -47,7 +47,7 @@ class Recurrent(Layer):
 
     def initial(self, scope: Scope) -> Any:
         """The first state: a tensor, or a tuple or dict of them. By default, `units` zeros."""
-        return ops.constant(np.zeros(self.units), "C", scope.dtype)
+        return ops.constant(0, dtype=scope.dtype).expand(C=self.units)
 
     def step(self, scope: Scope, state: Any, x: Any) -> tuple[Any, Tensor]:
         """The next state and the output, from the state and one step of what `project` gave."""
