@@ -83,7 +83,7 @@ def test_a_bad_setting_is_refused_at_once(make, message):
         ({"H": 1, "W": 4}, [nk.MaxPool(2, name="{pool}")], r"^\{pool\}: .*spans 2 along H"),
         ({"H": 4, "W": 4}, [nk.MaxPool(2, padding=2)], "^max_pool: A padding of 2 along H"),
         ({"H": 4, "W": 4}, [nk.Conv(2, 3, padding="full")], "^conv: padding is .* not 'full'"),
-        ({"H": 4, "W": 4}, [nk.Conv(2, (3, 3, 3))], "^conv: .*one size for each of"),
+        ({"H": 4, "W": 4}, [nk.Conv(2, (3, 3, 3))], "^conv: .*window needs one value for each of"),
         ({"C": 4}, [nk.Conv(2, 3)], r"^conv: .*D, H and W, or else T.*float32\(N, C=4\)"),
         ({"H": None, "W": 4}, [nk.Dense(2)], "^dense: The axis H .* no fixed size"),
         ({"T": 4}, [nk.Dense(2)], r"^dense: Expected an axis C, but got float32\(N, T=4\)"),

@@ -59,6 +59,14 @@ def test_transposed_convolution_is_the_adjoint_of_convolution(padding, rng):
         (lambda: nk.ConvTranspose(4, 3, groups=0), "groups of ConvTranspose .* 0"),
         (lambda: nk.DepthwiseConv(3, multiplier=0), "multiplier of DepthwiseConv .* 0"),
         (lambda: nk.ConvTranspose(4, 3, output_padding=-1), "output_padding of .* -1"),
+        (
+            lambda: nk.ConvTranspose(4, 3, stride=2, output_padding=(1, 1))(nk.Input(T=5, C=1)),
+            r"output_padding needs one value for each of \(T\)",
+        ),
+        (
+            lambda: nk.ConvTranspose(4, 3, stride=(2, 3), output_padding=(1, 2, 1)),
+            "output_padding of ConvTranspose needs one value for each",
+        ),
         (lambda: nk.ConvTranspose(4, 3, output_padding=1), "output_padding .* below the stride"),
         (lambda: nk.ConvTranspose(4, 3, padding=4, name="c"), "^c: The padding .* leaves nothing"),
     ],

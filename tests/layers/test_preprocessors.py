@@ -254,7 +254,7 @@ def test_tensors_that_disagree_are_named_while_the_graph_is_built(kind):
         (nk.Standardize([0, 1], 1, "H"), "standardize: Expected an axis H"),
         (nk.OneHot(3), "one_hot: Cannot squeeze C"),
         (nk.Pad(1), "pad: It works along D, H and W, or else T"),
-        (nk.Upsample((2, 2), axes="C"), r"upsample: \(2, 2\) needs one entry for each of \(C\)"),
+        (nk.Upsample((2, 2), axes="C"), r"upsample: factor needs one value for each of \(C\)"),
         (nk.Crop(6, axes="C"), "crop: The slice .* is empty"),
         (nk.GlobalMaxPool("T"), "global_max_pool: Expected an axis T"),
         (nk.Subtract(), r"subtract: It takes the inputs \(first, second\), but got 1"),

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
 from netkiln.arguments import whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import extreme
-from netkiln.layers.activations import activate
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import OUT, Affine
 from netkiln.layers.node import leaves
 from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.windows import Padding, PerAxis, tap_axis
+from netkiln.tensor.windows import Padding, PerAxis, per_axis, tap_axis
 
 GROUP = "C_group"
 
@@ -43,12 +42,7 @@ class Sliding(Affine):
         return scope.weight("kernel", self.init, **taps, C=inputs, **{OUT: outputs})
 
     def _finish(self, scope: Scope, y: Tensor, x: Tensor) -> Tensor:
-        """Put the outputs, group by group, where the C of x stands. Add the bias, and activate."""
-        y = y.merge(C=[GROUP, OUT]) if GROUP in y.axes else y.rename(**{OUT: "C"})
-        y = y.transpose(*x.axes)
-        if self.bias:
-            y = y + scope.weight("bias", self.bias_init, C=y.size("C"))
-        return activate(self.activation, scope, y)
+        return super()._finish(scope, y.merge(**{OUT: [GROUP, OUT]}) if GROUP in y.axes else y, x)
 
 
 @dataclass(frozen=True)
@@ -134,6 +128,11 @@ class ConvTranspose(Filters):
         super().__post_init__()
         extras = leaves(self.output_padding)
         limits = [1] if self.padding in ("same", "causal") else leaves(self.stride)
+        if len({1, len(extras), len(limits)}) > 2:
+            raise UsageError(
+                f"output_padding of ConvTranspose needs one value for each of the stride "
+                f"{self.stride}, but is {self.output_padding}."
+            )
         for extra, limit in zip(extras * len(limits), limits * len(extras)):
             if whole_number("output_padding of ConvTranspose", extra, 0) >= limit:
                 raise UsageError(
@@ -150,7 +149,7 @@ class ConvTranspose(Filters):
             stride=self.stride,
             dilation=self.dilation,
             padding=self.padding,
-            extra=self.output_padding,
+            extra=per_axis("output_padding", self.output_padding, sizes),
         )
         return self._finish(scope, y, x)
 
@@ -211,11 +210,7 @@ class MeanPool(Pool):
 def window_sizes(x: Tensor, window: PerAxis, axes: str | None) -> dict[str, int]:
     """The axes of x that a window slides along, with its size on each."""
     names = space_or_time(x, axes)
-    if not isinstance(window, Sequence):
-        return dict.fromkeys(names, window)
-    if len(window) != len(names):
-        raise ShapeError(f"The window {window} needs one size for each of {names} in {x}.")
-    return dict(zip(names, window))
+    return dict(zip(names, per_axis("window", window, names)))
 
 
 def in_groups(x: Tensor, groups: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
@@ -31,13 +30,11 @@ class Affine(Layer):
         resolve(self.init)
         resolve(self.bias_init)
 
-    def _project(self, scope: Scope, x: Tensor, taps: Mapping[str, int], outputs: int) -> Tensor:
-        """Sum over `taps` and C, and put the outputs where C stood."""
-        kernel = scope.weight("kernel", self.init, **taps, C=x.size("C"), **{OUT: outputs})
-        y = ops.dot(x, kernel, [*taps, "C"]).rename(**{OUT: "C"})
-        y = y.transpose(*(axis for axis in x.axes if axis not in taps))
+    def _finish(self, scope: Scope, y: Tensor, x: Tensor) -> Tensor:
+        """Put the outputs where the C of x stands, add the bias, and activate."""
+        y = y.rename(**{OUT: "C"}).transpose(*x.axes)
         if self.bias:
-            y = y + scope.weight("bias", self.bias_init, C=outputs)
+            y = y + scope.weight("bias", self.bias_init, C=y.size("C"))
         return activate(self.activation, scope, y)
 
 
@@ -61,4 +58,5 @@ class Dense(Affine):
             for axis in spatial_axes(x):
                 x.size(axis)  # fails under the name of the axis that varies, not under C
             x = scope.layer("flatten", Flatten())(x)
-        return self._project(scope, x, {}, self.units)
+        kernel = scope.weight("kernel", self.init, C=x.size("C"), **{OUT: self.units})
+        return self._finish(scope, ops.dot(x, kernel, "C"), x)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from netkiln import ops
 from netkiln.arguments import real_number, whole_number
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import UsageError
 from netkiln.layers.base import Preprocessor, Scope
 from netkiln.layers.node import leaves
 from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.resizing import repeated
 from netkiln.tensor.types import axis_names
+from netkiln.tensor.windows import per_axis
 
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
 
@@ -76,7 +77,8 @@ class Upsample(Preprocessor):
             whole_number("factor of Upsample", factor)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        for axis, factor in _by_axis(x, space_or_time(x, self.axes), self.factor).items():
+        axes = space_or_time(x, self.axes)
+        for axis, factor in zip(axes, per_axis("factor", self.factor, axes)):
             x = repeated(x, axis, factor)
         return x
 
@@ -115,13 +117,5 @@ def _check_margins(what: str, margins: Margins) -> None:
 def _margins(x: Tensor, axes: str | None, margins: Margins) -> dict[str, tuple[int, int]]:
     names = space_or_time(x, axes)
     is_one_pair = len(names) == 1 and [type(margin) for margin in leaves(margins)] == [int, int]
-    by_axis = _by_axis(x, names, (margins,) if is_one_pair else margins)
-    return {axis: (leaves(margin)[0], leaves(margin)[-1]) for axis, margin in by_axis.items()}
-
-
-def _by_axis(x: Tensor, names: Sequence[str], setting: Any) -> dict[str, Any]:
-    if not isinstance(setting, tuple):
-        return dict.fromkeys(names, setting)
-    if len(setting) != len(names):
-        raise ShapeError(f"{setting} needs one entry for each of ({', '.join(names)}) in {x}.")
-    return dict(zip(names, setting))
+    pairs = map(leaves, per_axis("margins", (margins,) if is_one_pair else margins, names))
+    return {axis: (pair[0], pair[-1]) for axis, pair in zip(names, pairs)}

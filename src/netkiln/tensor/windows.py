@@ -149,7 +149,7 @@ def overlap_add(
     sizes = {axis: x.size(tap_axis(axis)) for axis in axis_names(axes)}
     slides = _settings(sizes, stride, dilation, padding)
     plain = []
-    for slide, more in zip(slides, _per_axis("extra", extra, sizes)):
+    for slide, more in zip(slides, per_axis("extra", extra, sizes)):
         if _whole("extra", more, 0) >= (1 if slide.padding in ("same", "causal") else slide.stride):
             raise ShapeError(
                 f'extra must be below the stride, and 0 for "same" and "causal" padding, but is '
@@ -194,11 +194,12 @@ def _row_overlap_add(rows: Rows, slide: _Slide, extra: int) -> Tensor:
     return rows.new_length(found, slide.length(rows.count, extra), room)
 
 
-def _per_axis(name: str, value: Any, axes: Collection[str]) -> list[Any]:
+def per_axis(name: str, value: Any, axes: Collection[str]) -> list[Any]:
+    """A setting that is one value for all of the axes, or one for each, as the latter."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * len(axes)
     if len(value) != len(axes):
-        raise ShapeError(f"{name} needs one value for each of {tuple(axes)}, but is {value}.")
+        raise ShapeError(f"{name} needs one value for each of ({', '.join(axes)}), but is {value}.")
     return list(value)
 
 
@@ -225,8 +226,8 @@ def _settings(
     columns = (
         sizes,
         (_whole("The window", taps) for taps in sizes.values()),
-        (_whole("stride", value) for value in _per_axis("stride", stride, sizes)),
-        (_whole("dilation", value) for value in _per_axis("dilation", dilation, sizes)),
-        map(_margin, _per_axis("padding", padding, sizes)),
+        (_whole("stride", value) for value in per_axis("stride", stride, sizes)),
+        (_whole("dilation", value) for value in per_axis("dilation", dilation, sizes)),
+        map(_margin, per_axis("padding", padding, sizes)),
     )
     return list(map(_Slide, *columns))
