@@ -159,6 +159,28 @@ def test_release_frees_the_workspace():
         np.testing.assert_array_equal(model.predict(x), before)
 
 
+def test_release_reaches_the_steps_that_use_the_weights_and_no_others(prepared):
+    model = nk.Sequential(nk.Input(C=2), nk.Dense(4096, activation="tanh"), nk.Dense(2), seed=0)
+    x = np.ones((256, 2), "float32")
+    with nk.settings(engine="native"):
+        trainer, other = (nk.Trainer(m, "mse", seed=0) for m in (model, model.copy()))
+        other.step(x, x)
+        tracemalloc.start()
+        try:
+            trainer.step(x, x)
+            held = tracemalloc.get_traced_memory()[0]
+            prepared.clear()
+            model.cut("dense").release()
+            gc.collect()
+            left = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert held > 2**22 and left < held / 10
+        losses = [other.step(x, x) for _ in range(2)]
+        assert not prepared
+        assert [trainer.step(x, x) for _ in range(2)] == losses
+
+
 def test_many_threads_predict_at_once_from_a_cold_start(rng):
     model = randomize(nk.Sequential(nk.Input(C=16), nk.Dense(64), nk.Dense(4), seed=0), rng)
     batches = [rng.normal(size=(count, 16)) for count in rng.integers(33, 65, size=300)]

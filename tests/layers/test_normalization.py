@@ -59,16 +59,27 @@ def test_a_batch_of_one_value_says_nothing_about_the_variance():
     assert statistics(model)["variance"].tolist() == [1, 1]
 
 
-def test_a_frozen_batch_norm_uses_and_keeps_its_statistics_in_an_existing_trainer(rng):
-    model = nk.Sequential(nk.Input(C=3), nk.BatchNorm(), nk.Dense(1), seed=0)
+@pytest.mark.parametrize(
+    ("layer", "pattern"),
+    [
+        (nk.BatchNorm(), "batch_norm"),
+        (nk.BatchNorm(), "*.mean"),
+        (nk.BatchNorm(scale=False, bias=False), "batch_norm"),
+    ],
+)
+def test_frozen_statistics_are_used_and_kept_in_an_existing_trainer(rng, tmp_path, layer, pattern):
+    model = nk.Sequential(nk.Input(C=3), layer, nk.Dense(1), seed=0)
     trainer = nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(0.01))
     x, y = rng.normal(5, 2, (7, 3)), rng.normal(size=(7, 1))
     trainer.step(x, y)
-    model.freeze("batch_norm")
+    model.freeze(pattern)
+    nk.save(model, tmp_path / "model.nk")
+    for twin in (model.copy(), nk.load(tmp_path / "model.nk")):
+        assert twin.variables["batch_norm.mean"].frozen
     before, predicted = statistics(model), model.predict(x)
     assert trainer.step(x, y) == pytest.approx(((predicted - y) ** 2).mean(), rel=1e-5)
     assert_same_weights(statistics(model), before)
-    model.unfreeze("batch_norm.bias")
+    model.unfreeze(pattern)
     trainer.step(x, y)
     assert_close(statistics(model)["mean"], 0.9 * before["mean"] + 0.1 * x.mean(0), "float32")
 
@@ -112,7 +123,6 @@ def test_group_norm_over_time_ignores_the_padding(rng):
         (lambda: nk.RMSNorm(""), "axes of RMSNorm must name an axis"),
         (lambda: nk.GroupNorm(0), "groups of GroupNorm .* 0"),
         (lambda: nk.BatchNorm(momentum=1.5), "momentum of BatchNorm must be at most 1"),
-        (lambda: nk.BatchNorm(scale=False, bias=False), "needs a scale or a bias"),
         (lambda: nk.GroupNorm(2, name="g")(nk.Input(C=5)), "^g: The 5 channels .* into 2 groups"),
         (lambda: nk.BatchNorm(name="b")(nk.Input(T=5)), "^b: Expected an axis C"),
         (lambda: nk.LayerNorm("T", name="n")(nk.Input(T=None)), "^n: .*T .* no fixed size"),

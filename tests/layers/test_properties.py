@@ -111,6 +111,7 @@ CASES = [
     Case(nk.GroupNorm(3, scale=False, bias=False), SERIES, last(F.instance_norm)),
     Case(nk.GroupNorm(1), VIDEO, each_frame(channels_first(lambda x, *w: F.group_norm(x, 1, *w)))),
     Case(nk.BatchNorm(), VECTOR, batch_norm),
+    Case(nk.BatchNorm(scale=False, bias=False), VECTOR, batch_norm),
     Case(nk.BatchNorm(bias=False), IMAGE, channels_first(batch_norm)),
     Case(nk.Euclidean(7), VECTOR, lambda x, w: torch.cdist(x, w.T)),
     Case(
@@ -278,6 +279,7 @@ def test_every_public_layer_has_a_case():
     layers -= {nk.Recurrent, nk.Embedding}  # a base, and a layer on ids: see test_sequences.py
     # A base, and layers with ids, several outputs or no gradient: see test_preprocessors.py.
     layers -= {nk.Preprocessor, nk.OneHot, nk.Unstack, nk.StopGradient}
+    layers -= {nk.OnnxNode}  # nk.load makes it: see tests/formats/test_onnx_*.py
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 

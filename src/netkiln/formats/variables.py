@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
-from netkiln.tensor.variables import Variable, Weight
+from netkiln.tensor.variables import Variable
 
 
 def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
@@ -14,13 +14,13 @@ def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
 
 
 def frozen_names(variables: Mapping[str, Variable]) -> list[str]:
-    return [name for name, x in variables.items() if isinstance(x, Weight) and x.frozen]
+    return [name for name, x in variables.items() if x.frozen]
 
 
 def set_frozen(variables: Mapping[str, Variable], names: Iterable[str]) -> None:
     frozen = set(names)
     for name, x in variables.items():
-        if isinstance(x, Weight) and x.frozen != (name in frozen):
+        if x.frozen != (name in frozen):
             x.frozen = name in frozen
 
 

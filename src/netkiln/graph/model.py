@@ -25,10 +25,10 @@ from netkiln.layers.node import Call, Node, leaves, map_leaves
 from netkiln.layers.store import Key, Store, is_hollow
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.step import checked_seed
+from netkiln.tensor.step import checked_seed, release_steps_on
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.types import BATCH, dtype_name
-from netkiln.tensor.variables import Variable, Weight
+from netkiln.tensor.variables import Variable
 
 
 class Model(Layer):
@@ -162,8 +162,12 @@ class Model(Layer):
         self._predictor.warmup(batch_sizes, sizes, masked)
 
     def release(self) -> None:
-        """Free the code and workspaces of `predict`. They come back when they are next needed."""
+        """Free the code and workspaces of `predict`, and of all trainers and steps on its weights.
+
+        Weights and optimizer state stay. The rest comes back when it is next needed.
+        """
         self._predictor.release()
+        release_steps_on({x.cell for x in self._variables.values()})
 
     def explain(self, x: Any) -> Explanation:
         """The kernels that predicting this batch runs, with the time in each."""
@@ -205,7 +209,10 @@ class Model(Layer):
         return MappingProxyType(self._variables)
 
     def freeze(self, pattern: str = "*") -> None:
-        """Keep optimizers off the weights, or layers, whose names fit a pattern such as "conv*"."""
+        """Keep optimizers off the weights, or layers, whose names fit a pattern such as "conv*".
+
+        Running statistics that fit it stay as they are too.
+        """
         self._set_frozen(pattern, True)
 
     def unfreeze(self, pattern: str = "*") -> None:
@@ -214,8 +221,7 @@ class Model(Layer):
 
     def _set_frozen(self, pattern: str, frozen: bool) -> None:
         for name in matching(pattern, self._variables):
-            if isinstance(weight := self._variables[name], Weight):
-                weight.frozen = frozen
+            self._variables[name].frozen = frozen
 
     def copy(self) -> Self:
         """The same model on weights of its own, with the same values."""

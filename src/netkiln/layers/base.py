@@ -146,7 +146,10 @@ class Scope:
         return self._declare(Weight, name, init, self.dtype, sizes)
 
     def state(self, name: str, init: Init = 0, *, dtype: Any = None, **sizes: int) -> Variable:
-        """A variable that no optimizer touches. Read its `value`, and write it with `set`."""
+        """A variable that no optimizer touches. Read its `value`, and write it with `set`.
+
+        Its `frozen` says whether `model.freeze` has asked that training leave it alone.
+        """
         return self._declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:

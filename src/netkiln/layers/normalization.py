@@ -107,8 +107,8 @@ class BatchNorm(Norm):
     """Normalize each channel over all other axes, then scale and shift it.
 
     Training uses the statistics of the batch's valid positions, and moves the running `mean` and
-    (unbiased) `variance` toward them by the share `momentum`. At other times, and while its weights
-    are frozen, it uses the running statistics and leaves them alone.
+    (unbiased) `variance` toward them by the share `momentum`. At other times, and while those
+    are frozen, as `model.freeze` of the layer makes them, it uses them and leaves them alone.
     """
 
     momentum: float = 0.1
@@ -117,15 +117,13 @@ class BatchNorm(Norm):
         super().__post_init__()
         if real_number("momentum of BatchNorm", self.momentum, 0) > 1:
             raise UsageError(f"momentum of BatchNorm must be at most 1, but is {self.momentum}.")
-        if not (self.scale or self.bias):
-            raise UsageError("BatchNorm needs a scale or a bias: it is frozen when they are.")
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, others = as_float(scope, x), [axis for axis in x.axes if axis != "C"]
-        weights = self._weights(scope, x, ["C"]).values()
+        self._weights(scope, x, ["C"])  # so that they are listed before the statistics
         running_mean = scope.state("mean", 0, C=x.size("C"))
         running_variance = scope.state("variance", 1, C=x.size("C"))
-        if not scope.training or all(weight.frozen for weight in weights):
+        if not scope.training or running_mean.frozen or running_variance.frozen:
             return self._affine(scope, self._standardized(x - running_mean, running_variance))
         if not others:
             raise UsageError(f"Batch statistics need an axis besides C, but the input is {x}.")

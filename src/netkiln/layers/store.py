@@ -13,7 +13,7 @@ import numpy as np
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
 from netkiln.tensor.types import TensorType
-from netkiln.tensor.variables import Variable, Weight
+from netkiln.tensor.variables import Variable
 
 if TYPE_CHECKING:
     from netkiln.layers.base import Layer
@@ -104,6 +104,6 @@ class Store:
 
 def _copy(x: Variable) -> Variable:
     copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
-    if isinstance(x, Weight) and isinstance(copy, Weight) and x.frozen:
+    if x.frozen:
         copy.frozen = True
     return copy

@@ -55,7 +55,7 @@ def with_locks(
     for old, cell in zip(program.state, cells):
         if old in program.updates:
             groups.setdefault(locks[cell], {})[old] = cell
-    state, updates, guarded = dict(zip(program.state, cells)), {}, {}
+    state, updates, guarded = dict(zip(program.state, cells)), dict[Node, Node](), {}
     for lock, group in groups.items():
         word, fresh = build.parameter((), "int64"), {x: build.parameter(*x.type) for x in group}
         roots = [program.updates[old] for old in group]

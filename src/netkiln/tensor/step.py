@@ -6,14 +6,15 @@ import functools
 import inspect
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
 from netkiln import config, engines
-from netkiln.engines.base import CheckFailed, Runner
+from netkiln.engines.base import Cell, CheckFailed, Runner
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
@@ -26,6 +27,9 @@ from netkiln.tensor.traced import Signature, Traced
 from netkiln.tensor.types import BATCH, axis_names
 
 MAX_REMEMBERED_SHAPES = 1024
+
+_steps: WeakSet[Step] = WeakSet()
+_listing_steps = threading.Lock()
 
 
 class Argument(NamedTuple):
@@ -83,6 +87,8 @@ class Step:
         self._known: dict[tuple[Any, ...], _Call] = {}
         self._changes = Assumptions.changes
         self._preparing, self._running = threading.RLock(), threading.Lock()
+        with _listing_steps:
+            _steps.add(self)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         if named or len(values) != len(self.arguments):
@@ -118,6 +124,11 @@ class Step:
         """Free the traces, code and workspaces. The next call makes them again."""
         with self._preparing:
             self._traces, self._known = {}, {}
+
+    def _uses(self, cells: Set[Cell]) -> bool:
+        with self._preparing:
+            traces = (x for candidates in self._traces.values() for x in candidates)
+            return any(not cells.isdisjoint(x.cells) for x in traces)
 
     def _run_on_own_draws(self, runner: Runner, arrays: list[Array]) -> list[Array]:
         """Take a call's number first, since other threads may start before this one ends."""
@@ -195,6 +206,15 @@ class Step:
                 "model as model(x), not model.predict(x)."
             )
         return self.function(*values)
+
+
+def release_steps_on(cells: Set[Cell]) -> None:
+    """Release every step that reads or writes one of these variables."""
+    with _listing_steps:
+        steps = list(_steps)
+    for step in steps:
+        if step._uses(cells):
+            step.release()
 
 
 def _signature(

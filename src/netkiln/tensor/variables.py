@@ -33,7 +33,7 @@ class Variable(Tensor):
             )
         dtype = dtype or ("float32" if array.dtype.kind == "f" else None)
         self.cell = Cell(clean(array, self._label, dtype and dtype_name(dtype)))
-        self.lock = COMMON_LOCK
+        self._frozen, self.lock = False, COMMON_LOCK
 
     @property
     def _label(self) -> str:
@@ -55,6 +55,18 @@ class Variable(Tensor):
     def value(self) -> Tensor:
         """The value at this point of the step, which later writes leave as it is."""
         return Tensor(self.node, self.axes)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether training leaves it alone. Steps that asked are traced again when it changes."""
+        if is_tracing():
+            active("frozen").assumptions.append((lambda: self._frozen, self._frozen))
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._frozen = bool(value)
+        Assumptions.changes += 1
 
     def numpy(self) -> Array:
         """A read-only copy of the value, outside a step."""
@@ -104,16 +116,4 @@ class Weight(Variable):
         super().__init__(value, axes, dtype=dtype or "float32", name=name)
         if self.dtype not in FLOATS:
             raise ShapeError(f"{self._label} must be float32 or float64, not {self.dtype}.")
-        self._frozen, self.lock = False, Lock()
-
-    @property
-    def frozen(self) -> bool:
-        """Whether optimizers leave it alone. Steps that asked are traced again when it changes."""
-        if is_tracing():
-            active("frozen").assumptions.append((lambda: self._frozen, self._frozen))
-        return self._frozen
-
-    @frozen.setter
-    def frozen(self, value: bool) -> None:
-        self._frozen = bool(value)
-        Assumptions.changes += 1
+        self.lock = Lock()
