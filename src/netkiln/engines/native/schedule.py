@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -86,6 +86,24 @@ class Kernel:
             return frozenset().union(*(place.operands[0].symbols for place in places))
         conditions, _ = self.reduction.unguarded()
         return symbols_of(*conditions, *self.reduction.axes.values()).intersection(self.axes)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(x.buffer for x in self.expressions if x.op == "load"))
+
+    def structure(self) -> Hashable:
+        """Equal for kernels that differ only in their buffers."""
+        numbers: dict[Hashable, int] = {}
+        parts = []
+        for x in self.expressions:
+            detail = (
+                numbers.setdefault(x.buffer, len(numbers)) if x.op == "load" else repr(x.detail)
+            )
+            parts.append((x.op, x.dtype, detail, x.indices, *(numbers[y] for y in x.operands)))
+            numbers[x] = len(numbers)
+        roots = tuple(numbers[x] for group in (self.terms, *self.stores) for x in group)
+        reduction = self.reduction and (self.reduction.function, *self.reduction.axes.items())
+        return tuple(self.axes.items()), reduction, roots, *parts
 
     def changed(self, change: Callable[[Expr], Expr]) -> Kernel:
         new = transformed([*self.terms, *(x for store in self.stores for x in store)], change)

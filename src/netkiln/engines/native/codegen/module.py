@@ -155,8 +155,19 @@ class _Module:
     def __init__(self, plan: Plan, slots: Slots) -> None:
         self.plan, self.slots = plan, slots
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
+        self.codes: dict[Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
         self.definitions: dict[str, None] = {}
+
+    def code(self, kernel: Kernel) -> KernelCode:
+        original = self.plan.originals.get(kernel, kernel)
+        if original not in self.codes:
+            self.codes[original] = generate_kernel(
+                original, self.plan.tilings[original], self.plan.bucket
+            )
+        own: dict[Buffer | str, Buffer] = dict(zip(original.buffers, kernel.buffers))
+        code = self.codes[original]
+        return code._replace(arguments=[own.get(x, x) for x in code.arguments])
 
     def define(self, code: KernelCode) -> str:
         """The name of the function with this code."""
@@ -225,7 +236,7 @@ class _Driver(IndexBuilder):
         self.when(failed, lambda: self.do(f"ret i64 {gate.check + 1}\n{self.name('unreached')}:"))
 
     def call(self, kernel: Kernel) -> None:
-        code = generate_kernel(kernel, self.plan.tilings[kernel], self.plan.bucket)
+        code = self.module.code(kernel)
         arguments = [
             self.locate(x) if isinstance(x, Buffer) else self.integer(symbol(x))
             for x in code.arguments

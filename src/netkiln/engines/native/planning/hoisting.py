@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from netkiln.engines.native import expression as e
@@ -27,6 +27,8 @@ class Tiler:
     def __init__(self, target: Target, bucket: Bucket) -> None:
         self.target, self.bucket = target, bucket
         self.tilings: dict[Kernel, Tiling] = {}
+        self.originals: dict[Kernel, Kernel] = {}
+        self.by_structure: dict[Hashable, Kernel] = {}
 
     def tile(self, items: Sequence[Item]) -> list[Item]:
         result: list[Item] = []
@@ -36,7 +38,9 @@ class Tiler:
             elif isinstance(item, Nest):
                 item = self.tile_loop(item, result)
             elif isinstance(item, Kernel):
-                self.tilings[item] = choose_tiling(item, self.target, self.bucket)
+                original = self.by_structure.setdefault(item.structure(), item)
+                self.originals[item], known = original, self.tilings.get(original)
+                self.tilings[item] = known or choose_tiling(item, self.target, self.bucket)
             result.append(item)
         return result
 

@@ -34,6 +34,8 @@ class Plan(NamedTuple):
     bucket: Bucket
     items: list[Item]
     tilings: dict[Kernel, Tiling]
+    originals: dict[Kernel, Kernel]
+    """For a kernel, the first of the same structure. It has that one's tiling and code."""
     pieces: dict[Item, int]
     """How finely threads share each kernel or loop. The caller alone runs those not listed."""
     arena: Arena
@@ -53,7 +55,7 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
         or _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING
     ):
         pieces = dict(_pieces(items, tilings, bucket, KERNEL_WORTH_SHARING))
-    return Plan(target, bucket, items, tilings, pieces, plan_arena(items, bucket))
+    return Plan(target, bucket, items, tilings, tiler.originals, pieces, plan_arena(items, bucket))
 
 
 def repeats(items: Sequence[Item], bucket: Bucket) -> Iterator[tuple[Kernel, int]]:
