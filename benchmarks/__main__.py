@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from pathlib import Path
 
-from benchmarks import BenchmarkError, machine, measure, report
+from benchmarks import BenchmarkError, chart, machine, measure, report
 from benchmarks.libraries import LIBRARIES
 from benchmarks.libraries.netkiln import can_build
 from benchmarks.random_networks import random_workloads
@@ -33,6 +34,8 @@ def main(arguments: list[str] | None = None) -> None:
     except BenchmarkError as error:
         sys.exit(str(error))
     report.show(TITLES[options.mode], results, markdown=options.markdown)
+    if options.chart:
+        chart.draw(results, options.chart)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=0.3, help="length of a turn (default: %(default)s)")
     add("--avx2", action="store_true", help="hold netkiln and PyTorch to AVX2, and run only them")
     add("--markdown", action="store_true", help="print the table as Markdown")
+    add("--chart", type=Path, metavar="FILE", help="also draw the result into this picture")
     return parser
 
 
@@ -83,6 +87,8 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> measu
         parser.error(f"--rounds and --seconds must be positive, not {rounds} and {options.seconds}")
     if options.avx2 and not machine.widest_vectors().name.startswith("AVX"):
         parser.error(f"--avx2 needs a CPU with AVX2; this one has {machine.widest_vectors().name}")
+    if options.chart and chosen == ["netkiln"]:
+        parser.error("--chart draws speeds relative to a peer; name one with --libraries")
     workloads = [WORKLOADS[name] for name in options.workloads]
     if options.random is not None:
         if options.mode != "train" or options.libraries:
