@@ -1,0 +1,139 @@
+"""The inputs of an imported model, and how netkiln's batch relates to the file's axes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+
+from netkiln.arguments import look_up
+from netkiln.errors import FormatError, UsageError
+from netkiln.formats.onnx.axes import CHANNELS_FIRST, channels_first, completed
+from netkiln.formats.onnx.layer import UNIT
+from netkiln.formats.onnx.source import Declared, Flowing, Graph
+from netkiln.graph.inputs import Input
+from netkiln.graph.model import Model
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import FLOATS, Node, ordered
+from netkiln.ir.sizes import Shape, symbol, symbols_of
+from netkiln.layers.naming import claim
+from netkiln.layers.node import leaves
+from netkiln.tensor.core import placeholder
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.types import BATCH, axis_names
+
+
+class Batching(enum.Enum):
+    AXIS = "An axis of the file is the batch, and may have any size."
+    UNIT = "The file's batch is fixed at one, and the graph repeats for each example."
+    NONE = "The file has no batch: its arrays are one example, for which the graph repeats."
+
+
+def checked_names(graph: Graph, given: object) -> dict[str, tuple[str, ...]]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f'inputs is a dict such as {{"input": "N C H W"}}, not {given!r}.')
+    declared = {x.name: x for x in graph.inputs}
+    names = {name: axis_names(axes) for name, axes in given.items()}
+    for name, axes in names.items():
+        sizes = look_up("input", name, declared).sizes
+        if sizes is not None and len(sizes) != len(axes):
+            raise UsageError(
+                f"The input {name!r} has the shape {sizes}, which the axes ({', '.join(axes)}) "
+                "do not fit. Name each axis, in the file's order."
+            )
+    if len({BATCH in axes for axes in names.values()}) > 1:
+        raise UsageError(f"Either every input has the batch axis {BATCH}, or none has.")
+    return names
+
+
+def batch_size(x: Declared, names: Mapping[str, tuple[str, ...]]) -> int | None:
+    """The size of the axis that would be the batch: None if it varies, and 0 if there is none."""
+    sizes = x.sizes or [""] * len(names.get(x.name, ()))
+    if x.name in names:
+        at = names[x.name].index(BATCH) if BATCH in names[x.name] else None
+    else:
+        is_batch = [str(size).lower().startswith(("batch", "n_batch")) for size in sizes]
+        at = 0 if sizes and (is_batch[0] or not any(is_batch)) else None
+    return 0 if at is None else size if isinstance(size := sizes[at], int) else None
+
+
+def candidates(graph: Graph, names: Mapping[str, tuple[str, ...]]) -> list[Batching]:
+    """The ways to try, best first."""
+    sizes = {x.name: batch_size(x, names) for x in graph.inputs}
+    insists = any(BATCH in axes for axes in names.values())
+    if len(set(sizes.values())) == 1 and 0 not in sizes.values():
+        best = Batching.UNIT if 1 in sizes.values() else Batching.AXIS
+        return [best] if insists else [best, Batching.NONE]
+    if insists:
+        found = ", ".join(f"{name!r} has {_described(size)}" for name, size in sizes.items())
+        raise UsageError(f"All inputs need the same batch axis {BATCH}, but {found}.")
+    return [Batching.NONE]
+
+
+def _described(size: int | None) -> str:
+    return "a variable one" if size is None else f"one of size {size}" if size else "none"
+
+
+def make_inputs(
+    graph: Graph, names: Mapping[str, tuple[str, ...]], batching: Batching
+) -> dict[str, Flowing]:
+    """Variable sizes that have one name in the file get one axis name, and so are equal."""
+    variable = {
+        size: axis
+        for x in graph.inputs
+        for size, axis in zip(x.sizes or (), names.get(x.name, ()))
+        if isinstance(size, str) and size and axis != BATCH
+    }
+    taken, found = {BATCH, *variable.values()}, {}
+    for x in graph.inputs:
+        if not isinstance(x.dtype, str):
+            continue
+        if x.sizes is None and x.name not in names:
+            raise FormatError(
+                f'The input {x.name!r} has no shape. Name its axes: inputs={{{x.name!r}: "N C"}}.'
+            )
+        sizes = x.sizes or [""] * len(names.get(x.name, ()))
+        axes = list(names.get(x.name) or _default_axes(graph, x, batching))
+        for at, size in enumerate(sizes):
+            if x.name not in names and isinstance(size, str) and axes[at] != BATCH:
+                known = variable.get(size)
+                is_new = known is None or known in axes[:at]
+                axes[at] = known if known and not is_new else claim(axes[at], taken)
+                variable.setdefault(size or f"{x.name} {at}", axes[at])
+        own = {a: s if isinstance(s, int) else None for a, s in zip(axes, sizes) if a != BATCH}
+        shape = tuple(own.get(axis) or symbol(axis) for axis in axes)
+        if batching is Batching.UNIT:
+            shape = tuple(1 if axis == BATCH else size for axis, size in zip(axes, shape))
+            axes = [UNIT if axis == BATCH else axis for axis in axes]
+        found[x.name] = Flowing(Input(dtype=x.dtype, name=x.name, **own), tuple(axes), shape)
+    return found
+
+
+def _default_axes(graph: Graph, x: Declared, batching: Batching) -> tuple[str, ...]:
+    sizes = x.sizes or []
+    names: list[str | None] = [None] * len(sizes)
+    if batching is Batching.NONE:
+        return completed(names)
+    if any(step.kind in CHANNELS_FIRST and step.inputs[:1] == [x.name] for step in graph.steps):
+        names = channels_first(len(sizes))[: len(sizes)]
+    elif len(sizes) == 2:
+        names[1] = "C" if x.dtype in FLOATS and isinstance(sizes[1], int) else "T"
+    elif len(sizes) == 3:
+        names[1:] = "T", "C"
+    return completed([BATCH, *names[1:]])
+
+
+def mixes_examples(model: Model) -> bool:
+    """Whether it sums or loops along N, which then is no batch, as in a time-major model."""
+    with tracing():
+        outputs = model._infer(*(placeholder(port.type) for port in model._ports))
+    nodes = ordered(y.node for y in leaves(outputs))
+    return any(BATCH in symbols_of(*_consumed(node)) for node in nodes)
+
+
+def _consumed(node: Node) -> Shape:
+    if isinstance(node.op, p.Reduce):
+        return tuple(node.operands[0].shape[axis] for axis in node.op.axes)
+    if isinstance(node.op, p.Contract):
+        sizes = node.op.sizes(*node.operands)
+        return tuple(size for label, size in sizes.items() if label not in node.op.result)
+    return (node.op.length,) if isinstance(node.op, p.Scan) else ()

@@ -1,0 +1,107 @@
+"""The layer that a node of an ONNX graph becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from netkiln.arguments import look_up
+from netkiln.errors import ShapeError, UsageError
+from netkiln.formats.onnx import literals
+from netkiln.formats.onnx.positional import EACH, dim_names, dims, hidden, named
+from netkiln.init import Init
+from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Size
+from netkiln.layers.base import Layer, Scope
+from netkiln.tensor.core import Tensor
+
+UNIT = "1"
+"""In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
+
+_FIRST_VALUES: dict[str, Init] = {"bias": 0, "peepholes": 0, "scale": 1, "slope": 0.25}
+
+
+@dataclass(frozen=True)
+class OnnxNode(Layer):
+    """One ONNX operator as a layer. `nk.load` makes these, and they need no onnx package.
+
+    ONNX's axes go by position, so each input and each of the `outputs` lists its axes in ONNX's
+    order, as in "N C H W". The layer repeats over any others. Each of the `operands` is one of
+
+    - ("input", axes), the next input of the layer;
+    - ("weight", name, dtype, shape, order), which is kept with its axes in that order;
+    - ("constant", dtype, shape, values), where values may be formulas of the variable `sizes`;
+    - None, for one that is left out.
+
+    After its operands, the layer takes for each of `sizes` an input that has an axis of that name.
+    """
+
+    operator: str
+    operands: tuple[Any, ...]
+    outputs: tuple[str | None, ...]
+    _: KW_ONLY
+    attributes: tuple[tuple[str, Any], ...] = ()
+    sizes: tuple[str, ...] = ()
+    opset: int = 23
+
+    def __repr__(self) -> str:
+        settings = [f"{key}={value!r}" for key, value in self.attributes]
+        return f"OnnxNode({', '.join([repr(self.operator), *settings])})"
+
+    def forward(self, scope: Scope, *inputs: Tensor) -> Any:
+        # The operators stay out of `import netkiln`.
+        from netkiln.formats.onnx.operators import OPERATORS, Context
+
+        operator = look_up("operator", self.operator, OPERATORS)
+        count = sum(spec is not None and spec[0] == "input" for spec in self.operands)
+        if len(inputs) != count + len(self.sizes):
+            raise UsageError(f"It takes {count + len(self.sizes)} inputs, but got {len(inputs)}.")
+        if not operator.pointwise and any(x.factors for x in inputs[:count]):
+            raise UsageError(
+                f"ONNX's {self.operator} knows no masks. In place of a list of sequences or "
+                "nk.Masked, pass a padded array, and the mask or the lengths if the model has such "
+                "an input."
+            )
+        sizes = {axis: x.node.shape[x.index(axis)] for axis, x in zip(self.sizes, inputs[count:])}
+        given = iter(inputs)
+        operands = [_operand(scope, spec, given, sizes) for spec in self.operands]
+        context = Context(self.opset, len(self.outputs), scope.training)
+        results = operator(operands, dict(self.attributes), context)
+        found = [_leaving(y, a, sizes) for y, a in zip(results, self.outputs) if a is not None]
+        return found[0] if len(found) == 1 else tuple(found)
+
+
+def _operand(
+    scope: Scope, spec: Any, inputs: Iterator[Tensor], sizes: Mapping[str, Size]
+) -> Tensor | Array | None:
+    match spec:
+        case None:
+            return None
+        case ("input", axes):
+            return _entering(next(inputs), axes.split())
+        case ("constant", dtype, shape, values):
+            return literals.decode(dtype, shape, values, sizes)
+        case ("weight", name, dtype, shape, order):
+            axes = dim_names(len(shape))
+            init = _FIRST_VALUES.get(name, "glorot_uniform" if len(shape) > 1 else 0)
+            weight = scope.weight(name, init, **{axes[at]: shape[at] for at in order})
+            return weight.transpose(*axes).astype(dtype)
+    raise UsageError(f"{spec!r} describes no operand.")
+
+
+def _entering(x: Tensor, axes: list[str]) -> Tensor:
+    if not set(axes) <= {*x.axes, UNIT}:
+        raise ShapeError(f"Expected the axes ({', '.join(axes)}), but got {x}.")
+    order = dim_names(len(axes))
+    x = x.rename(**{a: order[axes.index(a)] if a in axes else EACH + a for a in x.axes})
+    return x.expand(**{new: 1 for new in order if new not in x.axes}).transpose(..., *order)
+
+
+def _leaving(y: Tensor, spec: str, sizes: Mapping[str, Size]) -> Tensor:
+    """A word such as "+N" repeats y along a variable axis. "..." keeps the numbered names."""
+    axes = dims(y) if spec == "..." else [word for word in spec.split() if word[0] != "+"]
+    y = named(y, ["Unit" if axis == UNIT else axis for axis in axes])
+    y = y.squeeze("Unit") if UNIT in axes else y
+    y = y.rename(**{axis: axis.removeprefix(EACH) for axis in hidden(y)})
+    return y.expand(**{word[1:]: sizes[word[1:]] for word in spec.split() if word[0] == "+"})

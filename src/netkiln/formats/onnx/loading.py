@@ -1,0 +1,78 @@
+"""An ONNX file as a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from netkiln.errors import FormatError
+from netkiln.formats.onnx import batching as batches
+from netkiln.formats.onnx.batching import Batching
+from netkiln.formats.onnx.converting import Converter
+from netkiln.formats.onnx.layer import UNIT
+from netkiln.formats.onnx.reading import read
+from netkiln.formats.onnx.source import Flowing, Graph
+from netkiln.graph.blueprint import fill
+from netkiln.graph.inputs import Input
+from netkiln.graph.model import Model
+from netkiln.layers.node import leaves
+from netkiln.layers.store import hollow
+from netkiln.serialization import reading
+from netkiln.tensor.types import BATCH
+
+
+def load_onnx(path: Path, inputs: Mapping[str, str] | None = None) -> Model:
+    """`inputs` names the axes of some inputs, in the file's order."""
+    with reading(repr(str(path))):
+        graph, opset = read(path)
+    names = batches.checked_names(graph, {} if inputs is None else inputs)
+    *better, last = batches.candidates(graph, names)
+    with reading(repr(str(path))):
+        if not graph.inputs:
+            raise FormatError("Its graph has no inputs.")
+        for batching in better:
+            with suppress(FormatError):
+                model, outputs = _model(graph, opset, names, batching)
+                if _keeps_its_meaning(model, outputs, graph, batching):
+                    return model
+        return _model(graph, opset, names, last)[0]
+
+
+def _model(
+    graph: Graph, opset: int, names: Mapping[str, tuple[str, ...]], batching: Batching
+) -> tuple[Model, list[Flowing]]:
+    inputs = batches.make_inputs(graph, names, batching)
+    with hollow():
+        converter = Converter(graph, opset, inputs, batching)
+        outputs = converter.outputs()
+        if converter.problems:
+            raise FormatError(_listed(converter.problems))
+        is_wide = any(array.dtype == "float64" for array in converter.arrays.values())
+        nodes = {name: y.node for name, y in outputs.items()}
+        model = Model(
+            {name: x.node for name, x in inputs.items() if isinstance(x.node, Input)},
+            nodes if len(nodes) > 1 else leaves(nodes)[0],
+            dtype="float64" if is_wide else None,
+        )
+    arrays = converter.arrays
+    fill(model, {k: arrays[k].astype(x.dtype, copy=False) for k, x in model.variables.items()})
+    return model, list(outputs.values())
+
+
+def _keeps_its_meaning(
+    model: Model, outputs: Sequence[Flowing], graph: Graph, batching: Batching
+) -> bool:
+    """Whether taking the first axis for the batch, which nobody asked for, changes no result."""
+    is_fixed = batches.batch_size(graph.inputs[0], {}) is not None
+    if is_fixed and any(y.axes[:1] not in ((BATCH,), (UNIT,)) for y in outputs):
+        return False
+    return batching is Batching.UNIT or not batches.mixes_examples(model)
+
+
+def _listed(problems: Sequence[tuple[str, str, str]]) -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for kind, name, reason in problems:
+        groups.setdefault((kind, reason), []).append(repr(name))
+    lines = [f"  {kind} {', '.join(names)}: {reason}" for (kind, reason), names in groups.items()]
+    return "\n".join(["These parts of it cannot be imported:", *lines])

@@ -1,0 +1,139 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator as python
+from collections.abc import Callable
+
+from netkiln import ops
+from netkiln.formats.onnx.dtypes import dtype_of
+from netkiln.formats.onnx.operators.table import operator
+from netkiln.formats.onnx.positional import broadcast, constant_value
+from netkiln.ir.graph import FLOATS
+from netkiln.tensor.core import Tensor
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return a / b if a.dtype in FLOATS else _truncated_quotient(a, b)
+
+
+def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
+    whole = abs(a) // abs(b)
+    return ops.where((a < 0) ^ (b < 0), -whole, whole)
+
+
+UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": abs,
+    "Ceil": lambda x: -ops.floor(-x),
+    "Cos": ops.cos,
+    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "Identity": lambda x: x,
+    "IsNaN": ops.isnan,
+    "Log": ops.log,
+    "Neg": python.neg,
+    "Not": python.invert,
+    "BitwiseNot": python.invert,
+    "Reciprocal": lambda x: 1 / x,
+    "Round": ops.round,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "Sqrt": ops.sqrt,
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+}
+
+COMBINING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": python.add,
+    "Sub": python.sub,
+    "Mul": python.mul,
+    "Div": _divide,
+    "Sum": python.add,
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "Equal": python.eq,
+    "Less": python.lt,
+    "LessOrEqual": python.le,
+    "Greater": python.gt,
+    "GreaterOrEqual": python.ge,
+    "And": python.and_,
+    "Or": python.or_,
+    "Xor": python.xor,
+    "BitwiseAnd": python.and_,
+    "BitwiseOr": python.or_,
+    "BitwiseXor": python.xor,
+}
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x)
+
+
+def _combining(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: functools.reduce(function, broadcast(*operands))
+
+
+for _name, _function in UNARY.items():
+    operator(_name, pointwise=True)(_unary(_function))
+for _name, _pairwise in COMBINING.items():
+    operator(_name, pointwise=True)(_combining(_pairwise))
+
+
+@operator("Mean", pointwise=True)
+def mean(*operands: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__add__, broadcast(*operands)) / len(operands)
+
+
+@operator("Pow", pointwise=True)
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    known = constant_value(exponent)
+    base, exponent = broadcast(x, exponent)
+    if x.dtype in FLOATS:
+        return base ** (exponent.astype(x.dtype) if known is None else known)
+    exact = base.astype("float64") ** exponent.astype("float64")
+    # A power that is a whole number may come out a rounding error short of it.
+    return (exact * (1 + 2**-48)).astype(x.dtype)
+
+
+@operator("Mod", pointwise=True)
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    a, b = broadcast(a, b)
+    if a.dtype not in FLOATS:
+        return a - _truncated_quotient(a, b) * b if fmod else a % b
+    x, y = a.astype("float64"), b.astype("float64")
+    rest = ops.where(abs(x) < abs(y), x, x - _truncated_quotient(x, y) * y)
+    if not fmod:
+        rest = ops.where((rest != 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+    return rest.astype(a.dtype)
+
+
+@operator("Where", pointwise=True)
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(*broadcast(condition, a, b))
+
+
+@operator("Clip", pointwise=True)
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    return ops.clip(x, *(b.squeeze() if isinstance(b, Tensor) else b for b in (min, max)))
+
+
+@operator("IsInf", pointwise=True)
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return (x == math.inf) & bool(detect_positive) | (x == -math.inf) & bool(detect_negative)
+
+
+# `saturate` and `round_mode` concern only 8-bit floats, which are refused.
+
+
+@operator("Cast", pointwise=True)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(dtype_of(to))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.astype(like.dtype)

@@ -1,0 +1,84 @@
+"""An ONNX graph as plain values, and what its tensors are while it is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Shape
+from netkiln.layers.node import Node
+
+
+class Unreadable(NamedTuple):
+    """Stands for a value that is not supported. It is an error only if the outputs need it."""
+
+    reason: str
+
+
+class Declared(NamedTuple):
+    """An input. A variable size is a name, which may be empty."""
+
+    name: str
+    dtype: str | Unreadable
+    sizes: list[int | str] | None
+
+
+class Step(NamedTuple):
+    """A node of the file. An input or output that is left out has an empty name."""
+
+    name: str
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+    def reads(self) -> Iterator[str]:
+        """The tensors that it or its subgraphs use."""
+        yield from filter(None, self.inputs)
+        for graph in self.attributes.values():
+            if isinstance(graph, Graph):
+                yield from graph.outputs
+                yield from (name for step in graph.steps for name in step.reads())
+
+
+class Graph(NamedTuple):
+    inputs: list[Declared]
+    initializers: dict[str, Array | Unreadable]
+    steps: list[Step]
+    outputs: list[str]
+
+    def needed_steps(self) -> list[Step]:
+        """The steps that the outputs depend on, without the outputs that nothing reads."""
+        needed, kept = set(self.outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                kept.append(step._replace(outputs=[x * (x in needed) for x in step.outputs]))
+                needed.update(step.reads())
+        return kept[::-1]
+
+
+class Known(NamedTuple):
+    """A tensor whose value is known at import. `stored` says that it comes from an initializer."""
+
+    array: Array
+    stored: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+
+class Flowing(NamedTuple):
+    """A tensor that a layer gives, with its axes and sizes in ONNX's order.
+
+    `learned` says that it depends on a weight.
+    """
+
+    node: Node
+    axes: tuple[str, ...]
+    shape: Shape
+    learned: bool = False
+
+
+Value: TypeAlias = Known | Flowing
