@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from netkiln import ops
@@ -12,7 +13,7 @@ from netkiln.errors import UsageError
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.resizing import stacked
+from netkiln.tensor.resizing import matched, stacked
 from netkiln.tensor.trace import require
 from netkiln.tensor.types import BATCH
 
@@ -28,7 +29,7 @@ class Concat(Layer):
     axis: str = "C"
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
-        return ops.concat([first, *others], self.axis)
+        return ops.concat(matched([first, *others], but=[self.axis]), self.axis)
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Add(Layer):
     """The sum of the inputs, as floats. One that lacks an axis is repeated along it."""
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
-        return sum(others, as_float(scope, first))
+        return _merged(operator.add, scope, first, *others)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Subtract(Layer):
     """The first input minus the second, as floats. Axes are repeated as in `Add`."""
 
     def forward(self, scope: Scope, first: Tensor, second: Tensor) -> Tensor:
-        return as_float(scope, first) - second
+        return _merged(operator.sub, scope, first, second)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Multiply(Layer):
     """The product of the inputs, as floats. Axes are repeated as in `Add`."""
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
-        return functools.reduce(operator.mul, others, as_float(scope, first))
+        return _merged(operator.mul, scope, first, *others)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Mean(Layer):
     """The mean of the inputs, place by place. Axes are repeated as in `Add`."""
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
-        return sum(others, as_float(scope, first)) / (1 + len(others))
+        return _merged(operator.add, scope, first, *others) / (1 + len(others))
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Max(Layer):
     """The largest of the inputs, place by place, as floats. Axes are repeated as in `Add`."""
 
     def forward(self, scope: Scope, first: Tensor, *others: Tensor) -> Tensor:
-        return functools.reduce(ops.maximum, others, as_float(scope, first))
+        return _merged(ops.maximum, scope, first, *others)
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,7 @@ class Unstack(Layer):
         require(rows // self.count * self.count - rows, message, rows=rows)
         pieces = x.split(BATCH, **{PIECE: self.count, BATCH: None})
         return tuple(ops.slice(pieces, PIECE, i, i + 1).squeeze(PIECE) for i in range(self.count))
+
+
+def _merged(function: Callable[[Tensor, Tensor], Tensor], scope: Scope, *inputs: Tensor) -> Tensor:
+    return functools.reduce(function, matched([as_float(scope, x) for x in inputs]))

@@ -1,19 +1,24 @@
-"""Repeating the steps of an axis, and joining batches of different lengths."""
+"""Repeating the steps of an axis, and bringing tensors of different lengths together."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.sizes import Size
+from netkiln.ir.sizes import Size, evaluate, symbols_of
+from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import new_factor
 from netkiln.tensor.rows import Rows, has_steps, iota, larger, moved
 from netkiln.tensor.structure import concat
+from netkiln.tensor.trace import require
 from netkiln.tensor.types import BATCH
+
+_TRIAL_SIZES = range(1024, 2048)
+"""Formulas that agree on none of these agree at most by chance, on a few small inputs."""
 
 
 def repeated(x: Tensor, axis: str, times: int) -> Tensor:
@@ -39,6 +44,44 @@ def stacked(batches: Sequence[Tensor]) -> Tensor:
             longest = functools.reduce(larger, sizes)
             batches = [_lengthened(x, axis, longest) for x in batches]
     return concat(batches, BATCH)
+
+
+def matched(tensors: Sequence[Tensor], but: Collection[str] = ()) -> list[Tensor]:
+    """The tensors with one size for each variable axis on which they agree for some inputs.
+
+    So T meets 2 * (T // 2), as in a U-Net. An input on which they do not agree is an error.
+    """
+    results: list[Tensor] = []
+    for x in tensors:
+        for axis in x.axes:
+            first = next((y for y in results if axis in y.axes), x)
+            if axis not in but and _may_agree(first.extents[axis], x.extents[axis]):
+                x = _as_long_as(first, x, axis)
+        results.append(x)
+    return results
+
+
+def _may_agree(a: Size, b: Size) -> bool:
+    symbols = symbols_of(a)
+    if isinstance(a - b, int) or symbols != symbols_of(b):
+        return False
+    return any(evaluate(a - b, dict.fromkeys(symbols, size)) == 0 for size in _TRIAL_SIZES)
+
+
+def _as_long_as(first: Tensor, x: Tensor, axis: str) -> Tensor:
+    size, own = first.extents[axis], x.extents[axis]
+    message = (
+        f"The axis {axis} has the sizes {{a}} and {{b}} in {first} and {x}. Pad or crop the input "
+        "to a size that the strides before this layer divide."
+    )
+    if has_steps(x, axis):
+        rows, count = Rows(x, axis), first.count(axis)
+        agree = (count == rows.count) | (count == 0) | (rows.count == 0)
+        check(agree, message, ShapeError, a=count, b=rows.count)
+        return rows.new_length(rows.read(iota(axis, size)), rows.count, size)
+    for slack in (size - own, own - size):
+        require(slack, message, a=size, b=own)
+    return moved(x, axis, lambda y, _: Tensor(p.Slice(y.index(axis), 0, 1, size)(y.node), y.axes))
 
 
 def _lengthened(x: Tensor, axis: str, size: Size) -> Tensor:

@@ -141,8 +141,16 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
     first.index(axis)
     for x in parts:
         if axis not in x.axes or {**x.extents, axis: 1} != {**first.extents, axis: 1}:
+            hidden = (
+                f" {name} is {first.extents[name]} and {size}."
+                for name, size in x.extents.items()
+                if name != axis
+                and not isinstance(size, int)
+                and first.extents.get(name, size) != size
+            )
             raise ShapeError(
                 f"Cannot join {first} and {x} along {axis}: all other axes must be the same."
+                + "".join(hidden)
             )
     return concatenated([x.astype(dtype).transpose(*first.axes) for x in parts], axis)
 
