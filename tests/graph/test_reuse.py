@@ -193,3 +193,20 @@ def test_many_threads_predict_at_once_from_a_cold_start(rng):
     with ThreadPoolExecutor(8) as pool:
         for x, y in zip(batches, pool.map(serve, range(len(batches)))):
             assert_close(y, dense(model, "dense_1", dense(model, "dense", x)), "float32")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: nk.Compose(nk.Recompute(x), name="encoder"), lambda x: x.layers[0].layer),
+    ],
+)
+def test_the_nested_models_of_a_copy_are_on_its_own_weights(wrap, unwrap):
+    encoder = nk.Sequential(nk.Input(C=3), nk.Dense(2), name="encoder")
+    model = nk.Sequential(nk.Input(C=3), wrap(encoder), nk.Dense(1))
+    assert unwrap(model.layers["encoder"]) is encoder
+    for twin in (model.copy(), pickle.loads(pickle.dumps(model.copy()))):
+        unwrap(twin.layers["encoder"]).weights["dense.bias"] = [1, 2]
+        assert list(twin.weights.values())[1].tolist() == [1, 2]
+        assert not encoder.weights["dense.bias"].any()

@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from netkiln.arguments import look_up
 from netkiln.graph.model import Model
 from netkiln.graph.wiring import calls_between
 from netkiln.layers.base import Layer, connect
-from netkiln.layers.composite import Compose
+from netkiln.layers.composite import Compose, Recompute
 from netkiln.layers.naming import name_layers
 from netkiln.layers.node import leaves
 from netkiln.layers.store import Key, Store, joined
 
 
-def visible_layers(model: Layer) -> dict[str, Layer]:
+def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
     """The layers by name, with those of an unnamed nested model in its place."""
     found: dict[str, Layer] = {}
     for key, layer in _parts(model).items():
-        found |= visible_layers(layer) if isinstance(key, int) else {key: layer}
+        child = store.children[key]
+        found |= visible_layers(layer, child) if isinstance(key, int) else {key: _on(child, layer)}
     return found
+
+
+def _on(store: Store, layer: Layer) -> Layer:
+    """The layer with any models in it on the weights of this store, which in a copy are others."""
+    if isinstance(layer, Model):
+        is_own = layer._store.children == store.children
+        return layer if is_own else layer._on(replace(store))
+    if isinstance(layer, Recompute):
+        inner = _on(store, layer.layer)
+        return layer if inner is layer.layer else replace(layer, layer=inner)
+    if isinstance(layer, Compose):
+        keys = name_layers(layer.layers)
+        parts = {id(part): _on(store.children[keys[id(part)]], part) for part in layer.layers}
+        if any(id(part) != old for old, part in parts.items()):
+            return replace(layer, layers=tuple(parts[id(part)] for part in layer.layers))
+    return layer
 
 
 def cut(model: Model, name: str) -> Model:

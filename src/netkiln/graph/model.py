@@ -186,7 +186,7 @@ class Model(Layer):
         """The layers by name, in running order."""
         from netkiln.graph.cutting import visible_layers
 
-        return MappingProxyType(visible_layers(self))
+        return MappingProxyType(visible_layers(self, self._store))
 
     def cut(self, name: str) -> Model:
         """The model up to a layer, on the same weights, and with just the inputs that it needs.
@@ -225,9 +225,12 @@ class Model(Layer):
 
     def copy(self) -> Self:
         """The same model on weights of its own, with the same values."""
+        return self._on(self._store.copy())
+
+    def _on(self, store: Store) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._attach(self._store.copy())
+        twin._attach(store)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
