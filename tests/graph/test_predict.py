@@ -87,7 +87,7 @@ def test_explain_times_a_call(linear):
         (np.zeros((0, 2)), "'input' is empty"),
         ([[1, 2], [3]], "'input' is not a rectangular array"),
         (np.array([["a", "b"]]), "'input' must hold real numbers"),
-        (None, "'input' must hold real numbers"),
+        (None, "'input' must be an array, but is a NoneType"),
     ],
 )
 def test_a_bad_array_is_refused(linear, x, message):

@@ -104,3 +104,21 @@ def test_a_window_larger_than_a_variable_axis_is_named_when_the_data_comes():
 def test_inputs_that_disagree_are_both_shown(layer):
     with pytest.raises(nk.ShapeError, match=r"^join: .*T=3, C=2.*T=4, C=2"):
         layer(nk.Input(T=3, C=2), nk.Input(T=4, C=2))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nk.Attention(2, causal="False"), "causal of Attention must be True or False"),
+        (lambda: nk.Dense(2, bias=np.zeros(2)), "bias of Dense must be True or False"),
+        (lambda: nk.GlobalMeanPool(0)(nk.Input(T=3, C=1)), "Axes go by name"),
+        (lambda: nk.Conv(1, 1, padding=np.ones(2))(nk.Input(H=3, W=3)), "padding must be a whole"),
+        (lambda: nk.ReLU().output_type(nk.TensorType("N C", (3,))), "need one size each"),
+        (lambda: nk.Masked(np.ones((2, 3)), [3, 2]), "If these are lengths"),
+        (lambda: nk.Sequential(nk.Input(C=1)).predict(iter([1])), "but is a list_iterator"),
+        (lambda: nk.Sequential(nk.Input(T=None, C=1)).predict([[1], [1, 2]]), r"axes \(T, C\)"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(make, message):
+    with pytest.raises(nk.Error, match=message):
+        make()

@@ -74,6 +74,9 @@ class Port:
         except DataError as error:
             if is_list(value) and self.type.sizes.get("T"):
                 error.args = (f"{error} For sequences of several lengths, declare T=None.",)
+            elif is_list(value) and None in self._example:
+                axes = ", ".join(self.type.axes[1:])
+                error.args = (f"{error} Each example of a list must have the axes ({axes}).",)
             raise
 
     def rows(self, value: Any) -> Batch:

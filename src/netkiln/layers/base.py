@@ -20,7 +20,7 @@ from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
 from netkiln.layers.store import Declared, Key, Store, blank, joined
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import tracing
-from netkiln.tensor.types import TensorType, dtype_name
+from netkiln.tensor.types import TensorType, checked_type, dtype_name
 from netkiln.tensor.variables import Variable, Weight
 
 V = TypeVar("V", bound=Variable)
@@ -46,7 +46,13 @@ class Layer:
         if self.name is not None:
             checked_name(self.name)
         for setting in fields(self):
-            object.__setattr__(self, setting.name, _hashable(getattr(self, setting.name)))
+            value = _hashable(getattr(self, setting.name))
+            object.__setattr__(self, setting.name, value)
+            if setting.type in (bool, "bool") and not (isinstance(value, int) and value in (0, 1)):
+                raise UsageError(
+                    f"{setting.name} of {type(self).__name__} must be True or False, but is "
+                    f"{value!r}."
+                )
 
     def forward(self, scope: Scope, *inputs: Any, **unused: Any) -> Any:
         """From tensors to a tensor, or to a tuple or dict of them."""
@@ -66,7 +72,7 @@ class Layer:
 
     def output_type(self, *input_types: TensorType | Node) -> Any:
         """The type, or the tuple or dict of types, that it gives for inputs of these types."""
-        nodes = [Node(x) if isinstance(x, TensorType) else x for x in input_types]
+        nodes = [Node(checked_type(x)) if isinstance(x, TensorType) else x for x in input_types]
         for x in nodes:
             if not isinstance(x, Node):
                 raise UsageError(f"output_type takes an nk.TensorType or an nk.Input, not {x!r}.")

@@ -20,7 +20,8 @@ def spatial_axes(x: Tensor) -> tuple[str, ...]:
 
 def space_or_time(x: Tensor, axes: str | None) -> tuple[str, ...]:
     """`axes`, or by default the spatial axes of x, or else T."""
-    names = axis_names(axes) if axes else spatial_axes(x) or tuple({"T"}.intersection(x.axes))
+    usual = spatial_axes(x) or tuple({"T"}.intersection(x.axes))
+    names = usual if axes is None else axis_names(axes)
     if not names:
         raise ShapeError(
             f"It works along D, H and W, or else T, but the input is {x}. Give the input such an "

@@ -22,6 +22,9 @@ def numeric(value: Any, what: str) -> Array:
             array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
         raise DataError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if array.dtype == object and not array.ndim:
+        way_out = " Call its toarray()." if hasattr(value, "toarray") else ""
+        raise DataError(f"{what} must be an array, but is a {type(value).__name__}.{way_out}")
     if array.dtype.kind not in "biuf":
         found = "None or other objects" if array.dtype == object else f"{array.dtype} values"
         raise DataError(f"{what} must hold real numbers, but holds {found}.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from netkiln.errors import ShapeError
+from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import FLOATS, Array
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.factors import FIXED_AXES
@@ -33,7 +33,13 @@ class Masked:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", numeric(self.values, "The values of nk.Masked"))
-        object.__setattr__(self, "valid", clean(self.valid, "The mask of nk.Masked", "bool"))
+        valid = numeric(self.valid, "The mask of nk.Masked")
+        if valid.dtype != bool and valid.ndim == 1 and valid.max(initial=0) > 1:
+            raise DataError(
+                f"The mask of nk.Masked must hold bool values, but holds {valid.max()}. If these "
+                "are lengths, pass np.arange(steps) < lengths[:, None]."
+            )
+        object.__setattr__(self, "valid", clean(valid, "The mask of nk.Masked", "bool"))
         if not 1 <= self.valid.ndim <= self.values.ndim:
             raise ShapeError(
                 f"A mask of shape {self.valid.shape} does not fit values of shape "

@@ -37,6 +37,17 @@ class TensorType:
         return describe(self.sizes, self.dtype)
 
 
+def checked_type(given: TensorType) -> TensorType:
+    """A type that a user wrote, in which the axes may be one string."""
+    axes = axis_names(given.axes)
+    if len(axes) != len(given.shape):
+        raise ShapeError(f"The axes ({', '.join(axes)}) need one size each, but got {given.shape}.")
+    for axis, size in zip(axes, given.shape):
+        if size is not None:
+            checked_size(axis, size)
+    return TensorType(axes, tuple(given.shape), dtype_name(given.dtype))
+
+
 def describe(sizes: Mapping[str, Size | None], dtype: str) -> str:
     words = [f"{axis}={size}" if isinstance(size, int) else axis for axis, size in sizes.items()]
     return f"{dtype}({', '.join(words)})"

@@ -210,8 +210,8 @@ def _whole(name: str, value: Any, least: int = 1) -> int:
 
 
 def _margin(value: Any) -> str | tuple[int, int]:
-    if value in ("valid", "same", "causal"):
-        return str(value)
+    if isinstance(value, str) and value in ("valid", "same", "causal"):
+        return value
     pair = value if isinstance(value, Sequence) else (value, value)
     if isinstance(value, str) or len(pair) != 2:
         raise ShapeError(
