@@ -23,6 +23,10 @@ from netkiln import tags
 from netkiln.errors import Error, FileError, FormatError, UsageError
 
 Json: TypeAlias = Any
+Place: TypeAlias = tuple[type | None, str]
+"""The class and the field that hold a value, however deep in tuples, lists and dicts."""
+
+_NOWHERE: Place = None, ""
 
 MAX_TEXT = 64 * 2**20
 MAX_DEPTH = 200
@@ -94,7 +98,7 @@ class Encoder:
         self._uses = self._shared = 0
         self._tags = {cls: tag for tag, cls in reversed(tags.built_in_classes().items())}
 
-    def encode(self, value: Any, path: str = "", depth: int = 0) -> Json:
+    def encode(self, value: Any, path: str = "", depth: int = 0, place: Place = _NOWHERE) -> Json:
         if depth > MAX_DEPTH:
             _refuse(path[:60], f"its values are nested more than {MAX_DEPTH} deep.")
         value = value.item() if isinstance(value, np.generic) else value
@@ -104,13 +108,15 @@ class Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if kind in (tuple, list):
-            items = [self.encode(x, f"{path}[{i}]", depth + 1) for i, x in enumerate(value)]
+            items = [self.encode(x, f"{path}[{i}]", depth + 1, place) for i, x in enumerate(value)]
             return items if kind is tuple else {"$list": items}
         if kind is dict:
             if all(type(key) is str and not key.startswith("$") for key in value):
-                return self._fields(value, path, depth)
-            return {"$dict": self.encode(tuple(value.items()), path, depth)}
+                return self._fields(value, path, depth, place)
+            return {"$dict": self.encode(tuple(value.items()), path, depth, place)}
         if tags.is_frozen_dataclass(kind):
+            if not tags.is_built_in(kind) and not tags.may_stand_in(kind, *place):
+                _refuse(path, f"{_undeclared(kind, place)} Or save dataclasses.asdict of it.")
             return self._object(value, depth)
         if not callable(value):
             _refuse(
@@ -127,9 +133,14 @@ class Encoder:
             "file holds no code. Write it as a frozen dataclass, such as an nk.Layer of your own.",
         )
 
-    def _fields(self, values: Mapping[str, Any], path: str, depth: int) -> dict[str, Json]:
+    def _fields(
+        self, values: Mapping[str, Any], path: str, depth: int, within: type | Place
+    ) -> dict[str, Json]:
         start = f"{path}." if path else ""
-        return {key: self.encode(x, start + key, depth + 1) for key, x in values.items()}
+        return {
+            key: self.encode(x, start + key, depth + 1, _place(within, key))
+            for key, x in values.items()
+        }
 
     def _object(self, value: Any, depth: int) -> Json:
         name = getattr(value, "name", None)
@@ -145,7 +156,7 @@ class Encoder:
         self.objects.append(value)
         cls, values = value._saved() if hasattr(value, "_saved") else _taken_apart(value, path)
         keys = {"$class": self._tags[cls]} if cls in self._tags else _own_keys(cls, path)
-        data = keys | self._fields(values, path, depth)
+        data = keys | self._fields(values, path, depth, cls)
         self._written[id(value)] = data, self._uses - before
         return data
 
@@ -165,14 +176,14 @@ class Decoder:
         self._built_in = tags.built_in_classes()
         self._own_class = functools.cache(tags.own_class)
 
-    def decode(self, data: Json, depth: int = 0) -> Any:
+    def decode(self, data: Json, depth: int = 0, place: Place = _NOWHERE) -> Any:
         if depth > MAX_DEPTH:
             raise FormatError(f"Its values are nested more than {MAX_DEPTH} deep.")
         match data:
             case list():
-                return tuple([self.decode(x, depth + 1) for x in data])
+                return tuple([self.decode(x, depth + 1, place) for x in data])
             case {"$class": str(tag)}:
-                return self._object(tag, data, depth)
+                return self._object(tag, data, depth, place)
             case {"$ref": int(number)} if number in self._shared:
                 value, uses = self._shared[number]
                 self._count(uses)
@@ -180,29 +191,31 @@ class Decoder:
             case {"$float": "inf" | "-inf" | "nan" as word}:
                 return float(word)
             case {"$list": list(items)}:
-                return list(self.decode(items, depth))
+                return list(self.decode(items, depth, place))
             case {"$dict": list(pairs)}:
-                return dict(self.decode(pairs, depth))
+                return dict(self.decode(pairs, depth, place))
             case {"$function": str(tag)}:
                 return _known("function", tag, tags.built_in_functions())
             case dict():
-                return self._fields(data, depth)
+                return self._fields(data, depth, place)
         return data
 
-    def _fields(self, data: Mapping[str, Json], depth: int) -> dict[str, Any]:
+    def _fields(self, data: Mapping[str, Json], depth: int, within: type | Place) -> dict[str, Any]:
         if any(key.startswith("$") for key in data):
             raise FormatError(f"{reprlib.repr(data)} stands for no value.")
-        return {key: self.decode(x, depth + 1) for key, x in data.items()}
+        return {key: self.decode(x, depth + 1, _place(within, key)) for key, x in data.items()}
 
-    def _object(self, tag: str, data: dict[str, Json], depth: int) -> Any:
+    def _object(self, tag: str, data: dict[str, Json], depth: int, place: Place) -> Any:
         before = self._uses
         self._count(1)
         if "$module" in data:
             cls = self._own_class(tag, data["$module"])
+            if not tags.may_stand_in(cls, *place):
+                raise FormatError(_undeclared(cls, place))
         else:
             cls = _known("class", tag, self._built_in)
         fields = {k: x for k, x in data.items() if k not in ("$class", "$module", "$id")}
-        values = self._fields(fields, depth)
+        values = self._fields(fields, depth, cls)
         restore = getattr(cls, "_from_saved", None)
         value = restore(**values) if restore else _constructed(cls, values)
         self.objects.append(value)
@@ -219,6 +232,21 @@ class Decoder:
 def saved_fields(cls: type) -> list[dataclasses.Field[Any]]:
     """The fields that a file holds. The constructor works out the others."""
     return [field for field in dataclasses.fields(cls) if field.init]
+
+
+def _place(within: type | Place, key: str) -> Place:
+    """The keys of an object are its fields, while those of a dict lie within one field."""
+    return (within, key) if isinstance(within, type) else within
+
+
+def _undeclared(cls: type, place: Place) -> str:
+    owner, field = place
+    is_own = owner is not None and not tags.is_built_in(owner)
+    return (
+        f"{cls.__qualname__} is no layer, plugin, initializer or loss, and a file holds another "
+        "class only in a field of yours that is declared as such: "
+        f"`{field if is_own else 'settings'}: {cls.__name__}`."
+    )
 
 
 def _taken_apart(value: Any, path: str) -> tuple[type, dict[str, Any]]:

@@ -5,14 +5,17 @@ Nothing here imports: a name is looked up among what the program has already def
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from netkiln.errors import FormatError
 
-_NAMESPACES = ("", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
+_NAMESPACES = ("", "dl4j.", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
 _FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
+_EXTENSIBLE = tuple(f"netkiln.{x}" for x in ("init", "layers.", "metrics.", "optim.", "rl."))
 _SCRIPTS = {"__main__", "__mp_main__"}
 
 
@@ -68,6 +71,38 @@ def own_class(name: str, module: str) -> type:
         f"It needs the class {name} of the module {module}, but no such frozen dataclass is "
         f"defined.{others} Import or define it first: loading never imports anything."
     )
+
+
+def may_stand_in(cls: type, owner: type | None, field: str) -> bool:
+    """Whether a file may build a user's class for a field of another class, or with None alone.
+
+    Layers, plugins and metrics may stand anywhere, and so may what is called as an activation, an
+    initializer or a loss is. Any other class must be named by the field's annotation.
+    """
+    if any(base.__module__.startswith(_EXTENSIBLE) for base in cls.__mro__) or _is_formula(cls):
+        return True
+    names = {base.__name__ for base in cls.__mro__[:-1]}
+    return owner is not None and not names.isdisjoint(_declared(owner, field))
+
+
+def _is_formula(cls: type) -> bool:
+    call = inspect.getattr_static(cls, "__call__", None)
+    if not inspect.isfunction(call):
+        return False
+    _, *given = inspect.signature(call).parameters.values()
+    needed = [x for x in given if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return len(needed) in (1, 2)
+
+
+def _declared(owner: type, field: str) -> set[str]:
+    """The words of an annotation, and of the aliases in it. As text, it is never evaluated."""
+    home = next((x for x in owner.__mro__ if field in inspect.get_annotations(x)), None)
+    if home is None or is_built_in(home):
+        return set()
+    words = re.findall(r"\w+", str(inspect.get_annotations(home)[field]))
+    known = getattr(sys.modules.get(home.__module__), "__dict__", {})
+    meanings = (getattr(known[x], "__value__", known[x]) for x in words if x in known)
+    return {*words, *re.findall(r"\w+", " ".join(map(str, meanings)))}
 
 
 def _is_own(cls: Any) -> bool:

@@ -153,6 +153,54 @@ def test_loading_imports_nothing_and_builds_only_frozen_dataclasses(tmp_path, mo
             from_json(json.dumps({"$class": name, "$module": module}))
 
 
+@dataclass(frozen=True)
+class Job:
+    folder: str
+
+    def __post_init__(self):
+        MADE.append(self)
+
+    def __call__(self):
+        """It is called as no activation, initializer or loss is."""
+
+
+@dataclass(frozen=True)
+class Times:
+    factor: float
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+MADE, Jobs = [], dict[str, tuple[Job, ...]]
+
+
+@dataclass(frozen=True)
+class Declaring(nk.Layer):
+    plain: Job | None = None
+    aliased: "Jobs" = None
+    other: int = 0
+
+
+def test_a_class_that_is_no_part_of_a_network_is_built_only_where_a_field_declares_it():
+    for layer in (Declaring(Job("a"), {"b": (Job("c"),)}), nk.Dense(2, activation=Times(2))):
+        assert nk.Layer.from_json(layer.to_json()) == layer
+    job = {"$class": "Job", "$module": __name__, "folder": "a"}
+    for value in (Declaring(other=Job("a")), Holder(Job("a")), {"job": Job("a")}):
+        with pytest.raises(nk.UsageError, match=r"Job is no layer.*: Job`"):
+            to_json(value)
+    MADE.clear()
+    for data in (
+        job,
+        {"$class": "Dense", "units": 1, "init": job},
+        {"$class": "Holder", "$module": __name__, "value": [job]},
+        {"$class": "Declaring", "$module": __name__, "other": {"plain": job}},
+    ):
+        with pytest.raises(nk.FormatError, match="Job is no layer"):
+            from_json(json.dumps(data))
+    assert not MADE
+
+
 class Undeclared(nk.Layer):
     def __init__(self, size=1, name=None):
         self.size = size
