@@ -1,5 +1,6 @@
 """The data that `fit` takes, what stops it, its callbacks and its workers."""
 
+import copy
 import itertools
 import os
 import signal
@@ -9,6 +10,7 @@ from unittest.mock import Mock, call
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from comparisons import assert_close, assert_same_weights
@@ -116,6 +118,75 @@ def test_skip_non_finite_lets_fit_go_on_without_that_batch():
         trainer.fit([bad])
 
 
+def rooted(optimizer=None):
+    """Its loss is finite at a target of 0, and its gradient is not. Else the bias rises by 1."""
+
+    def loss(output, y):
+        return nk.ops.sqrt(y + (output - nk.ops.stop_gradient(output)) * (y == 0)) - output
+
+    return regressor(optimizer or optim.sgd(1), loss=loss, metrics=["auc"])
+
+
+def zero_at(step, count=260):
+    return np.zeros((count, 1)), np.arange(1, count + 1) != step
+
+
+@pytest.mark.parametrize("step", [1, 100, 101, 137, 260])
+def test_a_gradient_that_is_not_finite_leaves_the_run_of_before_its_step(step):
+    trainer, options = rooted(), {"batch_size": 1, "shuffle": False}
+    with pytest.raises(nk.DataError, match=rf"'dense\..*in step {step}, .*SkipNonFinite"):
+        trainer.fit(*zero_at(step), **options)
+    assert trainer.model.weights["dense.bias"] == trainer.steps == step - 1
+    assert trainer.fit(*zero_at(0), **options)["loss"] == [1 - 259 / 2]
+
+
+def test_steps_that_cannot_be_taken_again_go_back_to_the_last_finite_state(tmp_path):
+    (x, y), saving = zero_at(138), Checkpoint(tmp_path / "run.nk", steps=46)
+    for data, options, kept in (
+        ([zip(x[:, None], y[:, None])], {}, 100),
+        ((x, y), {"batch_size": 1, "shuffle": False, "callbacks": [saving]}, 100),
+        ((x, y), {"batch_size": 1, "workers": 2}, 0),
+    ):
+        trainer = rooted()
+        with pytest.raises(nk.DataError, match=f"back to before step {kept + 1}"):
+            trainer.fit(*data, **options)
+        assert trainer.model.weights["dense.bias"] == trainer.steps == kept
+    assert nk.load(saving.path).weights["dense.bias"] == 92
+
+
+def test_fit_keeps_no_copy_of_frozen_weights():
+    layers = nk.Embedding(100_000, 16), nk.Dense(3)
+    model = nk.Sequential(nk.Input(dtype="int32"), *layers)
+    model.freeze("embedding")
+    trainer = nk.Trainer(model, "cross_entropy")
+    trainer.fit(Y, Y)
+    tracemalloc.start()
+    trainer.fit(Y, Y, epochs=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000 * 16 * 4 / 2
+
+
+def test_a_weight_that_is_infinite_on_purpose_is_no_fault():
+    trainer = classifier()
+    trainer.model.weights["dense_1.bias"] = [0, 0, -np.inf]
+    assert np.isfinite(trainer.fit(X, Y % 2, batch_size=8)["loss"]).all()
+
+
+def test_skip_non_finite_skips_a_loss_that_overflows_while_its_gradient_does_not():
+    trainer = regressor(optim.Optimizer(optim.SkipNonFinite(), optim.sgd(0.5)))
+    assert trainer.step([[0.0]], [1e200]) == np.inf and trainer.step([[0.0]], [3.0]) == 9
+    assert trainer.model.weights["dense.bias"] == 3
+
+
+def test_weights_as_pandas_holds_them():
+    by_count = pd.Series({2: 5.0, 1: 1.0, 0: 0.5})  # as value_counts orders them
+    column, trainer = pd.DataFrame({"weight": X[:, 0] ** 2}), classifier(optim.sgd(0))
+    with nk.settings(engine="numpy"):
+        held = copy.deepcopy(trainer).fit(X, Y, class_weight=by_count, sample_weight=column)
+        assert held == trainer.fit(X, Y, class_weight=[0.5, 1, 5], sample_weight=X[:, 0] ** 2)
+
+
 def drifting(**options):
     """The bias takes the values 1, 2, 3, ..., and the validation wants it at 3."""
     trainer = regressor(options.pop("optimizer", optim.sgd(1)), loss="mae")
@@ -139,10 +210,34 @@ def test_early_stopping(stopping, epochs, ran, bias):
 
 
 def test_checkpoints_by_epoch_and_of_the_best(tmp_path):
-    every = Checkpoint(tmp_path / "{epoch}.nk", epochs=2)
+    every = Checkpoint(tmp_path / "{epoch:02d}.nk", epochs=2)
     drifting(epochs=5, callbacks=[every, Checkpoint(tmp_path / "best.nk", monitor="val_loss")])
     biases = {x.stem: nk.load(x).weights["dense.bias"] for x in tmp_path.iterdir()}
-    assert biases == {"2": 2, "4": 4, "best": 3}
+    assert biases == {"02": 2, "04": 4, "best": 3}
+
+
+def test_a_best_epoch_that_was_not_written_does_not_bar_the_next(tmp_path, monkeypatch):
+    trainer, best = drifting(epochs=2)[0], Checkpoint(tmp_path / "best.nk", monitor="val_loss")
+    options = {"validation": ([[0.0]], [3.0]), "callbacks": [best]}
+    with monkeypatch.context() as patch, pytest.raises(nk.FileError, match="No space"):
+        patch.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
+        trainer.fit([[0.0]], [100.0], **options)
+    trainer.fit([[0.0]], [100.0], **options)
+    assert nk.load(best.path).weights["dense.bias"] == 4
+
+
+def test_what_would_fail_after_an_epoch_fails_before_the_first_step(tmp_path):
+    trainer = classifier(optim.adam(schedule=optim.Plateau()))
+    with pytest.raises(nk.Error, match=r"^Plateau: Unknown score 'val_loss'"):
+        trainer.fit(X, Y)
+    with pytest.raises(nk.UsageError, match="is a folder"):
+        trainer.fit(X, Y, validation=0.2, callbacks=[Checkpoint(tmp_path)])
+    for save in (Checkpoint, trainer.save):
+        with pytest.raises(nk.UsageError, match="names another format"):
+            save(tmp_path / "run.onnx")
+    with pytest.raises(nk.UsageError, match="nothing to plot"):
+        classifier().history.plot()
+    assert trainer.steps == 0
 
 
 def test_each_epoch_is_reported_to_the_optimizer():

@@ -1,7 +1,9 @@
 """A run that is saved, killed or interrupted goes on as if it had not been."""
 
+import copy
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -143,6 +145,15 @@ class StopAt(Callback):
     def on_step_end(self, trainer, loss):
         if trainer.steps == self.step:
             trainer.stop()
+
+
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_pickled_trainer_goes_on_by_itself_from_within_an_epoch(unbroken, twin):
+    first = new_trainer()
+    first.fit(**DATA, epochs=5, callbacks=[StopAt(4)])
+    for trainer in (twin(first), first):
+        trainer.fit(**DATA, epochs=4)
+        assert_same_run(trainer, unbroken)
 
 
 def test_a_broken_epoch_starts_anew_on_other_batches():

@@ -212,7 +212,7 @@ def fit(loss="cross_entropy", y=LABELS, **options):
         (lambda: fit(sample_weight=-np.ones(48)), "^sample_weight: .*from 0 up, but is -1"),
         (lambda: fit(sample_weight=WEIGHTS * np.nan), "finite number.*but is nan"),
         (lambda: fit(sample_weight=WEIGHTS[1:]), "sample_weight has 47 examples"),
-        (lambda: fit(sample_weight=BITS), r"each position \(N\), but it has 2 axes"),
+        (lambda: fit(sample_weight=BITS), r"each example, but has the shape \(48, 4\)"),
         (lambda: fit(sample_weight={"head": WEIGHTS}), "Unknown trained output 'head'"),
         (lambda: fit(scalar_loss, BITS, sample_weight=WEIGHTS), "Leave the mean to the trainer"),
         (lambda: fit(class_weight="balance"), "Did you mean 'balanced'"),

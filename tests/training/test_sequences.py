@@ -139,9 +139,55 @@ def test_a_truncated_run_goes_on_from_between_two_chunks(tmp_path):
     [
         ([nk.LSTM(3), nk.LastStep()], "must have a value for every step"),
         ([nk.Bidirectional(nk.GRU(2))], "bidirectional"),
-        ([nk.Conv(3, 3, padding="same")], "'conv'"),
+        ([nk.Conv(3, 3)], 'padding="same"'),
+        ([nk.ReverseTime(), nk.GRU(3), nk.ReverseTime()], "'reverse_time.*' reverses time"),
     ],
 )
-def test_truncation_refuses_models_that_chunks_would_change(layers, message):
+def test_truncation_refuses_models_that_have_no_meaning_in_chunks(layers, message):
     with pytest.raises(nk.UsageError, match=message):
-        tagger(*layers).fit(np.ones((2, 4, 2)), [0, 1], truncate=2)
+        tagger(*layers).fit(np.ones((2, 4, 2)), np.zeros((2, 4)), truncate=2)
+
+
+def test_attention_and_windows_train_on_each_chunk_as_on_a_sequence():
+    def layers():
+        return nk.Conv(4, 3, padding="same"), nk.Attention(2), nk.Dropout(0.2), nk.Dense(3)
+
+    cut, expected = tagger(*layers(), rate=0.5), tagger(*layers(), rate=0.5)
+    with nk.settings(engine="numpy"):
+        cut.fit(XS, YS, shuffle=False, truncate=5)
+        for span in (slice(5), slice(5, 10)):
+            expected.step([x[span] for x in XS], [y[span] for y in YS])
+    for name, weight in expected.model.weights.items():
+        assert_close(cut.model.weights[name], weight, what=name)
+
+
+@pytest.mark.parametrize("x", [XS, padded(XS, np.nan)], ids=["list", "masked"])
+def test_lists_must_agree_in_every_row_and_not_only_in_the_longest(x):
+    trainer, swapped = tagger(nk.Dense(3)), [YS[i] for i in (0, 2, 1, 3, 4, 5, 6, 7)]
+    with nk.settings(engine="numpy"):
+        for run in (trainer.step, trainer.gradients, trainer.evaluate, trainer.fit):
+            with pytest.raises(
+                nk.ShapeError, match=r"output of [35] along T, but a target of [35]"
+            ):
+                run(x, swapped)
+            with pytest.raises(nk.ShapeError, match=r"^sample_weight: .*but a weight of [35]"):
+                run(x, YS, sample_weight=swapped)
+        with pytest.raises(nk.ShapeError, match="but a target of"):
+            trainer.fit(x, swapped, truncate=2)
+        trainer.evaluate(x, padded(swapped, 0))  # a mask leaves steps out on purpose
+    assert trainer.steps == 0
+
+
+def test_steps_that_the_model_masks_keep_their_place_in_a_list_of_targets():
+    layers = nk.Embedding(5, 3, padding=0), nk.GRU(3)
+    trainer = nk.Trainer(nk.Sequential(nk.Input(T=None, dtype="int32"), *layers), "cross_entropy")
+    with nk.settings(engine="numpy"):
+        scores = trainer.evaluate([[1, 0, 2], [3]], [[0, -1, 1], [2]])
+        assert scores == pytest.approx(trainer.evaluate([[1, 2], [3]], [[0, 1], [2]]))
+
+
+def test_a_batch_may_hold_only_rows_that_are_shorter_than_a_window():
+    trainer, ys = tagger(nk.Conv(3, 4)), [y[3:] for y in YS]
+    with nk.settings(engine="numpy"):
+        alone, together = (trainer.evaluate(XS, ys, batch_size=size) for size in (1, 8))
+    assert alone == pytest.approx(together)

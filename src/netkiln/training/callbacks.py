@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -16,10 +17,12 @@ from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike, checked_path, explained
 from netkiln.layers.labels import blaming
 from netkiln.training.position import under
-from netkiln.training.saving import check_savable
+from netkiln.training.saving import check_savable, check_suffix
 
 if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
+
+_COUNT = re.compile(r"\{(epoch|step)(?::(\d*d?))?\}")
 
 
 class Callback:
@@ -96,7 +99,7 @@ class Checkpoint(Callback):
     """Save the trainer after every `epochs` epochs, or else after every `steps` steps.
 
     With `monitor`, only an epoch that is the best so far is saved. "{epoch}" and "{step}" in the
-    path stand for those numbers; without them each file replaces the one before.
+    path stand for those numbers, also as "{epoch:03d}"; without them each file replaces the last.
     """
 
     path: PathLike
@@ -107,7 +110,7 @@ class Checkpoint(Callback):
     mode: str | None = None
 
     def __post_init__(self) -> None:
-        checked_path(self.path)
+        check_suffix(self.path)
         for name, count in (("epochs", self.epochs), ("steps", self.steps)):
             whole_number(f"{name} of Checkpoint", 1 if count is None else count)
         if self.steps and self.monitor:
@@ -115,31 +118,40 @@ class Checkpoint(Callback):
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         check_savable(trainer)
-        self._prepared_path(trainer)
+        if (path := self._prepared_path(trainer)).is_dir():
+            raise UsageError(f"Checkpoint takes the path of a file, but {str(path)!r} is a folder.")
         if self.monitor:
             _direction(self, trainer)
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self.steps and trainer.steps % self.steps == 0:
+        if self._is_due(trainer):
             trainer.save(self._prepared_path(trainer))
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         if (self.steps and not self.epochs) or trainer.epochs % (self.epochs or 1):
             return
-        if self.monitor:
-            key = f"checkpoint:{self.monitor}:{Path(self.path).name}"
-            cost = _direction(self, trainer) * scores[self.monitor]
-            if not cost < trainer._notes.get(key, {}).get("best", math.inf):
-                return
-            trainer._notes[key] = {"best": np.array(cost)}
-        trainer.save(self._prepared_path(trainer))
+        if not self.monitor:
+            trainer.save(self._prepared_path(trainer))
+            return
+        key, notes = f"checkpoint:{self.monitor}:{Path(self.path).name}", trainer._notes
+        cost = _direction(self, trainer) * scores[self.monitor]
+        if cost < notes.get(key, {}).get("best", math.inf):
+            trainer._notes = notes | {key: {"best": np.array(cost)}}
+            try:
+                trainer.save(self._prepared_path(trainer))
+            except BaseException:
+                trainer._notes = notes  # a best that is in no file must not bar the next one
+                raise
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        return self.steps is not None and trainer.steps % self.steps == 0
 
     def _wants_steps(self) -> bool:
         return self.steps is not None
 
     def _prepared_path(self, trainer: Trainer) -> Path:
-        text = os.fsdecode(self.path).replace("{epoch}", str(trainer.epochs))
-        path = checked_path(text.replace("{step}", str(trainer.steps)))
+        counts, text = {"epoch": trainer.epochs, "step": trainer.steps}, os.fsdecode(self.path)
+        path = checked_path(_COUNT.sub(lambda x: format(counts[x[1]], x[2] or ""), text))
         with explained(f"Cannot make the folder of {str(path)!r}"):
             path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -185,8 +197,9 @@ class _Function(Callback):
         self.function(trainer, scores)
 
 
-def in_running_order(callbacks: Callbacks) -> list[Callback]:
+def in_running_order(callbacks: Callbacks | None) -> list[Callback]:
     """Checkpoints come last, so that they hold what the others have done."""
+    callbacks = () if callbacks is None else callbacks
     given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for x in given:
         if isinstance(x, type) or not (isinstance(x, Callback) or callable(x)):

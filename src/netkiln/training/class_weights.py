@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -71,9 +70,10 @@ def _balanced(counts: Array) -> Array:
 
 
 def _table(weights: Any, classes: int) -> Array:
-    if isinstance(weights, Mapping):
+    if hasattr(weights, "items"):  # a pandas Series too goes by its keys, which may be in any order
+        weights = dict(weights.items())
         for key in weights:
-            if not isinstance(key, Integral) or not 0 <= int(key) < classes:
+            if key not in range(classes):
                 raise UsageError(
                     f"class_weight has the key {key!r}, but the classes are 0..{classes - 1}."
                 )

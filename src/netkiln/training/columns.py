@@ -7,11 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from netkiln.errors import ShapeError
+from netkiln.graph.inputs import Port
 from netkiln.ir.graph import Array
-from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.arrays import clean
 from netkiln.tensor.padded import Masked, Padded
 from netkiln.training.feed import AnyPort
 from netkiln.training.targets import has_steps, is_ragged
@@ -60,25 +58,13 @@ class RaggedColumn(Column):
     """A list of examples. A batch is padded to its longest, or with `fixed_room` to the set's."""
 
     def __init__(self, port: AnyPort, value: Any, *, fixed_room: bool) -> None:
-        self._port = port
-        self._values = [numeric(x, f"{port.label}, in example {i},") for i, x in enumerate(value)]
-        filled = [x for x in self._values if x.shape != (0,)] or self._values
-        for index, example in enumerate(self._values):
-            if example.ndim != filled[0].ndim and example.shape != (0,):
-                raise ShapeError(
-                    f"{port.label} is a list of examples such as {filled[0].shape}, but example "
-                    f"{index} has the shape {example.shape}."
-                )
-        widest = np.max([x.shape for x in filled], 0)
-        self._filler = np.zeros(widest, filled[0].dtype) if fixed_room else filled[0]
-        self._fixed_room = fixed_room
+        self._port, self._values = port, port.sequences(value)
+        if fixed_room:
+            self._values.keep_room()
 
     def select(self, rows: slice | Array) -> Any:
-        chosen = self._values[rows] if isinstance(rows, slice) else [self._values[i] for i in rows]
-        if not self._fixed_room and any(x.shape != (0,) for x in chosen):
-            return self._port.converted(self._port.rows(chosen))
-        # One more example, which is dropped after padding, gives the batch its shape.
-        return self._port.converted(self._port.rows([*chosen, self._filler])[:-1])
+        port, batch = self._port, self._values[rows]
+        return port.converted(batch) if isinstance(port, Port) else port.listed(batch)
 
 
 def columns_of(ports: Sequence[AnyPort], values: Sequence[Any]) -> list[Column]:

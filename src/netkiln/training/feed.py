@@ -13,7 +13,7 @@ from netkiln.graph.inputs import Port, common_length, in_order
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.padded import Masked, Padded, is_list
 from netkiln.tensor.step import Argument, Step
-from netkiln.training.targets import SampleWeight, Target, is_ragged, rank_of
+from netkiln.training.targets import Listed, SampleWeight, Target, has_steps, is_ragged, rank_of
 
 AnyPort: TypeAlias = Port | Target | SampleWeight
 Batch: TypeAlias = Sequence[Any]
@@ -26,6 +26,8 @@ class Tensors(NamedTuple):
     inputs: Sequence[Tensor]
     targets: Sequence[Tensor]
     weights: Sequence[Tensor]
+    lists: Sequence[bool]
+    """For each target and then each weight, whether it was a list of sequences."""
     states: Mapping[str, Tensor]
 
 
@@ -79,7 +81,7 @@ class Feed:
 
 
 class Variants:
-    """A function of `Tensors`, compiled for batches without weights and for each kind of weights.
+    """A function of `Tensors`, compiled for each kind of targets and weights.
 
     A step takes the batch, then an array for each of `states`.
     """
@@ -92,22 +94,26 @@ class Variants:
         states: Sequence[Argument] = (),
     ) -> None:
         self._function, self._feed, self._seed, self._states = function, feed, seed, states
-        self._plain, self._count = self._step(()), len(feed.ports)
-        self._weighted: dict[tuple[int, ...], Step] = {}
+        self._plain, self._count = self._step((), [False] * len(feed.targets)), len(feed.ports)
+        self._has_steps = any(has_steps(target.argument) for target in feed.targets)
+        self._steps: dict[tuple[Any, ...], Step] = {}
 
     def step_for(self, batch: Batch) -> Step:
-        if len(batch) == self._count:
+        if len(batch) == self._count and not self._has_steps:
             return self._plain
         ranks = tuple([values_of(weight).ndim for weight in batch[self._count :]])
-        return self._weighted.get(ranks) or self._weighted.setdefault(ranks, self._step(ranks))
+        lists = [type(x) is Listed for x in batch[len(self._feed.inputs) :]]
+        key = ranks, *lists
+        return self._steps.get(key) or self._steps.setdefault(key, self._step(ranks, lists))
 
-    def _step(self, ranks: Sequence[int]) -> Step:
+    def _step(self, ranks: Sequence[int], lists: Sequence[bool]) -> Step:
         feed, function, names = self._feed, self._function, [x.name for x in self._states]
         ports = [*feed.ports, *map(SampleWeight, feed.targets, ranks)]
         a, b, c = len(feed.inputs), len(feed.ports), len(ports)
 
         def traced(*given: Tensor) -> Any:
-            return function(Tensors(given[:a], given[a:b], given[b:c], dict(zip(names, given[c:]))))
+            states = dict(zip(names, given[c:]))
+            return function(Tensors(given[:a], given[a:b], given[b:c], lists, states))
 
         return Step(traced, [*(port.argument for port in ports), *self._states], self._seed)
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from netkiln.arguments import look_up
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
+from netkiln.optim.schedules import Plateau
 from netkiln.tensor.step import Step
 from netkiln.training.batches import Source, Table
-from netkiln.training.callbacks import Callback
+from netkiln.training.callbacks import Callback, Checkpoint
 from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
 from netkiln.training.interrupts import Hold, holding_interrupts
-from netkiln.training.programs import LossNotFinite
+from netkiln.training.programs import Diverged
 from netkiln.training.progress import Display, display
+from netkiln.training.snapshots import STEPS_BETWEEN_LOOKS, Lookout, Snapshot
 from netkiln.training.truncation import Chunk, Chunks, carried_states
 from netkiln.training.workers import share_out
 
@@ -38,11 +42,8 @@ class Fit:
         truncate: int | None,
         workers: int,
     ) -> None:
-        self._trainer, self._position, self._programs = (
-            trainer,
-            trainer._position,
-            trainer._programs,
-        )
+        self._trainer, self._position = trainer, trainer._position
+        self._programs, self._lookout = trainer._programs, Lookout(trainer)
         self._validation, self._workers, self._hold = validation, workers, Hold()
         self._callbacks, self._watchers = callbacks, [x for x in callbacks if x._wants_steps()]
         if workers > 1 and (truncate or self._watchers):
@@ -51,7 +52,7 @@ class Fit:
                 f"With workers={workers} the steps have no order, which {culprit} needs. Use one "
                 "worker."
             )
-        self._can_undo = isinstance(training, Table)
+        self._has_arrays = isinstance(training, Table)
         self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
         states = carried_states(trainer.model, trainer._objective) if truncate else None
         self._carried = [state.name for state in states or ()]
@@ -63,6 +64,10 @@ class Fit:
         trainer, names = self._trainer, self._trainer._objective.names
         names += [VALIDATION + name for name in names if self._validation]
         trainer.history, trainer._stopping = History({name: [] for name in names}), False
+        with blaming("Plateau"):  # it would say so only after the first epoch
+            for plugin in trainer.updater.optimizer._walk():
+                if isinstance(plugin, Plateau):
+                    look_up("score", plugin.monitor, trainer.history)
         with (
             holding_interrupts() as self._hold,
             display(progress, epochs, self._source.length) as shown,
@@ -73,7 +78,8 @@ class Fit:
                 if trainer._stopping:
                     break
                 # The first epoch sees all rows of the arrays, so only there can they prove bad.
-                with self._undone_on_bad_data() if self._can_undo and not epoch else nullcontext():
+                may_be_bad = self._has_arrays and not epoch
+                with self._undone_on_bad_data() if may_be_bad else nullcontext():
                     scores = self._epoch(shown, epoch)
                 if scores is not None:
                     self._close_epoch(scores)
@@ -88,10 +94,7 @@ class Fit:
         position = self._position
         done = position.begin(self._source.plan)
         batches = shown.track(epoch, self._source.batches(position.epoch.finished, done), done)
-        if self._workers > 1:
-            share_out(batches, self._consume_concurrently, self._workers, self._hold)
-        else:
-            self._consume(batches)
+        self._train(iter(batches))
         if self._trainer._stopping:
             return None
         scores = self._programs.scores_of_epoch()
@@ -101,12 +104,48 @@ class Fit:
             scores |= {VALIDATION + name: value for name, value in tested.items()}
         return scores
 
+    def _train(self, batches: Iterator[Batch]) -> None:
+        """Take the steps of an epoch. However that ends, the variables are finite afterwards."""
+        trainer, safe = self._trainer, Snapshot(self._trainer)
+        try:
+            if self._workers > 1:
+                share_out(batches, self._consume_concurrently, self._workers, self._hold)
+                return
+            while True:
+                self._consume(itertools.islice(batches, STEPS_BETWEEN_LOOKS))
+                if trainer._stopping or trainer.steps < safe.steps + STEPS_BETWEEN_LOOKS:
+                    return
+                self._lookout.check()
+                safe = Snapshot(trainer)
+        finally:
+            if culprit := self._lookout.culprit():
+                with self._hold:
+                    self._go_back(safe, culprit)
+
+    def _go_back(self, safe: Snapshot, culprit: str) -> NoReturn:
+        """Arrays give the same steps again, one by one, up to the one that did the harm."""
+        trainer, position, last = self._trainer, self._position, self._trainer.steps
+        safe.restore()
+        if self._has_arrays and self._workers == 1 and not self._watchers:
+            done = position.begin(self._source.plan)
+            batches = self._source.batches(position.epoch.finished, done)
+            for batch in itertools.islice(batches, last - safe.steps):
+                self._consume([batch])
+                if found := self._lookout.culprit():
+                    culprit, last = found, trainer.steps
+                    safe.restore()
+                    break
+                safe = Snapshot(trainer)
+        first = safe.steps + 1
+        steps = f"step {last}" if first >= last else f"one of the steps {first} to {last}"
+        raise Diverged(
+            f"{culprit!r} became NaN or infinite in {steps}, though the loss was finite, so the "
+            f"run is back to before step {first}. Look for a gradient that does not exist, as of "
+            "sqrt at 0, lower the rate, or put nk.optim.SkipNonFinite() first in the optimizer."
+        ) from None
+
     def _consume(self, batches: Iterable[Batch]) -> None:
-        trainer, steps, step_for = (
-            self._trainer,
-            self._position.steps.cell.array,
-            self._fresh.step_for,
-        )
+        trainer, steps, step_for = self._trainer, self._trainer._steps, self._fresh.step_for
         for batch in batches:
             if self._gives_more:
                 loss = self._step_and_keep(batch)
@@ -115,6 +154,8 @@ class Fit:
                 step.calls = steps.item()
                 loss = step(*batch)
             for callback in self._watchers:
+                if isinstance(callback, Checkpoint) and callback._is_due(trainer):
+                    self._lookout.check()
                 callback.on_step_end(trainer, float(loss))
             if trainer._stopping:
                 break
@@ -153,16 +194,12 @@ class Fit:
 
     @contextmanager
     def _undone_on_bad_data(self) -> Iterator[None]:
-        trainer, position = self._trainer, self._position
-        variables = *trainer.model.variables.values(), *trainer.updater.state.values()
-        before, place = [x.cell.read() for x in variables], (position.epoch, position.arrays())
+        before = Snapshot(self._trainer)
         try:
             yield
-        except LossNotFinite:
+        except Diverged:
             raise
         except (DataError, ShapeError):
             with self._hold:
-                for variable, value in zip(variables, before):
-                    variable.cell.write(value)
-                position.restore(*place)
+                before.restore()
             raise

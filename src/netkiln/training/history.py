@@ -28,6 +28,8 @@ class History(dict[str, list[float]]):
         except ImportError:
             raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
 
+        if not self:
+            raise UsageError("There is nothing to plot: this history is of no fit yet.")
         twins = {VALIDATION + name for name in self}
         panels = {name: self[name] for name in names or (x for x in self if x not in twins)}
         figure, axes = pyplot.subplots(

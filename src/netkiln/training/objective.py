@@ -19,7 +19,7 @@ from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.named import joint_extents
 from netkiln.training.history import VALIDATION
-from netkiln.training.targets import Target
+from netkiln.training.targets import Target, check_lengths
 
 Losses: TypeAlias = str | Score | Mapping[str, str | Score]
 Metrics: TypeAlias = Sequence[str | Score | Metric] | Mapping[str, Sequence[str | Score | Metric]]
@@ -107,13 +107,21 @@ class Objective:
                         check(output)
 
     def compare(
-        self, outputs: Any, targets: Sequence[Tensor], weights: Sequence[Tensor]
+        self,
+        outputs: Any,
+        targets: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        lists: Sequence[bool],
     ) -> list[Comparison]:
         found = []
         for index, (output, loss) in enumerate(zip(self.trained(outputs), self._losses.values())):
             with labelled(loss.name):
                 target = self.targets[index].tensor(targets[index], output)
-            weight = _checked_weight(weights[index], output) if weights else None
+                if lists[index]:
+                    check_lengths(target, output, "target")
+            weight = None
+            if weights:
+                weight = _checked_weight(weights[index], output, lists[len(targets) + index])
             multilabel = loss.unwrapped is losses.binary_cross_entropy or (
                 loss.unwrapped is losses.hinge and covers_classes(output, target)
             )
@@ -175,10 +183,12 @@ def _loss_factors(
     return factors
 
 
-def _checked_weight(weight: Tensor, output: Tensor) -> Tensor:
+def _checked_weight(weight: Tensor, output: Tensor, is_list: bool) -> Tensor:
     with labelled("sample_weight"):
         weight = resized(weight, output, "weight").astype(floating(output).dtype)
         joint_extents(output, weight)
+        if is_list:
+            check_lengths(weight, output, "weight")
         others = [axis for axis in output.axes if axis not in weight.axes]
         weight = masked_by(weight, eliminated(output.factors, others))
         message = "A weight must be a finite number from 0 up, but is {value}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from netkiln.ir.graph import Array
@@ -44,6 +44,19 @@ class Position:
 
     def finish(self) -> None:
         self.epoch = Epoch(self.epoch.finished + 1)
+
+    def mark(self) -> Callable[[], None]:
+        """A function that comes back to this position."""
+        counts = [(x.cell, x.cell.read()) for x in (self.steps, self.steps_in_epoch)]
+        epoch, carried, rewind_tally = self.epoch, self.carried, self.tally.mark()
+
+        def rewind() -> None:
+            for cell, count in counts:
+                cell.write(count)
+            rewind_tally()
+            self.epoch, self.carried = epoch, carried
+
+        return rewind
 
     def arrays(self) -> dict[str, Array]:
         arrays = {"steps": self.steps.numpy()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -30,9 +31,14 @@ from netkiln.training.position import Position
 from netkiln.training.tally import Tally
 
 _ADVICE = "Look for NaN or infinity in the data, lower the rate, or clip the gradients."
+_NOT_FINITE = (
+    f"The loss is {{loss}} at step {{step}}, which was not taken. {_ADVICE} To skip such steps, "
+    "and those whose gradients alone are not finite, put nk.optim.SkipNonFinite() first in the "
+    "optimizer."
+)
 
 
-class LossNotFinite(DataError):
+class Diverged(DataError):
     """It ends a run where it stands, while other bad data takes the run back."""
 
 
@@ -100,7 +106,7 @@ class Programs:
     def scores_of_epoch(self) -> dict[str, float]:
         statistics = self._position.tally.statistics()
         if self._skips and not next(iter(statistics.values()))["mass"]:
-            raise LossNotFinite(
+            raise Diverged(
                 f"No step of this epoch, up to step {self._position.steps.numpy()}, had a finite "
                 f"loss, so SkipNonFinite skipped them all. {_ADVICE}"
             )
@@ -117,7 +123,7 @@ class Programs:
 
     def _compare(self, batch: Tensors, *, training: bool) -> list[Comparison]:
         outputs = self._model(*batch.inputs, training=training)
-        return self._objective.compare(outputs, batch.targets, batch.weights)
+        return self._objective.compare(outputs, batch.targets, batch.weights, batch.lists)
 
     def _score(self, batch: Tensors) -> dict[str, Tensor]:
         compared = self._compare(batch, training=False)
@@ -172,9 +178,10 @@ class Programs:
 
     def _minimize(self, updater: Updater, loss: Tensor, before: Mapping[Variable, Tensor]) -> None:
         number, is_finite = self._position.steps.set(self._position.steps + 1), ops.isfinite(loss)
-        if not self._skips:
-            message = f"The loss is {{loss}} at step {{step}}, which was not taken. {_ADVICE}"
-            ops.check(is_finite, message, LossNotFinite, loss=loss, step=number)
+        if self._skips:  # an infinite loss may well have finite gradients
+            loss = loss * ops.where(is_finite, 1.0, math.nan).astype(loss.dtype)
+        else:
+            ops.check(is_finite, _NOT_FINITE, Diverged, loss=loss, step=number)
         for variable, value in before.items():
             variable.set(ops.where(is_finite, variable.value, value))
         updater.minimize(loss)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import FormatError, UsageError
-from netkiln.formats.disk import PathLike
+from netkiln.formats import dl4j
+from netkiln.formats.disk import PathLike, checked_path
+from netkiln.formats.files import FORMATS
 from netkiln.formats.models import Extra, opened, save_model
 from netkiln.formats.variables import arrays_of, check_fit
 from netkiln.ir.graph import Array
@@ -24,11 +27,21 @@ T = TypeVar("T", bound="Trainer")
 
 
 def save_trainer(trainer: Trainer, path: PathLike) -> None:
+    check_suffix(path)
     arrays = _prefixed("optimizer/", arrays_of(trainer.updater.state))
     arrays |= _prefixed("position/", trainer._position.arrays())
     for number, note in enumerate(trainer._notes.values()):
         arrays |= _prefixed(f"notes/{number}/", note)
     save_model(trainer.model, path, trainer=Extra(_settings(trainer), arrays))
+
+
+def check_suffix(path: PathLike) -> None:
+    name = checked_path(path).name
+    if any(name.lower().endswith(x.suffixes) for key, x in FORMATS.items() if key != "nk"):
+        raise UsageError(
+            f"A trainer is saved as a .nk file, but {name!r} names another format. For the model "
+            "alone, use nk.save(trainer.model, path)."
+        )
 
 
 def check_savable(trainer: Trainer) -> None:
@@ -39,6 +52,8 @@ def check_savable(trainer: Trainer) -> None:
 def load_trainer(
     make: Callable[..., T], path: PathLike, loss: Losses | None, metrics: Metrics | None
 ) -> T:
+    if dl4j.claims(source := checked_path(path)):
+        return _taken_over(make, source, loss, metrics)
     with opened(path, "trainer") as (model, (saved, arrays)):
         if loss is None:
             loss = {output: _score("loss", x) for output, x in saved["loss"].items()}
@@ -63,8 +78,24 @@ def load_trainer(
         check_fit(trainer.updater.state, state, "the optimizer")
         for name, variable in trainer.updater.state.items():
             variable.assign(state[name])
+        trainer._truncate = saved.get("truncate")
         trainer._position.restore(epoch, under("position/", arrays))
         trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(saved["notes"])}
+    return trainer
+
+
+def _taken_over(
+    make: Callable[..., T], path: Path, loss: Losses | None, metrics: Metrics | None
+) -> T:
+    """The trainer that goes on where DL4J stopped."""
+    from netkiln.formats.dl4j import archive, training
+
+    with archive.opened(path) as file:
+        found = training.read_training(file, needs_loss=loss is None)
+        trainer = make(found.model, loss or found.losses, found.optimizer, metrics=metrics or ())
+        found.restore(trainer.updater)
+        trainer._position.steps.assign(found.steps)
+        trainer._position.epoch, trainer._truncate = Epoch(found.epochs), found.truncate
     return trainer
 
 
@@ -77,6 +108,7 @@ def _settings(trainer: Trainer) -> dict[str, Any]:
         "metrics": {output: tuple(map(_entry, x)) for output, x in objective.metrics_of.items()},
         "scores": tuple(objective.names),
         "seed": trainer.seed,
+        "truncate": trainer._truncate,
         "epochs": trainer.epochs,
         "plan": trainer._position.epoch.plan,
         "notes": tuple(trainer._notes),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -62,6 +62,17 @@ class Tally:
             name, _, key = path.rpartition("/")
             found[name][key] = array
         return found
+
+    def mark(self) -> Callable[[], None]:
+        """A function that comes back to this moment. Kept values only grow, and need no copy."""
+        sums, kept = {path: x.cell.read() for path, x in self._sums.items()}, self._kept
+        count = len(kept)
+
+        def rewind() -> None:
+            self.reset(sums)
+            self._kept = kept[:count]
+
+        return rewind
 
     def reset(self, arrays: Mapping[str, Array] | None = None) -> None:
         """Start from nothing, or from what `arrays` gave."""

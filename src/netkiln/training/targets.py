@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from netkiln import ops
 from netkiln.errors import ShapeError
 from netkiln.ir.graph import FLOATS
 from netkiln.losses.targets import resized
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.padded import Masked, Padded, as_padded, is_list
+from netkiln.tensor.factors import joined
+from netkiln.tensor.padded import Masked, Padded, Ragged, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType
+
+
+class Listed(Padded):
+    """A target or a weight that was a list. Unlike a mask, its lengths must be the output's."""
 
 
 class Target:
@@ -36,14 +42,23 @@ class Target:
     def rows(self, value: Any) -> Any:
         """An array, or a `Padded` if the value has a mask."""
         if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
-            if isinstance(value, Masked) or is_ragged(value, self.argument):
-                return self._padded(value)
+            if isinstance(value, Masked):
+                batch = as_padded(value, self._axes_of(value), self.argument.variable, self.label)
+                return self._with_channel(batch, Padded)
+            if is_ragged(value, self.argument):
+                return self.listed(self.sequences(value)[:])
             value = numeric(value, self.label)
         if value.ndim == self._rank - 1:
             return value[self._add_channel]
         if value.ndim != self._rank:
             raise self._misfit(value.shape)
         return value
+
+    def sequences(self, value: Any) -> Ragged:
+        return Ragged(value, self._axes_of(value), self.argument.variable, self.label)
+
+    def listed(self, batch: Padded) -> Padded:
+        return self._with_channel(batch, Listed)
 
     def converted(self, rows: Any) -> Any:
         return rows
@@ -55,13 +70,15 @@ class Target:
         both_float = target.dtype in FLOATS and output.dtype in FLOATS
         return target.astype(output.dtype) if both_float else target
 
-    def _padded(self, value: Any) -> Padded:
-        _, axes, variable = self.argument
+    def _axes_of(self, value: Any) -> tuple[str, ...]:
         is_flat = rank_of(value, self.label) == self._rank - 1
-        batch = as_padded(value, self.positions if is_flat else axes, variable, self.label)
+        return self.positions if is_flat else self.argument.axes
+
+    def _with_channel(self, batch: Padded, kind: type[Padded]) -> Padded:
         if batch.values.ndim != len(batch.axes):
             raise self._misfit(batch.values.shape)
-        return Padded(batch.values[self._add_channel], axes, batch.masks) if is_flat else batch
+        values = batch.values if "C" in batch.axes else batch.values[self._add_channel]
+        return kind(values, self.argument.axes, batch.masks)
 
     def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
         return ShapeError(
@@ -75,6 +92,8 @@ class SampleWeight:
 
     def __init__(self, target: Target, rank: int) -> None:
         self.name = self.label = "sample_weight"
+        self._is_column = rank == 2 and len(target.positions) == 1
+        rank -= self._is_column
         if not 1 <= rank <= len(target.positions):
             raise ShapeError(
                 f"sample_weight needs a weight for each example of the output {target.output}, or "
@@ -83,12 +102,51 @@ class SampleWeight:
         self.argument = Argument(self.name, target.positions[:rank], target.argument.variable)
 
     def rows(self, value: Any) -> Any:
-        if isinstance(value, Masked) or is_ragged(value, self.argument):
+        if isinstance(value, Masked):
             return self.argument.padded(value)
-        return numeric(value, self.label)
+        if is_ragged(value, self.argument):
+            return self.listed(self.sequences(value)[:])
+        weights = numeric(value, self.label)
+        if self._is_column and weights.shape[1] != 1:
+            raise ShapeError(
+                f"sample_weight needs one weight for each example, but has the shape "
+                f"{weights.shape}."
+            )
+        return weights[:, 0] if self._is_column else weights
+
+    def sequences(self, value: Any) -> Ragged:
+        return Ragged(value, self.argument.axes, self.argument.variable, self.label)
+
+    def listed(self, batch: Padded) -> Padded:
+        return Listed(batch.values, batch.axes, batch.masks)
 
     def converted(self, rows: Any) -> Any:
         return rows if isinstance(rows, Padded) else clean(rows, self.label, "float64")
+
+
+def check_lengths(listed: Tensor, output: Tensor, what: str) -> None:
+    """A list has no padding, so each of its rows must be as long as that row of the output.
+
+    The factors that are packed give those lengths. Any others mask steps within a row.
+    """
+    factors = tuple(x for x in output.factors if x.packed in listed.axes)
+    if not factors:
+        return
+    factor = joined(factors)
+    wanted, given = Tensor(factor.node, factor.axes), ops.valid(listed)
+    message = (
+        "An example has an output of {wanted} along {axis}, but a {what} of {given}. Give each "
+        "step its value, or leave steps out with nk.Masked."
+    )
+    for axis in dict.fromkeys(str(x.packed) for x in factors):
+        lengths = {"wanted": _length(wanted, axis), "given": _length(given, axis)}
+        text = message.replace("{axis}", axis).replace("{what}", what)
+        ops.check(lengths["wanted"] == lengths["given"], text, ShapeError, **lengths)
+
+
+def _length(valid: Tensor, axis: str) -> Tensor:
+    others = [name for name in valid.axes if name not in (BATCH, axis)]
+    return (valid.any(*others) if others else valid).astype("int32").sum(axis)
 
 
 def is_ragged(value: Any, argument: Argument) -> bool:

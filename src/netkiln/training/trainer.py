@@ -64,11 +64,24 @@ class Trainer:
         self._objective.check(model._dry_run(Run(training=True)))
         self.updater = optimizer.bind(model)
         self._position = Position(self._objective.scores)
-        self._programs = Programs(model, self._objective, self.updater, self._position, self.seed)
-        self._feed, self._steps = self._programs.feed, self._position.steps.cell.array
-        self._stopping = False
         self._notes: dict[str, dict[str, Array]] = {}
         """What the built-in callbacks remember. It is saved with the trainer."""
+        self._truncate: int | None = None
+        """The default of `fit`, which a trainer from a DL4J file may bring along."""
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Make what belongs to this process, and so to no pickle or copy."""
+        parts = self.model, self._objective, self.updater, self._position, self.seed
+        self._programs, self._stopping = Programs(*parts), False
+        self._feed, self._steps = self._programs.feed, self._position.steps.cell.array
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: x for k, x in vars(self).items() if k not in ("_programs", "_feed", "_steps")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._prepare()
 
     @property
     def steps(self) -> int:
@@ -126,7 +139,7 @@ class Trainer:
         shuffle: bool = True,
         sample_weight: Any = None,
         class_weight: ClassWeight | None = None,
-        callbacks: Callbacks = (),
+        callbacks: Callbacks | None = None,
         steps_per_epoch: int | None = None,
         truncate: int | None = None,
         workers: int = 1,
@@ -144,7 +157,7 @@ class Trainer:
         An epoch's training scores cover its examples, each as it was seen before its update.
         """
         epochs, workers = whole_number("epochs", epochs, 0), whole_number("workers", workers)
-        truncate = None if truncate is None else whole_number("truncate", truncate)
+        truncate = self._truncate if truncate is None else whole_number("truncate", truncate)
         data, seed = (x, y, sample_weight), self.seed if shuffle else None
         whole = source_of(self._feed, data, batch_size, TRAINING_BATCH_SIZE, seed, steps_per_epoch)
         training, held_out = with_validation(self._feed, whole, validation, self.seed)
@@ -167,7 +180,10 @@ class Trainer:
     def load(
         cls, path: PathLike, *, loss: Losses | None = None, metrics: Metrics | None = None
     ) -> Self:
-        """The trainer that `save` wrote. A file holds no code, so pass your own functions again."""
+        """The trainer that `save` wrote, or that of a DL4J zip.
+
+        A file holds no code, so pass your own functions again.
+        """
         return load_trainer(cls, path, loss, metrics)
 
     def _class_weights(self, given: ClassWeight | None, source: Source) -> dict[int, Array]:

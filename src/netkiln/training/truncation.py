@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.causality import check_streamable
 from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Array, ordered
+from netkiln.ir.sizes import symbol, symbols_of
 from netkiln.layers.labels import blaming
 from netkiln.layers.memory import remembering
 from netkiln.tensor.core import placeholder
@@ -62,19 +63,26 @@ class Chunks:
 
 
 def carried_states(model: Model, objective: Objective) -> list[Argument]:
-    """What passes from one chunk to the next, once it is sure that nothing else would have to."""
+    """What passes from one chunk to the next. Attention and windows see their own chunk alone."""
     with blaming("truncate"):
         if {port.type.sizes.get("T", 0) for port in model._ports} - {0} != {None}:
             raise UsageError(f"It needs inputs of any length, as in Input(T=None, C=8): {model}.")
-        for target in objective.targets:
-            if target.output.sizes.get("T", 0) is not None:
-                raise UsageError(
-                    f"Each chunk needs a loss, so an output must have a value for every step, but "
-                    f"{target.name!r} is {target.output}."
-                )
-        with tracing() as trace, remembering() as memory:
+        with tracing(), remembering() as memory:
             outputs = model(*(placeholder(port.type) for port in model._ports))
-            check_streamable(objective.trained(outputs), memory.last.values(), trace)
+        for target, output in zip(objective.targets, objective.trained(outputs)):
+            if output.extents.get("T") != symbol("T"):
+                raise UsageError(
+                    "Inputs and targets are cut at the same steps, so an output must have a value "
+                    f"for every step, but {target.name!r} is {output}. Keep the length, as with "
+                    'padding="same" and a stride of 1.'
+                )
+        for node in ordered(x.node for x in memory.last.values()):
+            op = node.op
+            if isinstance(op, p.Slice) and op.step < 0 and "T" in symbols_of(node.shape[op.axis]):
+                raise UsageError(
+                    f"The layer {node.origin!r} reverses time before a recurrent layer, whose "
+                    "state would then not lead into the next chunk. Pass whole sequences."
+                )
     states = []
     for name, x in memory.last.items():
         sizes = {BATCH: None} | x.type.sizes
@@ -85,7 +93,7 @@ def carried_states(model: Model, objective: Objective) -> list[Argument]:
 def _part(x: Array | Padded, axes: tuple[str, ...], span: slice) -> Array | Padded:
     if isinstance(x, Padded):
         masks = {layout: _sliced(valid, layout.axes, span) for layout, valid in x.masks.items()}
-        return Padded(_sliced(x.values, axes, span), axes, masks)
+        return type(x)(_sliced(x.values, axes, span), axes, masks)
     return _sliced(x, axes, span)
 
 
