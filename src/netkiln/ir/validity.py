@@ -1,0 +1,32 @@
+"""What a program assumes about its symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, ordered
+from netkiln.ir.sizes import Size, product
+
+
+def size_conditions(roots: Sequence[Node]) -> dict[Size, Node]:
+    """Formulas that must not be negative, each with the first node that depends on that."""
+    found: dict[Size, Node] = {}
+    for node in ordered(roots):
+        if isinstance(node.op, p.Scan):
+            found = size_conditions(node.op.body.results) | found
+        for condition in _conditions(node):
+            if not isinstance(condition, int) or condition < 0:
+                found.setdefault(condition, node)
+    return found
+
+
+def _conditions(node: Node) -> Iterator[Size]:
+    yield from (size - 1 for size in node.shape)
+    match node.op:
+        case p.Reshape(shape):
+            gap = product(shape) - product(node.operands[0].shape)
+            yield from (gap, -gap)
+        case p.Slice(axis, start, step, size):
+            for end in (start, start + (size - 1) * step):
+                yield from (end, node.operands[0].shape[axis] - 1 - end)
