@@ -16,7 +16,9 @@ from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.native import target
 from netkiln.engines.native.runtime import cache, jit
 from netkiln.ir import build
+from netkiln.ir import primitives as p
 from netkiln.ir.graph import Program
+from netkiln.ir.sizes import symbol
 
 X = np.random.default_rng(0).standard_normal((300, 200)).astype("float32")
 
@@ -157,6 +159,23 @@ def test_a_loop_gives_the_same_bits_however_threads_share_it(batch):
     reference, first, *others = found.values()
     np.testing.assert_allclose(first, reference, atol=1e-5 * abs(reference).max())
     assert all(np.array_equal(other, first) for other in others)
+
+
+@pytest.mark.parametrize(
+    "unfit",
+    [
+        lambda x, n: p.Slice(0, 0, 1, n - 7)(x),
+        lambda x, n: p.Slice(0, 2, 2, 4)(x),
+        lambda x, n: p.Reshape((n // 2, 2))(x),
+    ],
+    ids=["empty", "beyond the end", "indivisible"],
+)
+def test_sizes_at_which_code_would_leave_its_arrays_are_refused(unfit):
+    x = build.parameter((symbol("N"),), "float32")
+    program, settings = Program((x,), (), (unfit(x, symbol("N")),)), Settings("native", 1, "host")
+    engines.prepare(program, [], {"N": 10}, settings)
+    with pytest.raises(nk.ShapeError, match="do not fit"):
+        engines.prepare(program, [], {"N": 7}, settings)
 
 
 def test_state_can_trade_places():

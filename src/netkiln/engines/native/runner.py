@@ -25,6 +25,7 @@ class NativeRunner:
         self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
         self.target = resolve(settings.target)
         self.executable = executable_for(program, self.target, sizes)
+        self.executable.check_sizes(sizes)
         self.threads = settings.threads if self.executable.is_shared else 1
         self.results = [
             (tuple(evaluate(size, sizes) for size in x.shape), np.dtype(x.dtype))
