@@ -209,6 +209,27 @@ def test_early_stopping(stopping, epochs, ran, bias):
     assert trainer.model.weights["dense.bias"] == bias
 
 
+def test_early_stopping_never_brings_back_the_weights_of_a_run_that_went_on_without_it():
+    def interrupt(trainer, scores):
+        raise KeyboardInterrupt
+
+    trainer, data = regressor(optim.sgd(1), loss="mae"), ([[0.0]], [100.0])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(*data, validation=([[0.0]], [1.0]), callbacks=[EarlyStopping(), interrupt])
+    trainer.fit(*data, epochs=9)
+    trainer.fit(*data, epochs=9, validation=([[0.0]], [12.5]), callbacks=[EarlyStopping()])
+    assert trainer.model.weights["dense.bias"] == 12
+
+
+def test_training_on_averaged_weights_is_refused_since_it_would_be_undone():
+    trainer, data = regressor(optim.Optimizer(optim.sgd(), optim.Average())), ([[0.0]], [1.0])
+    trainer.step(*data)
+    with trainer.updater.averaged(), pytest.raises(nk.UsageError, match="would undo it"):
+        trainer.fit(*data)
+    with pytest.raises(nk.UsageError, match="Train after the block"), trainer.updater.averaged():
+        trainer.step(*data)
+
+
 def test_checkpoints_by_epoch_and_of_the_best(tmp_path):
     every = Checkpoint(tmp_path / "{epoch:02d}.nk", epochs=2)
     drifting(epochs=5, callbacks=[every, Checkpoint(tmp_path / "best.nk", monitor="val_loss")])
@@ -301,6 +322,15 @@ def test_workers_learn_and_count_every_example():
         np.zeros((500, 1)), y, batch_size=1, workers=3
     )
     assert history["loss"] == [y.mean()]
+
+
+def test_workers_take_an_iterable_that_fills_the_same_arrays_again():
+    def batches():
+        x, y = np.zeros((1, 1)), np.zeros(1)
+        for y[0] in range(200):
+            yield x, y
+
+    assert regressor(optim.sgd(0), loss="mae").fit(batches(), workers=3)["loss"] == [99.5]
 
 
 def test_errors_and_ctrl_c_end_all_workers():

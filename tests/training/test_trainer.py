@@ -215,6 +215,7 @@ def test_a_softmax_inside_the_network_is_allowed():
         (lambda: nk.Trainer(nk.Sequential(SOURCE), "mse").step(X, Y), "Nothing is broadcast"),
         (lambda: regressor("cross_entropy"), "two or more classes.*binary_cross_entropy"),
         (lambda: regressor(lambda output, y: 1.0).step([[1]], [1]), "must return a tensor"),
+        (lambda: regressor(lambda a, b: np.mean(a - b)).step([[1]], [1]), r"with nk\.ops"),
         (lambda: nk.losses.mse(X, X), r"works on tensors.*trainer\.evaluate"),
     ],
 )

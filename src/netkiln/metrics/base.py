@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from netkiln import ops
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.tensor.core import Tensor
 
@@ -100,7 +100,16 @@ class Mean(Metric):
 
     def values(self, batch: Comparison) -> Tensor:
         reduces = "reduce" in inspect.signature(self.function).parameters
-        values = self.function(batch.output, batch.target, **({"reduce": False} if reduces else {}))
+        options = {"reduce": False} if reduces else {}
+        try:
+            values = self.function(batch.output, batch.target, **options)
+        except Error:
+            raise
+        except (TypeError, AttributeError) as error:
+            raise UsageError(
+                "A loss or a metric takes the two nk.Tensors (output, target) and computes with "
+                f"nk.ops, not with NumPy or PyTorch. This one failed on them: {error}"
+            ) from error
         if not isinstance(values, Tensor):
             raise UsageError(f"It must return a tensor, but returned {values!r}.")
         return values

@@ -44,6 +44,8 @@ class Updater:
     def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool = False) -> None:
         self.optimizer, self.concurrent = optimizer, bool(concurrent)
         self._weights = _by_name(trainable)
+        self._lent = 0
+        """The number of open `averaged` blocks."""
         self.state = {
             f"{name}:step": Variable(0, dtype="int64", name=f"{name}:step")
             for name in self._weights
@@ -147,13 +149,21 @@ class Updater:
             for name in averages
             if self.state[f"{name}:step"].numpy() and not self._weights[name].frozen
         }
+        steps = {name: self.state[f"{name}:step"].numpy() for name in before}
+        self._lent += 1
         try:
             for name in before:
                 self._weights[name].assign(averages[name].numpy())
             yield
         finally:
+            self._lent -= 1
             for name, value in before.items():
                 self._weights[name].assign(value)
+        if any(self.state[f"{name}:step"].numpy() != x for name, x in steps.items()):
+            raise UsageError(
+                "Updates were made inside updater.averaged(), and its end has put the weights "
+                "back to before them. Train after the block."
+            )
 
     def _settings(self) -> dict[str, Variable]:
         return {key[1:]: x for key, x in self.state.items() if key[0] == ":" and key != COUNT}

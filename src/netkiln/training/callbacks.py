@@ -72,6 +72,8 @@ class EarlyStopping(Callback):
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         _direction(self, trainer)
+        if trainer._notes.get(self._key, {}).get("epochs", trainer.epochs) != trainer.epochs:
+            del trainer._notes[self._key]  # the run that it watched has gone on without it
         self._stop_if_due(trainer)  # a checkpoint may have been written as the run stopped
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
@@ -83,7 +85,7 @@ class EarlyStopping(Callback):
             note |= {f"weights/{name}": array for name, array in weights.items()}
         else:
             note = note | {"waited": np.array(note["waited"] + 1)}
-        trainer._notes[self._key] = note
+        trainer._notes[self._key] = note | {"epochs": np.array(trainer.epochs)}
         self._stop_if_due(trainer)
 
     def on_fit_end(self, trainer: Trainer) -> None:

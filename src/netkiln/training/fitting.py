@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,6 +52,11 @@ class Fit:
             raise UsageError(
                 f"With workers={workers} the steps have no order, which {culprit} needs. Use one "
                 "worker."
+            )
+        if trainer.updater._lent:
+            raise UsageError(
+                "fit was called inside updater.averaged(), whose end would undo it. Train after "
+                "the block."
             )
         self._has_arrays = isinstance(training, Table)
         self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
@@ -109,6 +115,8 @@ class Fit:
         trainer, safe = self._trainer, Snapshot(self._trainer)
         try:
             if self._workers > 1:
+                if not self._has_arrays:  # an iterable may fill the same arrays for each batch
+                    batches = map(copy.deepcopy, batches)
                 share_out(batches, self._consume_concurrently, self._workers, self._hold)
                 return
             while True:
