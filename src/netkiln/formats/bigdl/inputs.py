@@ -1,0 +1,116 @@
+"""A model's inputs: those that the file declares, or else those that its first modules need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from netkiln.errors import FormatError, UsageError
+from netkiln.formats.bigdl import containers, recurrent, values, windows
+from netkiln.formats.bigdl.builder import usual_axes
+from netkiln.formats.bigdl.modules import WRAPPER, Module
+from netkiln.graph.inputs import Input
+from netkiln.layers.node import leaves
+from netkiln.tensor.types import BATCH
+
+Sizes: TypeAlias = dict[str, int | None]
+"""The axes of one example. It is empty where nothing is known, and None is a size that varies."""
+
+_KEEP_SHAPE = (*values.UNCHANGED, *values.ELEMENTWISE, "Mul", "Reverse")
+_FEATURES = ("Linear", "Euclidean", "Cosine", "Add", "BatchNormalization")
+_IMAGES = (*windows.CONVOLUTIONS, "SpatialFullConvolution", "SpatialBatchNormalization")
+
+
+def inputs_of(root: Module, given: Any, channels_last: bool) -> dict[str, Input] | list[Input]:
+    """`given` is None, or an Input or its axes as text, or a list or dict of those."""
+    found = _Needs(channels_last).of(root) or [{}]
+    if given is None:
+        if not all(found):
+            raise FormatError(
+                "It does not hold the shape of its input, and its first layers do not tell. Give "
+                'it, as in nk.load(path, inputs="N T C=3"), or a list of such for several inputs.'
+            )
+        return [Input(**sizes) for sizes in found]  # type: ignore[arg-type]
+    known = [*found, *[{}] * len(leaves(given))]
+    inputs = list(map(_input, leaves(given), known))
+    return dict(zip(given, inputs)) if isinstance(given, Mapping) else inputs
+
+
+def _input(given: Any, known: Sizes) -> Input:
+    """An axis without a size takes what the file says of that place."""
+    if isinstance(given, Input):
+        return given
+    words = [word.partition("=") for word in given.split()] if isinstance(given, str) else []
+    if not words or words[0][0] != BATCH or any(eq and not n.isdecimal() for _, eq, n in words):
+        raise UsageError(
+            f'An input is an nk.Input, or its axes from N on as in "N C=3 H W", not {given!r}.'
+        )
+    others = list(known.values()) if len(known) == len(words) - 1 else [None] * len(words)
+    sizes = {axis: int(n) if n else other for (axis, _, n), other in zip(words[1:], others)}
+    return Input(**sizes)  # type: ignore[arg-type]
+
+
+class _Needs:
+    def __init__(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+
+    def of(self, m: Module) -> list[Sizes] | None:
+        """The sizes of each of its inputs, or None if it passes on whatever it is given."""
+        shape = m.message.input_shape
+        if declared := [list(part.sizes) for part in shape.parts or [shape] if part.sizes]:
+            return [self._named(sizes[1:]) for sizes in declared]
+        if m.kind in _KEEP_SHAPE:
+            return None
+        if m.kind == "BiRecurrent" and not m.get("isSplitInput", default=False):
+            return _best(self.of(part) for part in m.walk() if part.kind in recurrent.KINDS)
+        if m.kind in (WRAPPER, "Sequential"):
+            return next(filter(None, map(self.of, containers.parts(m))), None)
+        if m.kind in ("Concat", "ConcatTable"):
+            return _best(map(self.of, m.children)) or [{}]
+        if m.kind == "ParallelTable":
+            return [(self.of(child) or [{}])[0] for child in m.children]
+        if m.kind in containers.GRAPHS:
+            return [sizes for name in m.get("inputNames") for sizes in self._of_node(m, name)]
+        if m.kind in containers.DISTRIBUTED:
+            inner = self.of(containers.parts(m)[0])
+            return inner and [{"T": None, **x} if x and "T" not in x else {} for x in inner]
+        if m.kind == "Bilinear":
+            return [{"C": m.get("inputSize1")}, {"C": m.get("inputSize2")}]
+        return [self._of_leaf(m)]
+
+    def _of_node(self, graph: Module, name: str) -> list[Sizes]:
+        """Follow an input through the nodes that keep its shape."""
+        users: dict[str, list[Module]] = {}
+        for node in graph.children:
+            if len(node.message.sources) == 1:
+                users.setdefault(node.message.sources[0], []).append(node)
+        reached, answers = [node for node in graph.children if node.name == name], []
+        for node in reached:
+            answers.append(self.of(node))
+            reached += users.pop(node.name, []) if answers[-1] is None else []
+        return _best(iter(answers)) or [{}]
+
+    def _of_leaf(self, m: Module) -> Sizes:
+        if m.kind in _FEATURES:
+            return {"C": m.get("inputSize", "nOutput")}
+        if m.kind in _IMAGES:
+            sizes = {"C": m.get("nInputPlane", "nOutput"), "H": None, "W": None}
+            return {axis: sizes[axis] for axis in ("HWC" if m.channels_last else "CHW")}
+        if m.kind in recurrent.KINDS:
+            return {"T": None, "C": m.get("topology").get("inputSize")}
+        if m.kind == "TemporalConvolution":
+            return {"T": None, "C": m.get("inputFrameSize")}
+        if m.kind == "LookupTable":
+            return {"T": None}
+        if m.kind in ("Reshape", "View") and min(m.get("size", "sizes")) > 0:
+            return self._named(m.get("size", "sizes"))
+        return {}
+
+    def _named(self, sizes: Sequence[int]) -> Sizes:
+        axes = usual_axes(len(sizes) + 1, self.channels_last).split()[1:]
+        return {axis: size if size > 0 else None for axis, size in zip(axes, sizes)}
+
+
+def _best(answers: Iterator[list[Sizes] | None]) -> list[Sizes] | None:
+    """Of several modules on one input, what the one that knows most needs."""
+    return max(filter(None, answers), key=lambda needs: sum(map(len, needs)), default=None)

@@ -1,0 +1,142 @@
+"""A model file as a tree of modules."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from netkiln.errors import FormatError
+from netkiln.formats.bigdl import storages
+from netkiln.formats.bigdl.schema import CLASSES
+from netkiln.formats.disk import explained
+from netkiln.ir.graph import Array
+
+MAX_DEPTH = 40
+MAX_BYTES = 2**31
+"""What a protobuf message can hold."""
+JAVA_STREAM = b"\xac\xed\x00\x05"
+WRAPPER = "a Keras-style layer"
+"""The kind of a module whose one child does all of its work."""
+
+_OWN_CLASS = re.compile(
+    r"com\.intel\.analytics\.(bigdl(\.dllib)?\.nn|.*\.keras\.layers\.internal)\.\w+"
+)
+_WRAPPER_CLASS = re.compile(r"com\.intel\.analytics\.(.*\.keras|.*\.nn\.internal|zoo\.models)\..*")
+_REQUIRED = object()
+
+
+class Module:
+    """`kind` is the bare name of one of BigDL's own classes, or the full name of any other."""
+
+    def __init__(self, message: Any, arrays: Mapping[int, Array], depth: int = 0) -> None:
+        if depth > MAX_DEPTH:
+            raise FormatError(f"Its modules are nested more than {MAX_DEPTH} deep.")
+        self.message, self._arrays = message, arrays
+        self.java_name: str = message.type.rpartition(".")[2]
+        self.name: str = message.name or self.java_name + message.postfix
+        self.children = [Module(child, arrays, depth + 1) for child in message.children]
+        self.kind: str = self.java_name if _OWN_CLASS.fullmatch(message.type) else message.type
+        self.attributes = {entry.key: _value(entry.value) for entry in message.attributes}
+        for key, value in self.attributes.items():
+            if isinstance(value, CLASSES["Module"]):
+                self.attributes[key] = Module(value, arrays, depth + 1)
+        if self.java_name == "KerasIdentityWrapper" and not self.children:
+            self.children = [self.get("layer")]
+        if _WRAPPER_CLASS.fullmatch(self.kind) and len(self.children) == 1:
+            self.kind = WRAPPER
+        legacy = [x for x in (message.weight, message.bias) if _has_elements(x)]
+        self.tensors = list(message.parameters) if message.has_parameters else legacy
+
+    def __repr__(self) -> str:
+        return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
+
+    def get(self, *keys: str, default: Any = _REQUIRED) -> Any:
+        """A setting, under any of the names that it has had. None is one that is null."""
+        value = next((self.attributes[key] for key in keys if key in self.attributes), default)
+        if value is _REQUIRED:
+            raise FormatError(f"It lacks the attribute {keys[0]!r}.")
+        return value
+
+    def pair(self, stem: str) -> tuple[int, int]:
+        """A setting for the height and the width."""
+        return self.get(f"{stem}H"), self.get(f"{stem}W")
+
+    @property
+    def channels_last(self) -> bool:
+        return bool(self.get("format", "dataFormat", default=0) == 1)
+
+    def parameters(self, **shapes: tuple[int, ...] | None) -> dict[str, Array]:
+        """Its weights in order, under these names and in these shapes. None marks an absent one."""
+        wanted = {name: shape for name, shape in shapes.items() if shape is not None}
+        found = [storages.view(x, self._arrays, repr(self)) for x in self.tensors]
+        if [x.size for x in found] != list(map(math.prod, wanted.values())):
+            raise FormatError(
+                f"Its settings call for parameters of the shapes {list(wanted.values())}, but it "
+                f"has {[x.shape for x in found]}."
+            )
+        return {name: x.reshape(shape) for (name, shape), x in zip(wanted.items(), found)}
+
+    def array(self, key: str) -> Array | None:
+        """An attribute that is a tensor, unless it is empty."""
+        tensor = self.get(key)
+        is_there = tensor is not None and _has_elements(tensor)
+        return storages.view(tensor, self._arrays, repr(self)) if is_there else None
+
+    def walk(self) -> Iterator[Module]:
+        """Itself, and every module among its children and attributes."""
+        yield self
+        named = (part for part in self.attributes.values() if isinstance(part, Module))
+        for part in dict.fromkeys([*self.children, *named]):
+            yield from part.walk()
+
+    def places(self) -> tuple[tuple[int, ...], ...]:
+        """Where its numbers lie. Modules that agree in this share their weights."""
+        found = []
+        for module in self.walk():
+            state = [module.get(key, default=None) for key in ("runningMean", "runningVar")]
+            tensors = filter(None, [*module.tensors, *state])
+            found += [(x.storage.id, x.offset, *x.stride) for x in tensors]
+        return tuple(found)
+
+
+def read(path: Path) -> tuple[Module, str]:
+    """The outermost module of a file, and the dtype of its numbers."""
+    with explained(f"Cannot read {str(path)!r}"), open(path, "rb") as file:
+        if file.read(len(JAVA_STREAM)) == JAVA_STREAM:
+            raise FormatError(
+                "It is a Java-serialised object, which is never opened. Load it in BigDL, and "
+                "write it with saveModule (saveModel in Python)."
+            )
+        file.seek(0)
+        data = file.read() if path.stat().st_size < MAX_BYTES else b""
+    try:
+        message = CLASSES["Module"].FromString(data)
+    except DecodeError:
+        message = CLASSES["Module"]()
+    if not isinstance(message.type, str) or not message.type:
+        raise FormatError(
+            f"It is truncated, damaged, nested more than {MAX_DEPTH} deep, or not a BigDL model."
+        )
+    tables = [entry.value.table for entry in message.attributes if entry.key == "global_storage"]
+    tensors = [entry.value.tensor for table in tables for entry in table.entries]
+    arrays = storages.embedded(tensors) if tables else storages.beside(path)
+    is_wide = any(x.dtype.name == "float64" for x in arrays.values())
+    return Module(message, arrays), "float64" if is_wide else "float32"
+
+
+def _has_elements(tensor: Any) -> bool:
+    return bool(tensor.HasField("storage") and (tensor.size or tensor.is_scalar))
+
+
+def _value(message: Any) -> Any:
+    """Whichever field is set, since the stated type may be missing."""
+    for field, value in message.ListFields():
+        if field.name == "array":
+            return next((list(items) for _, items in value.ListFields()), [])
+        return value
+    return None

@@ -1,0 +1,62 @@
+"""From a BigDL file to a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netkiln.errors import FormatError
+from netkiln.formats.bigdl import containers, recurrent, shapes, values, windows
+from netkiln.formats.bigdl.builder import Builder
+from netkiln.formats.bigdl.inputs import inputs_of
+from netkiln.formats.bigdl.modules import Module, read
+from netkiln.formats.variables import check_fit
+from netkiln.graph.blueprint import fill
+from netkiln.graph.model import Model
+from netkiln.layers.node import Node, leaves
+from netkiln.layers.store import hollow
+from netkiln.serialization import reading
+from netkiln.tensor.types import BATCH
+
+RULES = containers.RULES | recurrent.RULES | shapes.RULES | values.RULES | windows.RULES
+
+
+def load_bigdl(path: Path, inputs: Any = None) -> Model:
+    """`path` is a model file, or a folder with the files "module" and "weight"."""
+    source = path / "module" if path.is_dir() else path
+    with reading(repr(str(source))):
+        root, dtype = read(source)
+        if unsupported := list(dict.fromkeys(_unsupported(root))):
+            raise FormatError(f"These parts are not supported: {', '.join(unsupported)}.")
+        b = Builder(root, RULES)
+        ports = inputs_of(root, inputs, b.channels_last)
+        with hollow():
+            nodes = leaves(ports)
+            results = containers.flattened(b.apply(root, nodes if len(nodes) > 1 else nodes[0]))
+            outputs = [_as_output(b, y) for y in results]
+            model = Model(ports, outputs if len(outputs) > 1 else outputs[0], dtype=dtype)
+        used = (name for name in model.variables if name in b.weights)
+        arrays = {name: np.array(b.weights[name], dtype, order="C") for name in used}
+        check_fit(model.variables, arrays, "the model")
+        fill(model, arrays)
+        return model
+
+
+def _unsupported(m: Module) -> Iterator[str]:
+    if m.kind not in RULES:
+        yield repr(m)
+    elif m.kind in recurrent.KINDS:
+        yield from recurrent.objections(m)
+    elif m.kind in containers.DISTRIBUTED and m.get("maskZero", default=False):
+        yield f"{m} with maskZero"
+    for part in containers.parts(m):
+        yield from _unsupported(part)
+
+
+def _as_output(b: Builder, y: Node) -> Node:
+    """Models put N first, and losses look for C, so these must be where BigDL has them."""
+    axes = y.type.axes
+    return y if axes[0] == BATCH and len(axes) != 2 else b.named(y, b.usual_axes(len(axes)))
