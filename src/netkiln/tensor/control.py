@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from string import Formatter
 
-from netkiln.errors import DataError, Error, ShapeError
+from netkiln.errors import DataError, Error, ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.graph import current_origin
 from netkiln.tensor.core import Tensor, filled, spread
@@ -20,6 +21,14 @@ def check(holds: Tensor, message: str, error: type[Error] = DataError, /, **valu
     """
     if not isinstance(holds, Tensor) or holds.dtype != "bool":
         raise ShapeError(f"A check needs a bool tensor, but got {holds!r}.")
+    if not isinstance(message, str):
+        raise UsageError(f"The message of a check is a string, not {message!r}.")
+    fields = {name for _, name, _, _ in Formatter().parse(message) if name is not None}
+    if not fields <= values.keys() or not all(isinstance(x, Tensor) for x in values.values()):
+        raise UsageError(
+            f"A check needs a tensor for each field of its message {message!r}, but got {values}. "
+            "Write {{ and }} for plain braces."
+        )
     trace, extents = active("nk.ops.check"), joint_extents(holds, *values.values())
     holds = filled(holds, True)
     if trace.condition is not None:

@@ -205,9 +205,17 @@ class Tensor(Named):
     def __mod__(self, other: Operand) -> Tensor:
         return self - self // other * other
 
+    def __rfloordiv__(self, other: float) -> Tensor:
+        return as_tensor(other, common_dtype(self, other)) // self
+
+    def __rmod__(self, other: float) -> Tensor:
+        return other - other // self * self
+
     def __pow__(self, exponent: Operand) -> Tensor:
         if isinstance(exponent, Tensor) or exponent not in (0.5, -0.5, -1, -2, 1, 2, 3, 4):
             return elementwise("power", self, exponent)
+        if isinstance(exponent, float) and self.dtype not in FLOATS:
+            return floating(self) ** exponent
         if exponent < 0:
             return 1 / floating(self) ** -exponent
         if exponent == 0.5:
@@ -236,6 +244,9 @@ class Tensor(Named):
         )
 
     __array__ = __float__ = __int__ = __iter__ = _has_no_value
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise UsageError('A product names the axes that it sums over: nk.ops.dot(a, b, "C").')
 
     def __getitem__(self, key: Any) -> NoReturn:
         raise UsageError("Axes go by name, not position. Use nk.ops.slice or nk.ops.take.")

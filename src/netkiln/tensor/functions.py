@@ -12,6 +12,7 @@ from netkiln.ir.graph import FLOATS
 from netkiln.tensor.core import Operand, Tensor, as_tensor, elementwise, fitted, floating, spread
 from netkiln.tensor.factors import union
 from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.operands import on_tensors
 
 
 def _unary(function: str, doc: str) -> Callable[[Tensor], Tensor]:
@@ -64,44 +65,52 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return Tensor(node, tuple(extents), factors)
 
 
+@on_tensors
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """x held between the bounds. A value on a bound keeps its gradient."""
     x = x if low is None else where(x < low, low, x)
     return x if high is None else where(x > high, high, x)
 
 
+@on_tensors
 def softplus(x: Tensor) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     return maximum(x, 0.0) + log1p(exp(-abs(floating(x))))
 
 
+@on_tensors
 def isnan(x: Tensor) -> Tensor:
     """Whether each value is NaN."""
     return x != x
 
 
+@on_tensors
 def isfinite(x: Tensor) -> Tensor:
     """Whether each value is neither infinite nor NaN."""
     return abs(x) < math.inf if x.dtype in FLOATS else x == x
 
 
+@on_tensors
 def stop_gradient(x: Tensor) -> Tensor:
     """x, as a constant for differentiation."""
     return Tensor(p.StopGradient()(x.node), x.axes, x.factors, x.zeroed)
 
 
+@on_tensors
 def logsumexp(x: Tensor, axis: str = "C") -> Tensor:
     """log(sum(exp(x))) over an axis, without overflow."""
     peak = _finite_peak(x, axis)
     return log(exp(x - peak).sum(axis)) + peak
 
 
+@on_tensors
 def log_softmax(x: Tensor, axis: str = "C") -> Tensor:
     """The logarithm of `softmax`, exact where that would round to zero."""
     shifted = x - _finite_peak(x, axis)
     return shifted - log(exp(shifted).sum(axis))
 
 
+@on_tensors
 def softmax(x: Tensor, axis: str = "C") -> Tensor:
     """exp(x), scaled to sum to one over an axis."""
     powers = exp(x - _finite_peak(x, axis))

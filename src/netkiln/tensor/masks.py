@@ -6,9 +6,10 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.tensor.core import Operand, Tensor, as_tensor, filled, masked_by, spread
 from netkiln.tensor.factors import joined, new_factor, selected
-from netkiln.tensor.named import common_dtype
+from netkiln.tensor.operands import check_fill, on_tensors
 
 
+@on_tensors
 def mask(x: Tensor, valid: Tensor) -> Tensor:
     """x, masked also wherever `valid` is false. `valid` has some of the axes of x."""
     if not isinstance(valid, Tensor) or valid.dtype != "bool":
@@ -21,6 +22,7 @@ def mask(x: Tensor, valid: Tensor) -> Tensor:
     return masked_by(x, (*valid.factors, new_factor(valid.node, valid.axes)))
 
 
+@on_tensors
 def valid(x: Tensor) -> Tensor:
     """Whether each position of x is valid, over just the axes along which that may vary."""
     if not x.factors:
@@ -30,10 +32,11 @@ def valid(x: Tensor) -> Tensor:
     return Tensor(factor.spread(extents), tuple(extents))
 
 
+@on_tensors
 def unmask(x: Tensor, fill: Operand = 0) -> Tensor:
     """x without its mask, and with `fill`, a number or a tensor, at the masked positions."""
-    common_dtype(fill)
     if not isinstance(fill, Tensor):
+        check_fill(fill, x)
         return filled(x, fill)
     if not fill.extents.items() <= x.extents.items():
         raise ShapeError(f"Cannot fill {x} with {fill}, whose axes or sizes it does not have.")

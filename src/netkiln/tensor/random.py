@@ -17,6 +17,7 @@ from netkiln.ir.graph import FLOATS, Array, Node
 from netkiln.ir.sizes import Size
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.functions import cos, log, sqrt
+from netkiln.tensor.operands import on_tensors
 from netkiln.tensor.trace import active
 from netkiln.tensor.types import axis_names, checked_size, dtype_name
 
@@ -58,6 +59,8 @@ def bits(extents: dict[str, Size]) -> Tensor:
 
 def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
     """Fresh draws strictly between 0 and 1, with the axes of `like`, then those of `sizes`."""
+    if not isinstance(like, Tensor | None):
+        raise ShapeError(f"A draw takes a tensor to be like, or sizes such as C=3, not {like!r}.")
     extents = {} if like is None else like.extents
     axis_names([*extents, *sizes])
     extents |= {axis: checked_size(axis, size) for axis, size in sizes.items()}
@@ -75,6 +78,7 @@ def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -
     return sqrt(-2 * log(radius)) * cos(2 * math.pi * angle)
 
 
+@on_tensors
 def categorical(logits: Tensor, axis: str = "C") -> Tensor:
     """A fresh position along an axis, drawn with the probabilities softmax(logits)."""
     return (logits - log(-log(uniform(logits)))).argmax(axis)

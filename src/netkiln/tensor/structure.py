@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from netkiln.errors import ShapeError
@@ -16,6 +17,7 @@ from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, bare, filled, masked_by, numbered
 from netkiln.tensor.factors import eliminated, missing, partition, union
 from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.operands import check_fill, on_tensors
 from netkiln.tensor.rows import (
     Rows,
     concatenated,
@@ -41,8 +43,10 @@ def constant(value: Any, axes: Axes = "", dtype: Any = None) -> Tensor:
     )
 
 
+@on_tensors
 def full_like(x: Tensor, value: float) -> Tensor:
     """A tensor of x's type and mask that holds one value everywhere."""
+    check_fill(value, x)
     return Tensor(build.full(x.node.shape, value, x.dtype), x.axes, x.factors)
 
 
@@ -51,18 +55,26 @@ def arange(axis: str, size: Size) -> Tensor:
     return Tensor(p.Iota(checked_size(axis, size))(), axis_names([axis]))
 
 
+@on_tensors
 def positions(x: Tensor, axis: str) -> Tensor:
     """The number of each valid step along an axis of x, from zero."""
     return numbered(x, axis)
 
 
+@on_tensors
 def slice(
     x: Tensor, axis: str, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> Tensor:
     """Python's [start:stop:step] along an axis. An empty result is an error, unless x is masked."""
     length = x.node.shape[x.index(axis)]
-    if not isinstance(step, int) or step == 0:
-        raise ShapeError(f"The step of a slice must be a whole number other than 0, not {step!r}.")
+    given = start, stop, step
+    if not all(isinstance(number, Integral | None) for number in given) or not step:
+        raise ShapeError(
+            "The bounds and the step of a slice must be whole numbers, and the step other than 0, "
+            f"but are {given}. For places that are tensors, use nk.ops.take."
+        )
+    step = int(step)
+    start, stop = (bound if bound is None else int(bound) for bound in (start, stop))
     if has_steps(x, axis):
         return _slice_rows(Rows(x, axis), start, stop, step)
     first, count = _cut_size(length, start, stop, step)
@@ -111,15 +123,21 @@ def _slice_rows(rows: Rows, start: int | None, stop: int | None, step: int) -> T
     return rows.new_length(rows.read(first + step * iota(rows.axis, larger(room, 1))), count, room)
 
 
+@on_tensors
 def flip(x: Tensor, axis: str) -> Tensor:
     """x reversed along an axis."""
     return slice(x, axis, step=-1)
 
 
+@on_tensors
 def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tensor:
     """x with `fill` added at both ends of an axis."""
-    if before < 0 or after < 0:
-        raise ShapeError(f"Padding of {axis} cannot be negative, but is ({before}, {after}).")
+    if not all(isinstance(margin, Integral) and margin >= 0 for margin in (before, after)):
+        raise ShapeError(
+            f"Padding of {axis} cannot be negative or fractional, but is ({before}, {after})."
+        )
+    check_fill(fill, x)
+    before, after = int(before), int(after)
     size = x.node.shape[x.index(axis)] + before + after
     if has_steps(x, axis):
         rows = Rows(x, axis)
@@ -135,8 +153,12 @@ def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tenso
 
 def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
     """Join along an axis. The other axes must agree, in any order: nothing is broadcast."""
-    if not parts:
-        raise ShapeError("concat needs at least one tensor.")
+    if (
+        not isinstance(parts, Sequence)
+        or not parts
+        or not all(isinstance(x, Tensor) for x in parts)
+    ):
+        raise ShapeError(f"concat needs a list of at least one tensor, but got {parts!r}.")
     first, dtype = parts[0], common_dtype(*parts)
     first.index(axis)
     for x in parts:
@@ -155,9 +177,11 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
     return concatenated([x.astype(dtype).transpose(*first.axes) for x in parts], axis)
 
 
+@on_tensors
 def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     """`(a * b).sum(over)` as one product. Both have the axes `over`; other shared axes pair up."""
     summed, dtype = axis_names(over), common_dtype(a, b, 1)
+    dtype = "int32" if dtype == "uint8" else dtype  # as `sum` counts bytes
     for axis in summed:
         a.index(axis), b.index(axis)
     labels = list(joint_extents(a, b))
@@ -175,6 +199,7 @@ def _zeroed(x: Tensor, other: Tensor, summed: Sequence[str]) -> Tensor:
     return filled(x, 0, (*x.factors, *seen))
 
 
+@on_tensors
 def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     """Look up `indices` along an axis of x, which their own axes replace.
 
@@ -193,6 +218,7 @@ def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     return masked_by(found, [*eliminated(x.factors, [axis]), has_any, *indices.factors])
 
 
+@on_tensors
 def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32") -> Tensor:
     """1 at each index along a new axis, else 0. An index out of range is an error."""
     axis_names([*indices.axes, axis])

@@ -13,6 +13,7 @@ from netkiln.ir.sizes import Size, ceil_div, maximum
 from netkiln.tensor import functions
 from netkiln.tensor.core import Tensor, filled, masked_by
 from netkiln.tensor.factors import eliminated, partition
+from netkiln.tensor.operands import check_fill, on_tensors
 from netkiln.tensor.rows import Rows, has_steps, iota, larger, moved
 from netkiln.tensor.trace import require
 from netkiln.tensor.types import Axes, axis_names
@@ -65,6 +66,7 @@ class _Slide(NamedTuple):
         return p.Window(index, length, count, self.taps, self.stride, self.dilation, before)
 
 
+@on_tensors
 def windows(
     x: Tensor,
     sizes: Mapping[str, int],
@@ -83,6 +85,7 @@ def windows(
     `padding` is "valid" (none), "same" (ceil(length / stride) windows, with the odd place after),
     "causal" (all before), a number, or for each axis a number or a (before, after) pair.
     """
+    check_fill(fill, x)
     axes = axis_names([*x.axes, *map(tap_axis, sizes)])
     plain = []
     for slide in _settings(sizes, stride, dilation, padding):
@@ -131,6 +134,7 @@ def _row_windows(rows: Rows, slide: _Slide, fill: float) -> Tensor:
     return rows.new_length(found, slide.count(rows.count), room)
 
 
+@on_tensors
 def overlap_add(
     x: Tensor,
     axes: Axes,
