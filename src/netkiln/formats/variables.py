@@ -13,6 +13,15 @@ def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
     return {name: variable.numpy() for name, variable in variables.items()}
 
 
+def prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The inverse of `prefixed`. Arrays without the prefix are left out."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
 def frozen_names(variables: Mapping[str, Variable]) -> list[str]:
     return [name for name, x in variables.items() if x.frozen]
 

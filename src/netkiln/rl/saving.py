@@ -12,8 +12,14 @@ from netkiln.arguments import look_up, whole_number
 from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike
 from netkiln.formats.models import Extra, opened, save_model
-from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
-from netkiln.ir.graph import Array
+from netkiln.formats.variables import (
+    arrays_of,
+    check_fit,
+    frozen_names,
+    prefixed,
+    set_frozen,
+    under,
+)
 from netkiln.rl.curve import LearningCurve
 from netkiln.rl.spaces import Field, Spaces
 from netkiln.tensor.variables import Variable
@@ -28,12 +34,12 @@ def save(agent: Agent, path: PathLike, replay: bool) -> None:
         raise UsageError(
             f"A file holds no code, so it cannot hold your own {kind.__name__}. Save its policy."
         )
-    arrays = _prefixed("variables/", arrays_of(_variables(agent)))
-    arrays |= _prefixed("curve/", {name: np.array(x) for name, x in vars(agent.curve).items()})
+    arrays = prefixed("variables/", arrays_of(_variables(agent)))
+    arrays |= prefixed("curve/", {name: np.array(x) for name, x in vars(agent.curve).items()})
     if replay:
         if not hasattr(agent, "_replay"):
             raise UsageError(f"{kind.__name__} has no replay. Leave out replay=True.")
-        arrays |= _prefixed("replay/", agent._replay.arrays())
+        arrays |= prefixed("replay/", agent._replay.arrays())
     fields, action, stack = agent._spaces
     saved = {
         "kind": kind.__name__,
@@ -54,19 +60,19 @@ def load(path: PathLike, env: Any, kinds: Mapping[str, type[Agent]]) -> Agent:
         fields, action, stack = saved["spaces"]
         spaces = Spaces(tuple(Field(*field) for field in fields), action, stack)
         agent = look_up("agent", saved["kind"], kinds)(spaces, **saved["settings"])
-        variables, values = _variables(agent), _under("variables/", arrays)
+        variables, values = _variables(agent), under("variables/", arrays)
         check_fit(variables, values, "the agent")
         for name, variable in variables.items():
             variable.assign(values[name])
         set_frozen(variables, saved["frozen"])
         agent.steps = whole_number("The number of steps", saved["steps"], 0)
-        agent.curve = LearningCurve(**{k: x.tolist() for k, x in _under("curve/", arrays).items()})
+        agent.curve = LearningCurve(**{k: x.tolist() for k, x in under("curve/", arrays).items()})
         agent._rng.bit_generator.state = saved["generator"]
         for step, calls in zip(agent._steps, saved["draws"], strict=True):
             step.calls = whole_number("The number of draws", calls, 0)
         if hasattr(agent, "_updates"):
             agent._updates = whole_number("The number of updates", saved["updates"], 0)
-        if hasattr(agent, "_replay") and (replay := _under("replay/", arrays)):
+        if hasattr(agent, "_replay") and (replay := under("replay/", arrays)):
             agent._replay.restore(replay)
         # Gymnasium imports the module that an id names before a colon, and loading never imports.
         if isinstance(saved["env"], str) and ":" not in saved["env"]:
@@ -79,11 +85,3 @@ def load(path: PathLike, env: Any, kinds: Mapping[str, type[Agent]]) -> Agent:
 def _variables(agent: Agent) -> dict[str, Variable]:
     groups = agent._variables().items()
     return {f"{group}/{name}": x for group, variables in groups for name, x in variables.items()}
-
-
-def _prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {prefix + name: array for name, array in arrays.items()}
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}

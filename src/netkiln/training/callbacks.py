@@ -15,8 +15,8 @@ import numpy as np
 from netkiln.arguments import look_up, real_number, whole_number
 from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike, checked_path, explained
+from netkiln.formats.variables import prefixed, under
 from netkiln.layers.labels import blaming
-from netkiln.training.position import under
 from netkiln.training.saving import check_savable, check_suffix
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class EarlyStopping(Callback):
         if cost < note["best"] - self.min_delta:
             weights = trainer.model.weights if self.restore_best else {}
             note = {"best": np.array(cost), "waited": np.array(0)}
-            note |= {f"weights/{name}": array for name, array in weights.items()}
+            note |= prefixed("weights/", weights)
         else:
             note = note | {"waited": np.array(note["waited"] + 1)}
         trainer._notes[self._key] = note | {"epochs": np.array(trainer.epochs)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from netkiln.formats.variables import prefixed, under
 from netkiln.ir.graph import Array
 from netkiln.metrics.base import Metric
 from netkiln.tensor.variables import Variable
@@ -62,8 +63,8 @@ class Position:
         arrays = {"steps": self.steps.numpy()}
         if self.epoch.plan is not None:
             arrays["steps_in_epoch"] = self.steps_in_epoch.numpy()
-            arrays |= {f"tally/{key}": x for key, x in self.tally.arrays().items()}
-            arrays |= {f"carried/{key}": x for key, x in self.carried.items()}
+            arrays |= prefixed("tally/", self.tally.arrays())
+            arrays |= prefixed("carried/", self.carried)
         return arrays
 
     def restore(self, epoch: Epoch, arrays: Mapping[str, Array]) -> None:
@@ -71,7 +72,3 @@ class Position:
         self.steps_in_epoch.assign(0 if epoch.plan is None else arrays["steps_in_epoch"])
         self.tally.reset(under("tally/", arrays))
         self.epoch, self.carried = epoch, under("carried/", arrays)
-
-
-def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}

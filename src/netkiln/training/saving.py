@@ -13,12 +13,11 @@ from netkiln.formats import dl4j
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.files import FORMATS
 from netkiln.formats.models import Extra, opened, save_model
-from netkiln.formats.variables import arrays_of, check_fit
-from netkiln.ir.graph import Array
+from netkiln.formats.variables import arrays_of, check_fit, prefixed, under
 from netkiln.metrics.base import Mean
 from netkiln.serialization import Encoder
 from netkiln.training.objective import Losses, Metrics
-from netkiln.training.position import Epoch, under
+from netkiln.training.position import Epoch
 
 if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
@@ -28,10 +27,10 @@ T = TypeVar("T", bound="Trainer")
 
 def save_trainer(trainer: Trainer, path: PathLike) -> None:
     check_suffix(path)
-    arrays = _prefixed("optimizer/", arrays_of(trainer.updater.state))
-    arrays |= _prefixed("position/", trainer._position.arrays())
+    arrays = prefixed("optimizer/", arrays_of(trainer.updater.state))
+    arrays |= prefixed("position/", trainer._position.arrays())
     for number, note in enumerate(trainer._notes.values()):
-        arrays |= _prefixed(f"notes/{number}/", note)
+        arrays |= prefixed(f"notes/{number}/", note)
     save_model(trainer.model, path, trainer=Extra(_settings(trainer), arrays))
 
 
@@ -136,7 +135,3 @@ def _score(keyword: str, entry: Mapping[str, Any]) -> Any:
         )
     value = entry["value"]
     return functools.partial(value, **entry["keywords"]) if "keywords" in entry else value
-
-
-def _prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {prefix + key: array for key, array in arrays.items()}

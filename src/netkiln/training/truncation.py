@@ -73,8 +73,8 @@ def carried_states(model: Model, objective: Objective) -> list[Argument]:
             if output.extents.get("T") != symbol("T"):
                 raise UsageError(
                     "Inputs and targets are cut at the same steps, so an output must have a value "
-                    f"for every step, but {target.name!r} is {output}. Keep the length, as with "
-                    'padding="same" and a stride of 1.'
+                    f"for every step, but {target.name!r} has none or another number of them. Keep "
+                    'T and its length, as with padding="same" and a stride of 1.'
                 )
         for node in ordered(x.node for x in memory.last.values()):
             op = node.op
