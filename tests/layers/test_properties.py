@@ -56,6 +56,10 @@ def last(function, **settings):
     return channels_first(functools.partial(function, **settings))
 
 
+def local_norm(x, size):
+    return F.local_response_norm(x, size, alpha=2, k=2)
+
+
 def batch_norm(x, *weights):
     return F.batch_norm(x, None, None, *weights, training=True)
 
@@ -217,6 +221,13 @@ CASES = [
     ),
     Case(nk.ReLU(), VECTOR, F.relu),
     Case(nk.LeakyReLU(0.2), VECTOR, lambda x: F.leaky_relu(x, 0.2)),
+    Case(nk.PReLU(), PLANES, F.prelu),
+    Case(nk.PReLU(""), SERIES, F.prelu),
+    Case(nk.LocalResponseNorm(3, alpha=2, k=2), PLANES, lambda x: local_norm(x, 3)),
+    Case(nk.LocalResponseNorm(2, alpha=2, k=2), SERIES, last(local_norm, size=2)),
+    Case(nk.MaskSteps(), SERIES, lambda x: x * 1),
+    Case(nk.MaxPool(2, stride=1, dilation=2), PLANES, lambda x: F.max_pool2d(x, 2, 1, 0, 2)),
+    Case(nk.MeanPool(3, padding=1, count_padding=True), PLANES, lambda x: F.avg_pool2d(x, 3, 3, 1)),
     Case(nk.ELU(0.7), VECTOR, lambda x: F.elu(x, 0.7)),
     Case(nk.GELU(), VECTOR, F.gelu),
     Case(nk.GELU(approximate=True), VECTOR, lambda x: F.gelu(x, approximate="tanh")),
@@ -322,6 +333,17 @@ def test_prediction_has_the_inferred_type_and_treats_each_example_alone(index):
     spoiled = [np.concatenate([x[-1:], np.full_like(x[1:], np.nan)]) for x in subject.xs]
     if len(y) == BATCH:  # else the layer moves rows into the batch
         assert_close(subject.predict(spoiled)[0], y[-1])
+
+
+@for_cases()
+def test_bytes_give_the_result_of_floats(index):
+    case, subject = CASES[index], subject_of(index)
+    inputs = [nk.Input(**sizes, dtype="uint8") for sizes in case.inputs]
+    model = nk.Model(inputs, case.layer(*inputs), dtype="float64")
+    model.weights.update(subject.model.weights)
+    xs = [(np.abs(x) ** 5).clip(0, 255).astype("uint8") for x in subject.xs]
+    with nk.settings(engine="numpy"):
+        assert_close(model.predict(xs if len(xs) > 1 else xs[0]), subject.predict(xs))
 
 
 @for_cases()

@@ -9,8 +9,11 @@ from typing import TypeAlias
 
 from netkiln import ops
 from netkiln.arguments import look_up, real_number
+from netkiln.init import Init, resolve
 from netkiln.layers.base import Layer, Scope, checked_layer
+from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.types import axis_names
 
 Activation: TypeAlias = str | Layer | Callable[[Tensor], Tensor] | None
 
@@ -34,7 +37,25 @@ class LeakyReLU(Layer):
         real_number("slope of LeakyReLU", self.slope)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x = as_float(scope, x)
         return ops.where(x > 0, x, self.slope * x)
+
+
+@dataclass(frozen=True)
+class PReLU(Layer):
+    """x where it is positive, else slope * x, with a learned `slope` along `axes`, or just one."""
+
+    axes: str = "C"
+    init: Init = 0.25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        axis_names(self.axes)
+        resolve(self.init)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        sizes = {axis: x.size(axis) for axis in axis_names(self.axes)}
+        return ops.where(x > 0, x, x * scope.weight("slope", self.init, **sizes))
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,7 @@ class ELU(Layer):
         real_number("alpha of ELU", self.alpha)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x = as_float(scope, x)
         # Without the clip, exp overflows on the unused side and turns its zero gradient to NaN.
         return ops.where(x > 0, x, self.alpha * ops.expm1(ops.clip(x, high=0)))
 
@@ -59,6 +81,7 @@ class GELU(Layer):
     approximate: bool = False
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x = as_float(scope, x)
         if self.approximate:
             return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
@@ -69,7 +92,7 @@ class SiLU(Layer):
     """x * sigmoid(x), also called swish."""
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return x * ops.sigmoid(x)
+        return x * ops.sigmoid(as_float(scope, x))
 
 
 @dataclass(frozen=True)
@@ -77,7 +100,7 @@ class Sigmoid(Layer):
     """1 / (1 + exp(-x))."""
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.sigmoid(x)
+        return ops.sigmoid(as_float(scope, x))
 
 
 @dataclass(frozen=True)
@@ -85,7 +108,7 @@ class Tanh(Layer):
     """The hyperbolic tangent."""
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.tanh(x)
+        return ops.tanh(as_float(scope, x))
 
 
 @dataclass(frozen=True)
@@ -93,7 +116,7 @@ class Softplus(Layer):
     """log(1 + exp(x))."""
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.softplus(x)
+        return ops.softplus(as_float(scope, x))
 
 
 @dataclass(frozen=True)
@@ -103,7 +126,7 @@ class Softmax(Layer):
     axis: str = "C"
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.softmax(x, self.axis)
+        return ops.softmax(as_float(scope, x), self.axis)
 
 
 @dataclass(frozen=True)
@@ -113,7 +136,7 @@ class LogSoftmax(Layer):
     axis: str = "C"
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.log_softmax(x, self.axis)
+        return ops.log_softmax(as_float(scope, x), self.axis)
 
 
 NAMED: dict[str, Layer | None] = {

@@ -162,11 +162,12 @@ class Pool(Layer):
     _: KW_ONLY
     stride: PerAxis | None = None
     padding: Padding = "valid"
+    dilation: PerAxis = 1
     axes: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_counts(self, window=self.window, stride=self._stride)
+        _check_counts(self, window=self.window, stride=self._stride, dilation=self.dilation)
 
     @property
     def _stride(self) -> PerAxis:
@@ -174,7 +175,9 @@ class Pool(Layer):
 
     def _windows(self, x: Tensor, fill: float = 0) -> tuple[Tensor, list[str]]:
         sizes = window_sizes(x, self.window, self.axes)
-        patches = ops.windows(x, sizes, stride=self._stride, padding=self.padding, fill=fill)
+        patches = ops.windows(
+            x, sizes, stride=self._stride, dilation=self.dilation, padding=self.padding, fill=fill
+        )
         margins = leaves(self.padding) * (1 if isinstance(self.padding, tuple) else len(sizes))
         for (axis, size), margin in zip(sizes.items(), margins):
             if not isinstance(margin, str) and max(leaves(margin)) >= size:
@@ -196,12 +199,15 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True)
 class MeanPool(Pool):
-    """The mean of each window, padding not counted. The settings are those of `MaxPool`."""
+    """The mean of each window, with padding only if `count_padding`; the rest as `MaxPool`."""
+
+    _: KW_ONLY
+    count_padding: bool = False
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
         patches, taps = self._windows(x)
-        if self.padding in ("valid", 0):
+        if self.count_padding or self.padding in ("valid", 0):
             return patches.mean(*taps)
         inside, _ = self._windows(ops.full_like(x, 1))
         return patches.sum(*taps) / inside.sum(*taps)

@@ -10,6 +10,7 @@ from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init, normal, resolve
+from netkiln.layers.activations import Activation, activate, check_activation
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
@@ -21,7 +22,8 @@ STANDARD_NORMAL = normal(0, 1)
 class Embedding(Layer):
     """The row of `table` (count, units) for each id, along a new last axis C.
 
-    An id outside 0..count - 1 is an error. Positions whose id is `padding` are masked.
+    An id outside 0..count - 1 is an error. Positions whose id is `padding` are masked. With
+    `bias` and `activation` it is a `Dense` layer on one-hot vectors.
     """
 
     count: int
@@ -29,12 +31,15 @@ class Embedding(Layer):
     _: KW_ONLY
     padding: int | None = None
     init: Init = STANDARD_NORMAL
+    bias: bool = False
+    activation: Activation = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_number("count of Embedding", self.count)
         whole_number("units of Embedding", self.units)
         resolve(self.init)
+        check_activation(self.activation)
         if isinstance(self.padding, bool) or not isinstance(self.padding, Integral | None):
             raise UsageError(f"padding of Embedding is an id or None, not {self.padding!r}.")
 
@@ -49,7 +54,9 @@ class Embedding(Layer):
         if self.padding is not None:
             ids = ops.mask(ids, ids != self.padding)
         table = scope.weight("table", self.init, Vocabulary=self.count, C=self.units)
-        return ops.take(table, ids, "Vocabulary")
+        y = ops.take(table, ids, "Vocabulary")
+        y = y + scope.weight("bias", 0, C=self.units) if self.bias else y
+        return activate(self.activation, scope, y)
 
 
 @dataclass(frozen=True)

@@ -137,3 +137,28 @@ class BatchNorm(Norm):
             moved = (1 - self.momentum) * running + self.momentum * new
             running.set(ops.where(count >= needed, moved, running))
         return self._affine(scope, self._standardized(centered, variance))
+
+
+@dataclass(frozen=True)
+class LocalResponseNorm(Layer):
+    """x / (k + alpha * m)^beta, where m is the mean of x^2 over `window` neighbouring channels.
+
+    Channels beyond the ends count as zeros, and an even window reaches further down, as in PyTorch.
+    """
+
+    window: int = 5
+    _: KW_ONLY
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("window of LocalResponseNorm", self.window)
+        for setting in ("alpha", "beta", "k"):
+            real_number(f"{setting} of LocalResponseNorm", getattr(self, setting), 0)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x, margins = as_float(scope, x), (self.window // 2, (self.window - 1) // 2)
+        squares = ops.windows(x * x, {"C": self.window}, padding=(margins,)).mean("KC")
+        return x * (self.k + self.alpha * squares) ** -self.beta

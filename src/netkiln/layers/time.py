@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from netkiln import ops
-from netkiln.arguments import whole_number
+from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.layers.base import Layer, Scope
 from netkiln.tensor.core import Tensor, masked_by
@@ -56,6 +56,23 @@ class RepeatTime(Layer):
                 "follows, as in RepeatTime()(x, sequence)."
             )
         return y.transpose(*([BATCH] if BATCH in y.axes else []), "T", ...)
+
+
+@dataclass(frozen=True)
+class MaskSteps(Layer):
+    """Mask each step whose features all equal `value`, so that later layers skip it."""
+
+    value: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_number("value of MaskSteps", self.value)
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x.index("T")
+        features = [axis for axis in x.axes if axis not in (BATCH, "T")]
+        differs = x != self.value
+        return ops.mask(x, differs.any(*features) if features else differs)
 
 
 def step_at(x: Tensor, index: int) -> Tensor:
