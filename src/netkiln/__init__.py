@@ -1,6 +1,6 @@
 """Neural networks whose whole training step compiles to one call of native vector code."""
 
-from netkiln import callbacks, init, losses, metrics, ops, optim, rl
+from netkiln import callbacks, dl4j, init, losses, metrics, ops, optim, rl
 from netkiln.config import settings
 from netkiln.errors import DataError, Error, FileError, FormatError, ShapeError, UsageError
 from netkiln.formats.checkpoints import restore
@@ -14,6 +14,7 @@ from netkiln.layers.activations import (
     GELU,
     LeakyReLU,
     LogSoftmax,
+    PReLU,
     ReLU,
     Sigmoid,
     SiLU,
@@ -32,12 +33,12 @@ from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPosi
 from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
 from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
 from netkiln.layers.node import Node
-from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from netkiln.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from netkiln.layers.resizing import Crop, Pad, Slice, Upsample
 from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, UnfoldTime
 from netkiln.layers.standardize import Standardize
-from netkiln.layers.time import LastStep, RepeatTime, ReverseTime
+from netkiln.layers.time import LastStep, MaskSteps, RepeatTime, ReverseTime
 from netkiln.layers.values import Clip, L2Normalize, Lambda, OneHot, Rescale, StopGradient
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.gradient import grad
@@ -90,7 +91,9 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "LearnedPositions",
+    "LocalResponseNorm",
     "LogSoftmax",
+    "MaskSteps",
     "Masked",
     "Max",
     "MaxPool",
@@ -101,6 +104,7 @@ __all__ = [
     "Node",
     "OneHot",
     "OnnxNode",
+    "PReLU",
     "Pad",
     "PairwiseDistance",
     "Permute",
@@ -139,6 +143,7 @@ __all__ = [
     "Weight",
     "callbacks",
     "compile",
+    "dl4j",
     "grad",
     "init",
     "load",

@@ -13,7 +13,8 @@ from typing import Any
 
 from netkiln.errors import FormatError
 
-_NAMESPACES = ("", "dl4j.", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
+_NAMESPACES = ("", "bigdl.", "dl4j.", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
+_PRIVATE_HOMES = {"bigdl.": "formats.bigdl.layers"}
 _FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
 _EXTENSIBLE = tuple(f"netkiln.{x}" for x in ("init", "layers.", "metrics.", "optim.", "rl."))
 _SCRIPTS = {"__main__", "__mp_main__"}
@@ -45,7 +46,8 @@ def built_in_functions() -> dict[str, Callable[..., Any]]:
 
 def _public(namespaces: Iterable[str]) -> Iterator[tuple[str, Any]]:
     for prefix in namespaces:
-        names = getattr(sys.modules.get(f"netkiln.{prefix}".rstrip(".")), "__dict__", {})
+        home = f"netkiln.{_PRIVATE_HOMES.get(prefix, prefix)}".rstrip(".")
+        names = getattr(sys.modules.get(home), "__dict__", {})
         yield from ((prefix + name, names.get(name)) for name in names.get("__all__", ()))
 
 

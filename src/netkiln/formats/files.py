@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from netkiln.arguments import listing, look_up
 from netkiln.errors import UsageError
+from netkiln.formats import bigdl, dl4j
 from netkiln.formats.checkpoints import save_state
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.models import load_model, save_model
@@ -40,7 +41,13 @@ def _deferred(module: str, function: str, extra: str) -> Callable[..., Any]:
 
 FORMATS = {
     "nk": Format((".nk",), save_model, load_model),
-    "onnx": Format((".onnx",), save=_deferred("onnx.export", "save_onnx", "onnx")),
+    "bigdl": Format((".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")),
+    "dl4j": Format((".zip",), load=dl4j.load_model),
+    "onnx": Format(
+        (".onnx",),
+        _deferred("onnx.export", "save_onnx", "onnx"),
+        _deferred("onnx.loading", "load_onnx", "onnx"),
+    ),
 }
 
 
@@ -77,16 +84,20 @@ def save(
         raise UsageError(f"A {chosen.suffixes[0]} file holds one model. Save a dict to a .nk file.")
 
 
-def load(path: PathLike, *, format: str | None = None) -> Model:
+def load(path: PathLike, *, format: str | None = None, inputs: Any = None) -> Model:
     """The model in a file, a trainer's too. The suffix picks the format, unless `format` names one.
 
     It never imports, unpickles or evaluates anything, so define or import your own layers first.
+    `inputs` names the axes of an imported model's inputs, as in {"input": "N C H W"}.
     """
     source = checked_path(path)
-    chosen = _format(source, format)
+    claimed = "bigdl" if bigdl.claims(source) else "dl4j" if dl4j.claims(source) else None
+    chosen = _format(source, format or claimed)
     if chosen.load is None:
         raise UsageError(f"{str(source)!r} is in a format that is only written.")
-    return chosen.load(source)
+    if inputs is not None and chosen is FORMATS["nk"]:
+        raise UsageError("inputs is for other formats. A .nk file tells its axes itself.")
+    return chosen.load(source, **({} if inputs is None else {"inputs": inputs}))
 
 
 def _format(path: Path, name: str | None) -> Format:

@@ -1,0 +1,113 @@
+"""DL4J's InputPreProcessors as steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from netkiln.formats.dl4j.functions import Function
+from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_of, chained
+from netkiln.layers.base import Layer, checked_layer
+from netkiln.layers.shaping import Flatten, Permute, Unflatten
+
+_FIELDS = {"C": "numChannels", "D": "inputDepth", "H": "inputHeight", "W": "inputWidth"}
+_PLANES = axes_of(2)
+
+
+def preprocessor_steps(source: Source) -> list[Step]:
+    if custom := source._custom():
+        return [Step(checked_layer(custom(source)))]
+    key = source._key("preprocessor").removesuffix("processor")
+    if key not in PREPROCESSORS:
+        raise Unsupported(source.kind)
+    return PREPROCESSORS[key](source)
+
+
+def reshaped(shape: Sequence[int], order: str = "c", *, last: bool = False) -> Step:
+    """Give each example this shape, in which -1 stands for the rest."""
+    names = axes_of(len(shape) - 1, last=last)
+    sizes = [(axis, None if size == -1 else size) for axis, size in zip(names, shape)]
+    way = 1 if order == "c" else -1
+
+    def layer(axes: Names) -> Layer:
+        return chained(
+            Flatten(" ".join(axes[::way])),
+            Unflatten(sizes=sizes[::way]),
+            None if order == "c" else Permute(" ".join(names)),
+        )
+
+    return Step(layer, ("C",), {} if -1 in shape else {"C": math.prod(shape)}, strict=False)
+
+
+def _sizes(source: Source, axes: Names) -> dict[str, int]:
+    return {axis: size for axis in axes if (size := source.get(_FIELDS[axis], 0)) > 0}
+
+
+def _flatten(source: Source, axes: Names, order: Names | None = None) -> Step:
+    return Step(Flatten(" ".join(order or axes)), axes, _sizes(source, axes), passes=1)
+
+
+def _unflatten(source: Source, axes: Names) -> Step:
+    sizes = {axis: source[_FIELDS[axis]] for axis in axes}
+    whole = {"C": math.prod(sizes.values())}
+    return Step(Unflatten(sizes=tuple(sizes.items())), ("C",), whole, passes=len(axes))
+
+
+def _fold(source: Source) -> Step:
+    return Step(None, source._axes(1), keeps="channels", time="fold", passes=1)
+
+
+def _unfold(source: Source) -> Step:
+    return Step(Permute(" ".join(source._axes(1))), ("C",), keeps="channels", time="unfold")
+
+
+def _composable(source: Source) -> list[Step]:
+    parts = map(source._child, source["inputPreProcessors"])
+    return [step for part in parts for step in preprocessor_steps(part)]
+
+
+def _functions(*kinds: str) -> Callable[[Source], list[Step]]:
+    return lambda _: [Step(chained(*map(Function, kinds)), keeps="channels")]
+
+
+def _keras_reshape(source: Source) -> list[Step]:
+    shape = source["targetShape"][bool(source.get("hasMiniBatchDimension")) :]
+    return [reshaped(shape, last=source._axes(1)[-1] == "C")]
+
+
+def _keras_permute(source: Source) -> list[Step]:
+    order = [index - 1 for index in source["permutationIndices"] if index]
+    axes = axes_of(len(order) - 1)
+    return [Step(Permute(" ".join(axes[index] for index in order)), axes), Step(None, axes)]
+
+
+def _keras_flatten(source: Source) -> list[Step]:
+    guess = {"C": abs(source["depth"]), "T": abs(source["tsLength"])}
+    return [Step(lambda axes: Flatten(" ".join(axes)), axes_of(1), guess, strict=False)]
+
+
+def _volume(convert: Callable[[Source, Names], Step], source: Source) -> list[Step]:
+    return [convert(source, source._axes(3))]
+
+
+PREPROCESSORS: dict[str, Callable[[Source], list[Step]]] = {
+    "binomialsampling": _functions("binomial_sampling"),
+    "cnn3dtofeedforward": partial(_volume, _flatten),
+    "cnntofeedforward": lambda x: [_flatten(x, x._axes(2))],
+    "cnntornn": lambda x: [_flatten(x, _PLANES), _unfold(x)],
+    "composableinput": _composable,
+    "feedforwardtocnn": lambda x: [_unflatten(x, _PLANES)],
+    "feedforwardtocnn3d": partial(_volume, _unflatten),
+    "feedforwardtornn": lambda x: [_unfold(x)],
+    "kerasflattenrnn": _keras_flatten,
+    "permute": _keras_permute,
+    "reshape": _keras_reshape,
+    "rnntocnn": lambda x: [_fold(x), _unflatten(x, _PLANES)],
+    "rnntofeedforward": lambda x: [_fold(x)],
+    "tensorflowcnntofeedforward": lambda x: [_flatten(x, _PLANES, axes_of(2, last=True))],
+    "unitvariance": _functions("unit_variance"),
+    "zeromean": _functions("zero_mean"),
+    "zeromeanandunitvariance": _functions("zero_mean", "unit_variance"),
+    "zeromeanpre": _functions("zero_mean"),  # the class is ZeroMeanPrePreProcessor
+}

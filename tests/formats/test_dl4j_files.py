@@ -1,0 +1,165 @@
+"""Normalizers, classes of one's own, and the files that are refused."""
+
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+from dl4j_files import Writer, array, chain, graph, layer, of, string
+
+import netkiln as nk
+from netkiln.formats.dl4j import archive, source
+
+DENSE = chain(layer("OutputLayer", 2, 2, lossFn=of("LossL2"), iupdater=of("NoOp")))
+X = np.array([[1.0, 20.0], [3.0, 50.0]])
+
+
+@pytest.fixture
+def file(tmp_path):
+    with nk.settings(engine="numpy"):
+        yield Writer(tmp_path)
+
+
+def normalizer(kind, code, *values, arrays=()):
+    start = string("NORMALIZER") + struct.pack(">i", 1) + string(kind)
+    return start + struct.pack(f">{code}", *values) + b"".join(map(array, arrays))
+
+
+@pytest.mark.parametrize(
+    ("stored", "scaled"),
+    [
+        (normalizer("STANDARDIZE", "?", 0, arrays=[[1, 2], [4, 8]]), (X - [1, 2]) / [4, 8]),
+        (
+            normalizer("MULTI_MIN_MAX", "?iidd", 0, 1, -1, -1, 1, arrays=[[1, 10], [5, 50]]),
+            (X - [1, 10]) / [4, 40] * 2 - 1,
+        ),
+        (normalizer("IMAGE_MIN_MAX", "ddd", 1, 3, 255), X / 255 * 2 + 1),
+    ],
+    ids=["standardize", "min-max", "image"],
+)
+def test_the_normalizer_becomes_the_first_layer(file, stored, scaled):
+    w, b = file.affine(2, 2)
+    np.testing.assert_allclose(file.load(DENSE, normalizer=stored).predict(X), scaled @ w + b)
+    np.testing.assert_allclose(nk.dl4j.load(file.path, normalize=False).predict(X), X @ w + b)
+
+
+def test_labels_are_given_and_predicted_in_their_own_units(file):
+    w, b = file.affine(2, 2)
+    stored = normalizer("STANDARDIZE", "?", 1, arrays=[[0, 0], [1, 1], [5, 6], [2, 10]])
+    trainer = nk.Trainer.load(file.write(DENSE, normalizer=stored))
+    np.testing.assert_allclose(trainer.model.predict(X), (X @ w + b) * [2, 10] + [5, 6])
+    expected = ((X @ w + b - (X - [5, 6]) / [2, 10]) ** 2).sum() / 2
+    assert trainer.evaluate(X, X)["loss"] == pytest.approx(expected)
+
+
+def test_a_java_object_is_never_opened(file):
+    file.affine(2, 2)
+    with pytest.raises(nk.FormatError, match=r"serialised Java object.*normalize=False"):
+        nk.load(file.write(DENSE, normalizer=b"\xac\xed\0\5sr" + bytes(20)))
+    with pytest.warns(UserWarning, match=r"Java object preprocessor\.bin"):
+        nk.load(file.write(DENSE, preprocessor=b"\xac\xed\0\5sr"))
+    with pytest.warns(UserWarning, match=r"Java object updater\.bin"):
+        nk.Trainer.load(file.write(DENSE, updater=b"\xac\xed\0\5sr"))
+
+
+def test_one_error_lists_every_unsupported_part(file):
+    layers = (
+        layer("SelfAttentionLayer", layerName="look"),
+        layer("DenseLayer", 2, 2, {"@class": "com.acme.Wave"}),
+        {"@class": "com.acme.DenseLayer", "layerName": "mine"},
+    )
+    with pytest.raises(nk.FormatError) as error:
+        nk.load(file.write(chain(*layers, preprocessors={"2": {"@class": "com.acme.Blur"}})))
+    listed = "'look' (SelfAttentionLayer), 'layer1' (activation Wave), 'mine' (Blur, DenseLayer)"
+    assert listed in str(error.value)
+
+
+def test_noise_that_is_left_out_is_told(file):
+    file.affine(2, 2)
+    noisy = layer("DenseLayer", 2, 2, idropout=of("AlphaDropout", p=0.5))
+    with pytest.warns(UserWarning, match=r"'layer0' \(AlphaDropout\)"):
+        nk.load(file.write(chain(noisy)))
+    model = file.load(chain(layer("DenseLayer", 2, 2, idropout=of("Dropout", p=0.75))))
+    assert model.layers["layer0_dropout"].rate == 0.25
+
+
+@pytest.mark.parametrize("data", [{"@class": "com.acme.Twice", "by": 2}, {"Twice": {"by": 2}}])
+def test_a_registered_class(file, monkeypatch, data):
+    monkeypatch.setattr(source, "CUSTOM", {})
+    nk.dl4j.register("com.acme.Twice")(lambda found: nk.Rescale(found["by"]))
+    model = file.load(
+        chain(layer("ActivationLayer", activation=data), data, preprocessors={1: data})
+    )
+    np.testing.assert_allclose(model.predict(X), 8 * X)
+
+
+def test_every_truncation_is_refused(file):
+    file.affine(2, 2)
+    data = file.write(DENSE).read_bytes()
+    for size in range(4, len(data), 23):
+        file.path.write_bytes(data[:size])
+        with pytest.raises(nk.FormatError, match=r"model\.bin.*truncated"):
+            nk.load(file.path)
+    for size in range(1, len(whole := array(range(6))), 7):
+        with pytest.raises(nk.FormatError, match=r"coefficients\.bin is truncated"):
+            nk.load(file.write(DENSE, coefficients=whole[:size]))
+
+
+def nested(depth):
+    return layer("MaskLayer") if not depth else of("FrozenLayer", layer=nested(depth - 1))
+
+
+SHIFT = of("ShiftVertex", shiftFactor=1)
+
+
+@pytest.mark.parametrize(
+    ("configuration", "entries", "message"),
+    [
+        (DENSE, {"coefficients": array(range(7))}, "needs 6 values in coefficients.bin, but .* 7"),
+        (chain(layer("DenseLayer", 10**9, 10**9)), {}, "needs 1,000,000,001,000,000,000 values"),
+        (DENSE, {"coefficients": array(range(6)) + bytes(10**6)}, "1,000,000 bytes after its end"),
+        (DENSE, {"coefficients": bytes(100)}, "holds no ND4J array"),
+        (chain(nested(100)), {}, "nested more than 64 deep"),
+        ({"model": 1}, {}, "no MultiLayerNetwork or ComputationGraph"),
+        (chain(layer("DenseLayer", 2)), {}, "layer0: The DenseLayer lacks the setting 'nout'"),
+        (graph("x", "a", a=(SHIFT, "b"), b=(SHIFT, "a")), {}, "do not lead to 'a', 'b'"),
+        (
+            chain(layer("DenseLayer", 1, 1), layer("DenseLayer", 3, 1)),
+            {},
+            r"'layer1' takes \(N, C=3\), but gets float..\(N, C=1\)",
+        ),
+    ],
+)
+def test_bad_contents(file, configuration, entries, message):
+    file.affine(2, 2)
+    with pytest.raises(nk.FormatError, match=message):
+        nk.load(file.write(configuration, **entries))
+
+
+def test_a_zip_that_inflates_too_far(file, monkeypatch):
+    with zipfile.ZipFile(file.path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bomb:
+        bomb.writestr("configuration.json", b" " * (64 * 2**20 + 1))
+    with pytest.raises(nk.FormatError, match=r"configuration\.json inflates.*limit is 67,108,864"):
+        nk.load(file.path)
+    monkeypatch.setattr(archive, "MAX_INFLATED", 1000)
+    with pytest.raises(nk.FormatError, match=r"It inflates to .* limit is 1,000"):
+        nk.load(file.path)
+
+
+def test_other_zips_and_missing_files(file, tmp_path):
+    np.savez(tmp_path / "arrays.npz", x=X)
+    with pytest.raises(nk.FormatError, match=r"no DL4J model: it has no configuration\.json"):
+        nk.load(tmp_path / "arrays.npz")
+    for load in (nk.load, nk.Trainer.load):
+        with pytest.raises(FileNotFoundError, match=r"gone\.zip"):
+            load(tmp_path / "gone.zip")
+
+
+def test_an_image_of_the_wrong_size_is_refused(file):
+    file.affine(4, 1)
+    pool = of("SubsamplingLayer", poolingType="MAX", kernelSize=[2, 2], stride=[2, 2])
+    flatten = of("CnnToFeedForwardPreProcessor", inputHeight=1, inputWidth=4, numChannels=1)
+    model = file.load(chain(pool, layer("DenseLayer", 4, 1), preprocessors={1: flatten}))
+    assert model.predict(np.ones((3, 1, 2, 9))).shape == (3, 1)
+    with pytest.raises(nk.ShapeError, match="need H=1 here, but this input leads to 2"):
+        model.predict(np.ones((3, 1, 4, 4)))
