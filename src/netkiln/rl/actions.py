@@ -36,6 +36,7 @@ class BestAction(Preprocessor):
         if self.squashed:
             action = (ops.tanh(action) + 1) * 0.5 * (high - low) + low
         action = action + low if self._is_discrete else ops.clip(action, low, high)
+        action = action.transpose(*x.axes)
         if len(self.shape) > 1:
             return action.split("C", **{f"C{axis}": size for axis, size in enumerate(self.shape)})
         return action if self.shape else action.squeeze("C")

@@ -34,7 +34,7 @@ class DQN(Replaying):
     rate: float = 2.3e-3
     train_every: int = 256
     updates: int = 128
-    n_steps: int = 3
+    n_steps: int = 10
     target_every: int = 128
     tau: float = 1.0
     epsilon: float = 0.04

@@ -113,7 +113,9 @@ class Vector(Environments):
 
     def __init__(self, env: Any) -> None:
         super().__init__([env], env.num_envs, env.single_observation_space, env.single_action_space)
+        # Vector environments of one class may share their metadata, so the attribute comes first.
         mode = env.metadata.get("autoreset_mode", "NextStep")
+        mode = getattr(env.unwrapped, "autoreset_mode", mode)
         self._mode = gymnasium().vector.AutoresetMode(mode).value
         self._resetting: list[int] = []
 

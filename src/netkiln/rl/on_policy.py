@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,9 +16,10 @@ from netkiln.optim import Updater
 from netkiln.rl.agent import Agent
 from netkiln.rl.heads import CategoricalHead, GaussianHead, ValueHead
 from netkiln.rl.middleware import DenseMiddleware
-from netkiln.rl.normalization import absorb
+from netkiln.rl.normalization import RewardScale, absorb
 from netkiln.rl.rollouts import Collector, Rollout
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
 
 ROWS_AT_A_TIME = 2048
 
@@ -64,6 +66,7 @@ class ActorCritic(Agent):
         seed = self._next_seed()
         self._adopt(plan.model(heads, shared=shared, seed=seed, normalize=self.normalize))
         self._optimizing = self._updater()
+        self._reward_scale = RewardScale(self.gamma)
         self._collectors: list[Collector] = []
         rows, seen = plan.batch_axes, self._reader.arguments
         self._assess = self._compile(self._assessment, f"{rows} C", *seen)
@@ -109,6 +112,9 @@ class ActorCritic(Agent):
     def _round(self, collector: Collector, most: int) -> Rollout:
         steps = min(self.rollout, math.ceil(most / collector.environments.count))
         rollout = collector.collect(self._choose_any, steps)
+        if self.normalize:
+            scaled = self._reward_scale(rollout.rewards, rollout.ended, collector.reward_sums)
+            rollout = rollout._replace(rewards=scaled)
         if rollout.valid.any():
             self._train(self._batch(rollout))
         return rollout
@@ -123,6 +129,9 @@ class ActorCritic(Agent):
             rows = np.flatnonzero(rollout.valid)
             for place, layer in self._plan.normalizers().items():
                 absorb(self.network.variables, layer, rollout.observations[place][rows])
+
+    def _variables(self) -> dict[str, Mapping[str, Variable]]:
+        return super()._variables() | {"rewards": self._reward_scale.variables}
 
     def _batch(self, rollout: Rollout) -> list[Array]:
         """The arguments of `_update`: a row for each step, or for each run of steps with memory."""

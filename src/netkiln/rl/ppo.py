@@ -18,9 +18,10 @@ class PPO(ActorCritic):
 
     Each of 8 environments takes `rollout` steps, which are then used for `epochs` passes in batches
     of `batch_size`. An action's probability gains nothing from moving by more than `clip`.
-    `normalize` standardises the observations that are neither images nor categories. Policy and
-    value have a trunk each, unless it is `shared`, as by default for images. With recurrent
-    middleware, gradients reach back over runs of at most `sequence_length` steps.
+    `normalize` standardises the observations that are neither images nor categories, and scales
+    the rewards that it learns from. Policy and value have a trunk each, unless it is `shared`, as
+    by default for images. With recurrent middleware, gradients reach back over runs of at most
+    `sequence_length` steps.
     """
 
     epochs: int = 10

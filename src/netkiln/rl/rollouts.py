@@ -68,6 +68,7 @@ class Collector:
 
     def restart(self, seed: int) -> None:
         self.environments.reset(seed)
+        self.reward_sums = np.zeros(self.environments.count)
         self._states = self._reader.first_states(self.environments.count)
 
     def collect(self, choose: Callable[..., list[Array]], steps: int) -> Rollout:

@@ -117,8 +117,9 @@ def checked(field: Field, values: Any, batch: Sequence[int]) -> Array:
     array = clean(array, what, field.dtype).copy()
     if field.dtype == "float32" and not np.isfinite(array).all():
         raise DataError(
-            f"{what} holds NaN, infinity or a value beyond float32: {array}. Mend the environment, "
-            "or replace such values with gymnasium.wrappers.TransformObservation."
+            f"{what} holds {array[~np.isfinite(array)][0]}, but NaN, infinity and values beyond "
+            "float32 cannot be learned from. Mend the environment, or replace such values with "
+            "gymnasium.wrappers.TransformObservation."
         )
     return array
 

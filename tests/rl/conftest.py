@@ -1,0 +1,9 @@
+import pytest
+
+import netkiln as nk
+
+
+@pytest.fixture
+def uncompiled():
+    with nk.settings(engine="numpy"):
+        yield

@@ -1,0 +1,185 @@
+"""Agents as users meet them: spaces, files, callbacks and bad input."""
+
+import gymnasium as gym
+import matplotlib
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from rl_tasks import Anything, Count, Reach, Recall
+
+import netkiln as nk
+from netkiln import rl
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+REPLAYING = {"warm_up": 10, "train_every": 10, "updates": 2, "batch_size": 8}
+QUICK = {
+    rl.PPO: {"rollout": 4, "epochs": 2},
+    rl.A2C: {},
+    rl.A3C: {"workers": 2},
+    rl.DQN: REPLAYING | {"n_steps": 2, "prioritized": True, "dueling": True, "target_every": 3},
+    rl.SAC: REPLAYING,
+}
+LOPSIDED = spaces.Box(np.array([[0.1, -3]]), np.array([[0.2, 7]]), dtype=np.float64)
+
+
+def quick(kind, env=None, **settings):
+    env = env or ("Pendulum-v1" if kind is rl.SAC else "CartPole-v1")
+    return kind(env, **{"seed": 0, **QUICK[kind], **settings})
+
+
+def assert_same_weights(first, second):
+    for name, value in first.network.weights.items():
+        assert_array_equal(second.network.weights[name], value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "space"),
+    [
+        (rl.DQN, spaces.Discrete(3, start=-1)),
+        (rl.PPO, spaces.MultiDiscrete([[2, 3]], start=[[4, -2]], dtype=np.int16)),
+        (rl.A2C, spaces.MultiBinary(3)),
+        (rl.A3C, spaces.Box(-np.inf, np.inf, (2,))),
+        (rl.PPO, LOPSIDED),
+        (rl.SAC, LOPSIDED),
+    ],
+    ids=str,
+)
+def test_actions_lie_in_their_space_and_the_policy_gives_them(kind, space):
+    def make():
+        inner = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-1, 1, (2, 2), np.float64)])
+        return Anything(spaces.Dict(x=inner, bits=spaces.MultiBinary(2)), space)
+
+    agent = quick(kind, make)
+    agent.learn(64, progress=False)
+    seen = make().reset(seed=0)[0]
+    for action in (agent.act(seen, explore=True), best := agent.act(seen)):
+        assert action in space and action.dtype == space.dtype
+    served = agent.policy.predict({"x.0": seen["x"][0], "x.1": seen["x"][1], "bits": seen["bits"]})
+    assert served.shape == space.shape
+    assert_allclose(served, best, atol=1e-6)
+    assert agent.evaluate(11).shape == (11,)
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.A2C, rl.DQN, rl.SAC])
+def test_a_seed_repeats_a_run_whatever_is_evaluated_meanwhile(kind):
+    env = Reach if kind is rl.SAC else Anything
+    first, second, other = quick(kind, env), quick(kind, env), quick(kind, env, seed=1)
+    first.learn(110, progress=False)
+    second.learn(110, callbacks=[lambda agent: agent.evaluate(1)], every=100, progress=False)
+    assert_same_weights(first, second)
+    with pytest.raises(AssertionError):
+        assert_same_weights(quick(kind, env), other)
+
+
+@pytest.mark.parametrize("kind", QUICK)
+def test_a_loaded_agent_acts_and_learns_on_as_the_saved_one(kind, tmp_path):
+    path, agent = tmp_path / "agent.nk", quick(kind, **({"workers": 1} if kind is rl.A3C else {}))
+    agent.learn(100, progress=False)
+    agent.save(path, replay=kind in (rl.DQN, rl.SAC))
+    loaded = rl.load(path)
+    assert type(loaded) is kind and (loaded.steps, loaded.curve) == (agent.steps, agent.curve)
+    seen = gym.make(agent.env).reset(seed=0)[0]
+    assert_allclose(nk.load(path).predict(seen), agent.act(seen), atol=1e-6)
+    agent.close()  # so that both begin new episodes
+    for each in (agent, loaded):
+        each.learn(100, progress=False)
+    assert_same_weights(agent, loaded)
+
+
+def test_a_file_holds_neither_the_environment_nor_by_default_the_replay(tmp_path):
+    path, agent = tmp_path / "agent.nk", quick(rl.DQN, Count)
+    agent.learn(40, progress=False)
+    agent.save(path)
+    assert rl.load(path).act([1]) == agent.act([1])
+    with pytest.raises(nk.UsageError, match=r"load\(path, env="):
+        rl.load(path).learn(10)
+    with pytest.raises(nk.ShapeError, match="same spaces"):
+        rl.load(path, "CartPole-v1")
+    loaded = rl.load(path, Count)
+    assert loaded._replay.transitions == 0
+    assert len(loaded.learn(40, progress=False).returns) == 40
+    nk.save(agent.policy, path)
+    with pytest.raises(nk.FormatError, match="no agent"):
+        rl.load(path)
+
+
+def test_a_recurrent_policy_gives_the_actions_of_a_whole_episode(tmp_path, rng):
+    agent = quick(rl.PPO, Reach, middleware=rl.LSTMMiddleware([4], units=4))
+    agent.network.weights["policy.gaussian_head.bias"] = [3]
+    agent.save(tmp_path / "agent.nk")
+    seen = rng.normal(size=(4, 1))
+    for each in (agent, agent, rl.load(tmp_path / "agent.nk")):
+        each.reset()
+        assert_allclose([each.act(x) for x in seen], agent.policy.predict(seen), atol=1e-6)
+
+
+def test_callbacks_progress_and_the_curve(capsys):
+    matplotlib.use("agg")
+    agent, steps = quick(rl.A2C, Count), []
+    watching = [lambda x: steps.append(x.steps), lambda x: x.steps > 250 and x.stop()]
+    curve = agent.learn(1000, callbacks=watching, every=100)
+    assert steps == [120, 200, 320]
+    assert "return 2" in capsys.readouterr().err
+    assert_array_equal(curve.plot().axes[0].lines[1].get_ydata(), [2] * 160)
+
+
+def test_one_environment_serves_for_training_and_evaluation():
+    agent = quick(rl.DQN, Count(7))
+    agent.learn(300, callbacks=[lambda x: x.evaluate(2)], every=100, progress=False)
+    assert set(agent.curve.returns) == {7}
+
+
+class Faulty(Count):
+    def __init__(self, fault):
+        super().__init__(50)
+        self.fault = fault
+
+    def step(self, action):
+        result = super().step(action)
+        return self.fault(*result) if self.buffer[0] == 2 else result
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN, rl.A3C])
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (lambda x, _, *rest: (x, np.nan, *rest), nk.DataError, "reward.*nan.*TransformReward"),
+        (lambda x, *rest: (x * np.nan, *rest), nk.DataError, "NaN.*TransformObservation"),
+        (lambda x, *rest: (np.ones(2), *rest), nk.ShapeError, r"shape \(1,\).*\(2,\)"),
+        (lambda *result: 1 / 0, ZeroDivisionError, "division"),
+    ],
+)
+def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, message):
+    agent, untouched = (quick(kind, lambda: Faulty(fault)) for _ in range(2))
+    with pytest.raises(error, match=message):
+        agent.learn(1000, progress=False)
+    assert_same_weights(agent, untouched)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: rl.DQN("Pendulum-v1"), "needs a Discrete.*Use SAC or PPO"),
+        (lambda: rl.SAC("CartPole-v1"), "needs a Box.*Use DQN or PPO"),
+        (lambda: rl.SAC(Anything(None, spaces.Box(0, np.inf))), "finite bounds"),
+        (lambda: rl.PPO(Anything(spaces.Text(3))), "Text.*ObservationWrapper"),
+        (lambda: rl.PPO(Anything(None, spaces.Box(0, 3, dtype=int))), "ActionWrapper"),
+        (lambda: rl.PPO("CartPool-v1"), "Did you mean.*CartPole"),
+        (lambda: rl.PPO(3), "Expected an id"),
+        (lambda: rl.PPO(Count(), envs=4), "envs is 4"),
+        (lambda: rl.PPO(lambda env=Count(): env), "a new environment each time"),  # noqa: B008
+        (lambda: rl.A3C(Count()), "environments of its own"),
+        (lambda: rl.PPO(Count, gamma=1.5), "gamma must lie between 0 and 1"),
+        (lambda: rl.PPO(Count, epochs=0), "epochs must be a whole number"),
+        (lambda: rl.PPO(Count, heads={"policy": rl.CategoricalHead(3)}), "must give C=2"),
+        (lambda: rl.DQN(Recall, middleware=rl.LSTMMiddleware()), "recurrent. Use PPO"),
+        (lambda: rl.DQN(Count, replay_size=10**13), "GiB of memory. Lower replay_size"),
+        (lambda: rl.DQN(Count, replay_size=5).learn(1), "replay_size must be at least"),
+        (lambda: rl.DQN(Count).act([np.inf]), "infinity"),
+        (lambda: rl.ImageEmbedder("huge"), "Unknown scheme"),
+    ],
+)
+def test_bad_input_is_named(build, message):
+    with pytest.raises(nk.Error, match=message):
+        build()

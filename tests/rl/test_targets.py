@@ -1,0 +1,185 @@
+"""Advantages, replay and updates, exactly."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from rl_tasks import Anything, Count
+
+import netkiln as nk
+from netkiln import rl
+from netkiln.rl.priorities import Priorities
+from netkiln.rl.rollouts import Rollout
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+LINEAR = {"middleware": rl.DenseMiddleware("empty"), "seed": 0, "gamma": 0.9}
+ENDINGS = [(False, True), (True, False), (True, True)]
+MODES = [None, "NextStep", "SameStep", "Disabled"]
+
+
+def counting(mode, *settings):
+    if mode is None:
+        return lambda: Count(*settings)
+
+    def make():  # in SameStep mode, Gymnasium does not copy the last observation before it resets
+        return gym.wrappers.TransformObservation(Count(*settings), np.copy, None)
+
+    return gym.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode)
+
+
+def recorded(agent):
+    """Replaces the agent's updates by a list of their arguments."""
+    calls = []
+    agent._update = lambda *batch: calls.append(batch)
+    return calls
+
+
+def stored(replay):
+    slots = np.flatnonzero(replay.ready)
+    now, later = (replay.observations(x)[0] for x in (slots, replay.later[slots]))
+    return now, replay.rewards[slots], replay.discounts[slots], later
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [(None, [3.85344, 2.852, 1.6]), ("terminated", [1.08, -1, 1.6]), ("cut", [4.32, 3.5, 1.6])],
+)
+def test_generalised_advantages(ending, expected):
+    ended, cut = np.array([[False], [bool(ending)], [False]]), [1] * (ending == "cut")
+    rollout = Rollout([], [], None, np.ones((3, 1)), ended & (not cut), ended, None, cut, [])
+    advantages, targets = rollout.advantages(np.array([1.0, 2, 3, 4, 5][: 4 + len(cut)]), 0.9, 0.8)
+    assert_allclose(advantages, expected, rtol=1e-6)
+    assert_allclose(targets, np.add(expected, [1, 2, 3]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("terminated", "truncated"), ENDINGS)
+def test_only_a_time_limit_bootstraps_a_rollout(mode, terminated, truncated):
+    agent = rl.A2C(counting(mode, 2, terminated, truncated), rollout=4, gae_lambda=0, **LINEAR)
+    # The last observation is worth 10, the one before it 6, and the next episode's first 2.
+    agent.network.weights.update({"value.value_head.kernel": [[4]], "value.value_head.bias": [2]})
+    calls = recorded(agent)
+    curve = agent.learn(64, progress=False)
+    _, _, _, targets, _, seen = map(np.concatenate, zip(*calls))
+    assert len(seen) == agent.steps == 64 and set(seen.flat) == {0, 1}
+    assert_allclose(targets, np.where(seen[:, 0] == 0, 6.4, 1 if terminated else 10), rtol=1e-6)
+    assert curve.returns == curve.lengths == [2] * 32 and curve.steps[-1] == 64
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("terminated", "truncated"), ENDINGS)
+def test_only_a_time_limit_bootstraps_a_replay(mode, terminated, truncated):
+    agent = rl.DQN(counting(mode, 3, terminated, truncated), n_steps=2, replay_size=30, **LINEAR)
+    agent.learn(100, progress=False)
+    found = np.unique(np.column_stack(stored(agent._replay)), axis=0)
+    goes_on = not terminated
+    expected = [[0, 1.9, 0.81, 2], [1, 1.9, 0.81 * goes_on, 3], [2, 1, 0.9 * goes_on, 3]]
+    assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_replay_stores_each_frame_of_a_stack_once(envs):
+    played = {}
+
+    class Recording(gym.Wrapper):
+        def reset(self, **options):
+            self.last, info = super().reset(**options)
+            return self.last, info
+
+        def step(self, action):
+            result = super().step(action)
+            played[self.last.tobytes()], self.last = result[0].tobytes(), result[0]
+            return result
+
+    def make():
+        env = Anything(gym.spaces.Box(0, 255, (6, 6), np.uint8))
+        return Recording(gym.wrappers.FrameStackObservation(env, 4))
+
+    settings = {"embedders": rl.VectorEmbedder("empty"), "n_steps": 1, "prioritized": True}
+    agent = rl.DQN(make, envs=envs, replay_size=151, **settings, **LINEAR)
+    replay = agent._replay
+    assert (replay.frames[0].shape, replay.frames[0].dtype) == ((151, 6, 6), np.uint8)
+    for _ in range(150):
+        agent.learn(envs, progress=False)
+        now, _, _, later = stored(replay)
+        assert [played[x.tobytes()] for x in now] == [x.tobytes() for x in later]
+        assert len(now) == replay.transitions
+        assert_array_equal(replay.priorities.values()[:151] > 0, replay.ready)
+    assert replay.written == agent.steps + 4 * (len(agent.curve.returns) + envs)
+    assert replay.transitions > 70
+
+
+def test_slots_are_drawn_in_proportion_to_their_priorities(rng):
+    priorities = Priorities(5000)
+    priorities.update(np.array([0, 40, 77, 4999]), np.array([1.0, 2, 9, 3]))
+    priorities.remove(77)
+    priorities.insert(1500)
+    slots, counts = np.unique(priorities.sample(rng, 30_000), return_counts=True)
+    assert slots.tolist() == [0, 40, 1500, 4999]
+    assert_allclose(counts / 30_000, np.array([1, 2, 9, 3]) / 15, atol=0.01)
+
+
+@pytest.mark.parametrize(("double", "target"), [(True, 1 + 0.9 * 2), (False, 1 + 0.9 * 5)])
+def test_an_update_of_dqn(double, target):
+    agent = rl.DQN(Count, double=double, tau=0.5, optimizer=nk.optim.sgd(0.1), **LINEAR)
+    agent.network.weights.update({"q_head.kernel": [[0, 3]], "q_head.bias": [0.5, 0]})
+    agent._target.weights.update({"q_head.kernel": [[5, 2]], "q_head.bias": [0, 0]})
+    batch = [np.float32([0.5]), np.int32([[0]]), *map(np.float32, ([1], [0.9], [[0]], [[1]]))]
+    assert_allclose(agent._update(np.array(False), *batch), [target - 0.5], rtol=1e-6)
+    assert_allclose(agent.network.weights["q_head.bias"], [0.55, 0])  # Huber's slope is 1 here
+    assert_array_equal(agent._target.weights["q_head.kernel"], [[5, 2]])
+    agent._update(np.array(True), *batch)
+    assert_allclose(agent._target.weights["q_head.kernel"], [[2.5, 2.5]])
+
+
+def test_an_update_of_ppo_matches_pytorch(rng):
+    settings = {"normalize": False, "entropy_weight": 0.1, "optimizer": nk.optim.sgd(1.0)}
+    agent = rl.PPO(Anything, **settings, **LINEAR)
+    weights = {k: torch.tensor(x, requires_grad=True) for k, x in agent.network.weights.items()}
+    action, x = rng.integers(2, size=(32, 1), dtype="int32"), rng.normal(size=(32, 3))
+    before, advantage, target = rng.normal([[-0.7], [1], [0]], [[0.3], [2], [1]], (3, 32))
+    agent._update(
+        action, *np.float32([before, advantage, target]), np.ones(32, bool), np.float32(x)
+    )
+
+    def head(name):
+        return torch.tensor(x).float() @ weights[f"{name}.kernel"] + weights[f"{name}.bias"]
+
+    policy = torch.distributions.Categorical(logits=head("policy.categorical_head"))
+    ratio = (policy.log_prob(torch.tensor(action[:, 0])) - torch.tensor(before)).exp()
+    advantage = torch.tensor((advantage - advantage.mean()) / advantage.std())
+    loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+    errors = head("value.value_head")[:, 0] - torch.tensor(target)
+    (loss + 0.5 * errors.square().mean() - 0.1 * policy.entropy().mean()).backward()
+    for name, weight in weights.items():
+        assert_allclose(agent.network.weights[name], (weight - weight.grad).detach(), atol=1e-5)
+
+
+def test_the_critics_of_sac_learn_from_the_smaller_target():
+    def make():
+        return Anything(action_space=gym.spaces.Box(-1, 1, (1,)))
+
+    agent = rl.SAC(make, temperature=1e-12, tau=0.5, optimizer=nk.optim.sgd(1.0), **LINEAR)
+    for model, biases in [(agent._critics, (0, 0)), (agent._targets, (7, 5))]:
+        for name, bias in zip(["q1.value_head", "q2.value_head"], biases):
+            model.weights.update({f"{name}.kernel": np.zeros((4, 1)), f"{name}.bias": [bias]})
+    seen = np.zeros((2, 3), "float32")
+    agent._update(*map(np.float32, ([[0], [0]], [1, 1], [0.9, 0])), seen, seen)
+    assert_allclose(agent._critics.weights["q1.value_head.bias"], [(5.5 + 1) / 2])
+    assert_allclose(agent._targets.weights["q1.value_head.bias"], [(7 + 3.25) / 2])
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep"])
+def test_recurrent_training_sees_the_states_that_acting_had(mode):
+    memory = rl.LSTMMiddleware([], units=4)
+    settings = {"rollout": 7, "sequence_length": 2, "gae_lambda": 0, "gamma": 0.9}
+    agent = rl.A2C(counting(mode, 5), middleware=memory, seed=0, **settings)
+    calls = recorded(agent)
+    agent.learn(112, progress=False)
+    values = agent.network.predict(np.arange(6.0)[:, None])["value"]  # one unbroken episode
+    assert sum(valid.sum() for _, _, _, _, valid, *_ in calls) == 112
+    for action, _, _, target, valid, seen, *states in calls:
+        times = seen[valid][:, 0].astype(int)
+        assert_allclose(agent._assess(action, seen, *states)[1][valid], values[times], atol=1e-6)
+        assert_allclose(target[valid], 1 + 0.9 * values[times + 1], atol=1e-6)
