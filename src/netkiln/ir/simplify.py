@@ -102,7 +102,7 @@ class _Simplifier:
 
 def _without_neutral(op: Primitive, operands: tuple[Node, ...]) -> Node | None:
     function = op.function if isinstance(op, p.Elementwise) else None
-    match function, *map(_literal, operands):
+    match function, *map(literal, operands):
         case ("multiply" | "divide", _, 1) | ("add" | "subtract", _, 0):
             return operands[0]
         case ("multiply", 1, _) | ("add", 0, _) | ("where", 1, _, _):
@@ -112,7 +112,8 @@ def _without_neutral(op: Primitive, operands: tuple[Node, ...]) -> Node | None:
     return None
 
 
-def _literal(x: Node) -> float | None:
+def literal(x: Node) -> float | None:
+    """The one number that a node holds everywhere, if that is plain to see."""
     source = x.operands[0] if isinstance(x.op, p.Broadcast) else x
     is_scalar = isinstance(source.op, p.Constant) and not source.shape
     return source.op.value.item() if is_scalar and isinstance(source.op, p.Constant) else None
