@@ -13,6 +13,7 @@ from netkiln.engines.native.planning.guards import without_idle_guards
 from netkiln.engines.native.planning.indexing import Indexer, Reader, loop_axes, unrolled
 from netkiln.engines.native.planning.sections import in_sections, section_inputs
 from netkiln.engines.native.planning.storage import flattened, stored_nodes
+from netkiln.engines.native.planning.trimming import trimmed
 from netkiln.engines.native.planning.windows import with_plain_windows
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Reduction, Store
 from netkiln.ir import primitives as p
@@ -74,7 +75,9 @@ class _Block:
         guarded: Sequence[Node] = (),
     ) -> None:
         """Each node of `homes` is computed into the place given, or else into the arena."""
-        self.prepared = with_plain_windows(roots, list(given))
+        cut = trimmed(roots)
+        plain = with_plain_windows(cut, list(given))
+        self.prepared = {x: plain[y] for x, y in zip(roots, cut)}
         roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
         places = dict.fromkeys(section_inputs(nodes, guarded))
