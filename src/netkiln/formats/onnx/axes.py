@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from netkiln.formats.onnx.layer import UNIT
 from netkiln.formats.onnx.source import Flowing, Step
-from netkiln.ir.sizes import Formula, Shape, symbol
+from netkiln.ir.sizes import Formula, Shape
 from netkiln.layers.naming import claim
 from netkiln.tensor.types import BATCH
 
@@ -37,7 +37,7 @@ def output_axes(
     if unit_batch and shape[:1] == (1,):
         give(0, UNIT)
     for index, size in enumerate(shape):
-        if isinstance(size, Formula) and size == symbol(str(size)):
+        if isinstance(size, Formula) and str(size) in size.symbols:
             give(index, str(size))
     taken |= {BATCH, UNIT}
     if step.kind in CHANNELS_FIRST and len(shape) > 1:

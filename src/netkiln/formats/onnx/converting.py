@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.errors import Error, FormatError
-from netkiln.formats.onnx import folding, literals, roles
+from netkiln.formats.onnx import bodies, folding, literals, roles
 from netkiln.formats.onnx.axes import output_axes
 from netkiln.formats.onnx.batching import Batching
 from netkiln.formats.onnx.layer import OnnxNode
@@ -58,10 +58,9 @@ class Converter:
         self._run(self._graph)
         found = {}
         for name in self._graph.outputs:
-            step = Step(name, "Identity", [name], [name], {})
             try:
                 if self._values.get(name, name) is not None:
-                    found[name] = self._output(step, self._operands(step)[0])
+                    found[name] = self._output(name)
             except Error as error:
                 self.problems.append(("output", name, str(error)))
         return found
@@ -78,7 +77,7 @@ class Converter:
                 _check_kind(step)
                 if all(self._values.get(name, name) is not None for name in step.reads()):
                     results = self._convert(step)
-            except (Error, ValueError, TypeError, IndexError, ArithmeticError) as error:
+            except Exception as error:  # an operator can fail in any way on a malformed node
                 label = vars(error).get("label", "")
                 reason = str(error).removeprefix(f"{label}: ")
                 self.problems.append((step.kind, step.name or step.outputs[0], reason))
@@ -99,12 +98,16 @@ class Converter:
         operands = self._operands(step)
         if step.kind == "Constant":
             value = folding.constant(step.attributes)
-            is_array = isinstance(value, np.ndarray)
-            return [Known(value) if is_array else Unreadable("Its type is not supported.")]
+            if not isinstance(value, np.ndarray):
+                return [Unreadable("Its type is not supported.")]
+            # Some exporters write no initializers, and keep the weights in these nodes.
+            return [Known(value, stored=not self._graph.initializers)]
         if step.kind in ("Shape", "Size"):
             return [Known(folding.of_shape(step.kind, operands[0].shape, step.attributes))]
         if step.kind == "If":
             return self._branch(step, operands[0])
+        if step.kind == "Scan":
+            return self._loop(step, operands)
         step = _normalized(step, operands)
         if step.kind == "Concat":
             operands = [x for x in operands if 0 not in x.shape] or operands
@@ -129,9 +132,42 @@ class Converter:
         self._run(branch)
         return [self._values.get(name) for name in branch.outputs]
 
-    def _output(self, step: Step, value: Value) -> Flowing:
-        if isinstance(value, Known):
-            (value,) = filter(None, self._layer(step, [value]))
+    def _loop(self, step: Step, operands: list[Any]) -> Sequence[Flowing | None]:
+        if self._opset < 9:
+            raise FormatError("Its batched form of opset 8 is not supported.")
+        attributes, by_example = dict(step.attributes), self._batching is not Batching.AXIS
+        graph, parameters = attributes.pop("body"), []
+        for x, shape, declared in zip(
+            operands, bodies.step_shapes(step, operands), graph.inputs, strict=True
+        ):
+            axes = self._axes(step, shape, [])
+            parameters.append(bodies.parameter(axes, shape, _dtype(x), by_example=by_example))
+            self._values[declared.name] = parameters[-1]
+        self._run(graph)
+        if any(self._values.get(name, name) is None for name in graph.outputs):
+            return [None] * len(step.outputs)
+        body, outer = bodies.closed(parameters, list(map(self._flowing, graph.outputs)))
+        results = self._layer(step._replace(attributes=attributes), operands, body=(body, outer))
+        # The layers of the body have become sub-layers of the loop.
+        loop = next(y.node.call.layer.name for y in results if y and y.node.call)
+        inner = {layer.name for layer, _ in body[2]}
+        for key in [key for key in self.arrays if key.rpartition(".")[0] in inner]:
+            self.arrays[f"{loop}.{key}"] = self.arrays.pop(key)
+        return results
+
+    def _flowing(self, name: str) -> Flowing:
+        """A tensor as a node, even if it is constant."""
+        step = Step(name, "Identity", [name], [name], {})
+        (value,) = self._operands(step)
+        (found,) = filter(None, self._layer(step, [value]) if isinstance(value, Known) else [value])
+        return found
+
+    def _axes(self, step: Step, shape: Shape, operands: Sequence[Flowing]) -> tuple[str, ...]:
+        by_example, unit = self._batching is not Batching.AXIS, self._batching is Batching.UNIT
+        return output_axes(step, shape, operands, by_example=by_example, unit_batch=unit)
+
+    def _output(self, output: str) -> Flowing:
+        value = self._flowing(output)
         axes = list(value.axes)
         if self._batching is not Batching.AXIS and BATCH not in value.node.type.axes:
             axes.append(f"+{BATCH}")
@@ -142,15 +178,20 @@ class Converter:
             return value
         sizes = [BATCH] * (f"+{BATCH}" in axes)
         operands = (("input", " ".join(value.axes)),)
-        name = self._name(step)
+        name = self._name(output, "Identity")
         layer = OnnxNode("Identity", operands, (" ".join(axes),), sizes=tuple(sizes), name=name)
         node = connect(layer, [value.node, *(self._having(x, []) for x in sizes)])
         return value._replace(node=node)
 
     def _layer(
-        self, step: Step, operands: list[Any], weight: str | None = None
+        self,
+        step: Step,
+        operands: list[Any],
+        *,
+        weight: str | None = None,
+        body: tuple[tuple[Any, ...], Sequence[Node]] = ((), ()),
     ) -> list[Flowing | None]:
-        """`weight` makes the one operand a weight of that name."""
+        """`weight` makes the one operand a weight of that name. `body` has its outer values."""
         weights: dict[int, str] = {}
         for index in range(len(operands)):
             role = weight or roles.weight_name(step, index, operands)
@@ -159,7 +200,7 @@ class Converter:
                 operands[index] = self._tie(source, operands[index], role)
             elif role:
                 weights[index] = claim(role, set(weights.values()))
-        name, specs = self._name(step), list[Any]()
+        name, specs = self._name(step.name, step.kind), list[Any]()
         for index, x in enumerate(operands):
             if index in weights:
                 order = roles.storage_order(step, index, x.array.ndim)
@@ -172,27 +213,26 @@ class Converter:
         flowing = [x for x in operands if isinstance(x, Flowing)]
         known = [x.array for x in operands if isinstance(x, Known)]
         sizes = tuple(sorted({axis for x in known for axis in literals.symbols_in(x)}))
-        inputs = [*(x.node for x in flowing), *(self._having(axis, flowing) for axis in sizes)]
+        inputs = [*(x.node for x in flowing), *body[1], *(self._having(x, flowing) for x in sizes)]
         layer = OnnxNode(
             step.kind,
             tuple(specs),
             tuple("..." if output else None for output in step.outputs),
             attributes=tuple(step.attributes.items()),
             sizes=sizes,
+            body=body[0],
             opset=self._opset,
             name=name,
         )
         # The names of the axes follow from the shapes, so the layer is first tried without them.
         shapes = [_onnx_shape(node) for node in leaves(connect(layer, inputs))]
-        by_example, unit = self._batching is not Batching.AXIS, self._batching is Batching.UNIT
-        axes = [
-            output_axes(step, x, flowing, by_example=by_example, unit_batch=unit) for x in shapes
-        ]
+        axes = [self._axes(step, shape, flowing) for shape in shapes]
         specified = (" ".join(x) for x in axes)
         layer = replace(layer, outputs=tuple(x and next(specified) for x in layer.outputs))
-        learned = bool(weights) or any(x.learned for x in flowing)
+        is_inner = bool(weights or body[0]) or step.kind.startswith("Reduce")
+        is_inner |= any(x.is_inner for x in flowing)
         nodes = leaves(connect(layer, inputs))
-        results = (Flowing(*row, learned) for row in zip(nodes, axes, shapes))
+        results = (Flowing(*row, is_inner) for row in zip(nodes, axes, shapes))
         return [next(results) if output else None for output in step.outputs]
 
     def _tie(self, source: str, value: Known, role: str) -> Flowing:
@@ -205,20 +245,20 @@ class Converter:
     def _batch_norm(self, step: Step, x: Flowing, *constants: Known) -> Flowing:
         """netkiln's own, which updates its statistics in training unless it is frozen."""
         momentum = round(1 - step.attributes.get("momentum", 0.9), 6)
-        name, eps = self._name(step), step.attributes.get("epsilon", 1e-5)
+        name, eps = self._name(step.name, step.kind), step.attributes.get("epsilon", 1e-5)
         for key, value in zip(("scale", "bias", "mean", "variance"), constants, strict=True):
             self.arrays[f"{name}.{key}"] = value.array
         node = BatchNorm(eps=eps, momentum=momentum, name=name)(x.node)
-        return x._replace(node=node, learned=True)
+        return x._replace(node=node, is_inner=True)
 
     def _having(self, axis: str, nearby: Sequence[Flowing]) -> Node:
         """A node that has a variable axis of the inputs at its full size."""
         nodes = (x.node for x in [*nearby, *self._inputs.values()])
         return next(x for x in nodes if x._placeholder().extents.get(axis) == symbol(axis))
 
-    def _name(self, step: Step) -> str:
+    def _name(self, given: str, kind: str) -> str:
         """PyTorch's "/block/fc/Gemm" gives block.fc.Gemm, so that freeze("block") finds it."""
-        stem = re.sub(r"[/.]+", ".", step.name).strip(".") or step.kind.lower()
+        stem = re.sub(r"[/.]+", ".", given).strip(".") or kind.lower()
         return claim(stem, self._names)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from netkiln import ops
 from netkiln.arguments import look_up
 from netkiln.errors import ShapeError, UsageError
 from netkiln.formats.onnx import literals
@@ -14,7 +16,8 @@ from netkiln.init import Init
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
 from netkiln.layers.base import Layer, Scope
-from netkiln.tensor.core import Tensor
+from netkiln.layers.node import leaves
+from netkiln.tensor.core import Tensor, bare
 
 UNIT = "1"
 """In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
@@ -34,7 +37,12 @@ class OnnxNode(Layer):
     - ("constant", dtype, shape, values), where values may be formulas of the variable `sizes`;
     - None, for one that is left out.
 
-    After its operands, the layer takes for each of `sizes` an input that has an axis of that name.
+    The `body` of a loop is the axes of its parameters, the number of outer values that it reads,
+    its layers with their inputs, and its results with their axes. A value is given as (source,
+    output), where the sources count the parameters, the outer values and the layers.
+
+    After its operands the layer takes those outer values, and then for each of `sizes` an input
+    that has an axis of that name.
     """
 
     operator: str
@@ -43,6 +51,7 @@ class OnnxNode(Layer):
     _: KW_ONLY
     attributes: tuple[tuple[str, Any], ...] = ()
     sizes: tuple[str, ...] = ()
+    body: tuple[Any, ...] = ()
     opset: int = 23
 
     def __repr__(self) -> str:
@@ -55,21 +64,43 @@ class OnnxNode(Layer):
 
         operator = look_up("operator", self.operator, OPERATORS)
         count = sum(spec is not None and spec[0] == "input" for spec in self.operands)
-        if len(inputs) != count + len(self.sizes):
-            raise UsageError(f"It takes {count + len(self.sizes)} inputs, but got {len(inputs)}.")
-        if not operator.pointwise and any(x.factors for x in inputs[:count]):
-            raise UsageError(
-                f"ONNX's {self.operator} knows no masks. In place of a list of sequences or "
-                "nk.Masked, pass a padded array, and the mask or the lengths if the model has such "
-                "an input."
-            )
-        sizes = {axis: x.node.shape[x.index(axis)] for axis, x in zip(self.sizes, inputs[count:])}
+        end = count + (self.body[1] if self.body else 0)
+        if len(inputs) != end + len(self.sizes):
+            raise UsageError(f"It takes {end + len(self.sizes)} inputs, but got {len(inputs)}.")
+        inputs = tuple(map(_unmasked, inputs))
+        sizes = {axis: x.node.shape[x.index(axis)] for axis, x in zip(self.sizes, inputs[end:])}
         given = iter(inputs)
         operands = [_operand(scope, spec, given, sizes) for spec in self.operands]
         context = Context(self.opset, len(self.outputs), scope.training)
-        results = operator(operands, dict(self.attributes), context)
+        attributes = dict(self.attributes)
+        if self.body:
+            attributes["body"] = functools.partial(self._run_body, scope, inputs[count:end])
+        results = operator(operands, attributes, context)
         found = [_leaving(y, a, sizes) for y, a in zip(results, self.outputs) if a is not None]
         return found[0] if len(found) == 1 else tuple(found)
+
+    def _run_body(
+        self, scope: Scope, outer: Sequence[Tensor], arguments: Sequence[Tensor]
+    ) -> list[Tensor]:
+        parameters, _, calls, results = self.body
+        given = (_leaving(x, axes, {}) for x, axes in zip(arguments, parameters, strict=True))
+        values = [[x] for x in (*given, *outer)]
+        for layer, places in calls:
+            inputs = (values[source][index] for source, index in places)
+            values.append(leaves(scope.layer(layer.name, layer)(*inputs)))
+        return [_entering(values[at][index], axes.split()) for (at, index), axes in results]
+
+
+def _unmasked(x: Tensor) -> Tensor:
+    """Nested lists, as tokenizers give them, arrive with a mask that may well hide nothing."""
+    if not x.factors:
+        return x
+    ops.check(
+        ops.valid(x),
+        "ONNX knows no masks, so the sequences of a batch must have one length. Pad them, and pass "
+        "the mask or the lengths if the model has such an input.",
+    )
+    return bare(x)
 
 
 def _operand(

@@ -17,14 +17,14 @@ _MASKING = 1e4
 def weight_name(step: Step, index: int, operands: Sequence[Value | None]) -> str | None:
     """The name under which an operand is trained, or None for a constant."""
     value = operands[index]
-    if not isinstance(value, Known) or value.array.dtype.kind != "f" or not value.array.size:
+    if not (isinstance(value, Known) and value.stored and value.array.dtype.kind == "f"):
         return None
     if step.kind not in _BY_ELEMENT:
         name = OPERATORS[step.kind].weights.get(index)
         return None if name == "table" and value.array.ndim < 2 else name
-    # Exporters spell out a bias or a norm's scale as a stored vector, after some kernel.
+    # Exporters spell out a bias or a norm's scale as a stored vector, inside the network.
     array, other = value.array, operands[1 - index]
-    if not (value.stored and isinstance(other, Flowing) and other.learned):
+    if not (isinstance(other, Flowing) and other.is_inner):
         return None
     if array.size == 1:
         is_bias = step.kind == "Add" and array.ndim > 0 and other.shape[-1:] == (1,)

@@ -72,13 +72,13 @@ class Known(NamedTuple):
 class Flowing(NamedTuple):
     """A tensor that a layer gives, with its axes and sizes in ONNX's order.
 
-    `learned` says that it depends on a weight.
+    `is_inner` says that it comes after a weight or a reduction, and so after any preprocessing.
     """
 
     node: Node
     axes: tuple[str, ...]
     shape: Shape
-    learned: bool = False
+    is_inner: bool = False
 
 
 Value: TypeAlias = Known | Flowing

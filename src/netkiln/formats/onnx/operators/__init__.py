@@ -4,6 +4,7 @@ from netkiln.formats.onnx.operators import (  # noqa: F401 - importing a family 
     activations,
     elementwise,
     indexing,
+    loops,
     normalization,
     products,
     recurrent,

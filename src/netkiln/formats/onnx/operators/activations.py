@@ -18,22 +18,22 @@ from netkiln.formats.onnx.positional import (
 from netkiln.ir.sizes import product
 from netkiln.tensor.core import Tensor
 
-operator("Sigmoid", pointwise=True)(ops.sigmoid)
-operator("Tanh", pointwise=True)(ops.tanh)
-operator("Softplus", pointwise=True)(ops.softplus)
+operator("Sigmoid")(ops.sigmoid)
+operator("Tanh")(ops.tanh)
+operator("Softplus")(ops.softplus)
 
 
-@operator("Relu", pointwise=True)
+@operator("Relu")
 def relu(x: Tensor) -> Tensor:
     return ops.relu(x) if x.dtype.startswith("float") else ops.maximum(x, 0)
 
 
-@operator("LeakyRelu", pointwise=True)
+@operator("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return ops.where(x > 0, x, alpha * x)
 
 
-@operator("PRelu", weights={1: "slope"}, pointwise=True)
+@operator("PRelu", weights={1: "slope"})
 def prelu(x: Tensor, slope: Tensor, *, node: Context) -> Tensor:
     if node.opset < 7 and len(dims(slope)) == 1:  # it lay along the channels
         slope = reshaped(slope, [*shape_of(slope), *[1] * (len(dims(x)) - 2)])
@@ -41,30 +41,30 @@ def prelu(x: Tensor, slope: Tensor, *, node: Context) -> Tensor:
     return ops.where(x > 0, x, slope * x)
 
 
-@operator("ThresholdedRelu", pointwise=True)
+@operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.where(x > alpha, x, 0)
 
 
-@operator("Elu", pointwise=True)
+@operator("Elu")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     # Without the clip, exp overflows on the unused side and turns its zero gradient to NaN.
     return ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0)))
 
 
-@operator("Selu", pointwise=True)
+@operator("Selu")
 def selu(
     x: Tensor, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Tensor:
     return gamma * elu(x, alpha=alpha)
 
 
-@operator("Celu", pointwise=True)
+@operator("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0) / alpha))
 
 
-@operator("Gelu", pointwise=True)
+@operator("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     one_of("approximate", approximate, "none", "tanh")
     if approximate == "tanh":
@@ -72,32 +72,32 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
 
 
-@operator("HardSigmoid", pointwise=True)
+@operator("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.clip(alpha * x + beta, 0, 1)
 
 
-@operator("HardSwish", pointwise=True)
+@operator("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-@operator("Swish", pointwise=True)
+@operator("Swish")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x * ops.sigmoid(alpha * x)
 
 
-@operator("Mish", pointwise=True)
+@operator("Mish")
 def mish(x: Tensor) -> Tensor:
     return x * ops.tanh(ops.softplus(x))
 
 
-@operator("Softsign", pointwise=True)
+@operator("Softsign")
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + abs(x))
 
 
-@operator("Shrink", pointwise=True)
+@operator("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
@@ -130,7 +130,7 @@ operator("LogSoftmax")(_along_an_axis(_log_softmax))
 operator("Hardmax")(_along_an_axis(_hardmax))
 
 
-@operator("Dropout", static="ratio training_mode", pointwise=True)
+@operator("Dropout", static="ratio training_mode")
 def dropout(
     x: Tensor,
     ratio: float | None = None,

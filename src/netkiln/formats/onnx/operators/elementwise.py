@@ -78,17 +78,17 @@ def _combining(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Te
 
 
 for _name, _function in UNARY.items():
-    operator(_name, pointwise=True)(_unary(_function))
+    operator(_name)(_unary(_function))
 for _name, _pairwise in COMBINING.items():
-    operator(_name, pointwise=True)(_combining(_pairwise))
+    operator(_name)(_combining(_pairwise))
 
 
-@operator("Mean", pointwise=True)
+@operator("Mean")
 def mean(*operands: Tensor) -> Tensor:
     return functools.reduce(Tensor.__add__, broadcast(*operands)) / len(operands)
 
 
-@operator("Pow", pointwise=True)
+@operator("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     known = constant_value(exponent)
     base, exponent = broadcast(x, exponent)
@@ -99,7 +99,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     return (exact * (1 + 2**-48)).astype(x.dtype)
 
 
-@operator("Mod", pointwise=True)
+@operator("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     a, b = broadcast(a, b)
     if a.dtype not in FLOATS:
@@ -111,17 +111,17 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return rest.astype(a.dtype)
 
 
-@operator("Where", pointwise=True)
+@operator("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return ops.where(*broadcast(condition, a, b))
 
 
-@operator("Clip", pointwise=True)
+@operator("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     return ops.clip(x, *(b.squeeze() if isinstance(b, Tensor) else b for b in (min, max)))
 
 
-@operator("IsInf", pointwise=True)
+@operator("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return (x == math.inf) & bool(detect_positive) | (x == -math.inf) & bool(detect_negative)
 
@@ -129,7 +129,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused.
 
 
-@operator("Cast", pointwise=True)
+@operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.astype(dtype_of(to))
 

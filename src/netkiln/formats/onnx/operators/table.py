@@ -31,14 +31,13 @@ class Context(NamedTuple):
 class Operator:
     """`static` inputs must be known at import, and arrive as Python lists or numbers.
 
-    `weights` gives the name under which a constant input is trained. An operator that is
-    `pointwise` mixes no positions, so it may take masked tensors.
+    `weights` gives the name under which a constant input is trained.
     """
 
     def __init__(
-        self, function: Callable[..., Any], static: str, weights: Mapping[int, str], pointwise: bool
+        self, function: Callable[..., Any], static: str, weights: Mapping[int, str]
     ) -> None:
-        self.function, self.weights, self.pointwise = function, weights, pointwise
+        self.function, self.weights = function, weights
         self._parameters = list(inspect.signature(function).parameters)
         self.static = {self._parameters.index(name): name for name in static.split()}
 
@@ -75,10 +74,10 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, static: str = "", weights: Mapping[int, str] | None = None, pointwise: bool = False
+    *names: str, static: str = "", weights: Mapping[int, str] | None = None
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, static, weights or {}, pointwise)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, static, weights or {})))
         return function
 
     return register

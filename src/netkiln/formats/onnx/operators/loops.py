@@ -1,0 +1,56 @@
+"""Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from netkiln import ops
+from netkiln.formats.onnx.operators.table import operator
+from netkiln.formats.onnx.positional import (
+    dim,
+    dims,
+    expanded,
+    matched,
+    numbered,
+    position,
+    shape_of,
+)
+from netkiln.tensor.core import Tensor
+
+Ints = Sequence[int] | None
+STEP = "Step"
+
+
+@operator("Scan")
+def scan(
+    *operands: Tensor,
+    body: Callable[[Sequence[Tensor]], list[Tensor]],
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+) -> list[Tensor]:
+    def cell(carries: list[Tensor], steps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = body([*carries, *steps])
+        kept = [expanded(y, shape_of(x)) for x, y in zip(carries, results)]
+        return kept, list(map(numbered, results[len(carries) :]))
+
+    first, given = list(operands[:-num_scan_inputs]), operands[-num_scan_inputs:]
+    axes = scan_input_axes or [0] * len(given)
+    sequences = [x.rename(**{dim(x, at): STEP}) for x, at in zip(given, axes, strict=True)]
+    sequences = [matched(x, STEP, sequences[0].extents[STEP]) for x in sequences]
+    last, stacks = ops.scan(cell, first, _directed(sequences, scan_input_directions), STEP)
+    outputs = [y.transpose(..., *dims(x)) for x, y in zip(first, last)]
+    for y, at in zip(
+        _directed(stacks, scan_output_directions), scan_output_axes or [0] * len(stacks)
+    ):
+        order = sorted(set(dims(y)) - {STEP})
+        order.insert(position(at, len(order) + 1), STEP)
+        outputs.append(y.transpose(..., *order))
+    return outputs
+
+
+def _directed(sequences: list[Tensor], directions: Ints) -> list[Tensor]:
+    pairs = zip(sequences, directions or [0] * len(sequences), strict=True)
+    return [ops.flip(x, STEP) if backward else x for x, backward in pairs]
