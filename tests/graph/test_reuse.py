@@ -210,3 +210,22 @@ def test_the_nested_models_of_a_copy_are_on_its_own_weights(wrap, unwrap):
         unwrap(twin.layers["encoder"]).weights["dense.bias"] = [1, 2]
         assert list(twin.weights.values())[1].tolist() == [1, 2]
         assert not encoder.weights["dense.bias"].any()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "layers", "further"),
+    [
+        ({"C": 4}, [nk.GroupNorm(2)], "T"),
+        ({"C": 4}, [nk.Flatten(), nk.Dense(2)], "T"),
+        ({"C": 4}, [nk.Dense(2)], "H"),
+        ({"C": 4}, [nk.RepeatTime(2), nk.GRU(2), nk.LastStep()], "T"),
+        ({"T": 4, "C": 2}, [nk.Conv(2, 2), nk.MaxPool(2), nk.GlobalMeanPool()], "W"),
+    ],
+)
+def test_a_nested_model_repeats_over_axes_that_it_does_not_declare(rng, sizes, layers, further):
+    inner = randomize(nk.Sequential(nk.Input(**sizes), *layers, dtype="float64"), rng)
+    outer = nk.Sequential(nk.Input(**{further: None}, **sizes), inner)
+    examples = [rng.normal(size=(length, *sizes.values())) for length in (3, 5)]
+    with nk.settings(engine="numpy"):
+        for x, y in zip(examples, outer.predict(examples), strict=True):
+            assert_close(y, inner.predict(x))

@@ -22,6 +22,7 @@ from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, insid
 from netkiln.layers.composite import stores_within
 from netkiln.layers.naming import name_layers
 from netkiln.layers.node import Call, Node, leaves, map_leaves
+from netkiln.layers.shaping import OUTER
 from netkiln.layers.store import Key, Store, is_hollow
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.explanation import Explanation
@@ -108,8 +109,13 @@ class Model(Layer):
         if len(inputs) != len(ports):
             wanted = ", ".join(port.name for port in ports)
             raise UsageError(f"The model takes the inputs ({wanted}), but got {len(inputs)}.")
+        # Further axes are repeated over, so layers that pick axes by default must not see them.
+        own = {"C", *(axis for port in ports for axis in port.type.axes)}
+        hidden = {axis: axis + OUTER for x in inputs for axis in x.axes if axis not in own}
+        shown = {new: old for old, new in hidden.items()}
         given: dict[Node, Tensor] = {
-            node: port.tensor(x, scope.dtype) for node, port, x in zip(self.inputs, ports, inputs)
+            node: _renamed(port.tensor(x, scope.dtype), hidden)
+            for node, port, x in zip(self.inputs, ports, inputs)
         }
         results: dict[Call, list[Tensor]] = {}
 
@@ -119,7 +125,7 @@ class Model(Layer):
         for call in self._calls:
             inner = scope._child(self._keys[call], call.layer)
             results[call] = leaves(inner._apply(call.layer, *map(value, call.inputs)))
-        return map_leaves(lambda node: _batch_first(value(node)), self.outputs)
+        return map_leaves(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
 
     def __call__(self, *inputs: Any, training: bool = False) -> Any:
         """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
@@ -321,6 +327,11 @@ def _all_of(kind: type, what: str, given: Any) -> list[Any]:
             f"{given!r}."
         )
     return parts
+
+
+def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:
+    present = {old: new for old, new in names.items() if old in x.axes}
+    return x.rename(**present) if present else x
 
 
 def _batch_first(x: Tensor) -> Tensor:

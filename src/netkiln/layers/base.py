@@ -159,7 +159,10 @@ class Scope:
         return self._declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
-        """A sub-layer as a function on tensors. Its weights are named after `name`."""
+        """A sub-layer as a function on tensors. Its weights are named after `name`.
+
+        A name that is used again, as in a loop, stands for the same weights.
+        """
         return functools.partial(self._child(checked_name(name), layer)._apply, layer)
 
     def _declare(

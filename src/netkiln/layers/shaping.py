@@ -12,6 +12,8 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import BATCH, axis_names
 
 SPACE = ("D", "H", "W")
+OUTER = "_outer"
+"""Ends the name of an axis that a nested model does not declare, and so repeats over."""
 
 
 def spatial_axes(x: Tensor) -> tuple[str, ...]:
@@ -50,7 +52,7 @@ class Flatten(Preprocessor):
             return x.merge(C=axis_names(self.axes))
         if spatial_axes(x):
             return x.merge(C=[axis for axis in x.axes if axis in (*SPACE, "C")])
-        return x.merge(C=[axis for axis in x.axes if axis != BATCH])
+        return x.merge(C=[axis for axis in x.axes if axis != BATCH and not axis.endswith(OUTER)])
 
 
 @dataclass(frozen=True, init=False)
