@@ -40,11 +40,9 @@ def test_a_real_model_predicts_survives_round_trips_and_trains(name, tmp_path):
     (exported,) = onnxruntime.InferenceSession(tmp_path / "x.onnx").run(None, {"input": x})
     for found in (model.predict(x), nk.load(tmp_path / "x.nk").predict(x), exported):
         np.testing.assert_allclose(found, [expected], rtol=0, atol=1e-5)
-    with nk.settings(engine="numpy"):
-        y = np.zeros_like(exported)
-        before = np.mean(model.predict(x) ** 2)
-        nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(0.01), seed=0).step(x, y)
-        assert np.mean(model.predict(x) ** 2) < before
+    trainer = nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(0.01), seed=0)
+    trainer.step(x, np.zeros_like(exported))
+    assert np.mean(model.predict(x) ** 2) < np.mean(exported**2) - 1e-5
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -119,6 +117,14 @@ def test_one_error_lists_all_that_is_not_supported(tmp_path):
         "batch normalization",
     ):
         assert part in str(caught.value)
+
+
+def test_what_only_training_would_use_is_named_in_a_warning(tmp_path):
+    head = linear(4, 2, name="fc", wRegularizer=("regularizer", 0.1), bRegularizer=None)
+    root = chain(recurrent("GRU", dropout=True)[0], module("TimeDistributed", layer=head))
+    with pytest.warns(UserWarning, match=r"dropout inside .*GRU.*regularizer of 'fc'") as caught:
+        nk.load(write(root, tmp_path / "x.model"))
+    assert caught[0].filename == __file__
 
 
 def nested(depth):

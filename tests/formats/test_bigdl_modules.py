@@ -90,6 +90,7 @@ def recurrent(kind, dropout=False, gate=("Sigmoid", torch.sigmoid)):
         nodes.append(module("CAddTable", name=f"sum{index}", sources=ends))
     step = graph(["x", "h"], ["sum0"], *nodes, *on_input, *on_state)
     cell = module(kind, inputSize=3, hiddenSize=4, innerActivation=module(gate[0]), cell=step)
+    cell.attributes["p"] = 0.5 * dropout
     on_input = on_input or [linear(3, 4 * sum(widths))]
     before = None if dropout else module("TimeDistributed", layer=on_input[0])
 
@@ -361,6 +362,22 @@ CASES = [
         padBottom=0,
     ),
     plain("CAddTable", lambda a, b, c: a + b + c, SERIES * 3),
+    plain("Replicate", lambda x: x[:, None].expand(-1, 4, -1), nFeatures=4, dim=1, nDim=1),
+    plain("UpSampling1D", lambda x: x.repeat_interleave(2, 1), SERIES, length=2),
+    plain("UpSampling2D", lambda x: F.interpolate(x, scale_factor=(2, 3)), IMAGE, size=[2, 3]),
+    plain(
+        "Cropping2D",
+        lambda x: x[:, 1:, 2:-3],
+        PIXELS,
+        heightCrop=[1, 0],
+        widthCrop=[2, 3],
+        dataFormat=NHWC,
+    ),
+    Case(
+        chain(module("DotProduct"), module("Reshape", size=[1], batchMode=2)),
+        VECTOR * 2,
+        lambda a, b: (a * b).sum(1, True),
+    ),
     plain("CMulTable", torch.mul, VECTOR * 2),
     plain("CSubTable", torch.sub, VECTOR * 2),
     plain("CDivTable", torch.div, VECTOR * 2),
@@ -396,7 +413,7 @@ CASES = [
             module("JoinTable", dimension=2, nInputDims=0),
         ),
         SERIES,
-        lambda x: x[:, [1, 2, 5]].flatten(1),
+        lambda x: x[:, [1, 2, 4]].flatten(1),
     ),
     Case(
         graph(
@@ -424,6 +441,7 @@ def on_numpy():
         yield
 
 
+@pytest.mark.filterwarnings("ignore:Training will differ")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.module.kind.rpartition(".")[2])
 def test_a_module_gives_its_formula_also_from_a_netkiln_file(case, rng, tmp_path):
     inputs = [nk.Input(**dict(zip("PQRS", shape))) for shape in case.shapes]

@@ -114,6 +114,12 @@ def _merge(layer: Layer) -> Rule:
     return lambda b, m, x: b.add(layer, *alike(b, x))
 
 
+def _select(b: Builder, m: Module, x: Activity) -> Activity:
+    """Unlike everywhere else in BigDL, -1 is the item before the last."""
+    items, number = table(x), m.get("index", "dimension")
+    return items[place(number - 1 if number < 0 else number, len(items))]
+
+
 def _narrow(b: Builder, m: Module, x: Activity) -> Activity:
     items, length = table(x), m.get("length")
     start = place(m.get("offset"), len(items))
@@ -154,7 +160,7 @@ RULES: dict[str, Rule] = {
     "ParallelTable": lambda b, m, x: list(map(b.apply, m.children, table(x, len(m.children)))),
     "MapTable": lambda b, m, x: [_chain(b, m, item) for item in table(x)],
     "JoinTable": _join,
-    "SelectTable": lambda b, m, x: table(x)[place(m.get("index", "dimension"), len(table(x)))],
+    "SelectTable": _select,
     "NarrowTable": _narrow,
     "FlattenTable": lambda b, m, x: list(flattened(x)),
     "SplitTable": _cutter(lambda axis, size: [Select(axis, i) for i in range(size)]),

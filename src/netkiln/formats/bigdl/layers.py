@@ -69,7 +69,6 @@ class Select(Preprocessor):
 WEIGHTED: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "multiply": ("scale", lambda x, scale: x * scale),
     "add": ("bias", lambda x, bias: x + bias),
-    "prelu": ("slope", lambda x, slope: ops.where(x > 0, x, x * slope)),
 }
 
 
@@ -106,11 +105,6 @@ def _masking(x: Tensor, value: float) -> Tensor:
     return ops.where(is_data, x, 0)
 
 
-def _across_channels(x: Tensor, size: float, alpha: float, beta: float, k: float) -> Tensor:
-    squares = ops.windows(x * x, {"C": int(size)}, padding="same").sum("KC")
-    return x * (k + alpha / size * squares) ** -beta
-
-
 def _normalized(x: Tensor, p: float, eps: float) -> Tensor:
     if p > 1e300:  # Scala's Double.MaxValue stands for infinity
         return x / (abs(x).max("C") + eps)
@@ -132,7 +126,6 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "hard_sigmoid": lambda x: ops.clip(0.2 * x + 0.5, 0, 1),
     "log": ops.log,
     "log_sigmoid": lambda x: -ops.softplus(-x),
-    "lrn": _across_channels,
     "masking": _masking,
     "minimum": lambda *x: functools.reduce(ops.minimum, x),
     "normalize": _normalized,

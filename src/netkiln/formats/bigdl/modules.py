@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ _REQUIRED = object()
 class Module:
     """`kind` is the bare name of one of BigDL's own classes, or the full name of any other."""
 
-    def __init__(self, message: Any, arrays: Mapping[int, Array], depth: int = 0) -> None:
+    def __init__(self, message: Any, arrays: dict[int, Array], depth: int = 0) -> None:
         if depth > MAX_DEPTH:
             raise FormatError(f"Its modules are nested more than {MAX_DEPTH} deep.")
         self.message, self._arrays = message, arrays
@@ -51,6 +51,8 @@ class Module:
             self.kind = WRAPPER
         legacy = [x for x in (message.weight, message.bias) if _has_elements(x)]
         self.tensors = list(message.parameters) if message.has_parameters else legacy
+        others = (x for x in self.attributes.values() if isinstance(x, CLASSES["Tensor"]))
+        arrays |= storages.embedded([*self.tensors, *others])  # a tensor may carry its numbers
 
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
@@ -124,9 +126,10 @@ def read(path: Path) -> tuple[Module, str]:
         )
     tables = [entry.value.table for entry in message.attributes if entry.key == "global_storage"]
     tensors = [entry.value.tensor for table in tables for entry in table.entries]
-    arrays = storages.embedded(tensors) if tables else storages.beside(path)
-    is_wide = any(x.dtype.name == "float64" for x in arrays.values())
-    return Module(message, arrays), "float64" if is_wide else "float32"
+    arrays = storages.embedded(tensors)
+    root = Module(message, arrays)
+    arrays |= {} if tables or arrays else storages.beside(path)
+    return root, "float64" if any(x.dtype.name == "float64" for x in arrays.values()) else "float32"
 
 
 def _has_elements(tensor: Any) -> bool:

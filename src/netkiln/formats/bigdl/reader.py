@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from netkiln.errors import FormatError
 from netkiln.formats.bigdl import containers, recurrent, shapes, values, windows
 from netkiln.formats.bigdl.builder import Builder
 from netkiln.formats.bigdl.inputs import inputs_of
-from netkiln.formats.bigdl.modules import Module, read
+from netkiln.formats.bigdl.modules import WRAPPER, Module, read
 from netkiln.formats.variables import check_fit
 from netkiln.graph.blueprint import fill
 from netkiln.graph.model import Model
@@ -42,7 +43,11 @@ def load_bigdl(path: Path, inputs: Any = None) -> Model:
         arrays = {name: np.array(b.weights[name], dtype, order="C") for name in used}
         check_fit(model.variables, arrays, "the model")
         fill(model, arrays)
-        return model
+        left_out = ", ".join(dict.fromkeys(_for_training_only(root)))
+    if left_out:
+        message = f"Training will differ from BigDL's, as these are left out: {left_out}."
+        warnings.warn(message, stacklevel=4)
+    return model
 
 
 def _unsupported(m: Module) -> Iterator[str]:
@@ -54,6 +59,14 @@ def _unsupported(m: Module) -> Iterator[str]:
         yield f"{m} with maskZero"
     for part in containers.parts(m):
         yield from _unsupported(part)
+
+
+def _for_training_only(root: Module) -> Iterator[str]:
+    for m in root.walk():
+        if m.kind != WRAPPER and any(m.get(key) for key in m.attributes if "Regularizer" in key):
+            yield f"the regularizer of {m}"
+        if m.kind in recurrent.BLOCKS and m.get("p", default=0):
+            yield f"the dropout inside {m}"
 
 
 def _as_output(b: Builder, y: Node) -> Node:

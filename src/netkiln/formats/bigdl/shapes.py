@@ -11,9 +11,8 @@ from netkiln.formats.bigdl.layers import Reshape, Select
 from netkiln.formats.bigdl.modules import Module
 from netkiln.layers.base import Layer
 from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
-from netkiln.layers.naming import claim
-from netkiln.layers.node import Node
-from netkiln.layers.resizing import Pad, Slice
+from netkiln.layers.node import Node, leaves
+from netkiln.layers.resizing import Pad, Slice, Upsample
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
 from netkiln.layers.time import LastStep
 from netkiln.tensor.types import BATCH
@@ -92,16 +91,27 @@ def _squeeze(b: Builder, m: Module, x: Activity) -> Activity:
     return node
 
 
-def _unsqueeze(b: Builder, m: Module, x: Activity) -> Activity:
-    axes, numbers, example_rank = tensor(x).type.axes, m.get("pos"), m.get("numInputDims")
-    number, *more = numbers if isinstance(numbers, list) else [numbers]
-    if more or number <= 0:
-        raise FormatError(f"Only one position from 1 up is supported, but it has {numbers}.")
-    number += len(axes) - example_rank if example_rank > 0 else 0
-    if number == 1:
+def _new_axis(x: Activity, dimension: int) -> Unflatten:
+    """It adds an axis of size 1, which comes last in its `sizes`."""
+    axes = tensor(x).type.axes
+    if dimension == 1:
         raise FormatError("It adds an axis before the batch, so it was made for single examples.")
-    before = axes[place(number - 1, len(axes))]
-    return b.add(Unflatten(sizes=[(before, None), (claim("C", set(axes)), 1)], axis=before), x)
+    before = axes[place(dimension - 1, len(axes))]
+    name = next((axis for axis in "CTHWD" if axis not in axes), "K")
+    return Unflatten(sizes=[(before, None), (name, 1)], axis=before)
+
+
+def _unsqueeze(b: Builder, m: Module, x: Activity) -> Activity:
+    numbers, example_rank = leaves(m.get("pos")), m.get("numInputDims")
+    if len(numbers) != 1 or numbers[0] <= 0:
+        raise FormatError(f"Only one position from 1 up is supported, but it has {numbers}.")
+    shift = len(tensor(x).type.axes) - example_rank if example_rank > 0 else 0
+    return b.add(_new_axis(x, numbers[0] + shift), x)
+
+
+def _replicate(b: Builder, m: Module, x: Activity) -> Activity:
+    layer = _new_axis(x, m.get("dim") + (len(tensor(x).type.axes) > m.get("nDim")))
+    return b.add(Upsample(m.get("nFeatures"), axes=layer.sizes[-1][0]), b.aid(layer, x))
 
 
 def _reduction(layer: Callable[[Module, str], Layer]) -> Rule:
@@ -109,10 +119,8 @@ def _reduction(layer: Callable[[Module, str], Layer]) -> Rule:
         axes = tensor(x).type.axes
         axis = axis_at(x, m.get("dimension", "dim"), m.get("nInputDims", "numInputDims"))
         y = b.add(layer(m, axis), x)
-        if m.get("squeeze", default=True):
-            return y
-        before = axes[axes.index(axis) - 1]
-        return b.aid(Unflatten(sizes=[(before, None), (axis, 1)], axis=before), y)
+        keeps_axis = not m.get("squeeze", default=True)
+        return b.aid(_new_axis(y, axes.index(axis) + 1), y) if keeps_axis else y
 
     return rule
 
@@ -142,6 +150,7 @@ RULES: dict[str, Rule] = {
     "Narrow": _narrow,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
+    "Replicate": _replicate,
     "Reverse": lambda b, m, x: b.add(Slice(axis_at(x, m.get("dimension", "dim")), step=-1), x),
     "Sum": _reduction(_sum),
     "Mean": _reduction(lambda m, axis: GlobalMeanPool(axis)),

@@ -140,13 +140,15 @@ def _weighted(b: Builder, m: Module, x: Activity, function: str, shape: list[int
     axes = [axis for axis, size in zip(node.type.axes, whole) if size > 1]
     if [node.type.sizes[axis] for axis in axes] != [size for size in shape if size > 1]:
         raise FormatError(f"Its weight of the shape {tuple(shape)} does not fit {node.type}.")
+    if function == "prelu":
+        return b.add(activations.PReLU(" ".join(axes)), node, slope=weight.squeeze())
     weights = {WEIGHTED[function][0]: weight.squeeze()}
     return b.add(Weighted(function, " ".join(axes)), node, **weights)
 
 
 def _prelu(b: Builder, m: Module, x: Activity) -> Activity:
     if count := m.get("nOutputPlane"):
-        axis_at(x, 2 - len(tensor(x).type.axes) % 2)
+        axis_at(x, 2 - len(tensor(x).type.axes) % 2)  # with an odd rank, it takes N for channels
     return _weighted(b, m, x, "prelu", [count or 1])
 
 

@@ -1,15 +1,15 @@
-"""Rules for convolutions and pooling."""
+"""Rules for convolutions, pooling and the other modules on images."""
 
 from __future__ import annotations
 
 from netkiln.errors import FormatError
 from netkiln.formats.bigdl.builder import Activity, Builder, Rule
 from netkiln.formats.bigdl.containers import fixed_size
-from netkiln.formats.bigdl.layers import Function
 from netkiln.formats.bigdl.modules import Module
 from netkiln.layers.convolution import Conv, ConvTranspose, MaxPool, MeanPool
 from netkiln.layers.node import Node
-from netkiln.layers.resizing import Pad
+from netkiln.layers.normalization import LocalResponseNorm
+from netkiln.layers.resizing import Crop, Pad, Upsample
 from netkiln.layers.values import Rescale
 
 SAME = (-1, -1)
@@ -87,20 +87,15 @@ def _max_pool(b: Builder, m: Module, x: Activity) -> Activity:
 
 
 def _mean_pool(b: Builder, m: Module, x: Activity) -> Activity:
-    """Padding that counts is added by a layer before, as MeanPool leaves its own out."""
-    node, window, strides = image(b, m, x), m.pair("k"), m.pair("d")
+    node, window, counts = image(b, m, x), m.pair("k"), m.get("countIncludePad")
     if m.get("globalPooling", default=False):
         window = fixed_size(node, "H"), fixed_size(node, "W")
     margins = _pool_margins(m, window)
-    if m.get("countIncludePad") and isinstance(margins, str):
-        lengths = fixed_size(node, "H"), fixed_size(node, "W")
-        gaps = [max(k - (n - 1) % d - 1, 0) for n, k, d in zip(lengths, window, strides)]
-        node, margins = b.aid(Pad(tuple((n // 2, n - n // 2) for n in gaps)), node), "valid"
-    elif m.get("countIncludePad") and any(m.pair("pad")) and not isinstance(margins, str):
-        node = b.aid(Pad(m.pair("pad")), node)
-        margins = tuple((0, after - before) for before, after in margins)
-    padding = "valid" if margins == ((0, 0), (0, 0)) else margins
-    y = b.add(MeanPool(window, stride=strides, padding=padding), node)
+    if counts and not isinstance(margins, str) and any(end > start for start, end in margins):
+        # Its own padding counts, but not what rounding up adds.
+        node, counts = b.aid(Pad(m.pair("pad")), node), False
+        margins = tuple((0, end - start) for start, end in margins)
+    y = b.add(MeanPool(window, stride=m.pair("d"), padding=margins, count_padding=counts), node)
     return y if m.get("divide") else b.aid(Rescale(window[0] * window[1]), y)
 
 
@@ -110,7 +105,12 @@ def _temporal_max_pool(b: Builder, m: Module, x: Activity) -> Activity:
 
 
 def _across_channels(b: Builder, m: Module, x: Activity) -> Activity:
-    return b.add(Function("lrn", tuple(map(m.get, ("size", "alpha", "beta", "k")))), image(b, m, x))
+    settings = {key: m.get(key) for key in ("alpha", "beta", "k")}
+    return b.add(LocalResponseNorm(m.get("size"), **settings), image(b, m, x))
+
+
+def _cropping(b: Builder, m: Module, x: Activity) -> Activity:
+    return b.add(Crop((m.get("heightCrop"), m.get("widthCrop"))), image(b, m, x))
 
 
 CONVOLUTIONS = ("SpatialConvolution", "SpatialShareConvolution", "SpatialDilatedConvolution")
@@ -122,4 +122,7 @@ RULES: dict[str, Rule] = {
     "SpatialAveragePooling": _mean_pool,
     "TemporalMaxPooling": _temporal_max_pool,
     "SpatialCrossMapLRN": _across_channels,
+    "Cropping2D": _cropping,
+    "UpSampling1D": lambda b, m, x: b.add(Upsample(m.get("length")), b.named(x, "N T C")),
+    "UpSampling2D": lambda b, m, x: b.add(Upsample(m.get("size")), image(b, m, x)),
 }
