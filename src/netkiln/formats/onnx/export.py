@@ -98,14 +98,14 @@ def _mask_axes(port: Port) -> tuple[str, ...]:
 
 
 def _masked_ports(ports: Sequence[Port], masks: Masks) -> list[Port]:
-    if masks is False:
-        return []
     sequences = {port.name: port for port in ports if _mask_axes(port) != (BATCH,)}
-    if not isinstance(masks, bool | Iterable):
-        raise UsageError(f"masks is True, False or the names of inputs, not {masks!r}.")
     if masks is True and not sequences:
         raise UsageError("masks=True is for sequences, but no input has T or an axis that varies.")
-    names = sequences if masks is True else [masks] if isinstance(masks, str) else masks
+    if isinstance(masks, bool):
+        return list(sequences.values()) if masks else []
+    if not isinstance(masks, Iterable):
+        raise UsageError(f"masks is True, False or the names of inputs, not {masks!r}.")
+    names = [masks] if isinstance(masks, str) else masks
     chosen = [look_up("sequence input", name, sequences) for name in names]
     return [port for port in ports if port in chosen]
 
