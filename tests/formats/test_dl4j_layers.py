@@ -339,3 +339,16 @@ def test_a_cut_at_an_autoencoder_gives_its_code(file, rng):
     (w, b), _, x = file.affine(3, 4), file.draw(3), rng.normal(size=(2, 3))
     model = file.load(chain(layer("AutoEncoder", 3, 4, "Sigmoid", lossFunction="MSE")))
     close(model.cut("layer0").predict(x), sigmoid(x @ w + b))
+
+
+def test_early_releases_store_kernels_and_variances_otherwise(file, rng):
+    b, w = file.draw(6), file.draw(2, 3, 2, 2)
+    gamma, beta, mean, variance_and_eps = (file.draw(6, low=0.1) for _ in range(4))
+    layers = (
+        of("DepthwiseConvolution2D", nin=3, depthMultiplier=2, kernelSize=[2, 2], stride=[1, 1]),
+        {"batchNormalization": {"nin": 6, "nout": 6, "eps": 0.1}},
+    )
+    x = rng.normal(size=(2, 3, 4, 5))
+    y = F.conv2d(T(x), T(w).transpose(0, 1).reshape(6, 1, 2, 2), T(b), groups=3).movedim(1, -1)
+    y = (y.numpy() - mean) / np.sqrt(variance_and_eps) * gamma + beta
+    close(file.load(chain(*layers)).predict(x), np.moveaxis(y, -1, 1))

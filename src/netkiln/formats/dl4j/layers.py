@@ -183,11 +183,17 @@ def _batch_norm(source: Source) -> Step:
         source.parameter("bias", (size,), role="scale")
     elif gamma not in (None, 1) and beta:  # DL4J ignores either one alone
         raise Unsupported("BatchNormalization with a locked gamma and beta other than 1 and 0")
-    source.parameter("mean", (size,), role="statistic")
-    convert = (lambda x: 100.0 ** x.astype("float64")) if source.get("useLogStd") else None
-    source.parameter("variance", (size,), role="statistic", convert=convert)
-    momentum = 1 - source.get("decay", 0.9) if source.get("minibatch", True) else 1
     eps = max(source.get("eps", 1e-5), TINY)
+
+    def variance(stored: Array) -> Array:
+        stored = stored.astype("float64")
+        if source.get("useLogStd"):
+            return np.power(100.0, stored)
+        return np.maximum(stored - eps, 0) if source._is_early else stored  # those included eps
+
+    source.parameter("mean", (size,), role="statistic")
+    source.parameter("variance", (size,), role="statistic", convert=variance)
+    momentum = 1 - source.get("decay", 0.9) if source.get("minibatch", True) else 1
     layer = BatchNorm(momentum=momentum, eps=eps, scale=learns, bias=learns)
     return Step(layer, sizes={"C": size}, keeps="channels")
 

@@ -77,10 +77,10 @@ def _deconvolution(source: Source, places: int) -> Step:
 def _depthwise(source: Source) -> Step:
     inputs, multiplier = source["nin"], source.get("depthMultiplier", 1)
     settings = _geometry(source, 2) | _bias(source, "bias", inputs * multiplier)
-    if "regularization" in source._fields or "legacyBatchScaledL2" in source._findings.network:
-        source.parameter("kernel", (*settings["window"], inputs, multiplier))
-    else:  # before 1.0.0-beta3
+    if source._is_early:
         _kernel(source, "kernel", (multiplier, inputs, *settings["window"]), (1, 0))
+    else:
+        source.parameter("kernel", (*settings["window"], inputs, multiplier))
     return _step(source, DepthwiseConv(multiplier=multiplier, **settings), 2)
 
 

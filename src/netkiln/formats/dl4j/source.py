@@ -167,6 +167,12 @@ class Source:
             return CUSTOM.get(self._class) or CUSTOM.get(self.kind)
         return next((x for k, x in CUSTOM.items() if k.rpartition(".")[2] == self.kind), None)
 
+    @property
+    def _is_early(self) -> bool:
+        """Whether a layer with weights is from before 1.0.0-beta3. No file states its release."""
+        newer = "regularization" in self._fields or "legacyBatchScaledL2" in self._findings.network
+        return not newer
+
     def _axes(self, places: int) -> Names:
         """The axes of one example that has so many besides C, in the declared order."""
         declared = next((x for key in _FORMAT_KEYS[places] if (x := self.get(key))), "")
