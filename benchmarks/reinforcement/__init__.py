@@ -1,0 +1,1 @@
+"""How well the agents learn (`learning`), and how fast beside other libraries (`speed`)."""
