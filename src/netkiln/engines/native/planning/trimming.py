@@ -16,7 +16,7 @@ from netkiln.ir.sizes import Shape, Size
 
 
 def trimmed(roots: Sequence[Node]) -> list[Node]:
-    """Equal roots. Each node is computed on a box from its origin: where it is read and not zero."""
+    """Equal roots. Each node is computed on the leading box in which it is read and not zero."""
     nodes = ordered(roots)
     if not any(isinstance(node.op, p.Windows) for node in nodes):
         return list(roots)
