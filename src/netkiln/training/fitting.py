@@ -14,6 +14,7 @@ from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
 from netkiln.optim.schedules import Plateau
+from netkiln.tensor.series import Series
 from netkiln.tensor.step import Step
 from netkiln.training.batches import Source, Table
 from netkiln.training.callbacks import Callback, Checkpoint
@@ -180,16 +181,18 @@ class Fit:
         return loss
 
     def _consume_concurrently(self, batches: Iterable[Batch]) -> None:
-        first = self._trainer.steps
+        first, series = self._trainer.steps, Series()
         for batch in batches:
             step: Step = self._fresh.step_for(batch)
             if step.calls < first:
                 step.calls = first
-            results = step(*batch)
             if self._gives_more:
-                self._position.tally.keep(results[1])
+                self._position.tally.keep(step(*batch)[1])
+            else:
+                series.add(step, batch)
             if self._trainer._stopping:
                 break
+        series.flush()
 
     def _close_epoch(self, scores: Mapping[str, float]) -> None:
         trainer = self._trainer
