@@ -1,5 +1,7 @@
 """ONNX files that are damaged or not supported, and graphs that no exporter here writes."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -189,3 +191,36 @@ def test_names_stay_text(path):
     assert "{0} [bold].x" in model.summary()
     with pytest.raises(nk.DataError, match=r"\{0\} \[bold\]\.x: .* is 4"):
         model.predict(np.array([-4, 4]))
+
+
+def keras_loop(path, limit):
+    """A simple recurrent layer and a GELU's Erfc, as Keras writes them."""
+    cell = [
+        node("Gather", ["steps", "round"], ["step"]),
+        node("MatMul", ["h", "kernel"], ["recurrent"], name="cell"),
+        node("Add", ["step", "recurrent"], ["total"]),
+        node("Erfc", ["total"], ["next"]),
+        node("Less", ["round", "limit"], ["goes_on"]),
+    ]
+    inputs, outputs = ["round", "going", "h", "kernel"], ["goes_on", "next", "kernel", "next"]
+    body = helper.make_graph(cell, "body", list(map(tensor, inputs)), list(map(tensor, outputs)))
+    nodes = [
+        node("Transpose", ["x"], ["steps"], perm=[1, 0, 2]),
+        node("Shape", ["x"], ["count"], start=1, end=2),
+        node("Gather", ["steps", "zero"], ["first"]),
+        node("Loop", ["count", "yes", "first", "w"], ["a", "b", "all"], name="rnn", body=body),
+        node("Transpose", ["all"], ["y"], perm=[1, 0, 2]),
+    ]
+    arrays = {"w": KERNEL[:3] / 9, "yes": True, "zero": 0, "limit": limit}
+    return nk.load(write(path, nodes, inputs=[tensor("x", ["n", "t", 3])], **arrays))
+
+
+def test_a_loop_runs_to_its_count_on_weights_that_it_carries(path, rng):
+    x, model = rng.normal(size=(2, 4, 3)), keras_loop(path, limit=3)
+    states = [x[:, 0]]
+    for step in x.swapaxes(0, 1):
+        states.append(np.vectorize(math.erfc)(step + states[-1] @ KERNEL[:3] / 9))
+    np.testing.assert_allclose(model.predict(x), np.stack(states[1:], 1), atol=1e-5)
+    assert list(model.weights) == ["rnn.cell.kernel"]
+    with pytest.raises(nk.DataError, match="ends before its count"):
+        model.predict(np.ones((2, 5, 3)))

@@ -25,6 +25,7 @@ REFUSED = {
     "maxpool_with_argmax": "Only its first 1 of 2 outputs",
     "batchnorm.*training_mode": "training_mode=1 is not",
     "^test_scan_sum$": "Its batched form of opset 8 is not",
+    "^test_loop11$": "Its input 'starts' depends on the data",
     "^test_if$": "Its condition depends on the data",
 }
 """Cases that use what is not supported, by a pattern of their names, and what they are told."""
@@ -92,7 +93,7 @@ def load(case, path):
 @pytest.mark.parametrize("operator", CLAIMED)
 def test_node_cases(operator, tmp_path):
     assert f"`{operator}`" in DOCS
-    assert cases_by_operator()[operator]
+    assert cases_by_operator()[operator] or operator == "Erfc"  # which is not in the standard
     for case in cases_by_operator()[operator]:
         if exclusion(case) == "refused":
             message = next(

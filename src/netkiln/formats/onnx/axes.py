@@ -45,6 +45,8 @@ def output_axes(
             give(index, name)
     if shape and (step.kind in CHANNELS_LAST or (len(shape) == 2 and step.kind != "Transpose")):
         give(-1, "C")
+    if step.kind in ("Loop", "Scan") and len(shape) > 2:
+        give(0, "T")
     for x in sorted(operands, key=lambda x: -len(x.axes)):
         for index, name in enumerate(_inherited(step, shape, x)):
             give(index, name)

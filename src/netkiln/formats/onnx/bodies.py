@@ -12,13 +12,39 @@ from netkiln.layers.node import Call, Node
 from netkiln.tensor.types import BATCH, TensorType
 
 
-def step_shapes(step: Step, operands: Sequence[Value]) -> list[Shape]:
-    """The shapes that the body of a Scan takes: its carries, then one step of each sequence."""
+def parameter_types(step: Step, operands: Sequence[Value]) -> list[tuple[Shape, str]]:
+    """What a body takes. In a Scan, the carries and then one step of each sequence."""
+    if step.kind == "Loop":
+        return [((), "int64"), ((), "bool"), *((x.shape, x.dtype) for x in operands[2:])]
     count = step.attributes["num_scan_inputs"]
     shapes = [list(x.shape) for x in operands]
     for shape, at in zip(shapes[-count:], step.attributes.get("scan_input_axes") or [0] * count):
         del shape[at]
-    return list(map(tuple, shapes))
+    return [(tuple(shape), x.dtype) for shape, x in zip(shapes, operands)]
+
+
+def without_invariants(step: Step) -> tuple[Step, dict[str, str]]:
+    """Keras hands a Loop its weights as carries that never change, which hides that they are any.
+
+    It gives the step without such carries, and the outer name for each of their inner ones.
+    """
+    if step.kind != "Loop":
+        return step, {}
+    graph = step.attributes["body"]
+    copied = {x.outputs[0]: x.inputs[0] for x in graph.steps if x.kind == "Identity"}
+    carries = zip(graph.inputs[2:], graph.outputs[1:], step.outputs)
+    fixed = [
+        at for at, (x, y, last) in enumerate(carries) if x.name == copied.get(y, y) and not last
+    ]
+
+    def others(items: list[Any], offset: int) -> list[Any]:
+        return [x for at, x in enumerate(items) if at - offset not in fixed]
+
+    body = graph._replace(inputs=others(graph.inputs, 2), outputs=others(graph.outputs, 1))
+    lean = Step(
+        step.name, step.kind, others(step.inputs, 2), others(step.outputs, 0), {"body": body}
+    )
+    return lean, {graph.inputs[at + 2].name: step.inputs[at + 2] for at in fixed}
 
 
 def parameter(axes: Sequence[str], shape: Shape, dtype: str, *, by_example: bool) -> Flowing:

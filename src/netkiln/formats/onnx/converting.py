@@ -70,7 +70,9 @@ class Converter:
             self._values[name] = array if isinstance(array, Unreadable) else Known(array, True)
         steps = graph.needed_steps()
         # Exporters merge equal weights by Identity nodes, which must not tie them together.
-        self._uses.update(x for s in steps if s.kind not in ("Identity", "Shape") for x in s.inputs)
+        self._uses.update(
+            x for s in steps if s.kind not in ("Identity", "Shape") for x in s.inputs if x
+        )
         for step in steps:
             results: Sequence[Value | Unreadable | None] = [None] * len(step.outputs)
             try:
@@ -106,13 +108,13 @@ class Converter:
             return [Known(folding.of_shape(step.kind, operands[0].shape, step.attributes))]
         if step.kind == "If":
             return self._branch(step, operands[0])
-        if step.kind == "Scan":
-            return self._loop(step, operands)
+        if step.kind in ("Scan", "Loop"):
+            return self._loop(step)
         step = _normalized(step, operands)
         if step.kind == "Concat":
             operands = [x for x in operands if 0 not in x.shape] or operands
         if step.kind == "CastLike" and isinstance(operands[0], Known):
-            operands[1] = Known(np.zeros((), _dtype(operands[1])))
+            operands[1] = Known(np.zeros((), operands[1].dtype))
         if not any(isinstance(x, Flowing) for x in operands):
             arrays = [x and x.array for x in operands]
             context = Context(self._opset, len(step.outputs))
@@ -132,20 +134,21 @@ class Converter:
         self._run(branch)
         return [self._values.get(name) for name in branch.outputs]
 
-    def _loop(self, step: Step, operands: list[Any]) -> Sequence[Flowing | None]:
-        if self._opset < 9:
+    def _loop(self, whole: Step) -> Sequence[Flowing | None]:
+        if whole.kind == "Scan" and self._opset < 9:
             raise FormatError("Its batched form of opset 8 is not supported.")
+        step, invariants = bodies.without_invariants(whole)
+        self._values |= {inner: self._values[outer] for inner, outer in invariants.items()}
         attributes, by_example = dict(step.attributes), self._batching is not Batching.AXIS
-        graph, parameters = attributes.pop("body"), []
-        for x, shape, declared in zip(
-            operands, bodies.step_shapes(step, operands), graph.inputs, strict=True
-        ):
+        graph, operands, parameters = attributes.pop("body"), self._operands(step), []
+        types = bodies.parameter_types(step, operands)
+        for (shape, dtype), declared in zip(types, graph.inputs, strict=True):
             axes = self._axes(step, shape, [])
-            parameters.append(bodies.parameter(axes, shape, _dtype(x), by_example=by_example))
+            parameters.append(bodies.parameter(axes, shape, dtype, by_example=by_example))
             self._values[declared.name] = parameters[-1]
         self._run(graph)
         if any(self._values.get(name, name) is None for name in graph.outputs):
-            return [None] * len(step.outputs)
+            return [None] * len(whole.outputs)
         body, outer = bodies.closed(parameters, list(map(self._flowing, graph.outputs)))
         results = self._layer(step._replace(attributes=attributes), operands, body=(body, outer))
         # The layers of the body have become sub-layers of the loop.
@@ -153,7 +156,8 @@ class Converter:
         inner = {layer.name for layer, _ in body[2]}
         for key in [key for key in self.arrays if key.rpartition(".")[0] in inner]:
             self.arrays[f"{loop}.{key}"] = self.arrays.pop(key)
-        return results
+        by_name = dict(zip(step.outputs, results))
+        return [by_name.get(name) for name in whole.outputs]
 
     def _flowing(self, name: str) -> Flowing:
         """A tensor as a node, even if it is constant."""
@@ -196,7 +200,8 @@ class Converter:
         for index in range(len(operands)):
             role = weight or roles.weight_name(step, index, operands)
             source = step.inputs[index] if len(step.inputs) == len(operands) else ""
-            if role and source and not weight and self._uses[source] > 1:
+            # Exporters also merge weights that have not left their first value.
+            if role and not weight and self._uses[source] > 1 and np.ptp(operands[index].array):
                 operands[index] = self._tie(source, operands[index], role)
             elif role:
                 weights[index] = claim(role, set(weights.values()))
@@ -281,17 +286,11 @@ def _normalized(step: Step, operands: Sequence[Any]) -> Step:
         for key, x in step.attributes.items()
     }
     if step.kind == "Range":
-        attributes["dtype"] = _dtype(operands[0])
+        attributes["dtype"] = operands[0].dtype
     outputs = list(step.outputs)
     while not outputs[-1] and step.kind != "Split":
         outputs.pop()
     return step._replace(attributes=attributes, outputs=outputs)
-
-
-def _dtype(x: Value) -> str:
-    if isinstance(x, Flowing):
-        return x.node.type.dtype
-    return "int64" if x.array.dtype == object else str(x.array.dtype.name)
 
 
 def _onnx_shape(node: Node) -> Shape:

@@ -68,6 +68,10 @@ class Known(NamedTuple):
     def shape(self) -> Shape:
         return self.array.shape
 
+    @property
+    def dtype(self) -> str:
+        return "int64" if self.array.dtype == object else str(self.array.dtype.name)
+
 
 class Flowing(NamedTuple):
     """A tensor that a layer gives, with its axes and sizes in ONNX's order.
@@ -79,6 +83,10 @@ class Flowing(NamedTuple):
     axes: tuple[str, ...]
     shape: Shape
     is_inner: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.node.type.dtype
 
 
 Value: TypeAlias = Known | Flowing

@@ -30,6 +30,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Cos": ops.cos,
     "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
     "Erf": ops.erf,
+    "Erfc": lambda x: 1 - ops.erf(x),  # not in the standard, but Keras writes its GELU with it
     "Exp": ops.exp,
     "Floor": ops.floor,
     "Identity": lambda x: x,

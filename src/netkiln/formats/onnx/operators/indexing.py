@@ -105,6 +105,19 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x.transpose(..., *shared, *own, *rest)
 
 
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    batch, time = dim(x, batch_axis), dim(x, time_axis)
+    lengths, steps = (
+        matched(named(lengths, [batch]), batch, x.extents[batch]),
+        ops.positions(x, time),
+    )
+    sources = ops.where(steps < lengths, lengths - 1 - steps, steps)
+    return _take(x, sources, time).transpose(..., *dims(x))
+
+
 @operator("OneHot", static="depth")
 def one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> Tensor:
     size = depth[0] if isinstance(depth, list) else depth

@@ -1,10 +1,11 @@
-"""Scan."""
+"""Scan, and Loop with a number of rounds that is known."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from netkiln import ops
+from netkiln.errors import FormatError
 from netkiln.formats.onnx.operators.table import operator
 from netkiln.formats.onnx.positional import (
     dim,
@@ -15,6 +16,7 @@ from netkiln.formats.onnx.positional import (
     position,
     shape_of,
 )
+from netkiln.ir.sizes import Size
 from netkiln.tensor.core import Tensor
 
 Ints = Sequence[int] | None
@@ -49,6 +51,26 @@ def scan(
         order.insert(position(at, len(order) + 1), STEP)
         outputs.append(y.transpose(..., *order))
     return outputs
+
+
+@operator("Loop", static="count")
+def loop(
+    count: Size | list[Size] | None,
+    condition: Tensor | None,
+    *first: Tensor,
+    body: Callable[[Sequence[Tensor]], list[Tensor]],
+) -> list[Tensor]:
+    def checked(values: Sequence[Tensor]) -> list[Tensor]:
+        goes_on, *carries, number = values
+        if condition is not None:
+            ops.check(goes_on, "It ends before its count of rounds, which is not supported.")
+        return body([number, goes_on, *carries])
+
+    if count is None:
+        raise FormatError("It has no count of rounds.")
+    numbers = ops.arange("Dim0", count[0] if isinstance(count, list) else count).astype("int64")
+    start = ops.constant(True) if condition is None else condition.squeeze()
+    return scan(start, *first, numbers, body=checked, num_scan_inputs=1)[1:]
 
 
 def _directed(sequences: list[Tensor], directions: Ints) -> list[Tensor]:
