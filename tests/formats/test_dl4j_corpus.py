@@ -135,7 +135,7 @@ def test_recorded_training(name):
     ]
     np.testing.assert_allclose(scores, record["train_scores"], rtol=0, atol=1e-5)
     for key, expected in named(name, record["params_after_training"]).items():
-        np.testing.assert_allclose(trainer.model.weights[key], expected, rtol=0, atol=2e-5)
+        np.testing.assert_allclose(trainer.model.weights[key], expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["100a_upsampling", "100b1_bilstm_training"])
