@@ -192,6 +192,21 @@ def test_a_softmax_under_cross_entropy_is_refused_with_the_fix(layers):
         nk.compile(x="N C", y="N")(lambda x, y: nk.losses.cross_entropy(model(x), y))(X, Y)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [nk.Softmax(), nk.LastStep()],
+        [nk.LastStep(), nk.Softmax(), nk.Dropout(0.1)],
+        [nk.LastStep(), nk.Recompute(nk.Softmax())],
+    ],
+    ids=repr,
+)
+def test_a_softmax_is_refused_behind_layers_that_keep_its_probabilities(ending):
+    model = nk.Sequential(nk.Input(T=None, C=3), nk.Dense(2), *ending)
+    with pytest.raises(nk.UsageError, match="takes logits"):
+        nk.Trainer(model, "cross_entropy")
+
+
 def test_a_softmax_inside_the_network_is_allowed():
     model = nk.Sequential(SOURCE, nk.Softmax(), nk.Dense(3, init=0), nk.LogSoftmax())
     assert nk.Trainer(model, "cross_entropy").evaluate(X, Y)["loss"] == pytest.approx(np.log(3))

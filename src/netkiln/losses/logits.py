@@ -5,6 +5,7 @@ from __future__ import annotations
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
+from netkiln.ir.simplify import literal
 from netkiln.tensor.core import Tensor
 
 
@@ -51,10 +52,18 @@ def is_softmax(x: Tensor) -> bool:
 
 
 def _source(node: Node) -> Node:
-    """The node behind views, casts and masking."""
-    if isinstance(node.op, p.Broadcast | p.Reshape | p.Cast):
-        return _source(node.operands[0])
-    if node.op == p.Elementwise("where"):
-        kept = [x for x in map(_source, node.operands[1:]) if not isinstance(x.op, p.Constant)]
-        return kept[0] if len(kept) == 1 else node
+    """The node behind views, casts, choices of steps, masking and dropout."""
+    match node.op, *(x.op for x in node.operands[:1]):
+        case p.Broadcast() | p.Reshape() | p.Cast() | p.Slice() | p.Gather(), _:
+            return _source(node.operands[0])
+        case p.Result(index), p.Recompute(body):
+            return _source(body.results[index])
+        case p.Elementwise("where"), _:
+            kept = [x for x in node.operands[1:] if literal(x) is None]
+            return _source(_unscaled(kept[0])) if len(kept) == 1 else node
     return node
+
+
+def _unscaled(node: Node) -> Node:
+    is_scaled = node.op == p.Elementwise("multiply") and literal(node.operands[1]) is not None
+    return node.operands[0] if is_scaled else node
