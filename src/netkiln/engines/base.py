@@ -24,7 +24,8 @@ class Cell:
     """The memory of one variable. It never moves, so compiled code may keep its address."""
 
     def __init__(self, value: Array) -> None:
-        self.array = aligned_empty(value.shape, value.dtype.name)
+        self.dtype: str = value.dtype.name
+        self.array = aligned_empty(value.shape, self.dtype)
         self.write(value)
 
     def read(self) -> Array:

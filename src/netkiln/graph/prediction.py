@@ -35,8 +35,13 @@ class Predictor:
         """For lists of sequences: it gives a mask with each output that has a variable axis."""
         self.ports, self.by_row = ports, by_row
         self._names = [port.name for port in ports]
+        self._dtype = np.dtype(ports[0].type.dtype)
+        self._example = (len(ports) == 1 and ports[0].type.shape[1:]) or None
 
     def __call__(self, x: Any, batch_size: int | None) -> Any:
+        is_clean = type(x) is np.ndarray and x.dtype is self._dtype and batch_size is BATCH_SIZE
+        if is_clean and x.shape[1:] == self._example and 0 < len(x) <= BATCH_SIZE:
+            return self.step(x)  # on a small network, the checks below take longer than the call
         batches, is_example, is_list = self._examples(x)
         if is_example:
             outputs = self.step(*map(Port.converted, self.ports, batches))

@@ -64,7 +64,7 @@ class Trace:
 
     def read(self, cell: Cell) -> Node:
         if cell not in self.versions:
-            self.versions[cell] = [build.parameter(cell.array.shape, cell.array.dtype.name)]
+            self.versions[cell] = [build.parameter(cell.array.shape, cell.dtype)]
         return self.versions[cell][-1]
 
     def write(self, cell: Cell, value: Node, lock: Lock) -> None:

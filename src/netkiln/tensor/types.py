@@ -77,6 +77,8 @@ def checked_size(axis: str, size: object) -> Size:
 
 
 def dtype_name(dtype: Any) -> str:
+    if type(dtype) is str and dtype in DTYPES:  # asking NumPy for a name is slow
+        return dtype
     try:
         name = np.dtype(dtype).name
     except TypeError:
@@ -90,4 +92,6 @@ def promote(dtypes: Iterable[str]) -> str:
     """The widest float if there is one, so that an integer never widens float32."""
     names = set(dtypes)
     floats = names.intersection(FLOATS)
-    return max(floats) if floats else str(np.result_type(*names).name)
+    if floats or len(names) == 1:
+        return max(floats or names)
+    return str(np.result_type(*names).name)

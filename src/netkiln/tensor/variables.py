@@ -45,7 +45,7 @@ class Variable(Tensor):
 
     @property
     def dtype(self) -> str:
-        return str(self.cell.array.dtype.name)
+        return self.cell.dtype
 
     @property
     def extents(self) -> dict[str, Size]:
