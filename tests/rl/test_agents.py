@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rl_tasks import Anything, Count, Reach, Recall
 
 import netkiln as nk
+from benchmarks.reinforcement import learning
+from examples import atari
 from netkiln import rl
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -183,3 +185,22 @@ def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, messa
 def test_bad_input_is_named(build, message):
     with pytest.raises(nk.Error, match=message):
         build()
+
+
+def test_the_atari_example_runs_on_a_stand_in_game(monkeypatch, tmp_path, capsys):
+    def game(name, training):
+        env = Anything(spaces.Box(0, 255, (36, 36), np.uint8))
+        return gym.wrappers.FrameStackObservation(env, 4)
+
+    monkeypatch.setattr(atari, "game", game)
+    atari.main(["--steps", "8", "--output", str(tmp_path / "atari.nk")])
+    assert "Mean score" in capsys.readouterr().out
+    assert rl.load(tmp_path / "atari.nk").steps == 8
+
+
+def test_the_learning_benchmark_fails_when_a_target_is_missed(monkeypatch):
+    for target, status in [(1, 0), (475, 1)]:
+        monkeypatch.setattr(
+            learning, "TASKS", {"x": learning.Task(rl.A2C, "CartPole-v1", 8, target)}
+        )
+        assert learning.main(["--seeds", "0"]) == status
