@@ -1,5 +1,6 @@
 """Normalizers, classes of one's own, and the files that are refused."""
 
+import contextlib
 import struct
 import zipfile
 
@@ -74,6 +75,12 @@ def test_one_error_lists_every_unsupported_part(file):
     assert listed in str(error.value)
 
 
+def test_every_unsupported_part_of_a_composed_preprocessor_is_listed(file):
+    both = of("ComposableInputPreProcessor", inputPreProcessors=[of("Blur"), of("Sharpen")])
+    with pytest.raises(nk.FormatError, match=r"'layer0' \(Blur, Sharpen\)"):
+        nk.load(file.write(chain(layer("DenseLayer", 2, 2), preprocessors={0: both})))
+
+
 def test_noise_that_is_left_out_is_told(file):
     file.affine(2, 2)
     noisy = layer("DenseLayer", 2, 2, idropout=of("AlphaDropout", p=0.5))
@@ -103,6 +110,17 @@ def test_every_truncation_is_refused(file):
     for size in range(1, len(whole := array(range(6))), 7):
         with pytest.raises(nk.FormatError, match=r"coefficients\.bin is truncated"):
             nk.load(file.write(DENSE, coefficients=whole[:size]))
+
+
+def test_a_damaged_directory_never_hides_the_normalizer(file):
+    file.affine(2, 2)
+    stored = normalizer("IMAGE_MIN_MAX", "ddd", 1, 3, 255)
+    expected, data = file.load(DENSE, normalizer=stored).predict(X), file.path.read_bytes()
+    for place in range(data.index(b"PK\1\2"), len(data)):
+        changed = b"\0" if data[place] else b"\x7f"
+        file.path.write_bytes(data[:place] + changed + data[place + 1 :])
+        with contextlib.suppress(nk.Error):
+            np.testing.assert_array_equal(nk.load(file.path).predict(X), expected, str(place))
 
 
 def nested(depth):

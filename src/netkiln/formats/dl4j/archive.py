@@ -27,6 +27,7 @@ MAX_ENTRY = {CONFIGURATION: MAX_TEXT, NORMALIZER: MAX_TEXT}
 MAX_DEPTH = 64
 MAX_RANK = 32
 
+_DIRECTORY_RECORD = b"PK\1\2"
 _COUNTS = {"HEAP": "i", "DIRECT": "i", "JAVACPP": "i", "LONG_SHAPE": "q", "MIXED_DATA_TYPES": "q"}
 _DTYPES = {
     "INT": ">i4",
@@ -96,6 +97,11 @@ class Archive:
         total = sum(x.file_size for x in file.infolist())
         if total > MAX_INFLATED:
             raise FormatError(f"It inflates to {total:,} bytes; the limit is {MAX_INFLATED:,}.")
+        # The directory has no checksum, and damage there could hide an optional entry.
+        for x in file.infolist():
+            if (x.CRC and not x.file_size) or _DIRECTORY_RECORD in x.extra + x.comment:
+                raise zipfile.BadZipFile(f"the directory is wrong about {x.filename!r}")
+            file.open(x).close()  # compares the name with the entry's own
 
     def has(self, name: str) -> bool:
         return name in self._entries and self._entries[name].file_size > 0

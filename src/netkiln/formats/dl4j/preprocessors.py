@@ -63,8 +63,13 @@ def _unfold(source: Source) -> Step:
 
 
 def _composable(source: Source) -> list[Step]:
-    parts = map(source._child, source["inputPreProcessors"])
-    return [step for part in parts for step in preprocessor_steps(part)]
+    steps = []
+    for part in map(source._child, source["inputPreProcessors"]):
+        try:
+            steps += preprocessor_steps(part)
+        except Unsupported as kind:
+            source._findings.unsupported.append(str(kind))
+    return steps
 
 
 def _functions(*kinds: str) -> Callable[[Source], list[Step]]:
