@@ -1,9 +1,13 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from netkiln import engines
 
 pytest.register_assert_rewrite("comparisons")
+os.environ.setdefault("NETKILN_CACHE", str(Path(__file__).parents[1] / ".netkiln_cache"))
 
 
 @pytest.fixture
