@@ -142,11 +142,10 @@ def test_a_warmup_needs_the_variable_sizes(sizes, message):
         nk.Sequential(nk.Input(T=None, C=1), nk.ReLU()).warmup(**sizes)
 
 
-@nk.settings(threads=1)  # a new worker's scratch memory is the process's, and stays
 def test_release_frees_the_workspace():
     model = nk.Sequential(nk.Input(C=2), nk.Dense(4096, activation="tanh"), nk.Dense(2), seed=0)
     x = np.ones((256, 2), "float32")
-    with nk.settings(engine="native"):
+    with nk.settings(engine="native", threads=1):  # a new worker would keep its scratch memory
         model.warmup(256)
         tracemalloc.start()
         try:
