@@ -173,6 +173,14 @@ def test_other_zips_and_missing_files(file, tmp_path):
             load(tmp_path / "gone.zip")
 
 
+def test_a_sequence_of_ids_may_have_a_channel_axis(file):
+    table, ids = file.draw(5, 3, order="F"), np.array([[4, 0, 2, 1], [3, 3, 1, 0]])
+    path = file.write(chain(layer("EmbeddingSequenceLayer", 5, 3)))
+    for axes, x in {"N T": ids, "N C T": ids[:, None]}.items():
+        found = nk.load(path, inputs={"input": axes}).predict(x)
+        np.testing.assert_array_equal(found, table[ids].transpose(0, 2, 1))
+
+
 def test_an_image_of_the_wrong_size_is_refused(file):
     file.affine(4, 1)
     pool = of("SubsamplingLayer", poolingType="MAX", kernelSize=[2, 2], stride=[2, 2])

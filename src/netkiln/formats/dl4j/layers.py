@@ -148,7 +148,7 @@ def _embedding(source: Source, *, sequence: bool = False) -> Step:
     if bias:
         source.parameter("bias", (units,), role="bias")
     table = Embedding(count, units, bias=bias, activation=source._activation())
-    return Step(table, ("T",)) if sequence else Step(table, ("C",), {"C": 1})
+    return Step(table, ("T",) if sequence else ("C",), {"C": 1})
 
 
 def _embedding_sequence(source: Source) -> list[Step]:
