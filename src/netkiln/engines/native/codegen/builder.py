@@ -125,6 +125,10 @@ class Builder:
         arguments = ", ".join(map(str, operands))
         return self.pure(f"{call}({arguments})", dtype or first.dtype, first.width, *operands)
 
+    def across(self, opcode: str, mask: Value) -> Value:
+        """The "and" or the "or" of all lanes."""
+        return self.pure(f"call i1 @llvm.vector.reduce.{opcode}({mask})", "bool", 1, mask)
+
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         if len(picks) == 1:
             return self.pure(f"extractelement {a}, i32 {picks[0]}", a.dtype, 1, a)
@@ -144,11 +148,11 @@ class Builder:
         return self.shuffle(self.insert(nothing, x, 0), nothing, [0] * width)
 
     def offset(self, pointer: Value, dtype: str, count: Value) -> Value:
-        """A pointer, or a vector of them, `count` elements on."""
+        """The pointer `count` elements on."""
         if count.text == "0":
             return pointer
         instruction = f"getelementptr {TYPES[dtype]}, {pointer}, {count}"
-        return self.pure(instruction, "pointer", count.width, pointer, count)
+        return self.pure(instruction, "pointer", 1, pointer, count)
 
     def loop(
         self,

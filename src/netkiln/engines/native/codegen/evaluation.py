@@ -73,15 +73,25 @@ class Point:
         return Point(b, {**self.at, x.detail: b.named(index)}, self.width, outer, self.mask)
 
     def guarded(self, x: Expr) -> Value:
-        """A branch where all lanes agree, else masked loads."""
+        """A branch where all lanes hold, and slow masked loads for the vectors at an edge."""
         b, (inside, outside) = self.b, x.operands
         holds = b.all_hold(map(self.per_lane, x.indices))
         if holds is None:
             return self.value(inside)
+
+        def under(mask: Value | None) -> Value:
+            value = Point(b, self.at, self.width, self.known, mask).value(inside)
+            return b.splat(value, self.width)
+
         otherwise = b.splat(self.value(outside), self.width)
-        if holds.width == 1:
-            inner = Point(b, self.at, self.width, self.known, self.mask)
-            return b.when(holds, lambda: [b.splat(inner.value(inside), self.width)], [otherwise])[0]
-        mask = holds if self.mask is None else b.binary("and", self.mask, holds)
-        value = Point(b, self.at, self.width, self.known, mask).value(inside)
-        return arithmetic.apply(b, "where", holds, value, otherwise)
+        if holds.width > 1 and self.mask is not None:
+            return b.select(holds, under(b.binary("and", self.mask, holds)), otherwise)
+        if holds.width > 1:
+            some, mask = b.across("or", holds), holds
+            holds = b.across("and", mask)
+            (otherwise,) = b.when(
+                b.binary("xor", some, holds),
+                lambda: [b.select(mask, under(mask), otherwise)],
+                [otherwise],
+            )
+        return b.when(holds, lambda: [under(self.mask)], [otherwise])[0]

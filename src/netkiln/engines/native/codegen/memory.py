@@ -77,35 +77,28 @@ class KernelBuilder(IndexBuilder):
     def load(
         self, region: Region, offset: Size, width: int = 1, mask: Value | None = None
     ) -> Value:
-        """A value that is the same in every lane comes as a scalar. Masked lanes read nothing."""
+        """A value that is the same in every lane comes as a scalar.
+
+        Masked lanes read the region's first element. LLVM's own masked loads would be faster, but
+        some of them abort its code generator.
+        """
         dtype, stride = _in_memory(region.dtype), self.stride(offset, width)
-        emit = self.read if not region.changes else lambda text, d, w, *_: self.effect(text, d, w)
+
+        def at(pointer: Value, width: int) -> Value:
+            instruction = f"load {type_text(dtype, width)}, {pointer}, align 1"
+            if region.changes:
+                return self.effect(instruction, dtype, width)
+            return self.read(instruction, dtype, width, pointer)
+
         if mask is None and stride in (0, 1):
-            width, pointer = width if stride else 1, self.pointer(region, offset)
-            value = emit(
-                f"load {type_text(dtype, width)}, {pointer}, align 1", dtype, width, pointer
-            )
-        elif mask is None and stride is not None:
-            value = Value("poison", dtype, width)
-            for lane in range(width):
-                one = self.load(region._replace(dtype=dtype), substitute(offset, {LANE: lane}))
-                value = self.insert(value, one, lane)
+            value = at(self.pointer(region, offset), width if stride else 1)
         else:
-            kind = "load" if stride == 1 else "gather"
-            where = (
-                self.pointer(region, offset)
-                if stride == 1
-                else self.pointers(region, offset, width)
-            )
-            mask, rest = mask or constant(1, "bool", width), constant(0, dtype, width)
-            operands = f"{where.type} align 1 {where.text}, {mask}, {rest}"
-            call = f"call {rest.type} @llvm.masked.{kind}({operands})"
-            value = emit(call, dtype, width, where, mask)
-        return (
-            value
-            if dtype == region.dtype
-            else self.binary("icmp ne", value, constant(0, dtype, value.width))
-        )
+            value = Value("poison", dtype, width)
+            for lane, pointer in enumerate(self.pointers(region, offset, width, mask)):
+                value = self.insert(value, at(pointer, 1), lane)
+        if dtype != region.dtype:
+            return self.binary("icmp ne", value, constant(0, dtype, value.width))
+        return value
 
     def store(self, value: Value, region: Region, offset: Size, width: int = 1) -> None:
         value, stride = self.splat(value, width), self.stride(offset, width)
@@ -128,9 +121,15 @@ class KernelBuilder(IndexBuilder):
         """To the first lane."""
         return self.address(region.base, _in_memory(region.dtype), substitute(offset, {LANE: 0}))
 
-    def pointers(self, region: Region, offset: Size, width: int) -> Value:
+    def pointers(self, region: Region, offset: Size, width: int, mask: Value | None) -> list[Value]:
+        """To each lane."""
+        if mask is None and self.stride(offset, width) is not None:
+            return [self.pointer(region, substitute(offset, {LANE: n})) for n in range(width)]
         offsets = self.splat(self.integer(self.per_lane(offset, width)), width)
-        return self.offset(region.base, _in_memory(region.dtype), offsets)
+        if mask is not None:
+            offsets = self.select(mask, offsets, constant(0, "int64", width))
+        lanes = (self.shuffle(offsets, offsets, [lane]) for lane in range(width))
+        return [self.offset(region.base, _in_memory(region.dtype), lane) for lane in lanes]
 
 
 def _in_memory(dtype: str) -> str:
