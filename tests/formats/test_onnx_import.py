@@ -263,6 +263,16 @@ def test_netkilns_own_recurrent_export_comes_back_and_trains(path, rng):
     assert_close(*losses, "float32")
 
 
+def test_statistics_that_are_spelled_out_as_arithmetic_stay_constant(path, rng):
+    original = nk.Sequential(nk.Input(C=3), nk.Dense(4), nk.BatchNorm(), seed=0)
+    original.weights["batch_norm.variance"] = np.full(4, 4.0)
+    nk.save(original, path)
+    model, x = nk.load(path), rng.random((5, 3), "float32")
+    assert_close(model.predict(x), original.predict(x))
+    trained = nk.Trainer(model, "mse").gradients(x, np.zeros((5, 4)))
+    assert sorted(g.size for g in trained.values()) == [4, 4, 4, 12]
+
+
 def test_a_model_goes_on_to_other_files(path, rng):
     x = tokens(rng, 3, 6)
     export(Bert(20, 8, 2, 1, 12), path, tokens(rng, 2, 5), (0, 1), ("states", "pooled"))

@@ -120,7 +120,10 @@ class Converter:
             context = Context(self._opset, len(step.outputs))
             folded = folding.fold(step.kind, arrays, step.attributes, context)
             if folded is not None:
-                return [Known(x, any(x.stored for x in operands if x)) for x in folded]
+                # A root of stored values is a statistic, such as a running deviation, and so is
+                # what a stored number makes of one.
+                sizes = [x.array.size for x in operands if x and x.stored and step.kind != "Sqrt"]
+                return [Known(x, max(sizes, default=0) >= min(x.size, 2)) for x in folded]
         if step.kind in _SQUASHING and step.outputs[0] in self._graph.outputs:
             operands = list(self._layer(Step("logits", "Identity", [""], ["logits"], {}), operands))
         if step.kind == "BatchNormalization" and _is_plain_batch_norm(step, operands):
