@@ -29,14 +29,14 @@ Call = Callable[[], object]
 class Manhattan(nk.Layer):
     count: int
 
-    def forward(self, scope: nk.Scope, x: nk.Tensor) -> nk.Tensor:  # type: ignore[override]
+    def forward(self, scope: nk.Scope, x: nk.Tensor) -> nk.Tensor:
         centers = scope.weight("centers", nk.init.uniform(-1, 1), C=x.size("C"), K=self.count)
         return abs(x - centers).sum("C").rename(K="C")
 
 
 @dataclass(frozen=True)
 class OwnEuclidean(Manhattan):
-    def forward(self, scope: nk.Scope, x: nk.Tensor) -> nk.Tensor:  # type: ignore[override]
+    def forward(self, scope: nk.Scope, x: nk.Tensor) -> nk.Tensor:
         centers = scope.weight("centers", nk.init.uniform(-1, 1), C=x.size("C"), K=self.count)
         return nk.ops.sqrt(((x - centers) ** 2).sum("C")).rename(K="C")
 
@@ -94,11 +94,12 @@ def comparisons() -> Iterator[tuple[str, str]]:
     def recurrent(steps: int) -> tuple[nk.Trainer, Array, Array]:
         return setup(32, {"T": steps, "C": 32}, nk.LSTM(128), nk.LastStep(), nk.Dense(10))
 
-    for what, small, large in (
-        ("batch, mlp-rl", *(setup(n, {"C": 17}, *mlp(256, 2, 6)) for n in (256, 2560))),
-        ("depth, 256 wide", *(setup(256, {"C": 256}, *mlp(256, n, 6)) for n in (4, 40))),
-        ("length, lstm", recurrent(64), recurrent(640)),
-    ):
+    pairs = {
+        "batch, mlp-rl": [setup(n, {"C": 17}, *mlp(256, 2, 6)) for n in (256, 2560)],
+        "depth, 256 wide": [setup(256, {"C": 256}, *mlp(256, n, 6)) for n in (4, 40)],
+        "length, lstm": [recurrent(64), recurrent(640)],
+    }
+    for what, (small, large) in pairs.items():
         ratio = time_ratio(stepping(*large), stepping(*small))
         before, after = (t.explain(x, y).workspace_bytes for t, x, y in (small, large))
         yield f"ten times the {what}", f"{ratio:.1f} (workspace {after / before:.1f})"
