@@ -68,8 +68,8 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 @on_tensors
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """x held between the bounds. A value on a bound keeps its gradient."""
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    x = x if low is None else where(~(x < low), x, low)  # negated, so that NaN passes
+    return x if high is None else where(~(x > high), x, high)
 
 
 @on_tensors
