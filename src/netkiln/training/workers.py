@@ -15,7 +15,7 @@ from netkiln.training.interrupts import Hold
 def share_out(
     batches: Iterable[Batch], consume: Callable[[Iterable[Batch]], None], workers: int, hold: Hold
 ) -> None:
-    """After an error or Ctrl-C, each worker ends the batches that it has taken, and takes no more."""
+    """After an error or Ctrl-C, each worker ends the batches that it holds, and takes no more."""
     source, taking, ended = iter(batches), threading.Lock(), threading.Event()
 
     def take() -> Batch | None:
