@@ -13,7 +13,7 @@ from netkiln.engines.native import runner, target
 from netkiln.engines.native.codegen.module import Slots, generate_module
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.executable import size_range
+from netkiln.engines.native.runtime.executable import bucket_of
 from netkiln.engines.native.schedule import Bucket
 
 
@@ -60,7 +60,7 @@ def test_on_the_vectors_and_tiles_of_every_target(seed, name, monkeypatch):
 @pytest.mark.parametrize(("name", "machine"), [("avx512", 62), ("neon", 183)])
 def test_other_targets_compile(seed, name, machine):
     program, _, state, sizes = generated(seed)
-    bucket = Bucket({axis: size_range(size) for axis, size in sizes.items()})
+    bucket = Bucket(bucket_of(sizes))
     text = generate_module(
         plan(program, target.TARGETS[name], bucket), Slots(list(sizes), len(state))
     )

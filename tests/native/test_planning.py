@@ -9,7 +9,7 @@ from generated_programs import generated
 import netkiln as nk
 from netkiln.engines.native.planning.arena import buffer_bytes, lifetimes
 from netkiln.engines.native.planning.plan import plan
-from netkiln.engines.native.runtime.executable import size_range
+from netkiln.engines.native.runtime.executable import bucket_of, size_range
 from netkiln.engines.native.schedule import Bucket, Gate, Kernel, Packer, Share, kernels
 from netkiln.engines.native.target import TARGETS
 from netkiln.ir import build
@@ -205,7 +205,7 @@ def test_a_very_long_formula_is_cut_into_kernels_of_bounded_size():
 @pytest.mark.parametrize("seed", range(20))
 def test_buffers_that_live_at_once_do_not_overlap(seed):
     program, _, _, sizes = generated(seed)
-    bucket = Bucket({axis: size_range(size) for axis, size in sizes.items()})
+    bucket = Bucket(bucket_of(sizes))
     result = plan(program, TARGETS["avx2"], bucket)
     spans = lifetimes(result.items, itertools.count())
     assert set(spans) == {b for k in kernels(result.items) for b in k.writes if b.home == "arena"}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, Values
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder, Region
@@ -18,7 +17,7 @@ from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.indexing import unravel
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel, Packer
-from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute
+from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
 
@@ -155,11 +154,10 @@ class _Generator:
 
     def prefetch_epilogue(self, rows: Sequence[Mapping[str, Size]], column: Size) -> None:
         """Fetch what the stores will touch while the tile is still being reduced."""
+        axis = str(self.tiling.column)
         for x in self.tiling.prefetched:
             for row in rows:
-                for start in range(0, self.tiling.span, CACHE_LINE // x.buffer.itemsize):
-                    at = {**row, str(self.tiling.column): column + start}
-                    self.b.prefetch(self.b.region(x.buffer), substitute(x.indices[0], at))
+                self.b.prefetch(x, {**row, axis: column}, axis, self.tiling.span)
 
     def panels_are_stale(self, digits: Mapping[str, Size]) -> Value:
         """Compare, then replace, the number that the scratch memory starts with."""

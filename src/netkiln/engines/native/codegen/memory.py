@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, constant, type_text
 from netkiln.engines.native.codegen.integers import IndexBuilder
-from netkiln.engines.native.expression import Buffer
+from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
 
 LANE = "lane"
@@ -34,7 +35,7 @@ class KernelBuilder(IndexBuilder):
         super().__init__()
         self.arguments: list[Buffer | str] = []
         self.accumulated = accumulated
-        self.scratch_bytes = 64  # the first line says which panels the rest holds
+        self.scratch_bytes = CACHE_LINE  # the first line says which panels the rest holds
 
     def argument(self, what: Buffer | str, dtype: str) -> Value:
         if what not in self.arguments:
@@ -53,7 +54,7 @@ class KernelBuilder(IndexBuilder):
     def scratch(self, dtype: str, size_bytes: int) -> Region:
         """Memory that belongs to the running thread."""
         base = self.offset(Value("%scratch", "pointer"), "uint8", constant(self.scratch_bytes))
-        self.scratch_bytes += -(-size_bytes // 64) * 64
+        self.scratch_bytes += -(-size_bytes // CACHE_LINE) * CACHE_LINE
         return Region(base, dtype)
 
     def per_lane(self, size: Size, width: int) -> Size:
@@ -113,9 +114,12 @@ class KernelBuilder(IndexBuilder):
                 f"store {one}, {self.pointer(region, substitute(offset, {LANE: lane}))}, align 1"
             )
 
-    def prefetch(self, region: Region, offset: Size) -> None:
-        """Into the second-level cache. Any address is safe."""
-        self.do(f"call void @llvm.prefetch({self.pointer(region, offset)}, i32 0, i32 2, i32 1)")
+    def prefetch(self, load: Expr, at: Mapping[str, Size], axis: str, count: int) -> None:
+        """Fetch `count` elements along an axis into the second-level cache. Any address is safe."""
+        for start in range(0, count, CACHE_LINE // load.buffer.itemsize):
+            offset = substitute(load.indices[0], {**at, axis: at[axis] + start})
+            pointer = self.pointer(self.region(load.buffer), offset)
+            self.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 2, i32 1)")
 
     def pointer(self, region: Region, offset: Size) -> Value:
         """To the first lane."""

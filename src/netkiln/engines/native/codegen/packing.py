@@ -118,9 +118,8 @@ class Panel(Packed):
         def one_row(at: Mapping[str, Size]) -> None:
             def one_tile(tile: Size, _: Values) -> None:
                 ahead = {**at, self.innermost: at[self.innermost] + PREFETCH_TERMS}
-                for start in range(0, self.tiling.span, 64 // self.load.buffer.itemsize):
-                    place = substitute(offset, ahead | {self.column: first_column(tile) + start})
-                    b.prefetch(b.region(self.load.buffer), place)
+                ahead[self.column] = first_column(tile)
+                b.prefetch(self.load, ahead, self.column, self.tiling.span)
                 one_term(at, tile)
 
             b.count(0, tiles, one_tile)

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.schedule import Bucket, Item, Nest, Share
-
-ALIGNMENT = 64
 
 
 class Arena(NamedTuple):
@@ -38,7 +37,7 @@ def buffer_bytes(buffer: Buffer, bucket: Bucket) -> int:
     assert buffer.strides is not None
     extents = zip(buffer.shape, buffer.strides)
     elements = 1 + sum((bucket.most(size) - 1) * bucket.most(stride) for size, stride in extents)
-    return -(-elements * buffer.itemsize // ALIGNMENT) * ALIGNMENT
+    return -(-elements * buffer.itemsize // CACHE_LINE) * CACHE_LINE
 
 
 def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:
