@@ -65,3 +65,11 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
     rank = content[3]
     shape = np.frombuffer(content, ">u4", count=rank, offset=4)
     return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
+
+
+def best_available() -> Dataset:
+    """Fashion-MNIST, or else the digits, with a word on how to get the former."""
+    if has_fashion_mnist():
+        return fashion_mnist()
+    print("Fashion-MNIST is not installed (on Debian: apt install dataset-fashion-mnist).")
+    return digits()

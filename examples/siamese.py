@@ -79,11 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.epochs < 1 or options.seed < 0:
         parser.error("--epochs must be at least 1, and --seed at least 0")
 
-    if datasets.has_fashion_mnist():
-        data = datasets.fashion_mnist()
-    else:
-        print("Fashion-MNIST is not installed (on Debian: apt install dataset-fashion-mnist).")
-        data = datasets.digits()
+    data = datasets.best_available()
     print(f"Training on {data.name}: {len(data.train.labels):,} new pairs in each epoch")
     train(data, options.epochs, options.seed)
 
