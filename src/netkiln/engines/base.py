@@ -3,39 +3,124 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
 
-from netkiln.ir.graph import Array
+from netkiln.ir.graph import FLOATS, Array
 
 CACHE_LINE = 64
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: str, *, zeroed: bool = False) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + CACHE_LINE, np.uint8)
+    raw = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+class Assumptions:
+    """Counts the changes to anything that traces and runners assume, so that calls look only then."""
+
+    changes = 0
+
+
+class Replica(Protocol):
+    """The value of a cell in the memory of a device."""
+
+    is_newer: bool
+    """Whether a program has written it since the host last had the same value."""
+
+    def fetch(self) -> Array: ...
+
+    def copy(self) -> Replica: ...
+
+    def is_finite(self) -> bool: ...
+
+
+RESIDENCE = threading.RLock()
+"""Held while a value is written, moves between host and device, or is given to a device's call."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=RESIDENCE.acquire,
+        after_in_parent=RESIDENCE.release,
+        after_in_child=RESIDENCE.release,
+    )
+
+
 class Cell:
-    """The memory of one variable. It never moves, so compiled code may keep its address."""
+    """The value of one variable: in the host's memory and, while a device uses it, there too."""
 
     def __init__(self, value: Array) -> None:
         self.dtype: str = value.dtype.name
-        self.array = aligned_empty(value.shape, self.dtype)
-        self.write(value)
+        self.replica: Replica | None = None
+        self._memory, self._is_lent = aligned_empty(value.shape, self.dtype), False
+        self._memory[...] = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._memory.shape
+
+    @property
+    def array(self) -> Array:
+        """The host's memory, to read and write in place. Taking it ends a stay on a device.
+
+        It never moves, so compiled code may keep its address until `Assumptions.changes` grows.
+        """
+        with RESIDENCE:
+            memory = self._fresh()
+            self.replica, self._is_lent = None, True
+            return memory
+
+    @array.setter
+    def array(self, memory: Array) -> None:
+        self.replica, self._memory = None, memory
 
     def read(self) -> Array:
-        return self.array.copy()
+        return self._fresh().copy()
+
+    def item(self) -> Any:
+        return (self._memory if self.replica is None else self._fresh()).item()
 
     def write(self, value: Array) -> None:
-        self.array[...] = value
+        with RESIDENCE:
+            self.replica = None
+            self._memory[...] = value
+
+    def is_finite(self) -> bool:
+        if self.dtype not in FLOATS:
+            return True
+        if (replica := self.replica) and replica.is_newer:
+            return replica.is_finite()
+        return bool(np.isfinite(self._memory).all())
+
+    def remember(self) -> Callable[[], Array]:
+        """A function that gives the value of this moment. Until then a copy stays where it is."""
+        if (replica := self.replica) and replica.is_newer:
+            return replica.copy().fetch
+        return self.read().view
+
+    def settle(self, replica: Replica) -> None:
+        """Let a device hold the value. Whoever took `array` before must take it again."""
+        self.replica = replica
+        if self._is_lent:
+            self._is_lent = False
+            Assumptions.changes += 1
+
+    def _fresh(self) -> Array:
+        if self.replica is not None:
+            with RESIDENCE:
+                if (replica := self.replica) and replica.is_newer:
+                    self._memory[...] = replica.fetch()
+                    replica.is_newer = False
+        return self._memory
 
     def __reduce__(self) -> tuple[type[Cell], tuple[Array]]:
-        return Cell, (self.array,)
+        return Cell, (self._fresh(),)
 
 
 class CheckFailed(Exception):
@@ -46,7 +131,10 @@ class CheckFailed(Exception):
 
 
 class KernelProfile(NamedTuple):
-    """One kernel: where it came from, what is fused in it, how it is tiled, what it costs."""
+    """One kernel: where it came from, what is fused in it, how it is tiled, what it costs.
+
+    `seconds` is NaN where an engine cannot tell the costs of its kernels apart.
+    """
 
     origin: str
     work: str
@@ -72,3 +160,14 @@ class Runner(Protocol):
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """Time the program on a copy of the state."""
+
+
+class DeviceRunner(Runner, Protocol):
+    """A runner whose calls go on while Python does."""
+
+    def start(self, arguments: Sequence[Array], after: SupportsInt | None) -> SupportsInt:
+        """Begin a call for the updates alone, on arrays that nobody writes, and give its status.
+
+        `int(status)` waits, and is 0, or one more than the index of the check that failed. Unless
+        the status `after` is 0, the call writes nothing and repeats that status.
+        """

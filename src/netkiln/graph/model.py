@@ -75,8 +75,9 @@ class Model(Layer):
         self._store, run = Store(self, self.dtype, children=given), Run(training=True)
         for store in self._nested_stores():
             run.adopt(store)
-        self._dry_run(run)
-        outputs = self._dry_run(Run(stores=run.stores))
+        self._training_outputs = outputs = self._dry_run(run)
+        if run.asked_mode:
+            outputs = self._dry_run(Run(stores=run.stores))
         self._output_types = map_leaves(lambda y: y.type, outputs)
         self._by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in leaves(outputs))
         new = [store for _, store in self._store.walk() if not store.sealed]
@@ -261,7 +262,7 @@ class Model(Layer):
     def _draw(self, seed: int, chosen: set[Variable]) -> None:
         self.weights.update(
             {
-                name: init(np.random.default_rng([seed, index]), x.cell.array.shape)
+                name: init(np.random.default_rng([seed, index]), x.cell.shape)
                 for index, (name, (x, init)) in enumerate(self._store.by_name().items())
                 if x in chosen
             }

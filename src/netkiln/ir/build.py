@@ -18,7 +18,8 @@ def parameter(shape: Shape, dtype: str) -> Node:
 
 
 def full(shape: Shape, value: float, dtype: str) -> Node:
-    return broadcast(_scalar(value, math.copysign(1, value), dtype)(), shape, ())
+    scalar = Node(_scalar(value, math.copysign(1, value), dtype), ())
+    return Node(p.Broadcast(shape, ()), (scalar,)) if shape else scalar
 
 
 @functools.lru_cache(1024, typed=True)
@@ -36,7 +37,7 @@ def apply(function: str, *operands: Node | float) -> Node:
     """An elementwise function. Numbers take the type of the last node among the operands."""
     like = next(x for x in reversed(operands) if isinstance(x, Node))
     nodes = (x if isinstance(x, Node) else full(like.shape, x, like.dtype) for x in operands)
-    return p.Elementwise(function)(*nodes)
+    return p.FUNCTIONS[function](*nodes)
 
 
 def cast(x: Node, dtype: str) -> Node:

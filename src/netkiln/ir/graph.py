@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -128,10 +129,11 @@ def ordered(roots: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:
     while pending:
         node = pending.pop()
         if node not in ends:
-            fresh = [operand for operand in node.operands if operand not in seen]
-            seen.update(fresh)
-            pending += fresh
-    return sorted(seen, key=lambda node: node.serial)
+            for operand in node.operands:
+                if operand not in seen:
+                    seen.add(operand)
+                    pending.append(operand)
+    return sorted(seen, key=operator.attrgetter("serial"))
 
 
 def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
@@ -150,10 +152,11 @@ def rewrite(
 ) -> dict[Node, Node]:
     """Build the graph again with `make`, and map each old node to its new one."""
     copies = dict(replacements)
-    for node in ordered(roots, stop=replacements):
-        if node not in copies:
-            with origin(node.origin):
-                copies[node] = make(node.op, tuple(copies[x] for x in node.operands))
+    fresh = [node for node in ordered(roots, stop=replacements) if node not in copies]
+    for label, nodes in itertools.groupby(fresh, operator.attrgetter("origin")):
+        with origin(label):
+            for node in nodes:
+                copies[node] = make(node.op, tuple([copies[x] for x in node.operands]))
     return copies
 
 

@@ -92,12 +92,15 @@ class Elementwise(Primitive):
     function: str
 
     def infer(self, *operands: Node) -> Type:
-        last = operands[-1]
-        values = operands[1:] if self.function == "where" else operands
-        assert all(x.shape == last.shape for x in operands), (self, operands)
-        assert all(x.dtype == last.dtype for x in values), (self, operands)
-        assert last.dtype in ELEMENTWISE[self.function], (self, operands)
-        return Type(last.shape, "bool" if self.function in COMPARISONS else last.dtype)
+        shape, dtype = operands[-1].shape, operands[-1].dtype
+        for x in operands:
+            is_condition = self.function == "where" and x is operands[0]
+            assert x.shape == shape and (is_condition or x.dtype == dtype), (self, operands)
+        assert dtype in ELEMENTWISE[self.function], (self, operands)
+        return Type(shape, "bool" if self.function in COMPARISONS else dtype)
+
+
+FUNCTIONS = {function: Elementwise(function) for function in ELEMENTWISE}
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ class Broadcast(Primitive):
 
     def infer(self, *operands: Node) -> Type:
         (x,) = operands
-        assert tuple(self.shape[axis] for axis in self.axes) == x.shape, (self, x)
+        assert tuple([self.shape[axis] for axis in self.axes]) == x.shape, (self, x)
         return Type(self.shape, x.dtype)
 
 

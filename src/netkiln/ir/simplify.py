@@ -42,15 +42,18 @@ class _Simplifier:
 
     def make(self, op: Primitive, operands: tuple[Node, ...]) -> Node:
         key = op, operands
-        if key not in self.made:
-            self.made[key] = self.rewritten(op, operands) or op(*operands)
-        return self.made[key]
+        node = self.made.get(key)
+        if node is None:
+            node = self.made[key] = self.rewritten(op, operands) or Node(op, operands)
+        return node
 
     def rewritten(self, op: Primitive, operands: tuple[Node, ...]) -> Node | None:
         if not operands:
             return None
         x = operands[0]
         match op, x.op:
+            case (p.Elementwise() | p.Cast(), _):
+                return _without_neutral(op, operands) or self.before_broadcast(op, operands)
             case p.StopGradient(), _:
                 return x
             case p.Concat(), _ if len(operands) == 1:
@@ -76,8 +79,6 @@ class _Simplifier:
                 return x
             case p.Reduce("add", _), p.Elementwise("negative"):
                 return self.make(x.op, (self.make(op, x.operands),))
-            case (p.Elementwise() | p.Cast(), _):
-                return _without_neutral(op, operands) or self.before_broadcast(op, operands)
         return None
 
     def before_broadcast(self, op: Primitive, operands: tuple[Node, ...]) -> Node | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
-from netkiln.ir.graph import Node, Program, Region, ordered
+from netkiln.ir.graph import Node, Program, Region, Type, ordered
+from netkiln.ir.sizes import Shape
 
 
 def program_text(program: Program) -> str:
@@ -28,13 +30,24 @@ def _lines(parameters: Sequence[Node], groups: dict[str, tuple[Node, ...]]) -> I
         if node in names:
             continue
         names[node] = f"%{len(names)}"
-        fields = dataclasses.fields(node.op)  # type: ignore[arg-type]
-        values = [getattr(node.op, field.name) for field in fields if field.repr]
+        values = [getattr(node.op, name) for name in _shown_fields(type(node.op))]
+        regions = [value for value in values if isinstance(value, Region)]
         words = [repr(value) for value in values if not isinstance(value, Region)]
         words += [names[x] for x in node.operands]
         call = f"{type(node.op).__name__}({', '.join(words)})"
-        yield f"{names[node]}: {node.type} = {call}" + (node.origin and f"  # {node.origin!r}")
-        for region in (value for value in values if isinstance(value, Region)):
+        comment = node.origin and f"  # {node.origin!r}"
+        yield f"{names[node]}: {_type_text(node.shape, node.dtype)} = {call}{comment}"
+        for region in regions:
             yield from (f"    {x}" for x in _lines(region.parameters, {"yield": region.results}))
     for word, group in groups.items():
         yield f"{word} {', '.join(names[x] for x in group)}"
+
+
+@functools.cache
+def _shown_fields(primitive: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(primitive) if field.repr]
+
+
+@functools.lru_cache(1024)
+def _type_text(shape: Shape, dtype: str) -> str:
+    return repr(Type(shape, dtype))

@@ -6,23 +6,25 @@ from collections.abc import Iterator, Sequence
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, ordered
-from netkiln.ir.sizes import Size, product
+from netkiln.ir.sizes import Shape, Size, product
 
 
 def size_conditions(roots: Sequence[Node]) -> dict[Size, Node]:
     """Formulas that must not be negative, each with the first node that depends on that."""
     found: dict[Size, Node] = {}
+    shapes: set[Shape] = set()
     for node in ordered(roots):
         if isinstance(node.op, p.Scan):
             found = size_conditions(node.op.body.results) | found
-        for condition in _conditions(node):
+        not_empty = [] if node.shape in shapes else [size - 1 for size in node.shape]
+        shapes.add(node.shape)
+        for condition in (*not_empty, *_conditions(node)):
             if not isinstance(condition, int) or condition < 0:
                 found.setdefault(condition, node)
     return found
 
 
 def _conditions(node: Node) -> Iterator[Size]:
-    yield from (size - 1 for size in node.shape)
     match node.op:
         case p.Reshape(shape):
             gap = product(shape) - product(node.operands[0].shape)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, NamedTuple, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
 from netkiln.layers.labels import labelled
 from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
-from netkiln.layers.store import Declared, Key, Store, blank, joined
+from netkiln.layers.store import Declared, Key, Store, blank, hollow, joined
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.types import TensorType, checked_type, dtype_name
@@ -26,6 +28,7 @@ from netkiln.tensor.variables import Variable, Weight
 V = TypeVar("V", bound=Variable)
 
 inside_forward: ContextVar[bool] = ContextVar("netkiln.inside_forward", default=False)
+_signatures: WeakKeyDictionary[type, inspect.Signature] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,10 @@ class Run:
     """What the scopes of one pass through a model have in common."""
 
     training: bool = False
+    asked_mode: bool = False
+    """Whether a layer has looked at `training`. If none has, both modes run alike."""
+    types_only: bool = False
+    """Whether the variables that it makes are thrown away, and so need no memory."""
     stores: dict[int, Store] = field(default_factory=dict)
     """By the identity of their layer, which each store keeps alive."""
     visits: list[Visit] = field(default_factory=list)
@@ -140,6 +147,7 @@ class Scope:
     @property
     def training(self) -> bool:
         """Whether the model is being trained, rather than used."""
+        self._run.asked_mode = True
         return self._run.training
 
     @property
@@ -181,7 +189,8 @@ class Scope:
                     f"{name!r} was not asked for when the model was built. A layer must ask for "
                     "the same weights each time it runs."
                 )
-            new = blank(kind, wanted, joined(self._path, name))
+            with hollow() if self._run.types_only else nullcontext():
+                new = blank(kind, wanted, joined(self._path, name))
             store.declared[name] = Declared(new, resolve(init))
         variable = store.declared[name].variable
         if type(variable) is not kind:
@@ -237,7 +246,8 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
             )
     wide = any(x.type.dtype == "float64" for x in inputs)
     store = layer._own_store() or Store(layer._owner(), "float64" if wide else "float32")
-    run = Run(folds={key: fold for x in inputs if x.call for key, fold in x.call.folds.items()})
+    folds = {key: fold for x in inputs if x.call for key, fold in x.call.folds.items()}
+    run = Run(types_only=True, folds=folds)
     with tracing():
         outputs = Scope(store, run, label)._apply(layer, *(x._placeholder() for x in inputs))
         call = Call(layer, tuple(inputs), run.folds)
@@ -260,7 +270,9 @@ def checked_layer(layer: object) -> Layer:
 
 
 def _check_inputs(layer: Layer, inputs: Sequence[object]) -> None:
-    signature = inspect.signature(layer.forward)
+    if type(layer) not in _signatures:
+        _signatures[type(layer)] = inspect.signature(layer.forward)
+    signature = _signatures[type(layer)]
     try:
         signature.bind(None, *inputs)
     except TypeError:

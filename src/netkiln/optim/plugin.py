@@ -78,7 +78,7 @@ class Update:
         names = self.weight.axes if axes is None else axis_names(axes)
         key = f"{self.name}:{self._place}{name}"
         if key not in self._state:
-            start = np.full([self.weight.size(axis) for axis in names], fill)
+            start = np.broadcast_to(fill, [self.weight.size(axis) for axis in names])
             self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
             self._state[key].lock = self._weights[self.name].lock
         slot = self._state[key]

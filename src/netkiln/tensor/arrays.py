@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ _NEAREST = {"float16": "float32", "int8": "int32", "int16": "int32", "uint16": "
 
 def numeric(value: Any, what: str) -> Array:
     """`value` as an array of real numbers or bools, without a copy where it is one already."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    # NumPy loads its masked arrays when they are first named, which is slow.
+    if "numpy.ma" in sys.modules and np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise DataError(f"{what} is a NumPy masked array with missing values. Fill them first.")
     try:
         array = np.asarray(value)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, extreme
+from netkiln.ir.graph import FLOATS, Node, extreme
 from netkiln.ir.sizes import Size, product, symbol
 from netkiln.tensor.factors import (
     Factor,
@@ -31,8 +31,7 @@ Operand: TypeAlias = "Tensor | float"
 
 def _operator(function: str, *, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def apply(self: Tensor, other: Operand) -> Tensor:
-        left, right = aligned(self, other)
-        return elementwise(function, *((right, left) if swap else (left, right)))
+        return elementwise(function, self, other, swap=swap)
 
     return apply
 
@@ -197,10 +196,9 @@ class Tensor(Named):
     __hash__ = object.__hash__
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        left, right = aligned(self, other)
-        if left.dtype in FLOATS:
-            return elementwise("floor", left / right)
-        return elementwise("floor_divide", left, right)
+        if common_dtype(self, other) in FLOATS:
+            return elementwise("floor", self / other)
+        return elementwise("floor_divide", self, other)
 
     def __mod__(self, other: Operand) -> Tensor:
         return self - self // other * other
@@ -309,28 +307,28 @@ def as_tensor(x: Operand, dtype: str) -> Tensor:
     return x.astype(dtype) if isinstance(x, Tensor) else Tensor(build.full((), x, dtype), ())
 
 
-def aligned(*operands: Operand, dtype: str | None = None) -> list[Tensor]:
-    """The operands with the same axes, the same mask and one dtype."""
-    dtype = dtype or common_dtype(*operands)
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    extents, factors = joint_extents(*tensors), union(f for x in tensors for f in x.factors)
-    return [fitted(x, dtype, extents, factors) for x in operands]
-
-
-def fitted(x: Operand, dtype: str, extents: Mapping[str, Size], factors: Factors) -> Tensor:
+def fitted(x: Operand, dtype: str, extents: Mapping[str, Size], factors: Factors) -> Node:
     """x as an operand of an elementwise function whose result has these axes and this mask."""
-    wide = spread(as_tensor(x, dtype), extents)
-    if isinstance(x, Tensor) and x.dtype in FLOATS:
-        wide = masked_by(wide, factors)
-    return Tensor(wide.node, wide.axes, factors)
+    axes, shape = tuple(extents), tuple(extents.values())
+    if not isinstance(x, Tensor):
+        return build.full(shape, x, dtype)
+    node = build.cast(x.node, dtype)
+    if x.axes != axes:
+        node = build.broadcast(node, shape, map(axes.index, x.axes))
+    if factors and x.dtype in FLOATS:
+        return selected(node, axes, missing(factors, x.factors))
+    return node
 
 
-def elementwise(function: str, *operands: Operand) -> Tensor:
+def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor:
+    """With `swap` the function takes the operands last to first, but the axes keep their order."""
     dtype, takes = common_dtype(*operands), p.ELEMENTWISE[function]
     if dtype not in takes:
         if dtype in FLOATS:
             raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
         dtype = "int32" if "int32" in takes else "float32"
-    tensors = aligned(*operands, dtype=dtype)
-    node = p.Elementwise(function)(*(x.node for x in tensors))
-    return Tensor(node, tensors[0].axes, tensors[0].factors)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
+    nodes = tuple([fitted(x, dtype, extents, factors) for x in operands])
+    node = Node(p.FUNCTIONS[function], nodes[::-1] if swap else nodes)
+    return Tensor(node, tuple(extents), factors)

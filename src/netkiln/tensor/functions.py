@@ -60,7 +60,7 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
         extents = condition.extents
     factors = union(factor for x in (*choices, condition) for factor in x.factors)
-    nodes = (fitted(x, dtype, extents, factors).node for x in (a, b))
+    nodes = (fitted(x, dtype, extents, factors) for x in (a, b))
     node = build.apply("where", spread(condition, extents).node, *nodes)
     return Tensor(node, tuple(extents), factors)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import Node
+from netkiln.ir.graph import INTEGERS, Node
 from netkiln.ir.sizes import Formula, Size
 from netkiln.tensor.factors import Factors
 from netkiln.tensor.types import TensorType, axis_names, describe, promote
@@ -27,7 +28,7 @@ class Named:
     def __init__(
         self, node: Node, axes: Sequence[str], factors: Factors = (), zeroed: bool = False
     ) -> None:
-        assert node.rank == len(axes), (node, axes)
+        assert len(node.shape) == len(axes), (node, axes)
         self.node, self.axes, self.factors, self.zeroed = node, tuple(axes), factors, zeroed
 
     @property
@@ -74,7 +75,7 @@ def joint_extents(*tensors: Named) -> dict[str, Size]:
     """The axes of all, in order of first appearance."""
     extents: dict[str, Size] = {}
     for x in tensors:
-        for axis, size in x.extents.items():
+        for axis, size in zip(x.axes, x.node.shape):
             if extents.setdefault(axis, size) != size:
                 first = next(other for other in tensors if axis in other.axes)
                 symbolic = isinstance(size, Formula) or isinstance(extents[axis], Formula)
@@ -88,28 +89,38 @@ def joint_extents(*tensors: Named) -> dict[str, Size]:
 
 def common_dtype(*operands: Named | float) -> str:
     """Scalars do not widen an array of their own kind, and Python numbers widen nothing."""
-    for x in operands:
-        if not isinstance(x, Named | int | float | np.integer | np.floating | np.bool_):
-            raise UsageError(
-                f"Expected a tensor or a number, but got a {type(x).__name__}. Pass an array as "
-                "an argument of the step, or name its axes with nk.ops.constant(array, axes)."
-            )
-    tensors = [x for x in operands if isinstance(x, Named)]
-    kinds = [np.dtype(x.dtype).kind if isinstance(x, Named) else _kind(x) for x in operands]
-    kind = max(kinds, key="biuf".index)
-    peers = [x for x in tensors if np.dtype(x.dtype).kind in {"f": "f", "b": "b"}.get(kind, "iu")]
-    if kind == "f":
-        peers = [x for x in peers if x.axes] or peers
-    default = {"f": "float32", "b": "bool"}.get(kind, "int32")
-    dtype = promote(x.dtype for x in peers) if peers else default
-    if kind in "iu":
-        numbers = [int(x) for x in operands if not isinstance(x, Named)]
-        if any(not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max for x in numbers):
-            return "int64"
+    tensors = [(x.dtype, not x.axes) for x in operands if isinstance(x, Named)]
+    numbers = [x for x in operands if not isinstance(x, Named)]
+    dtype = _promoted(tuple(tensors), *map(type, numbers))
+    if dtype in INTEGERS and numbers:
+        low, high = _limits(dtype)
+        return dtype if all(low <= int(x) <= high for x in numbers) else "int64"
     return dtype
 
 
-def _kind(number: float) -> str:
-    if isinstance(number, bool | np.bool_):
+@functools.lru_cache(1024)
+def _promoted(tensors: tuple[tuple[str, bool], ...], *numbers: type) -> str:
+    """For the dtype of each tensor, with whether it is a scalar, and the type of each number."""
+    kinds = [np.dtype(dtype).kind for dtype, _ in tensors]
+    kind = max([*kinds, *map(_kind, numbers)], key="biuf".index)
+    peers = [x for x, own in zip(tensors, kinds) if own in {"f": "f", "b": "b"}.get(kind, "iu")]
+    if kind == "f":
+        peers = [(dtype, is_scalar) for dtype, is_scalar in peers if not is_scalar] or peers
+    default = {"f": "float32", "b": "bool"}.get(kind, "int32")
+    return promote(dtype for dtype, _ in peers) if peers else default
+
+
+@functools.cache
+def _limits(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _kind(number: type) -> str:
+    if not issubclass(number, int | float | np.integer | np.floating | np.bool_):
+        raise UsageError(
+            f"Expected a tensor or a number, but got a {number.__name__}. Pass an array as "
+            "an argument of the step, or name its axes with nk.ops.constant(array, axes)."
+        )
+    if issubclass(number, bool | np.bool_):
         return "b"
-    return "i" if isinstance(number, int | np.integer) else "f"
+    return "i" if issubclass(number, int | np.integer) else "f"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from netkiln.engines.base import Cell
+import numpy as np
+
+from netkiln.engines.base import Assumptions, Cell
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Array, Node
 from netkiln.ir.sizes import Size
@@ -13,7 +15,7 @@ from netkiln.tensor.core import Operand, Tensor, as_tensor, spread
 from netkiln.tensor.factors import selected
 from netkiln.tensor.locks import COMMON_LOCK, Lock
 from netkiln.tensor.named import common_dtype
-from netkiln.tensor.trace import Assumptions, active, is_tracing
+from netkiln.tensor.trace import active, is_tracing
 from netkiln.tensor.types import Axes, axis_names, dtype_name
 
 
@@ -32,7 +34,9 @@ class Variable(Tensor):
                 f"{array.shape} does not fit. Name each axis, and leave none empty."
             )
         dtype = dtype or ("float32" if array.dtype.kind == "f" else None)
-        self.cell = Cell(clean(array, self._label, dtype and dtype_name(dtype)))
+        distinct = array if any(array.strides) else array.flat[:1].reshape(())
+        distinct = clean(distinct, self._label, dtype and dtype_name(dtype))
+        self.cell = Cell(np.broadcast_to(distinct, array.shape))
         self._frozen, self.lock = False, COMMON_LOCK
 
     @property
@@ -49,7 +53,7 @@ class Variable(Tensor):
 
     @property
     def extents(self) -> dict[str, Size]:
-        return dict(zip(self.axes, self.cell.array.shape))
+        return dict(zip(self.axes, self.cell.shape))
 
     @property
     def value(self) -> Tensor:
@@ -85,7 +89,7 @@ class Variable(Tensor):
             self.set(value)
             return
         array = clean(value, f"The new value of {self.name!r}", self.dtype)
-        if array.shape != self.cell.array.shape:
+        if array.shape != self.cell.shape:
             raise ShapeError(f"{self._label} is {self}, but got an array of shape {array.shape}.")
         self.cell.write(array)
 

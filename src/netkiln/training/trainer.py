@@ -11,7 +11,6 @@ from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
-from netkiln.layers.base import Run
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
 from netkiln.tensor.explanation import Explanation
@@ -61,7 +60,7 @@ class Trainer:
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
         self.model, self.seed, self.history = model, checked_seed(seed), History()
         self._objective = Objective(model._output_types, loss, metrics, loss_weights)
-        self._objective.check(model._dry_run(Run(training=True)))
+        self._objective.check(model._training_outputs)
         self.updater = optimizer.bind(model)
         self._position = Position(self._objective.scores)
         self._notes: dict[str, dict[str, Array]] = {}
@@ -74,7 +73,7 @@ class Trainer:
         """Make what belongs to this process, and so to no pickle or copy."""
         parts = self.model, self._objective, self.updater, self._position, self.seed
         self._programs, self._stopping = Programs(*parts), False
-        self._feed, self._steps = self._programs.feed, self._position.steps.cell.array
+        self._feed, self._steps = self._programs.feed, self._position.steps.cell
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: x for k, x in vars(self).items() if k not in ("_programs", "_feed", "_steps")}
@@ -86,7 +85,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The number of steps taken so far, by `step` and `fit`."""
-        return int(self._steps)
+        return int(self._steps.item())
 
     @property
     def epochs(self) -> int:
