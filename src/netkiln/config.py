@@ -1,4 +1,4 @@
-"""Where programs run: the engine, the thread count and the CPU target."""
+"""Where programs run: the engine, the thread count, the CPU target and the device."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from netkiln.errors import UsageError
 
-ENGINES = ("native", "numpy")
+ENGINES = ("native", "numpy", "jax")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
+DEVICES = ("auto", "cpu", "gpu")
+PRECISIONS = ("float32", "tf32")
 MAX_THREADS = 256
 
 
@@ -22,6 +24,8 @@ class Settings(NamedTuple):
     engine: str
     threads: int
     target: str
+    device: str = "auto"
+    precision: str = "float32"
 
 
 _override: ContextVar[Settings | None] = ContextVar("netkiln.settings", default=None)
@@ -33,21 +37,30 @@ def current() -> Settings:
 
 @contextmanager
 def settings(
-    *, engine: str | None = None, threads: int | None = None, target: str | None = None
+    *,
+    engine: str | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
 ) -> Iterator[Settings]:
     """Choose, for this thread and the length of a `with` block, where programs run.
 
-    `engine` is "native" or "numpy". `target` is "host" (the widest vectors of this CPU) or a
-    narrower instruction set: "avx512", "avx2", "sse2" or "neon". The defaults come from
-    NETKILN_ENGINE, NETKILN_THREADS and NETKILN_TARGET, which are read once.
+    `engine` is "native", "numpy" or "jax". `target` is "host" (the widest vectors of this CPU) or a
+    narrower instruction set: "avx512", "avx2", "sse2" or "neon". For "jax", `device` is "auto" (a
+    GPU if there is one), "gpu" or "cpu", and `precision="tf32"` lets a GPU round the factors of
+    float32 products to 10 bits. The defaults come from NETKILN_ENGINE, NETKILN_THREADS,
+    NETKILN_TARGET, NETKILN_DEVICE and NETKILN_PRECISION, which are read once.
     """
     now = current()
     chosen = Settings(
         now.engine if engine is None else engine,
         now.threads if threads is None else threads,
         now.target if target is None else target,
+        now.device if device is None else device,
+        now.precision if precision is None else precision,
     )
-    token = _override.set(_validated(chosen))
+    token = _override.set(_validated(chosen, device))
     try:
         yield chosen
     finally:
@@ -60,7 +73,10 @@ def _from_environment() -> Settings:
     if not threads.strip().isdecimal():
         raise UsageError(f"NETKILN_THREADS must be a whole number, but is {threads!r}.")
     engine = os.environ.get("NETKILN_ENGINE") or "native"
-    return _validated(Settings(engine, int(threads), os.environ.get("NETKILN_TARGET") or "host"))
+    target = os.environ.get("NETKILN_TARGET") or "host"
+    device = os.environ.get("NETKILN_DEVICE") or "auto"
+    precision = os.environ.get("NETKILN_PRECISION") or "float32"
+    return _validated(Settings(engine, int(threads), target, device, precision), device)
 
 
 def _usable_cores() -> int:
@@ -69,11 +85,16 @@ def _usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _validated(chosen: Settings) -> Settings:
-    if chosen.engine not in ENGINES:
-        raise UsageError(f"Unknown engine {chosen.engine!r}. Choose from {', '.join(ENGINES)}.")
-    if chosen.target not in TARGETS:
-        raise UsageError(f"Unknown target {chosen.target!r}. Choose from {', '.join(TARGETS)}.")
+def _validated(chosen: Settings, asked_device: str | None) -> Settings:
+    named = {"engine": ENGINES, "target": TARGETS, "device": DEVICES, "precision": PRECISIONS}
+    for name, choices in named.items():
+        if (value := getattr(chosen, name)) not in choices:
+            raise UsageError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
+    if asked_device == "gpu" and chosen.engine != "jax":
+        raise UsageError(
+            f'The device "gpu" needs the engine "jax", but the engine is {chosen.engine!r}. Set '
+            'engine="jax" or NETKILN_ENGINE=jax too.'
+        )
     if not isinstance(chosen.threads, int) or not 1 <= chosen.threads <= MAX_THREADS:
         raise UsageError(
             f"threads must be a whole number from 1 to {MAX_THREADS}, but is {chosen.threads!r}."

@@ -23,7 +23,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: str, *, zeroed: bool = False) -
 
 
 class Assumptions:
-    """Counts the changes to anything that traces and runners assume, so that calls look only then."""
+    """Counts the changes to what traces and runners assume, so that calls look only then."""
 
     changes = 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
 from netkiln.tensor.variables import Variable
@@ -35,7 +36,7 @@ def set_frozen(variables: Mapping[str, Variable], names: Iterable[str]) -> None:
 
 def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], owner: str) -> None:
     """Insist on one array for each variable, of exactly its shape and dtype, and on no other."""
-    wanted = {name: _described(x.cell.array) for name, x in variables.items()}
+    wanted = {name: _described(x.cell) for name, x in variables.items()}
     found = {name: _described(array) for name, array in arrays.items()}
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
@@ -45,5 +46,5 @@ def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], ow
             )
 
 
-def _described(array: Array) -> str:
-    return f"{array.dtype.name}{list(array.shape)}"
+def _described(array: Array | Cell) -> str:
+    return f"{array.dtype}{list(array.shape)}"

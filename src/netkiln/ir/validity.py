@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from netkiln.errors import ShapeError
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, ordered
-from netkiln.ir.sizes import Shape, Size, product
+from netkiln.ir.sizes import Shape, Size, evaluate, product
 
 
 def size_conditions(roots: Sequence[Node]) -> dict[Size, Node]:
@@ -22,6 +23,14 @@ def size_conditions(roots: Sequence[Node]) -> dict[Size, Node]:
             if not isinstance(condition, int) or condition < 0:
                 found.setdefault(condition, node)
     return found
+
+
+def check_sizes(conditions: Mapping[Size, Node], sizes: Mapping[str, int]) -> None:
+    """The last line of defence: at other sizes, compiled code would leave its arrays."""
+    for condition, node in conditions.items():
+        if evaluate(condition, sizes) < 0:
+            where = f"{node.origin}: " if node.origin else ""
+            raise ShapeError(f"{where}The sizes {dict(sizes)} do not fit {node.type}.")
 
 
 def _conditions(node: Node) -> Iterator[Size]:

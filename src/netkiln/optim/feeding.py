@@ -42,7 +42,7 @@ class GradientFeed:
 
     def _array(self, name: str, value: Any) -> Any:
         weight = look_up("weight", name, self.weights)
-        like = weight.cell.array
+        like = weight.cell
         is_clean = type(value) is np.ndarray and value.dtype == like.dtype
         array = value if is_clean else clean(value, f"The gradient of {name!r}", weight.dtype)
         if array.shape != like.shape:

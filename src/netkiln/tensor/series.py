@@ -1,57 +1,89 @@
-"""Short steps, run several at a time without a return to Python in between."""
+"""Calls whose results nobody reads, run without a stop in Python after each."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn, Self, SupportsInt, cast
 
-from netkiln.engines.base import CheckFailed
-from netkiln.ir.graph import Array
-from netkiln.tensor.random import call_key
-from netkiln.tensor.step import Step, _Call
+from netkiln.engines.base import CheckFailed, DeviceRunner
+from netkiln.tensor.step import Request, Step
 
 SECONDS = 0.002
 MAX_LENGTH = 64
+MAX_AHEAD = 16
 
 
 class Series:
-    """Collects calls whose results nobody reads. Call `flush` after the last.
+    """Collects short calls, and runs several at a time. Call `flush` after the last.
 
     Threads that each run steps of some microseconds would otherwise spend as long again in handing
     each other the GIL. A series grows until it takes about `SECONDS`.
     """
 
     def __init__(self) -> None:
-        self._target: tuple[Step, _Call] | None = None
-        self._waiting: list[list[Array]] = []
+        self._waiting: list[Request] = []
         self._length = 1
 
     def add(self, step: Step, values: Sequence[Any]) -> None:
-        arrays, call = step._look_up(values)
-        if self._target is None or self._target[1] is not call:
-            self.flush()
-            self._target = step, call
-        self._waiting.append(arrays)
+        self._waiting.append(Request(step, values))
+        if self._waiting[-1].runner is not self._waiting[0].runner:
+            self._run(len(self._waiting) - 1)
         if len(self._waiting) >= self._length:
             self.flush()
 
     def flush(self) -> None:
-        if self._target is None or not self._waiting:
-            return
-        step, (traced, sizes, runner) = self._target
-        calls, self._waiting = self._waiting, []
-        if traced.is_random:
-            with step._running:
-                first, step.calls = step.calls, step.calls + len(calls)
-            for number, arrays in enumerate(calls, first):
-                arrays.append(call_key(step.seed, number))
-        start = perf_counter()
+        if self._waiting:
+            self._run(len(self._waiting))
+
+    def _run(self, count: int) -> None:
+        requests, self._waiting, start = self._waiting, self._waiting[count:], perf_counter()
         try:
-            with step._running if traced.takes_turns else nullcontext():
-                runner.series(calls)
+            with requests[0].turn:
+                requests[0].runner.series([x.arrays for x in requests[:count]])
         except CheckFailed as failed:
-            raise traced.failure(failed.index, calls[failed.call], sizes) from None
-        fitting = int(SECONDS * len(calls) / max(perf_counter() - start, 1e-6))
+            self._waiting = []
+            _fail(requests[failed.call :], failed.index)
+        fitting = int(SECONDS * count / max(perf_counter() - start, 1e-6))
         self._length = max(1, min(fitting, 2 * self._length, MAX_LENGTH))
+
+
+class Backlog:
+    """Starts calls on a device, up to `MAX_AHEAD` before it waits. All end with the `with` block.
+
+    A call that fails a check is noticed late, but it and all after it have written nothing.
+    """
+
+    def __init__(self) -> None:
+        self._started: list[tuple[Request, SupportsInt]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._started:  # a failure here came before whatever ends the block
+            self._wait_for(len(self._started))
+
+    def add(self, step: Step, values: Sequence[Any]) -> None:
+        request = Request(step, values)
+        request.arrays = [x.copy() for x in request.arrays]  # the caller may fill them again
+        after = self._started[-1][1] if self._started else None
+        with request.turn:
+            status = cast(DeviceRunner, request.runner).start(request.arrays, after)
+        self._started.append((request, status))
+        if len(self._started) >= MAX_AHEAD:
+            self._wait_for(MAX_AHEAD // 2)  # the other half keeps the device busy
+
+    def _wait_for(self, count: int) -> None:
+        if not int(self._started[count - 1][1]):
+            del self._started[:count]
+            return
+        failed, self._started = [x for x in self._started if int(x[1])], []
+        _fail([request for request, _ in failed], int(failed[0][1]) - 1)
+
+
+def _fail(void: Sequence[Request], index: int) -> NoReturn:
+    """The first of these calls failed the check of this index, and none had any effect."""
+    for request in reversed(void):
+        request.withdraw()
+    raise void[0].failure(index) from None

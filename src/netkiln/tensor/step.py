@@ -7,6 +7,7 @@ import inspect
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -14,15 +15,15 @@ from weakref import WeakSet
 import numpy as np
 
 from netkiln import config, engines
-from netkiln.engines.base import Cell, CheckFailed, Runner
-from netkiln.errors import ShapeError, UsageError
+from netkiln.engines.base import Assumptions, Cell, CheckFailed, Runner
+from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.padded import Padded, as_padded
 from netkiln.tensor.random import call_key
-from netkiln.tensor.trace import Assumptions, is_tracing
+from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.traced import Signature, Traced
 from netkiln.tensor.types import BATCH, axis_names
 
@@ -131,17 +132,24 @@ class Step:
             return any(not cells.isdisjoint(x.cells) for x in traces)
 
     def _run_on_own_draws(self, runner: Runner, arrays: list[Array]) -> list[Array]:
-        """Take a call's number first, since other threads may start before this one ends."""
-        with self._running:
-            call = self.calls
-            self.calls += 1
-        arrays.append(call_key(self.seed, call))
+        number = self._take_draws(arrays)
         try:
             return runner(arrays)
         except CheckFailed:
-            with self._running:
-                self.calls -= self.calls == call + 1
+            self._return_draws(number)
             raise
+
+    def _take_draws(self, arrays: list[Array]) -> int:
+        """Number a call and add its key before it runs, since others may start before it ends."""
+        with self._running:
+            number = self.calls
+            self.calls += 1
+        arrays.append(call_key(self.seed, number))
+        return number
+
+    def _return_draws(self, number: int) -> None:
+        with self._running:
+            self.calls -= self.calls == number + 1
 
     def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
         if self._changes != Assumptions.changes:
@@ -206,6 +214,28 @@ class Step:
                 "model as model(x), not model.predict(x)."
             )
         return self.function(*values)
+
+
+class Request:
+    """A call of a step that has its arrays and its draws, and is yet to run."""
+
+    def __init__(self, step: Step, values: Sequence[Any]) -> None:
+        self._step = step
+        self.arrays, (self._traced, self._sizes, self.runner) = step._look_up(values)
+        self._number = step._take_draws(self.arrays) if self._traced.is_random else None
+
+    @property
+    def turn(self) -> AbstractContextManager[Any]:
+        """What to hold while it runs."""
+        return self._step._running if self._traced.takes_turns else nullcontext()
+
+    def withdraw(self) -> None:
+        """Give back the draws of a call that had no effect. The latest call must go first."""
+        if self._number is not None:
+            self._step._return_draws(self._number)
+
+    def failure(self, index: int) -> Error:
+        return self._traced.failure(index, self.arrays, self._sizes)
 
 
 def release_steps_on(cells: Set[Cell]) -> None:

@@ -64,7 +64,7 @@ class Trace:
 
     def read(self, cell: Cell) -> Node:
         if cell not in self.versions:
-            self.versions[cell] = [build.parameter(cell.array.shape, cell.dtype)]
+            self.versions[cell] = [build.parameter(cell.shape, cell.dtype)]
         return self.versions[cell][-1]
 
     def write(self, cell: Cell, value: Node, lock: Lock) -> None:
@@ -117,9 +117,3 @@ def require(slack: Size, message: str, **sizes: Size) -> None:
         active("An axis of variable size").requirements.append(requirement)
     elif slack < 0:
         raise ShapeError(message.format(**sizes))
-
-
-class Assumptions:
-    """Counts the changes to anything that a trace may assume, so that calls look only then."""
-
-    changes = 0

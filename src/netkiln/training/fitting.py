@@ -9,18 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from netkiln import engines
 from netkiln.arguments import look_up
+from netkiln.engines.interrupts import Hold, holding_interrupts
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
 from netkiln.optim.schedules import Plateau
-from netkiln.tensor.series import Series
+from netkiln.tensor.series import Backlog, Series
 from netkiln.tensor.step import Step
 from netkiln.training.batches import Source, Table
 from netkiln.training.callbacks import Callback, Checkpoint
 from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
-from netkiln.training.interrupts import Hold, holding_interrupts
 from netkiln.training.programs import Diverged
 from netkiln.training.progress import Display, display
 from netkiln.training.snapshots import STEPS_BETWEEN_LOOKS, Lookout, Snapshot
@@ -155,6 +156,9 @@ class Fit:
 
     def _consume(self, batches: Iterable[Batch]) -> None:
         trainer, steps, step_for = self._trainer, self._trainer._steps, self._fresh.step_for
+        if engines.is_on_device() and not self._gives_more and not self._watchers:
+            self._consume_ahead(batches)
+            return
         for batch in batches:
             if self._gives_more:
                 loss = self._step_and_keep(batch)
@@ -168,6 +172,16 @@ class Fit:
                 callback.on_step_end(trainer, float(loss))
             if trainer._stopping:
                 break
+
+    def _consume_ahead(self, batches: Iterable[Batch]) -> None:
+        """Nobody reads the loss, so the device works while the next batches are sent to it."""
+        with Backlog() as backlog:
+            for number, batch in enumerate(batches, self._trainer.steps):
+                step = self._fresh.step_for(batch)
+                step.calls = number
+                backlog.add(step, batch)
+                if self._trainer._stopping:
+                    break
 
     def _step_and_keep(self, batch: Batch) -> Any:
         position = self._position

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.programs import Diverged
 
@@ -21,11 +19,11 @@ class Snapshot:
 
     def __init__(self, trainer: Trainer) -> None:
         self.steps, self._rewind = trainer.steps, trainer._position.mark()
-        self._values = [(x.cell, x.cell.read()) for x in _changing(trainer).values()]
+        self._values = [(x.cell, x.cell.remember()) for x in _changing(trainer).values()]
 
     def restore(self) -> None:
         for cell, value in self._values:
-            cell.write(value)
+            cell.write(value())
         self._rewind()
 
 
@@ -37,13 +35,13 @@ class Lookout:
 
     def __init__(self, trainer: Trainer) -> None:
         variables = _variables(trainer).values()
-        self._trainer, self._exempt = trainer, {x.cell for x in variables if not _is_finite(x)}
+        self._trainer, self._exempt = trainer, {x.cell for x in variables if not x.cell.is_finite()}
 
     def culprit(self) -> str | None:
         watched = (
             (k, x) for k, x in _changing(self._trainer).items() if x.cell not in self._exempt
         )
-        return next((name for name, x in watched if not _is_finite(x)), None)
+        return next((name for name, x in watched if not x.cell.is_finite()), None)
 
     def check(self) -> None:
         if culprit := self.culprit():
@@ -59,7 +57,3 @@ def _changing(trainer: Trainer) -> dict[str, Variable]:
     variables = _variables(trainer)
     frozen = {x.lock for x in variables.values() if isinstance(x, Weight) and x.frozen}
     return {name: x for name, x in variables.items() if x.lock not in frozen}
-
-
-def _is_finite(x: Variable) -> bool:
-    return x.cell.array.dtype.kind != "f" or bool(np.isfinite(x.cell.array).all())

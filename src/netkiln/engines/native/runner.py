@@ -14,6 +14,7 @@ from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import evaluate
+from netkiln.ir.validity import check_sizes
 
 PROFILE_SECONDS = 0.2
 
@@ -25,7 +26,7 @@ class NativeRunner:
         self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
         self.target = resolve(settings.target)
         self.executable = executable_for(program, self.target, sizes)
-        self.executable.check_sizes(sizes)
+        check_sizes(self.executable.conditions, sizes)
         self.threads = settings.threads if self.executable.is_shared else 1
         self.results = [
             (tuple(evaluate(size, sizes) for size in x.shape), np.dtype(x.dtype))

@@ -11,9 +11,9 @@ from netkiln.engines.native.interface import SCRATCH_BYTES, array_constants
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
 from netkiln.engines.native.target import Target
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import UsageError
 from netkiln.ir.graph import Array, Program
-from netkiln.ir.sizes import Range, evaluate
+from netkiln.ir.sizes import Range
 from netkiln.ir.text import program_text
 from netkiln.ir.validity import size_conditions
 
@@ -60,13 +60,6 @@ class Executable:
         self.conditions = size_conditions(program.roots)
         self.idle: list[tuple[int, Array]] = []
         """Workspaces, with their addresses. Each running call holds one."""
-
-    def check_sizes(self, sizes: Mapping[str, int]) -> None:
-        """The last line of defence: at other sizes, the code would leave its arrays."""
-        for condition, node in self.conditions.items():
-            if evaluate(condition, sizes) < 0:
-                where = f"{node.origin}: " if node.origin else ""
-                raise ShapeError(f"{where}The sizes {dict(sizes)} do not fit {node.type}.")
 
     def new_workspace(self) -> tuple[int, Array]:
         try:

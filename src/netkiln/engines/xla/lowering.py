@@ -1,0 +1,189 @@
+"""The rule of each primitive in JAX. It runs while JAX traces, with 64-bit types switched on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from netkiln.engines.xla import windows
+from netkiln.engines.xla.functions import FUNCTIONS
+from netkiln.ir import primitives as p
+from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
+from netkiln.ir.graph import FLOATS, Node, Program, Region, ordered
+from netkiln.ir.sizes import Size, evaluate
+
+PRECISIONS = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
+
+Arrays = Sequence[Array]
+
+
+def scope_of(origin: str) -> str:
+    """The name under which XLA's profiles and dumps show the work of a layer."""
+    return "nk_" + re.sub(r"[^A-Za-z0-9]", "_", origin)
+
+
+class Lowering:
+    def __init__(self, sizes: Mapping[str, int], precision: str) -> None:
+        self.sizes, self.precision = sizes, PRECISIONS[precision]
+
+    def size(self, size: Size) -> int:
+        return evaluate(size, self.sizes)
+
+    def type(self, x: Node) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct(tuple(map(self.size, x.shape)), x.dtype)
+
+    def step(
+        self, program: Program, written: Arrays, read: Arrays, arguments: Arrays, status: Array
+    ) -> tuple[Arrays, Arrays, Array]:
+        """The next values of the state that is written, the results, and the status.
+
+        XLA cannot leave early, so each update selects its old value unless the status is 0.
+        """
+        values = dict(zip(program.updates, written)) | dict(zip(program.arguments, arguments))
+        values |= zip((x for x in program.state if x not in program.updates), read)
+        self.run(program.checks, values)
+        for number, check in enumerate(program.checks, 1):
+            status = lax.select((status == 0) & ~values[check], np.int32(number), status)
+        holds, updates = status == 0, {}
+        for old, new in sorted(program.updates.items(), key=lambda pair: pair[1].serial):
+            self.run([new], values)
+            with jax.named_scope(scope_of(new.origin)):
+                updates[old] = lax.select(holds, values[new], values[old])
+            # Later readers take the selected value, so that the old one can be overwritten.
+            if new.operands:
+                values[new] = updates[old]
+        self.run(program.results, values)
+        return [updates[x] for x in program.updates], [values[x] for x in program.results], status
+
+    def run(self, roots: Iterable[Node], values: dict[Node, Any]) -> None:
+        """Add what the roots need to `values`. XLA drops what a pattern has made unnecessary."""
+        for node in ordered(roots, stop=values):
+            if node not in values:
+                with jax.named_scope(scope_of(node.origin)):
+                    values[node] = self.evaluate(node, values)
+
+    def call(self, region: Region, arguments: Arrays) -> list[Array]:
+        values = dict(zip(region.parameters, arguments))
+        self.run(region.results, values)
+        return [values[x] for x in region.results]
+
+    def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        if node.dtype in FLOATS and (found := as_convolution(node) or as_pooling(node)):
+            return self.own_operator(node, found, values)
+        shape, operands = tuple(map(self.size, node.shape)), [values[x] for x in node.operands]
+        x: Any = operands[0] if operands else None
+        match node.op:
+            case p.Constant(value):
+                return value
+            case p.SizeOf(size):
+                return np.array(self.size(size), "int64")
+            case p.Iota():
+                return lax.iota("int32", *shape)
+            case p.Elementwise(function):
+                return FUNCTIONS[function](*operands)
+            case p.Cast(dtype):
+                return lax.convert_element_type(x, dtype)
+            case p.Broadcast(_, axes):
+                moved = lax.transpose(x, sorted(range(len(axes)), key=axes.__getitem__))
+                return lax.broadcast_in_dim(moved, shape, sorted(axes))
+            case p.Reshape():
+                return lax.reshape(x, shape)
+            case p.Slice(axis, start, step):
+                first, last = _ends(self.size(start), step, shape[axis])
+                return _directed(lax.slice_in_dim(x, first, last + 1, abs(step), axis), axis, step)
+            case p.Pad(axis, start, step, _, fill):
+                first, last = _ends(self.size(start), step, x.shape[axis])
+                padding = [(0, 0, 0)] * len(shape)
+                padding[axis] = first, shape[axis] - 1 - last, abs(step) - 1
+                return lax.pad(_directed(x, axis, step), x.dtype.type(fill), padding)
+            case p.Concat(axis):
+                return lax.concatenate(operands, axis)
+            case p.Windows(sliding, fill):
+                return windows.patches(x, windows.slides(sliding, self.sizes), fill)
+            case p.OverlapAdd(sliding):
+                return windows.overlap_add(x, windows.slides(sliding, self.sizes), self.type(node))
+            case p.Reduce(function, axes):
+                start = x.dtype.type(p.identity(function, node.dtype))
+                return lax.reduce(x, start, FUNCTIONS[function], axes)
+            case p.Contract() as product:
+                return self.contract(product, *operands)
+            case p.Gather(batch):
+                return _batched(_gather, batch)(*operands)
+            case p.ScatterAdd(batch):
+                return _batched(lambda *pair: _scatter_add(*pair, shape[batch:]), batch)(*operands)
+            case p.StopGradient():
+                return x
+            case p.Barrier():
+                return lax.optimization_barrier(operands)[0]
+            case p.Result(index):
+                return x[index]
+            case p.Recompute(body):
+                return self.call(body, operands)
+            case p.Scan() as scan:
+                return self.scan(scan, operands)
+        raise NotImplementedError(node.op)
+
+    def own_operator(
+        self, node: Node, found: Convolution | Pooling, values: Mapping[Node, Array]
+    ) -> Array:
+        if isinstance(found, Convolution):
+            return windows.convolution(found, values, self.type(node), self.sizes, self.precision)
+        assert isinstance(node.op, p.Reduce)
+        sliding = windows.slides(found.sliding.windows, self.sizes)
+        pooled = windows.pool(values[found.image], node.op.function, sliding, found.sliding.fill)
+        return lax.transpose(pooled, found.order)
+
+    def contract(self, op: p.Contract, a: Array, b: Array) -> Array:
+        left, right = op.left, op.right
+        if op.result and op.result[0] not in left:  # so that the result needs no transposition
+            a, b, left, right = b, a, right, left
+        paired = [x for x in op.result if x in left and x in right]
+        summed = [x for x in left if x not in op.result]
+        axes: Any = [
+            [[side.index(x) for x in own] for side in (left, right)] for own in (summed, paired)
+        ]
+        labels = paired + [x for x in (*left, *right) if x not in (*paired, *summed)]
+        product = lax.dot_general(a, b, axes, self.precision)
+        return lax.transpose(product, [labels.index(x) for x in op.result])
+
+    def scan(self, op: p.Scan, operands: Arrays) -> list[Array]:
+        first, shared = operands[: op.carries], operands[op.carries + op.sequences :]
+        sequences = operands[op.carries : op.carries + op.sequences]
+
+        def advance(carries: Arrays, current: Arrays) -> tuple[Arrays, Arrays]:
+            results = self.call(op.body, [*carries, *current, *shared])
+            return results[: op.carries], results[op.carries :]
+
+        last, outputs = lax.scan(advance, first, sequences, self.size(op.length), op.reverse)
+        return [*last, *outputs]
+
+
+def _ends(start: int, step: int, count: int) -> list[int]:
+    return sorted([start, start + (count - 1) * step])
+
+
+def _directed(x: Array, axis: int, step: int) -> Array:
+    return x if step > 0 else lax.rev(x, [axis])
+
+
+def _batched(function: Callable[..., Array], axes: int) -> Callable[..., Array]:
+    return _batched(jax.vmap(function), axes - 1) if axes else function
+
+
+def _clamped(indices: Array, size: int) -> Array:
+    return lax.clamp(np.int64(0), lax.convert_element_type(indices, "int64"), np.int64(size - 1))
+
+
+def _gather(x: Array, indices: Array) -> Array:
+    return jnp.asarray(x).at[_clamped(indices, len(x))].get(mode="promise_in_bounds")
+
+
+def _scatter_add(terms: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    places = jnp.zeros(shape, terms.dtype).at[_clamped(indices, shape[0])]
+    return places.add(terms, mode="promise_in_bounds")
