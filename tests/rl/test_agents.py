@@ -1,5 +1,8 @@
 """Agents as users meet them: spaces, files, callbacks and bad input."""
 
+from dataclasses import dataclass
+from pathlib import Path
+
 import gymnasium as gym
 import matplotlib
 import numpy as np
@@ -82,7 +85,7 @@ def test_a_loaded_agent_acts_and_learns_on_as_the_saved_one(kind, tmp_path):
     loaded = rl.load(path)
     assert type(loaded) is kind and (loaded.steps, loaded.curve) == (agent.steps, agent.curve)
     seen = gym.make(agent.env).reset(seed=0)[0]
-    assert_allclose(nk.load(path).predict(seen), agent.act(seen), atol=1e-6)
+    assert_allclose(loaded.policy.predict(seen), agent.act(seen), atol=1e-6)
     agent.close()  # so that both begin new episodes
     for each in (agent, loaded):
         each.learn(100, progress=False)
@@ -101,9 +104,77 @@ def test_a_file_holds_neither_the_environment_nor_by_default_the_replay(tmp_path
     loaded = rl.load(path, Count)
     assert loaded._replay.transitions == 0
     assert len(loaded.learn(40, progress=False).returns) == 40
-    nk.save(agent.policy, path)
-    with pytest.raises(nk.FormatError, match="no agent"):
+    with pytest.raises(nk.FormatError, match=r"nk\.rl\.load"):
+        nk.load(path)
+    for other, message in [(agent.policy, r"nk\.load"), ({}, "no agent"), ({"agent": 1}, "fit")]:
+        nk.save(other, path)
+        with pytest.raises(nk.FormatError, match=message):
+            rl.load(path)
+
+
+@dataclass(frozen=True)
+class Doubling(rl.InputEmbedder):
+    def embed(self, scope, x):
+        return scope.layer("mix", nk.Dense(3))(2 * x)
+
+
+@dataclass(kw_only=True)
+class Tagged(rl.A2C):
+    tag: str = ""
+    rollout: int = 3
+
+
+def test_a_subclass_is_loaded_as_itself_with_its_own_settings(tmp_path):
+    path, agent = tmp_path / "agent", Tagged(Count, seed=0, embedders=Doubling())
+    agent.learn(48, progress=False)
+    agent.tag = "best"
+    agent.save(path)
+    loaded = rl.load(path)
+    assert (type(loaded), loaded.tag, loaded.embedders) == (Tagged, "best", Doubling())
+    assert_same_weights(agent, loaded)
+
+    class Hidden(rl.A2C):
+        def __init__(self, env, tag="", **settings):
+            super().__init__(env, **settings)
+
+    with pytest.raises(nk.UsageError, match=r"Cannot save Hidden.*dataclass"):
+        Hidden(Count).save(path)
+    values = nk.restore({}, path)
+    nk.save(values | {"agent": values["agent"] | {"kind": "Gone"}}, path, format="nk")
+    with pytest.raises(nk.FormatError, match=r"needs the agent Gone.*define it first"):
         rl.load(path)
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN, rl.SAC])
+def test_a_model_among_the_settings_is_saved_with_its_sharing_and_freezing(kind, tmp_path):
+    def make():
+        seen = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Box(-1, 1, (2,)))
+        return Anything(seen, spaces.Box(-1, 1, (1,)) if kind is rl.SAC else None)
+
+    encoder = nk.Sequential(nk.Input(C=2), nk.Dense(4, name="old"), nk.Dense(4), seed=3, name="eye")
+    encoder.freeze("old")
+    before = dict(encoder.weights)
+    agent = quick(kind, make, embedders={"a": encoder, "b": encoder}, merge=nk.Add())
+    agent.learn(32, progress=False)
+    agent.save(tmp_path / "agent.nk", replay=kind is not rl.PPO)
+    loaded = rl.load(tmp_path / "agent.nk", make)
+    agent.close()
+    for each in (agent, loaded):
+        each.learn(32, progress=False)
+    assert_same_weights(agent, loaded)
+    twin = loaded.embedders["a"]
+    assert twin is loaded.embedders["b"]
+    assert_array_equal(twin.weights["old.kernel"], before["old.kernel"])
+    assert_array_equal(twin.weights["dense.kernel"], encoder.weights["dense.kernel"])
+    assert not np.array_equal(twin.weights["dense.kernel"], before["dense.kernel"])
+
+
+def test_a_kept_agent_opens():
+    """The file is a promise: it is never written again."""
+    agent = rl.load(Path(__file__).with_name("agent-v1.nk"), Count)
+    assert (agent.steps, agent.gamma, agent._replay.transitions) == (20, 0.5, 20)
+    assert_allclose(agent.network.predict([1]), [1.3811499, 0.8448073], rtol=1e-5)
+    assert len(agent.learn(10, progress=False).returns) == 15
 
 
 def test_a_recurrent_policy_gives_the_actions_of_a_whole_episode(tmp_path, rng):
@@ -132,6 +203,36 @@ def test_one_environment_serves_for_training_and_evaluation():
     assert set(agent.curve.returns) == {7}
 
 
+def test_evaluation_opens_no_more_environments_than_training_and_closes_only_its_own():
+    made = []
+
+    class Tracked(Count):
+        closed = False
+
+        def close(self):
+            self.closed = True
+
+    def make():
+        made.append(Tracked())
+        return made[-1]
+
+    agent = rl.A2C(make, envs=1)
+    agent.evaluate(3)
+    agent.evaluate(3, env=make)
+    agent.evaluate(3, env=lambda: made[0])
+    assert [x.closed for x in made] == [False, False, True]
+
+
+def test_a_reward_may_be_an_array_of_one_number_and_an_observation_float64():
+    def loosely(x, reward, *rest):
+        return x.astype("float64"), np.array([reward]), *rest
+
+    first, second = (quick(rl.A2C, x) for x in (lambda: Faulty(loosely), lambda: Count(50)))
+    for agent in (first, second):
+        agent.learn(40, progress=False)
+    assert_same_weights(first, second)
+
+
 class Faulty(Count):
     def __init__(self, fault):
         super().__init__(50)
@@ -149,6 +250,9 @@ class Faulty(Count):
         (lambda x, _, *rest: (x, np.nan, *rest), nk.DataError, "reward.*nan.*TransformReward"),
         (lambda x, *rest: (x * np.nan, *rest), nk.DataError, "NaN.*TransformObservation"),
         (lambda x, *rest: (np.ones(2), *rest), nk.ShapeError, r"shape \(1,\).*\(2,\)"),
+        (lambda x, *rest: (np.array([1e39]), *rest), nk.DataError, "beyond float32"),
+        (lambda x, *rest: ([None], *rest), nk.DataError, "real numbers"),
+        (lambda x, *rest: ([1, [2]], *rest), nk.ShapeError, "differ in size"),
         (lambda *result: 1 / 0, ZeroDivisionError, "division"),
     ],
 )
@@ -179,6 +283,15 @@ def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, messa
         (lambda: rl.DQN(Count, replay_size=10**13), "GiB of memory. Lower replay_size"),
         (lambda: rl.DQN(Count, replay_size=5).learn(1), "replay_size must be at least"),
         (lambda: rl.DQN(Count).act([np.inf]), "infinity"),
+        (lambda: rl.DQN(Recall).act(3), "holds 3, which lies outside its space"),
+        (lambda: rl.DQN(Recall).act(0.5), "holds 0.5, which lies outside its space"),
+        (lambda: rl.PPO(Count, heads={"value": rl.QHead(2)}), "'value' must give one value"),
+        (lambda: rl.SAC(Reach, heads={"q": rl.QHead(2)}), "'q' must give one value"),
+        (lambda: rl.PPO(Count, middleware=rl.DenseMiddleware), "got its class"),
+        (lambda: rl.PPO(Count, layout=("C",)), "layout is a string"),
+        (lambda: rl.PPO(Count, optimizer=nk.optim.Optimizer(nk.optim.Adam())), "anneal=False"),
+        (lambda: setattr(rl.PPO(Count), "clip", 0.1), "clip is fixed.*Pass clip= to PPO"),
+        (lambda: rl.PPO(Count).save("unwritten.nk", replay=True), "has no replay"),
         (lambda: rl.ImageEmbedder("huge"), "Unknown scheme"),
     ],
 )

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import netkiln as nk
 from netkiln import rl
 from netkiln.rl.distributions import Categorical, Gaussian
+from netkiln.rl.layers import Normalize
 from netkiln.rl.normalization import absorb
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -149,9 +150,9 @@ def test_the_squashed_density_is_exact_where_tanh_saturates():
 
 
 def test_running_statistics_are_those_of_all_rows(rng):
-    model, rows = nk.Sequential(nk.Input(C=2), rl.Normalize(3)), rng.normal(50, 2, (99, 2))
+    model, rows = nk.Sequential(nk.Input(C=2), Normalize(3)), rng.normal(50, 2, (99, 2))
     for part in np.split(rows, [1, 30]):
-        absorb(model.variables, "normalize", part)
+        absorb(model, "normalize", part)
     assert_allclose(
         model.predict(rows), np.clip((rows - rows.mean(0)) / rows.std(0), -3, 3), atol=1e-4
     )

@@ -1,5 +1,7 @@
 """Advantages, replay and updates, exactly."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from rl_tasks import Anything, Count
 
 import netkiln as nk
 from netkiln import rl
+from netkiln.rl import frames
 from netkiln.rl.priorities import Priorities
 from netkiln.rl.rollouts import Rollout
 
@@ -78,36 +81,92 @@ def test_only_a_time_limit_bootstraps_a_replay(mode, terminated, truncated):
     assert_allclose(found, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("envs", [1, 3])
-def test_replay_stores_each_frame_of_a_stack_once(envs):
-    played = {}
+class Film(gym.Env):
+    """Episodes of 9 steps. An observation has 4 frames, one of them new. `shown` keeps all."""
 
-    class Recording(gym.Wrapper):
-        def reset(self, **options):
-            self.last, info = super().reset(**options)
-            return self.last, info
+    action_space = gym.spaces.Discrete(2)
 
-        def step(self, action):
-            result = super().step(action)
-            played[self.last.tobytes()], self.last = result[0].tobytes(), result[0]
-            return result
+    def __init__(self, axis, shown):
+        self.axis, self.shown = axis, shown
+        shape = (5, 6, 4) if axis else (4, 5, 6)
+        self.observation_space = gym.spaces.Dict(
+            screen=gym.spaces.Box(0, 255, shape, np.uint8), time=gym.spaces.Box(0, 9, ())
+        )
 
-    def make():
-        env = Anything(gym.spaces.Box(0, 255, (6, 6), np.uint8))
-        return Recording(gym.wrappers.FrameStackObservation(env, 4))
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frames = [self.np_random.integers(256, size=(5, 6), dtype="uint8")] * 4
+        return self.seen(), {}
 
-    settings = {"embedders": rl.VectorEmbedder("empty"), "n_steps": 1, "prioritized": True}
-    agent = rl.DQN(make, envs=envs, replay_size=151, **settings, **LINEAR)
-    replay = agent._replay
-    assert (replay.frames[0].shape, replay.frames[0].dtype) == ((151, 6, 6), np.uint8)
-    for _ in range(150):
-        agent.learn(envs, progress=False)
+    def step(self, action):
+        before = self.seen()["screen"].tobytes()
+        self.frames.append(self.np_random.integers(256, size=(5, 6), dtype="uint8"))
+        self.shown[before] = self.seen()["screen"].tobytes()
+        return self.seen(), 0.0, False, len(self.frames) == 13, {}
+
+    def seen(self):
+        time = np.array(len(self.frames) - 4, "float32")
+        return {"screen": np.stack(self.frames[-4:], self.axis), "time": time}
+
+
+def replaying(env, **settings):
+    flat = rl.InputEmbedder()
+    return rl.DQN(env, embedders=flat, n_steps=1, warm_up=10**6, **settings, **LINEAR)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("axis", "layout"), [(0, "C H W"), (-1, "H W C")])
+def test_replay_stores_each_frame_once_whoever_stacked_it(mode, axis, layout, tmp_path):
+    shown = {}
+    make = functools.partial(Film, axis, shown)
+    env = gym.vector.SyncVectorEnv([make] * 3, autoreset_mode=mode) if mode else make
+    agent = replaying(env, layout=layout, replay_size=61, prioritized=True)
+    for turn in range(40):
+        agent.learn(7, progress=False)
+        if turn == 20:
+            agent.save(tmp_path / "agent.nk", replay=True)
+            agent = rl.load(tmp_path / "agent.nk", env)
+        replay = agent._replay
         now, _, _, later = stored(replay)
-        assert [played[x.tobytes()] for x in now] == [x.tobytes() for x in later]
-        assert len(now) == replay.transitions
-        assert_array_equal(replay.priorities.values()[:151] > 0, replay.ready)
-    assert replay.written == agent.steps + 4 * (len(agent.curve.returns) + envs)
-    assert replay.transitions > 70
+        assert [shown[x.tobytes()] for x in now] == [x.tobytes() for x in later]
+        assert len(now) == replay.transitions and now.dtype == np.uint8
+        assert_array_equal(replay.priorities.values()[:61] > 0, replay.ready)
+    kept = replay.arrays()["0.frames"]
+    assert len(np.unique(kept, axis=0)) == len(kept) <= 61 + 3 * 3 + 1
+    assert replay.transitions > 48
+
+
+def test_frames_that_never_repeat_get_more_room_or_an_error_before_any_update(
+    monkeypatch, tmp_path
+):
+    def make():
+        return Anything(gym.spaces.Box(0, 255, (8, 8, 3), np.uint8))
+
+    agent, short = (replaying(make, layout="H W C", replay_size=x) for x in (400, 200))
+    agent.learn(100, progress=False)
+    early = agent._replay.observations(np.arange(100))
+    agent.learn(200, progress=False)
+    assert_array_equal(agent._replay.observations(np.arange(100)), early)
+    agent.save(tmp_path / "agent.nk", replay=True)
+    for x, y in zip(stored(rl.load(tmp_path / "agent.nk")._replay), stored(agent._replay)):
+        assert_array_equal(x, y)
+    short.learn(400, progress=False)
+    assert len(short._replay.arrays()["0.frames"]) == 3 * 201
+
+    monkeypatch.setattr(frames, "CONTAINER_LIMIT", tmp_path / "limit")
+    (tmp_path / "limit").write_text(f"{10_000 * 150}\n")  # between one frame a step and three
+    with pytest.raises(nk.UsageError, match="Lower replay_size to well under 7,812"):
+        replaying(make, layout="H W C", replay_size=10_000).learn(300, progress=False)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_that_only_resets_stays_out_of_the_statistics(mode):
+    agent = rl.A2C(counting(mode), normalize=True, **LINEAR)
+    recorded(agent)
+    agent.learn(64, progress=False)
+    assert_allclose(agent._reward_scale.statistics, [64, 1.45, 0.45**2])  # of 1 and 1 + 0.9
+    found = [agent.network.weights[f"normalize_0.{x}"].item() for x in ("mean", "variance")]
+    assert_allclose(found, [0.5, 0.25], rtol=1e-5)
 
 
 def test_slots_are_drawn_in_proportion_to_their_priorities(rng):

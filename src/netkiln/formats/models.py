@@ -82,7 +82,10 @@ def opened(path: PathLike, extra: str) -> Iterator[tuple[Model, Extra]]:
 def _model(parts: Mapping[str, Part]) -> Model:
     """It is built without memory for its weights, which it gets only if the file holds them."""
     if MODEL not in parts:
-        raise FormatError("It holds the state of a loop, not a model. Read it with nk.restore.")
+        raise FormatError(
+            "It holds the state of a loop, not a model. Read it with nk.restore, or an agent with "
+            "nk.rl.load."
+        )
     (data, arrays), decoder = parts[MODEL], Decoder()
     with hollow():
         model = decoder.decode(data["graph"])

@@ -52,13 +52,13 @@ class Memory:
 def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
     """Inside a step, have recurrent layers start from `first` and leave their state in `last`.
 
-        with remembering(states) as memory:     # no states for the first chunk
+        with nk.remembering(states) as memory:  # no states for the first chunk
             y = model(x)
         return y, memory.last                   # the states for the next chunk
 
     A layer starts from its own initial state if `first` lacks its names, and in the rows where
-    they are masked. No gradient flows into `first`. One pass over placeholders gives the names
-    and types of all states. A layer that runs backwards, as in `Bidirectional`, raises.
+    they are masked. No gradient flows into `first`. Both are dicts of tensors by the same names.
+    A layer that runs backwards, as in `Bidirectional`, raises.
 
     T must be a variable axis of the step. A layer that runs along steps of another origin, as a
     decoder does after `RepeatTime(5)`, has a whole sequence before it, and carries nothing.

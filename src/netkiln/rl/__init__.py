@@ -3,20 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from netkiln.rl.actions import BestAction
-from netkiln.rl.embedders import ImageEmbedder, InputEmbedder, VectorEmbedder
-from netkiln.rl.heads import (
+from netkiln.rl.layers import (
     CategoricalHead,
+    DenseMiddleware,
     DuelingQHead,
     GaussianHead,
+    ImageEmbedder,
+    InputEmbedder,
+    LSTMMiddleware,
     QHead,
     SquashedGaussianHead,
     ValueHead,
+    VectorEmbedder,
 )
-from netkiln.rl.middleware import DenseMiddleware, LSTMMiddleware
-from netkiln.rl.normalization import Normalize
 
-# A saved policy may name any of the layers. The rest is imported when it is first used.
+# A saved policy may name any of the layers. The rest stands on the public names of netkiln, and is
+# imported when it is first used.
 _MODULES = {
     "A2C": "a2c",
     "A3C": "a3c",
@@ -58,7 +60,6 @@ __all__ = [
     "PPO",
     "SAC",
     "Agent",
-    "BestAction",
     "CategoricalHead",
     "DenseMiddleware",
     "DuelingQHead",
@@ -67,7 +68,6 @@ __all__ = [
     "InputEmbedder",
     "LSTMMiddleware",
     "LearningCurve",
-    "Normalize",
     "QHead",
     "SquashedGaussianHead",
     "ValueHead",

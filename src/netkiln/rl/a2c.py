@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from netkiln import optim
-from netkiln.ir.graph import Array
+from netkiln import Tensor, optim
 from netkiln.rl.on_policy import ActorCritic
-from netkiln.tensor.core import Tensor
+from netkiln.rl.types import Array
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

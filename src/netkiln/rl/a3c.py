@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import ClassVar
 
-from netkiln.config import settings
-from netkiln.errors import UsageError
+from netkiln import settings
 from netkiln.rl.a2c import A2C
 from netkiln.rl.rollouts import Collector
 
@@ -33,21 +32,10 @@ class A3C(A2C):
     def _build(self) -> None:
         self._check(counts="workers")
         super()._build()
-        if self._training:
-            self._hire()
-
-    def _hire(self) -> None:
-        while len(self._training) < self.workers:
-            environments = self._open(self.env, self.envs)
-            if environments.envs[0] is self._training[0].envs[0]:
-                raise UsageError(
-                    "Each worker of A3C needs environments of its own. Pass an id, or a function "
-                    "that makes a new environment each time."
-                )
-            self._training.append(environments)
+        if self._task.is_open:
+            self._task.training(self.workers)
 
     def _advance(self, most: int) -> None:
-        self._hire()
         unclaimed, counting = min(most, STEPS_BETWEEN_MEETINGS), threading.Lock()
 
         def work(collector: Collector) -> None:
@@ -64,7 +52,7 @@ class A3C(A2C):
                         self._finish(rollout)
 
         with ThreadPoolExecutor(self.workers, "netkiln-worker") as pool:
-            collectors = self._running_collectors()
+            collectors = self._running_collectors(self.workers)
             jobs = [pool.submit(contextvars.copy_context().run, work, x) for x in collectors]
         for job in jobs:
             job.result()

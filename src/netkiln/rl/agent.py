@@ -1,38 +1,30 @@
-"""What all agents share: their task, the learning loop, acting and evaluation."""
+"""What all agents share: their settings, the learning loop, and the methods that users call."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from netkiln import ops
+from netkiln import Layer, Model, ShapeError, Tensor, UsageError, ops, save
 from netkiln.arguments import look_up, real_number, whole_number
-from netkiln.errors import ShapeError, UsageError
-from netkiln.formats.disk import PathLike
-from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
-from netkiln.layers.base import Layer, checked_layer
 from netkiln.optim import Optimizer, Updater
-from netkiln.rl import saving
 from netkiln.rl.actions import Actions
-from netkiln.rl.curve import LearningCurve
-from netkiln.rl.embedders import VectorEmbedder
-from netkiln.rl.environments import End, Environments, opened
-from netkiln.rl.middleware import DenseMiddleware
-from netkiln.rl.networks import Embedders, Layouts, Plan
-from netkiln.rl.spaces import Spaces, checked
+from netkiln.rl.curve import LearningCurve, progress_bar
+from netkiln.rl.environments import End
+from netkiln.rl.evaluation import play
+from netkiln.rl.layers import DenseMiddleware, VectorEmbedder
+from netkiln.rl.networks import Embedders, Layouts, Plan, checked_layer, checked_seed
+from netkiln.rl.saving import Known, recipe_of
+from netkiln.rl.spaces import checked
 from netkiln.rl.steps import Reader, compiled
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.step import Step, checked_seed
-from netkiln.tensor.variables import Variable
+from netkiln.rl.task import Task
+from netkiln.rl.types import Array, Step
 
 EVALUATION_SEED = 2**31  # training draws its seeds below it
-RECENT_EPISODES = 20
 
 
 @dataclass(eq=False, repr=False)
@@ -48,6 +40,7 @@ class Agent:
     _usual_envs: ClassVar[int] = 1
     _usual_middleware: ClassVar[Layer] = DenseMiddleware([64, 64])
     _squashes: ClassVar[bool] = False
+    _fixed = frozenset[str]()
 
     env: Any
     _: KW_ONLY
@@ -68,13 +61,9 @@ class Agent:
         self._rng = np.random.default_rng(self.seed)
         self._check(fractions="gamma", positive="rate", counts="envs" * (self.envs is not None))
         self.steps, self.curve = 0, LearningCurve()
-        self._training: list[Environments] = []
-        self._testing: Environments | None = None
-        if isinstance(self.env, Spaces):  # a loaded agent acts without an environment
-            self._spaces, self.env = self.env, None
-        else:
-            self._training = [opened(self.env, self.envs, self._usual_envs)]
-            self._spaces = self._training[0].spaces
+        spaces, self.env = self.env if isinstance(self.env, Known) else (None, self.env)
+        self._task = Task(self.env, self.envs, self._usual_envs, spaces)
+        self._spaces = self._task.spaces
         self._actions = Actions(replace(self._spaces.action, squashed=self._squashes))
         self._has_images = any(field.is_image for field in self._spaces.fields)
         middleware = DenseMiddleware() if self._has_images else self._usual_middleware
@@ -87,15 +76,25 @@ class Agent:
             self.layout,
         )
         self._updaters: dict[str, Updater] = {}
-        self._steps: list[Step] = []
+        self._full_rates: dict[Updater, float] = {}
+        self._steps: dict[str, Step] = {}
         self.network: Model
         self._reader: Reader
         self._build()
-        self._full_rates = [x.rate for x in self._updaters.values()] if self.anneal else []
-        self._choose_best = self._chooser(lambda x: self._action(x, explore=False))
-        self._choose_any = self._chooser(lambda x: self._action(x, explore=True))
+        self._choose_best = self._chooser("best", explore=False)
+        self._choose_any = self._chooser("any", explore=True)
         self._policy: Model | None = None
         self._memory = self._reader.first_states(1)
+        built_in = next(x for x in type(self).__mro__ if x.__module__.startswith("netkiln."))
+        self._fixed = frozenset(x.name for x in fields(built_in))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            raise UsageError(
+                f"{name} is fixed once the agent is made, as its steps are compiled with their "
+                f"settings. Pass {name}= to {type(self).__name__}."
+            )
+        object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}, seed={self.seed})"
@@ -118,21 +117,20 @@ class Agent:
         callbacks = [callbacks] if callable(callbacks) else list(callbacks)
         if not all(map(callable, callbacks)):
             raise UsageError(f"Callbacks are functions of the agent, but got {callbacks!r}.")
-        self._training = self._training or [self._open(self.env, self.envs)]
         self._is_stopped = False
         try:
-            with _progress_bar(progress, steps) as show:
+            with progress_bar(progress, steps, self.curve) as show:
                 while self.steps < end and not self._is_stopped:
-                    self._scale_rates((end - self.steps) / steps)
+                    for updater, rate in self._full_rates.items():
+                        updater.rate = rate * ((end - self.steps) / steps)
                     self._advance(end - self.steps)
+                    show(self.steps - start)
                     if self.steps >= min(due, end):
                         due = self.steps + every - (self.steps - start) % every
-                        show(self.steps - start, self.curve.returns[-RECENT_EPISODES:])
                         for callback in callbacks:
                             callback(self)
         except BaseException:
-            for environments in self._training:  # they may have stopped halfway through a step
-                environments.is_running = False
+            self._task.abandon()  # environments may have stopped halfway through a step
             raise
         return self.curve
 
@@ -161,16 +159,9 @@ class Agent:
         """
         whole_number("episodes", episodes)
         seed = EVALUATION_SEED if seed is None else checked_seed(seed)
-        with contextlib.ExitStack() as stack:
-            if env is None:
-                environments = self._testing = self._testing or self._open(self.env, None)
-            else:
-                environments = self._open(env, None)
-                if env is not environments.envs[0]:
-                    stack.callback(environments.close)
-            for training in self._training:
-                training.is_running &= training.envs[0] is not environments.envs[0]
-            return self._play(environments, episodes, seed)
+        with self._task.testing(env) as environments:
+            environments.reset(seed)
+            return play(environments, self._choose_best, self._reader, self._actions, episodes)
 
     @property
     def policy(self) -> Model:
@@ -181,15 +172,15 @@ class Agent:
             self._policy = Model(inputs, self._actions.best(self._for_acting(outputs)), seed=0)
         return self._policy
 
-    def save(self, path: PathLike, *, replay: bool = False) -> None:
-        """Write the agent, on request with its replay. `nk.load` opens just the policy."""
-        saving.save(self, path, replay)
+    def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
+        """Write the agent for `nk.rl.load`, on request with its replay."""
+        recipe = {"agent": recipe_of(self, self._spaces)}
+        arrays = self._replay_arrays() if replay else {}
+        save(recipe | self._objects() | self._progress() | arrays, path, format="nk")
 
     def close(self) -> None:
         """Close the environments. An id or a function makes new ones when they are next needed."""
-        for environments in filter(None, [*self._training, self._testing]):
-            environments.close()
-        self._training, self._testing = [], None
+        self._task.close()
 
     # What an algorithm defines.
 
@@ -205,10 +196,23 @@ class Agent:
         """Act and update for a short while, and for no more than about `most` steps."""
         raise NotImplementedError
 
-    def _variables(self) -> dict[str, Mapping[str, Variable]]:
-        """All that training changes, in groups."""
-        states = {f"{name}_optimizer": x.state for name, x in self._updaters.items()}
-        return {"network": self.network.variables, **states}
+    def _objects(self) -> dict[str, Any]:
+        """What `nk.restore` sets in place."""
+        updaters = {f"optimizer.{name}": x for name, x in self._updaters.items()}
+        steps = {f"step.{name}": x for name, x in self._steps.items()}
+        return {"network": self.network, "generator": self._rng, **updaters, **steps}
+
+    def _progress(self) -> dict[str, Any]:
+        """The values that `_resume` is given."""
+        curve = {f"curve.{name}": np.array(x) for name, x in vars(self.curve).items()}
+        return {"steps": self.steps, **curve}
+
+    def _replay_arrays(self) -> dict[str, Array]:
+        raise UsageError(f"{type(self).__name__} has no replay. Leave out replay=True.")
+
+    def _resume(self, values: Mapping[str, Any]) -> None:
+        self.steps = whole_number("The number of steps", values["steps"], 0)
+        self.curve = LearningCurve(*(values[f"curve.{x}"].tolist() for x in vars(self.curve)))
 
     # What an algorithm uses.
 
@@ -243,17 +247,32 @@ class Agent:
                 f"optimizer is a chain such as nk.optim.adam(1e-3), not {self.optimizer!r}."
             )
         optimizer = usual if self.optimizer is None else self.optimizer
-        self._updaters[name] = optimizer.bind(weights, concurrent=concurrent)
-        return self._updaters[name]
+        updater = self._updaters[name] = optimizer.bind(weights, concurrent=concurrent)
+        if self.anneal:
+            try:
+                self._full_rates[updater] = updater.rate
+            except UsageError:
+                raise UsageError(
+                    f"anneal needs one LearningRate in the chain {optimizer}. Pass anneal=False."
+                ) from None
+        return updater
 
-    def _compile(self, function: Callable[..., Any], *axes: str) -> Step:
-        self._steps.append(compiled(function, *axes, seed=self._next_seed()))
-        return self._steps[-1]
+    def _compile(self, name: str, function: Callable[..., Any], *axes: str) -> Step:
+        self._steps[name] = compiled(function, *axes, seed=self._next_seed())
+        return self._steps[name]
 
-    def _minimize(self, updater: Updater, loss: Tensor) -> None:
+    def _check_loss(self, loss: Tensor) -> Tensor:
         message = "The loss is {loss}, so the update was dropped. Lower the rate, or scale down "
         ops.check(ops.isfinite(loss), message + "the rewards and observations.", loss=loss)
-        updater.minimize(loss)
+        return loss
+
+    def _check_value(self, name: str, network: Model, output: str) -> None:
+        found = network.outputs[output].type
+        if set(found.axes) - {"N", "T"}:
+            raise ShapeError(
+                f"The head {name!r} must give one value for each example, without the axis C, as "
+                f"ValueHead does, but gives {found}."
+            )
 
     def _record(self, ends: Sequence[End], steps: int) -> None:
         for end in ends:
@@ -261,66 +280,13 @@ class Agent:
             self.curve.returns.append(end.score)
             self.curve.lengths.append(end.length)
 
-    def _open(self, source: Any, count: int | None) -> Environments:
-        if source is None:
-            raise UsageError(
-                "A file holds no code, so this agent has no environment. Pass one: "
-                "nk.rl.load(path, env=...)."
-            )
-        environments = opened(source, count, self._usual_envs)
-        if environments.spaces[:2] != self._spaces[:2]:
-            raise ShapeError(
-                f"The agent was built for {self._spaces[:2]}, but the environment has "
-                f"{environments.spaces[:2]}. Give it the same spaces and wrappers."
-            )
-        return environments
-
     def _for_acting(self, outputs: Any) -> Any:
         return outputs["policy"] if isinstance(outputs, Mapping) else outputs
 
-    def _chooser(self, action: Callable[[Tensor], Tensor]) -> Step:
+    def _chooser(self, name: str, explore: bool) -> Step:
         def choose(*seen: Tensor) -> list[Tensor]:
             outputs, states = self._reader(seen)
             output = self._for_acting(outputs)
-            return [action(output.merge(N="N T") if states else output), *states]
+            return [self._action(output.merge(N="N T") if states else output, explore), *states]
 
-        return self._compile(choose, *self._reader.arguments)
-
-    def _scale_rates(self, factor: float) -> None:
-        for updater, rate in zip(self._updaters.values(), self._full_rates):
-            updater.rate = rate * factor
-
-    def _play(self, environments: Environments, episodes: int, seed: int) -> Array:
-        """Each environment has its quota, since the first episodes to end are the short ones."""
-        environments.reset(seed)
-        quota = math.ceil(episodes / environments.count)
-        returns = np.empty((quota, environments.count))
-        done, missing = [0] * environments.count, episodes
-        states = self._reader.first_states(environments.count)
-        while missing:
-            seen = self._reader.one_step(environments.observations, states)
-            rows, *states = self._choose_best(*seen)
-            _, ends = environments.step(self._actions, rows)
-            for state in states:
-                state[[*environments.idle, *(end.place for end in ends)]] = 0
-            for end in ends:
-                if done[end.place] * environments.count + end.place < episodes:
-                    returns[done[end.place], end.place] = end.score
-                    done[end.place] += 1
-                    missing -= 1
-        return returns.ravel()[:episodes]
-
-
-@contextlib.contextmanager
-def _progress_bar(wanted: bool, total: int) -> Iterator[Callable[[int, Sequence[float]], None]]:
-    if not wanted:
-        yield lambda done, returns: None
-        return
-    from rich.console import Console  # rich is slow to import
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("return", total=total)
-        yield lambda done, returns: bar.update(
-            task, completed=done, description=f"return {np.mean(returns or math.nan):.4g}"
-        )
+        return self._compile(name, choose, *self._reader.arguments)

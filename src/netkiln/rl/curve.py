@@ -1,14 +1,19 @@
-"""The episodes of a run."""
+"""The episodes of a run, and how they are shown."""
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from netkiln import UsageError
 from netkiln.arguments import whole_number
-from netkiln.errors import UsageError
+
+RECENT_EPISODES = 20
 
 
 @dataclass(repr=False)
@@ -38,3 +43,21 @@ class LearningCurve:
         panel.set(xlabel="step", ylabel="return")
         panel.legend()
         return figure
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool, total: int, curve: LearningCurve) -> Iterator[Callable[[int], None]]:
+    """Gives a function that shows the steps done, and the mean of the latest returns."""
+    if not wanted:
+        yield lambda done: None
+        return
+    from rich.console import Console  # rich is slow to import
+    from rich.progress import Progress
+
+    def show(done: int) -> None:
+        recent = curve.returns[-RECENT_EPISODES:] or [math.nan]
+        bar.update(task, completed=done, description=f"return {sum(recent) / len(recent):.4g}")
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("return", total=total)
+        yield show

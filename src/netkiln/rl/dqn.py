@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from netkiln import losses, ops, optim
-from netkiln.errors import UsageError
-from netkiln.ir.graph import Array
+from netkiln import Tensor, UsageError, losses, ops, optim
 from netkiln.rl.distributions import chosen
-from netkiln.rl.heads import DuelingQHead, QHead
+from netkiln.rl.layers import DuelingQHead, QHead
 from netkiln.rl.off_policy import Replaying
 from netkiln.rl.priorities import Priorities
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.variables import Variable
+from netkiln.rl.types import Array
 
 LEAST_ERROR = 1e-6  # so that every transition can be drawn again
 
@@ -59,8 +56,8 @@ class DQN(Replaying):
         self._target = self.network.copy()
         chain = optim.Optimizer(optim.ClipGlobalNorm(10.0), optim.adam(self.rate))
         self._updater = self._bind("network", self.network, chain)
-        self._update = self._compile(self._descend, "", "N", *self._batch_axes)
-        self._choose = self._compile(self._epsilon_greedy, "", *self._plan.arguments)
+        self._update = self._compile("update", self._descend, "", "N", *self._batch_axes)
+        self._choose = self._compile("explore", self._epsilon_greedy, "", *self._plan.arguments)
         self._equal_weights = np.ones(self.batch_size, "float32")
         if self.prioritized:
             self._replay.priorities = Priorities(self.replay_size)
@@ -83,7 +80,8 @@ class DQN(Replaying):
             best = values.max("C")
         target = ops.stop_gradient(reward + discount * best)
         value = chosen(self.network(*now, training=True), action)
-        self._minimize(self._updater, (weight * losses.huber(value, target, reduce=False)).mean())
+        loss = (weight * losses.huber(value, target, reduce=False)).mean()
+        self._updater.minimize(self._check_loss(loss))
         with ops.only_if(move):
             self._target.move_toward(self.network, self.tau)
         return target - value
@@ -112,8 +110,8 @@ class DQN(Replaying):
         return super()._action(output, explore)
 
     def _sometimes_random(self, values: Tensor, epsilon: Tensor | float) -> Tensor:
-        is_random = ops.uniform(N=values.extents["N"]) < epsilon
+        is_random = ops.uniform(values.max("C")) < epsilon
         return self._action(ops.where(is_random, ops.uniform(values), values), explore=False)
 
-    def _variables(self) -> dict[str, Mapping[str, Variable]]:
-        return super()._variables() | {"target": self._target.variables}
+    def _objects(self) -> dict[str, Any]:
+        return super()._objects() | {"target": self._target}

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.errors import DataError, UsageError
-from netkiln.ir.graph import Array
+from netkiln import DataError, UsageError
 from netkiln.rl.actions import Actions
 from netkiln.rl.spaces import Spaces, action_of, checked, fields_of, gymnasium
+from netkiln.rl.types import Array
 
 
 class End(NamedTuple):
@@ -27,15 +27,17 @@ class End(NamedTuple):
 class Environments:
     """`observations` has an array for each field, with a row for each environment.
 
-    After a step, `idle` lists those that ignored their action and only began a new episode.
+    After a step, `idle` lists those that ignored their action and only began a new episode, and
+    `resetting` those that will do so in the next.
     """
 
     def __init__(self, envs: Sequence[Any], count: int, observed: Any, acted: Any) -> None:
         self.envs, self.count = envs, count
         self.fields = fields_of(observed)
-        self.spaces = Spaces(self.fields, action_of(acted), self._stack())
+        self.spaces = Spaces(self.fields, action_of(acted))
         self.observations: list[Array] = []
         self.idle: Sequence[int] = ()
+        self.resetting: Sequence[int] = ()
         self.is_running = False
 
     def reset(self, seed: int) -> None:
@@ -46,15 +48,15 @@ class Environments:
     def step(self, actions: Actions, rows: Array) -> tuple[list[float], list[End]]:
         raise NotImplementedError
 
+    def overlaps(self, other: Environments) -> bool:
+        return any(x.unwrapped is y.unwrapped for x in self.envs for y in other.envs)
+
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
     def _reset(self, seed: int) -> list[Array]:
         raise NotImplementedError
-
-    def _stack(self) -> int:
-        return 1
 
     def _end(self, place: int, terminated: bool, observation: Any) -> End:
         last = [checked(field, field.pick(observation), ()) for field in self.fields]
@@ -94,18 +96,15 @@ class Separate(Environments):
         return self._batched([env.reset(seed=seed + i)[0] for i, env in enumerate(self.envs)])
 
     def _batched(self, observations: list[Any]) -> list[Array]:
-        if self._is_one_array and type(observations[0]) is np.ndarray:
-            # The common case in a microsecond. Whatever is doubtful gets the full check.
-            batch = np.array(observations)
-            is_usual = batch.dtype == np.float32 and batch.shape == self._shape
-            if is_usual and math.isfinite(np.vdot(batch, batch)):
-                return [batch]
+        if self._is_one_array:  # the common case in a microsecond, and all doubt to the full check
+            try:
+                batch = np.array(observations)
+            except ValueError:
+                batch = np.empty(0)
+            is_usual = batch.dtype.kind == "f" and batch.shape == self._shape
+            if is_usual and float(np.vdot(batch, batch)) < 1e38:
+                return [batch.astype("float32", copy=False)]
         return [checked(x, list(map(x.pick, observations)), [self.count]) for x in self.fields]
-
-    def _stack(self) -> int:
-        env = self.envs[0]
-        size = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
-        return int(size) if all(field.shape[:1] == (size,) for field in self.fields) else 1
 
 
 class Vector(Environments):
@@ -117,12 +116,11 @@ class Vector(Environments):
         mode = env.metadata.get("autoreset_mode", "NextStep")
         mode = getattr(env.unwrapped, "autoreset_mode", mode)
         self._mode = gymnasium().vector.AutoresetMode(mode).value
-        self._resetting: list[int] = []
 
     def step(self, actions: Actions, rows: Array) -> tuple[list[float], list[End]]:
         observation, given, terminated, truncated, info = self.envs[0].step(actions.in_space(rows))
         self._clock += 1
-        self.observations, self.idle = self._batched(observation), self._resetting
+        self.observations, self.idle = self._batched(observation), self.resetting
         rewards = [_reward(reward) for reward in given]
         for place in self.idle:
             rewards[place], self._starts[place] = 0.0, self._clock
@@ -135,13 +133,13 @@ class Vector(Environments):
             self._close_episode(i, terminated[i], [x[i] for x in self.observations]) for i in places
         ]
         if self._mode == "NextStep":
-            self._resetting = places
+            self.resetting = places
         elif places:
             self.observations = self._batched(self.envs[0].reset(options={"reset_mask": ended})[0])
         return rewards, ends
 
     def _reset(self, seed: int) -> list[Array]:
-        self._resetting = []
+        self.resetting = []
         return self._batched(self.envs[0].reset(seed=seed)[0])
 
     def _batched(self, observation: Any) -> list[Array]:
@@ -184,7 +182,7 @@ def _made(source: Any) -> Any:
 
 def _reward(value: Any) -> float:
     try:
-        reward = float(value)
+        reward = float(value.item() if type(value) is np.ndarray else value)
     except (TypeError, ValueError):
         reward = math.nan
     if not abs(reward) < 3e38:

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
-from netkiln.formats.disk import PathLike
-from netkiln.rl import saving
-from netkiln.rl.a2c import A2C
-from netkiln.rl.a3c import A3C
+from netkiln import Error, FormatError, restore
+from netkiln.rl import a3c, dqn, ppo, sac  # noqa: F401 (they define the kinds)
 from netkiln.rl.agent import Agent
-from netkiln.rl.dqn import DQN
-from netkiln.rl.ppo import PPO
-from netkiln.rl.sac import SAC
+from netkiln.rl.saving import built
 
 
-def load(path: PathLike, env: Any = None) -> Agent:
+def load(path: str | os.PathLike[str], env: Any = None) -> Agent:
     """The agent that `agent.save` wrote. It acts at once, and learns on in new episodes.
 
-    A file holds an environment's id but no code: for any other environment, pass `env`.
+    A file holds an environment's id but no code: for any other environment, pass `env`. Define or
+    import your own layers and subclasses first.
     """
-    return saving.load(path, env, {kind.__name__: kind for kind in (A2C, A3C, DQN, PPO, SAC)})
+    values = restore({}, path)
+    try:
+        if "agent" not in values:
+            raise FormatError("It holds the state of a loop, but no agent. Use nk.restore.")
+        agent: Agent = built(values["agent"], Agent, env)
+        agent._resume(values)
+    except (Error, LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = error if isinstance(error, Error) else f"Its parts do not fit together: {error!r}"
+        raise FormatError(f"Cannot load {str(path)!r}. {cause}") from error
+    del values  # a replay is large, and the file is read again
+    restore(agent._objects(), path)
+    if env is not None:
+        agent._task.training()  # so that other spaces are refused now
+    return agent

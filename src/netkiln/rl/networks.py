@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from netkiln.arguments import look_up
-from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.inputs import Input
-from netkiln.graph.model import Model
-from netkiln.layers.base import Layer, checked_layer
-from netkiln.layers.composite import Compose
-from netkiln.layers.merging import Concat
-from netkiln.layers.node import Node
-from netkiln.layers.recurrent import Recurrent
-from netkiln.layers.resizing import Slice
-from netkiln.layers.shaping import Flatten
-from netkiln.layers.values import OneHot, Rescale
-from netkiln.rl.embedders import ImageEmbedder, VectorEmbedder
-from netkiln.rl.middleware import DenseMiddleware, LSTMMiddleware
-from netkiln.rl.normalization import Normalize
+from netkiln import (
+    Compose,
+    Concat,
+    Flatten,
+    Input,
+    Layer,
+    Model,
+    Node,
+    OneHot,
+    Recurrent,
+    Rescale,
+    ShapeError,
+    Slice,
+    UsageError,
+)
+from netkiln.arguments import look_up, whole_number
+from netkiln.rl.layers import (
+    DenseMiddleware,
+    ImageEmbedder,
+    LSTMMiddleware,
+    Normalize,
+    VectorEmbedder,
+)
 from netkiln.rl.spaces import Field, fields_of
-from netkiln.tensor.step import checked_seed
-from netkiln.tensor.types import axis_names
 
 Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
 Layouts: TypeAlias = str | Mapping[str, str] | None
@@ -54,13 +61,14 @@ def network(
 
 @dataclass(frozen=True)
 class Plan:
-    """All of a network but its heads. The sequences have an entry for each field."""
+    """All of a network but its heads. The sequences have an entry for each observed field."""
 
     fields: Sequence[Field]
     axes: Sequence[tuple[str, ...]]
     embedders: Sequence[Layer]
     merge: Layer
     middleware: Layer
+    takes_action: bool = False
 
     @staticmethod
     def of(
@@ -72,12 +80,14 @@ class Plan:
         layout: Layouts,
     ) -> Plan:
         layouts = _by_name(layout, fields, [x for x in fields if x.is_image] or fields)
+        if not all(isinstance(x, str) for x in layouts.values()):
+            raise UsageError(f'layout is a string such as "H W C", or a dict of them: {layout!r}.')
         given = _by_name(embedders, fields, fields)
         layers, axes = [], []
         for field in fields:
             if field.name in given:
                 layers.append(checked_layer(given[field.name]))
-            elif field.is_image or {"H", "W"} <= set(axis_names(layouts.get(field.name, ""))):
+            elif field.is_image or {"H", "W"} <= set(layouts.get(field.name, "").split()):
                 layers.append(
                     ImageEmbedder(input_rescaler=255.0 if field.dtype == "uint8" else 1.0)
                 )
@@ -86,6 +96,15 @@ class Plan:
             axes.append(_axes(field, layouts.get(field.name), layers[-1]))
         merge = Concat() if merge is None else checked_layer(merge)
         return Plan(fields, axes, layers, merge, checked_layer(middleware))
+
+    def with_action(self, size: int) -> Plan:
+        """The plan of a critic. Its last input is an action, which joins the merged features."""
+        return replace(
+            self,
+            fields=[*self.fields, Field(("(action)",), (size,), "float32")],
+            axes=[*self.axes, ("C",)],
+            takes_action=True,
+        )
 
     @property
     def is_recurrent(self) -> bool:
@@ -141,13 +160,22 @@ class Plan:
 
     def _trunk(self, nodes: Sequence[Node]) -> Node:
         features = [embedder(node) for embedder, node in zip(self.embedders, nodes)]
-        output: Node = self.middleware(self.merge(*features) if features[1:] else features[0])
+        merged = self.merge(*features) if features[1:] else features[0]
+        output: Node = self.middleware(Concat()(merged, nodes[-1]) if self.takes_action else merged)
         return output
 
     def _tower(self, nodes: Sequence[Node], name: str, head: Layer, seed: int) -> Model:
         """As a model of its own, it has weights of its own for the same layers."""
         inputs = [_input(x.type.sizes, x.type.dtype) for x in nodes]
         return Model(inputs, checked_layer(head)(self._trunk(inputs)), seed=seed, name=name)
+
+
+def checked_seed(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else whole_number("seed", seed, 0)
+
+
+def checked_layer(layer: Any) -> Layer:
+    return Compose(layer).layers[0]  # it says what is wrong with anything else
 
 
 def _input(sizes: Mapping[str, Any], dtype: str) -> Input:
@@ -162,18 +190,20 @@ def _by_name(given: Any, fields: Sequence[Field], all_of: Sequence[Field]) -> Ma
     return given
 
 
-def _is_recurrent(layer: Layer) -> bool:
+def _is_recurrent(layer: object) -> bool:
     if isinstance(layer, LSTMMiddleware | Recurrent):
         return True
     if isinstance(layer, DenseMiddleware):
-        return any(map(_is_recurrent, layer._layers()))
+        return any(map(_is_recurrent, layer.scheme))
+    if isinstance(layer, Model):
+        return any("T" in x.type.axes for x in layer.inputs)
     return isinstance(layer, Compose) and any(map(_is_recurrent, layer.layers))
 
 
 def _axes(field: Field, layout: str | None, embedder: Layer) -> tuple[str, ...]:
     rank = len(field.shape)
     if layout is not None:
-        if len(axes := axis_names(layout)) != rank or {"N", "T"} & set(axes):
+        if len(axes := tuple(layout.split())) != rank or {"N", "T"} & set(axes):
             raise ShapeError(
                 f"The layout {layout!r} must name each axis of {field.name!r}, whose shape is "
                 f"{field.shape}, and none of them N or T."

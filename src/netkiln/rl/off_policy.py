@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from netkiln import UsageError
 from netkiln.arguments import whole_number
-from netkiln.errors import UsageError
-from netkiln.ir.graph import Array
 from netkiln.rl.agent import Agent
-from netkiln.rl.replay import Replay
+from netkiln.rl.replay import Replay, under
+from netkiln.rl.types import Array
 
 STEPS_AT_A_TIME = 100
 
@@ -39,13 +41,11 @@ class Replaying(Agent):
                 "recurrent. Use PPO, or stack frames with gymnasium.wrappers.FrameStackObservation."
             )
         self._updates = 0
-        self._replay = Replay(
-            self.replay_size, self._spaces, self._actions, self.gamma, self.n_steps
-        )
+        self._replay = Replay(self.replay_size, self._plan, self._actions, self.gamma, self.n_steps)
         self._batch_axes = ["N C", "N", "N", *self._plan.arguments, *self._plan.arguments]
 
     def _advance(self, most: int) -> None:
-        (environments,), replay = self._training, self._replay
+        (environments,), replay = self._task.training(), self._replay
         if not environments.is_running:
             environments.reset(self._next_seed())
             replay.begin(environments.observations)
@@ -53,7 +53,7 @@ class Replaying(Agent):
         while self.steps < end:
             actions = self._explore(environments.observations)
             rewards, ends = environments.step(self._actions, actions)
-            replay.add(actions, rewards, ends, environments.idle, environments.observations)
+            replay.add(environments, actions, rewards, ends)
             before = self.steps
             self.steps += environments.count - len(environments.idle)
             if ends:
@@ -65,6 +65,18 @@ class Replaying(Agent):
                 ):
                     self._train(slots, batch)
                     self._updates += 1
+
+    def _progress(self) -> dict[str, Any]:
+        return super()._progress() | {"updates": self._updates}
+
+    def _replay_arrays(self) -> dict[str, Array]:
+        return {f"replay.{name}": x for name, x in self._replay.arrays().items()}
+
+    def _resume(self, values: Mapping[str, Any]) -> None:
+        super()._resume(values)
+        self._updates = whole_number("The number of updates", values["updates"], 0)
+        if arrays := under("replay.", values):
+            self._replay.restore(arrays)
 
     def _is_warm(self) -> bool:
         """An agent that was loaded without its replay gathers a new one first."""

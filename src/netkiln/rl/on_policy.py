@@ -5,21 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from netkiln import init, ops
-from netkiln.ir.graph import Array
-from netkiln.layers.base import Layer
+from netkiln import Layer, Tensor, init, ops
 from netkiln.optim import Updater
 from netkiln.rl.agent import Agent
-from netkiln.rl.heads import CategoricalHead, GaussianHead, ValueHead
-from netkiln.rl.middleware import DenseMiddleware
+from netkiln.rl.layers import CategoricalHead, DenseMiddleware, GaussianHead, ValueHead
 from netkiln.rl.normalization import RewardScale, absorb
 from netkiln.rl.rollouts import Collector, Rollout
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.variables import Variable
+from netkiln.rl.types import Array
 
 ROWS_AT_A_TIME = 2048
 
@@ -65,12 +61,13 @@ class ActorCritic(Agent):
         shared = self._has_images if self.shared is None else self.shared
         seed = self._next_seed()
         self._adopt(plan.model(heads, shared=shared, seed=seed, normalize=self.normalize))
+        self._check_value("value", self.network, "value")
         self._optimizing = self._updater()
         self._reward_scale = RewardScale(self.gamma)
         self._collectors: list[Collector] = []
         rows, seen = plan.batch_axes, self._reader.arguments
-        self._assess = self._compile(self._assessment, f"{rows} C", *seen)
-        self._update = self._compile(self._descend, f"{rows} C", rows, rows, rows, rows, *seen)
+        self._assess = self._compile("assess", self._assessment, f"{rows} C", *seen)
+        self._update = self._compile("update", self._descend, f"{rows} C", *[rows] * 4, *seen)
 
     def _assessment(self, action: Tensor, *seen: Tensor) -> tuple[Tensor, Tensor]:
         outputs, _ = self._reader(seen)
@@ -95,15 +92,16 @@ class ActorCritic(Agent):
         loss = loss + self.value_weight * counted((outputs["value"] - target) ** 2).mean()
         if self.entropy_weight:
             loss = loss - self.entropy_weight * counted(policy.entropy()).mean()
-        self._minimize(self._optimizing, loss)
+        self._optimizing.minimize(self._check_loss(loss))
 
     def _advance(self, most: int) -> None:
         (collector,) = self._running_collectors()
         self._finish(self._round(collector, most))
 
-    def _running_collectors(self) -> list[Collector]:
-        if [x.environments for x in self._collectors] != self._training:
-            self._collectors = [Collector(x, self._reader, self._actions) for x in self._training]
+    def _running_collectors(self, workers: int = 1) -> list[Collector]:
+        training = self._task.training(workers)
+        if [x.environments for x in self._collectors] != training:
+            self._collectors = [Collector(x, self._reader, self._actions) for x in training]
         for collector in self._collectors:
             if not collector.environments.is_running:
                 collector.restart(self._next_seed())
@@ -112,10 +110,11 @@ class ActorCritic(Agent):
     def _round(self, collector: Collector, most: int) -> Rollout:
         steps = min(self.rollout, math.ceil(most / collector.environments.count))
         rollout = collector.collect(self._choose_any, steps)
-        if self.normalize:
-            scaled = self._reward_scale(rollout.rewards, rollout.ended, collector.reward_sums)
-            rollout = rollout._replace(rewards=scaled)
         if rollout.valid.any():
+            if self.normalize:
+                flags, carried = (rollout.ended, rollout.valid), collector.reward_sums
+                scaled = self._reward_scale(rollout.rewards, *flags, carried)
+                rollout = rollout._replace(rewards=scaled)
             self._train(self._batch(rollout))
         return rollout
 
@@ -128,10 +127,15 @@ class ActorCritic(Agent):
         if self.normalize and taken[-1]:
             rows = np.flatnonzero(rollout.valid)
             for place, layer in self._plan.normalizers().items():
-                absorb(self.network.variables, layer, rollout.observations[place][rows])
+                absorb(self.network, layer, rollout.observations[place][rows])
 
-    def _variables(self) -> dict[str, Mapping[str, Variable]]:
-        return super()._variables() | {"rewards": self._reward_scale.variables}
+    def _progress(self) -> dict[str, Any]:
+        return super()._progress() | {"rewards": np.array(self._reward_scale.statistics)}
+
+    def _resume(self, values: Mapping[str, Any]) -> None:
+        super()._resume(values)
+        count, mean, variance = map(float, values["rewards"])
+        self._reward_scale.statistics = count, mean, variance
 
     def _batch(self, rollout: Rollout) -> list[Array]:
         """The arguments of `_update`: a row for each step, or for each run of steps with memory."""

@@ -6,10 +6,9 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from netkiln import ops, optim
-from netkiln.ir.graph import Array
+from netkiln import Tensor, ops, optim
 from netkiln.rl.on_policy import ActorCritic
-from netkiln.tensor.core import Tensor
+from netkiln.rl.types import Array
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netkiln.ir.graph import Array
 from netkiln.rl.actions import Actions
 from netkiln.rl.environments import End, Environments
 from netkiln.rl.steps import Reader
+from netkiln.rl.types import Array
 
 
 class Rollout(NamedTuple):

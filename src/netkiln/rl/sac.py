@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from netkiln import ops, optim
+from netkiln import Model, Tensor, UsageError, Weight, ops, optim
 from netkiln.arguments import real_number
-from netkiln.errors import UsageError
-from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
 from netkiln.rl.distributions import Gaussian
-from netkiln.rl.embedders import VectorEmbedder
-from netkiln.rl.heads import SquashedGaussianHead, ValueHead
+from netkiln.rl.layers import SquashedGaussianHead, ValueHead
 from netkiln.rl.off_policy import Replaying
-from netkiln.rl.spaces import Field
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.variables import Variable, Weight
+from netkiln.rl.types import Array
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -55,14 +49,10 @@ class SAC(Replaying):
         self._entropy = real_number("target_entropy", entropy)
         heads = self._chosen_heads(policy=SquashedGaussianHead(actions.size), q=ValueHead())
         self._adopt(plan.model(heads["policy"], shared=True, seed=self._next_seed()))
-        with_action = replace(
-            plan,
-            fields=[*plan.fields, Field(("(action)",), (actions.size,), "float32")],
-            axes=[*plan.axes, ("C",)],
-            embedders=[*plan.embedders, VectorEmbedder("empty")],
-        )
+        with_action = plan.with_action(actions.size)
         twins = {"q1": heads["q"], "q2": heads["q"]}
         self._critics = with_action.model(twins, shared=False, seed=self._next_seed())
+        self._check_value("q", self._critics, "q1")
         self._targets = self._critics.copy()
         self._log_temperature = Weight(
             math.log(real_number("temperature", self.temperature, 1e-30))
@@ -70,7 +60,7 @@ class SAC(Replaying):
         self._bind("actor", self.network, optim.adam(self.rate))
         self._bind("critics", self._critics, optim.adam(self.rate))
         self._bind("temperature", self._log_temperature, optim.adam(self.rate))
-        self._update = self._compile(self._descend, *self._batch_axes)
+        self._update = self._compile("update", self._descend, *self._batch_axes)
 
     def _descend(self, action: Tensor, reward: Tensor, discount: Tensor, *seen: Tensor) -> None:
         now, later = seen[: len(seen) // 2], seen[len(seen) // 2 :]
@@ -87,12 +77,13 @@ class SAC(Replaying):
         target = ops.stop_gradient(reward + discount * soft_value(self._targets, later, False)[0])
         first, second = self._critics(*now, action, training=True).values()
         errors = (first - target) ** 2 + (second - target) ** 2
-        self._minimize(updaters["critics"], 0.5 * errors.mean())
+        updaters["critics"].minimize(self._check_loss(0.5 * errors.mean()))
 
         value, log_density = soft_value(self._critics, now, True)
-        self._minimize(updaters["actor"], -value.mean())
+        updaters["actor"].minimize(-value.mean())
 
-        shortfall = ops.stop_gradient(log_density.mean()) + self._entropy
+        # A check on the actor's whole loss would hold back the critics' update, at a copy's cost.
+        shortfall = self._check_loss(ops.stop_gradient(log_density.mean()) + self._entropy)
         updaters["temperature"].minimize(-self._log_temperature * shortfall)
         self._targets.move_toward(self._critics, self.tau)
 
@@ -108,9 +99,6 @@ class SAC(Replaying):
     def _action(self, output: Tensor, explore: bool) -> Tensor:
         return ops.tanh(super()._action(output, explore))
 
-    def _variables(self) -> dict[str, Mapping[str, Variable]]:
-        return super()._variables() | {
-            "critics": self._critics.variables,
-            "targets": self._targets.variables,
-            "temperature": {"log": self._log_temperature},
-        }
+    def _objects(self) -> dict[str, Any]:
+        own = {"critics": self._critics, "targets": self._targets}
+        return super()._objects() | own | {"log_temperature": self._log_temperature}

@@ -1,87 +1,94 @@
-"""An agent in a .nk file: its policy as the file's model, and all else beside it."""
+"""An agent's class, settings and spaces as the plain values that `nk.save` takes, and back."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from netkiln.arguments import look_up, whole_number
-from netkiln.errors import UsageError
-from netkiln.formats.disk import PathLike
-from netkiln.formats.models import Extra, opened, save_model
-from netkiln.formats.variables import (
-    arrays_of,
-    check_fit,
-    frozen_names,
-    prefixed,
-    set_frozen,
-    under,
-)
-from netkiln.rl.curve import LearningCurve
+from netkiln import Compose, FormatError, Layer, UsageError
 from netkiln.rl.spaces import Field, Spaces
-from netkiln.tensor.variables import Variable
 
-if TYPE_CHECKING:
-    from netkiln.rl.agent import Agent
+LAYER = "$layer"
 
 
-def save(agent: Agent, path: PathLike, replay: bool) -> None:
-    kind = type(agent)
-    if not kind.__module__.startswith("netkiln."):
-        raise UsageError(
-            f"A file holds no code, so it cannot hold your own {kind.__name__}. Save its policy."
-        )
-    arrays = prefixed("variables/", arrays_of(_variables(agent)))
-    arrays |= prefixed("curve/", {name: np.array(x) for name, x in vars(agent.curve).items()})
-    if replay:
-        if not hasattr(agent, "_replay"):
-            raise UsageError(f"{kind.__name__} has no replay. Leave out replay=True.")
-        arrays |= prefixed("replay/", agent._replay.arrays())
-    fields, action, stack = agent._spaces
-    saved = {
-        "kind": kind.__name__,
+class Known(NamedTuple):
+    """Stands for the environment of a loaded agent, which acts without opening any."""
+
+    spaces: Spaces
+    source: Any
+
+
+def recipe_of(agent: Any, spaces: Spaces) -> dict[str, Any]:
+    """What `built` needs. One text holds all layers, so that those that are shared stay so."""
+    kind, layers = type(agent), list[Layer]()
+    settings = {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)[1:] if x.init}
+    _check_constructor(kind, settings)
+
+    def packed(value: Any) -> Any:
+        if isinstance(value, Layer):
+            layers.append(Compose(value))  # apart, as two may have one name
+            return {LAYER: len(layers) - 1}
+        return {key: packed(x) for key, x in value.items()} if isinstance(value, Mapping) else value
+
+    return {
+        "kind": kind.__qualname__,
+        "module": _home(kind),
         "env": agent.env if isinstance(agent.env, str) else None,
-        "settings": {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)[1:]},
-        "spaces": (tuple(map(tuple, fields)), action, stack),
-        "frozen": frozen_names(_variables(agent)),
-        "steps": agent.steps,
-        "updates": getattr(agent, "_updates", 0),
-        "draws": tuple(int(step.calls) for step in agent._steps),
-        "generator": dict(agent._rng.bit_generator.state),
+        "settings": packed(settings),
+        "layers": Compose(*layers).to_json(),
+        "spaces": (tuple(map(tuple, spaces.fields)), spaces.action),
     }
-    save_model(agent.policy, path, agent=Extra(saved, arrays))
 
 
-def load(path: PathLike, env: Any, kinds: Mapping[str, type[Agent]]) -> Agent:
-    with opened(path, "agent") as (_, (saved, arrays)):
-        fields, action, stack = saved["spaces"]
-        spaces = Spaces(tuple(Field(*field) for field in fields), action, stack)
-        agent = look_up("agent", saved["kind"], kinds)(spaces, **saved["settings"])
-        variables, values = _variables(agent), under("variables/", arrays)
-        check_fit(variables, values, "the agent")
-        for name, variable in variables.items():
-            variable.assign(values[name])
-        set_frozen(variables, saved["frozen"])
-        agent.steps = whole_number("The number of steps", saved["steps"], 0)
-        agent.curve = LearningCurve(**{k: x.tolist() for k, x in under("curve/", arrays).items()})
-        agent._rng.bit_generator.state = saved["generator"]
-        for step, calls in zip(agent._steps, saved["draws"], strict=True):
-            step.calls = whole_number("The number of draws", calls, 0)
-        if hasattr(agent, "_updates"):
-            agent._updates = whole_number("The number of updates", saved["updates"], 0)
-        if hasattr(agent, "_replay") and (replay := under("replay/", arrays)):
-            agent._replay.restore(replay)
-        # Gymnasium imports the module that an id names before a colon, and loading never imports.
-        if isinstance(saved["env"], str) and ":" not in saved["env"]:
-            agent.env = saved["env"]
-    if env is not None:
-        agent.env, agent._training = env, [agent._open(env, agent.envs)]
-    return agent
+def built(recipe: Mapping[str, Any], base: type, env: Any) -> Any:
+    """A new agent, of a class that is derived from `base` and already defined."""
+    layers: Any = Compose.from_json(recipe["layers"]).layers
+
+    def unpacked(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        if LAYER in value:
+            return layers[value[LAYER]].layers[0]
+        return {key: unpacked(x) for key, x in value.items()}
+
+    # Gymnasium imports the module that an id names before a colon, and loading never imports.
+    if env is None and isinstance(recipe["env"], str) and ":" not in recipe["env"]:
+        env = recipe["env"]
+    fields, action = recipe["spaces"]
+    known = Known(Spaces(tuple(Field(*field) for field in fields), action), env)
+    return _kind(recipe["kind"], recipe["module"], base)(known, **unpacked(recipe["settings"]))
 
 
-def _variables(agent: Agent) -> dict[str, Variable]:
-    groups = agent._variables().items()
-    return {f"{group}/{name}": x for group, variables in groups for name, x in variables.items()}
+def _home(kind: type) -> str | None:
+    """None for the library's own agents, whose modules may move."""
+    return None if kind.__module__.startswith("netkiln.") else kind.__module__
+
+
+def _kind(name: str, module: str | None, base: type) -> type:
+    """The latest definition. A class may have moved into or out of the running script."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    namesakes = {_home(x): x for x in kinds if x.__qualname__ == name}
+    if module in namesakes:
+        return namesakes[module]
+    moved = [x for home, x in namesakes.items() if home and "__main__" in (home, module)]
+    if len(moved) != 1:
+        raise FormatError(
+            f"It needs the agent {name} of the module {module or 'netkiln'}, which is not defined. "
+            "Import or define it first: loading never imports anything."
+        )
+    return moved[0]
+
+
+def _check_constructor(kind: type, settings: Mapping[str, Any]) -> None:
+    _, *parameters = inspect.signature(kind).parameters.values()
+    named = {x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters)
+    if not named <= settings.keys() or (not takes_any and named != settings.keys()):
+        raise UsageError(
+            f"Cannot save {kind.__name__}: it could not be made again, as its __init__ does not "
+            "take just its settings. Declare yours as fields of a @dataclass(kw_only=True)."
+        )

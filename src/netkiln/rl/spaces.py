@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.errors import DataError, ShapeError, UsageError
-from netkiln.ir.graph import Array
-from netkiln.rl.actions import BestAction
-from netkiln.tensor.arrays import clean, numeric
+from netkiln import DataError, ShapeError, UsageError
+from netkiln.rl.layers import BestAction
+from netkiln.rl.types import Array
+
+LARGEST = np.finfo("float32").max
 
 
 class Field(NamedTuple):
@@ -47,11 +49,10 @@ class Field(NamedTuple):
 
 
 class Spaces(NamedTuple):
-    """What an agent knows of its task. `stack` is the number of frames in an observation."""
+    """What an agent knows of its task."""
 
     fields: tuple[Field, ...]
     action: BestAction
-    stack: int
 
 
 def gymnasium() -> Any:
@@ -108,20 +109,38 @@ def action_of(space: Any) -> BestAction:
 def checked(field: Field, values: Any, batch: Sequence[int]) -> Array:
     """A copy of a field's values, with the sizes `batch` in front."""
     what = f"The observation {field.name!r}" if field.path else "The observation"
-    array = numeric(values, what)
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError):
+        raise ShapeError(
+            f"{what} must have the shape {field.shape} of its space, but its parts differ in size."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"{what} must hold real numbers, but is {reprlib.repr(values)}.")
     if array.shape != (*batch, *field.shape):
         raise ShapeError(
             f"{what} must have the shape {field.shape} of its space, but has "
             f"{array.shape[len(batch) :]}."
         )
-    array = clean(array, what, field.dtype).copy()
-    if field.dtype == "float32" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and not (is_finite := abs(array) <= LARGEST).all():
         raise DataError(
-            f"{what} holds {array[~np.isfinite(array)][0]}, but NaN, infinity and values beyond "
+            f"{what} holds {array[~is_finite][0]}, but NaN, infinity and values beyond "
             "float32 cannot be learned from. Mend the environment, or replace such values with "
             "gymnasium.wrappers.TransformObservation."
         )
-    return array
+    with np.errstate(invalid="ignore"):
+        copy = array.astype(field.dtype, order="C")
+    if field.dtype != "float32" and (field.counts or array.dtype != field.dtype):
+        is_wrong = (copy != array).reshape(*batch, -1)
+        if field.counts:
+            choices = copy.reshape(is_wrong.shape) - field.starts
+            is_wrong |= (choices < 0) | (choices >= field.counts)
+        if is_wrong.any():
+            raise DataError(
+                f"{what} holds {array.flat[is_wrong.argmax()]}, which lies outside its space. Mend "
+                "the environment, or its observation_space."
+            )
+    return copy
 
 
 def _shape(space: Any) -> tuple[int, ...]:

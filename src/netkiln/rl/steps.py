@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.config import settings
-from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
-from netkiln.layers.memory import remembering
+from netkiln import Model, Tensor, compile, remembering, settings
 from netkiln.rl.networks import Plan
-from netkiln.tensor.core import Tensor
-from netkiln.tensor.step import Step, compile
+from netkiln.rl.types import Array, Step
 
 
 def compiled(function: Callable[..., Any], *axes: str, seed: int = 0) -> Step:

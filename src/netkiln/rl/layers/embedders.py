@@ -11,7 +11,7 @@ from netkiln.arguments import real_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.layers.base import Scope
 from netkiln.layers.shaping import as_float
-from netkiln.rl.schemes import Schemed, Stage
+from netkiln.rl.layers.schemes import Schemed, Stage
 from netkiln.tensor.core import Tensor
 
 

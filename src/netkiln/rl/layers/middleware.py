@@ -9,7 +9,7 @@ from typing import ClassVar
 from netkiln.arguments import whole_number
 from netkiln.layers.base import Scope
 from netkiln.layers.recurrent import LSTM
-from netkiln.rl.schemes import Schemed, Stage
+from netkiln.rl.layers.schemes import Schemed, Stage
 from netkiln.tensor.core import Tensor
 
 
