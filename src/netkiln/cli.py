@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs=2,
         action="append",
         metavar=("NAME", "AXES"),
-        help='the axes of an imported input, as in --input pixels "N C H W"; once for each',
+        help='the axes of an input, with any sizes: --input x "N C H=28 W=28"; once for each',
     )
     reading.add_argument(
         "--import",

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.dl4j import load_model
 from netkiln.formats.dl4j.functions import Function, Shaped
 from netkiln.formats.dl4j.loss import Loss
 from netkiln.formats.dl4j.plugins import Adam, BatchSize, Renormalize, Schedule
 from netkiln.formats.dl4j.source import Source, register
-from netkiln.graph.inputs import Input
+from netkiln.formats.importing import Inputs
 from netkiln.graph.model import Model
 
 __all__ = [
@@ -27,12 +25,10 @@ __all__ = [
 ]
 
 
-def load(
-    path: PathLike, *, inputs: Mapping[str, str | Input] | None = None, normalize: bool = True
-) -> Model:
+def load(path: PathLike, *, inputs: Inputs = None, normalize: bool = True) -> Model:
     """`nk.load` for a DL4J zip, with its options.
 
-    `inputs` gives an input's axes, such as "N C H W", or an `nk.Input` with its sizes. Without
+    `inputs` gives an input's axes, such as "N C H=28 W=28", or an `nk.Input`. Without
     `normalize` the stored normalizer is left out, and the model takes data as the network does.
     """
     return load_model(checked_path(path), inputs, normalize)

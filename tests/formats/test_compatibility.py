@@ -15,7 +15,7 @@ from saved_models import TANGLED_INPUT
 import netkiln as nk
 from netkiln import tags
 from netkiln.formats import container
-from netkiln.serialization import saved_fields
+from netkiln.serialization.fields import saved_fields
 
 HERE = Path(__file__).parent
 PINNED = json.loads((HERE / "tags.json").read_text())

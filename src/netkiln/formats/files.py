@@ -12,6 +12,7 @@ from netkiln.errors import UsageError
 from netkiln.formats import bigdl, dl4j
 from netkiln.formats.checkpoints import save_state
 from netkiln.formats.disk import PathLike, checked_path
+from netkiln.formats.importing import Inputs
 from netkiln.formats.models import load_model, save_model
 from netkiln.graph.model import Model
 
@@ -84,11 +85,12 @@ def save(
         raise UsageError(f"A {chosen.suffixes[0]} file holds one model. Save a dict to a .nk file.")
 
 
-def load(path: PathLike, *, format: str | None = None, inputs: Any = None) -> Model:
+def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) -> Model:
     """The model in a file, a trainer's too. The suffix picks the format, unless `format` names one.
 
     It never imports, unpickles or evaluates anything, so define or import your own layers first.
-    `inputs` names the axes of an imported model's inputs, as in {"input": "N C H W"}.
+    `inputs` gives the axes of an imported model's inputs with any sizes, or an `nk.Input` for each:
+    by name as in {"input": "N C H=28 W=28"}, or all in order.
     """
     source = checked_path(path)
     claimed = "bigdl" if bigdl.claims(source) else "dl4j" if dl4j.claims(source) else None

@@ -16,6 +16,7 @@ from netkiln.layers.resizing import Slice
 from netkiln.layers.shaping import FoldTime, UnfoldTime
 
 WHOLE_OUTPUT = -1
+MAX_PIECES = 1000
 GRAPHS = ("Graph", "StaticGraph", "DynamicGraph")
 DISTRIBUTED = ("TimeDistributed", "InternalTimeDistributed")
 PARTS = {
@@ -126,12 +127,19 @@ def _narrow(b: Builder, m: Module, x: Activity) -> Activity:
     return items[start : start + length if length >= 0 else len(items) + length + 1]
 
 
-def _cutter(cuts: Callable[[str, int], list[Layer]]) -> Rule:
+def _cutter(cuts: Callable[[Module, str, int], list[Layer]]) -> Rule:
     def rule(b: Builder, m: Module, x: Activity) -> Activity:
         axis = axis_at(x, m.get("dimension"), m.get("nInputDims", default=0))
-        return [b.add(cut, x) for cut in cuts(axis, fixed_size(tensor(x), axis))]
+        return [b.add(cut, x) for cut in cuts(m, axis, fixed_size(tensor(x), axis))]
 
     return rule
+
+
+def _pieces(m: Module, axis: str, size: int) -> list[Layer]:
+    if size > MAX_PIECES:
+        raise FormatError(f"It splits into {size:,} parts, but the limit is {MAX_PIECES:,}.")
+    keeps_axis = m.get("keepDim", default=False)
+    return [Slice(axis, i, i + 1) if keeps_axis else Select(axis, i) for i in range(size)]
 
 
 def fixed_size(x: Node, axis: str) -> int:
@@ -163,8 +171,8 @@ RULES: dict[str, Rule] = {
     "SelectTable": _select,
     "NarrowTable": _narrow,
     "FlattenTable": lambda b, m, x: list(flattened(x)),
-    "SplitTable": _cutter(lambda axis, size: [Select(axis, i) for i in range(size)]),
+    "SplitTable": _cutter(_pieces),
     "BifurcateSplitTable": _cutter(
-        lambda axis, size: [Slice(axis, 0, size // 2), Slice(axis, size // 2)]
+        lambda m, axis, size: [Slice(axis, 0, size // 2), Slice(axis, size // 2)]
     ),
 }

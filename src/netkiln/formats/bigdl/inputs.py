@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
 
-from netkiln.errors import FormatError, UsageError
+from netkiln.errors import FormatError
 from netkiln.formats.bigdl import containers, recurrent, values, windows
 from netkiln.formats.bigdl.builder import usual_axes
 from netkiln.formats.bigdl.modules import WRAPPER, Module
+from netkiln.formats.importing import Described, Inputs, Sizes, example_sizes
 from netkiln.graph.inputs import Input
 from netkiln.layers.node import leaves
-from netkiln.tensor.types import BATCH
-
-Sizes: TypeAlias = dict[str, int | None]
-"""The axes of one example. It is empty where nothing is known, and None is a size that varies."""
 
 _KEEP_SHAPE = (*values.UNCHANGED, *values.ELEMENTWISE, "Mul", "Reverse")
 _FEATURES = ("Linear", "Euclidean", "Cosine", "Add", "BatchNormalization")
 _IMAGES = (*windows.CONVOLUTIONS, "SpatialFullConvolution", "SpatialBatchNormalization")
 
 
-def inputs_of(root: Module, given: Any, channels_last: bool) -> dict[str, Input] | list[Input]:
-    """`given` is None, or an Input or its axes as text, or a list or dict of those."""
+def inputs_of(root: Module, given: Inputs, channels_last: bool) -> dict[str, Input] | list[Input]:
+    """A file has no names for its inputs, so those of a dict are new, and go by their order."""
     found = _Needs(channels_last).of(root) or [{}]
     if given is None:
         if not all(found):
@@ -36,21 +32,19 @@ def inputs_of(root: Module, given: Any, channels_last: bool) -> dict[str, Input]
     return dict(zip(given, inputs)) if isinstance(given, Mapping) else inputs
 
 
-def _input(given: Any, known: Sizes) -> Input:
+def _input(given: Described, known: Sizes) -> Input:
     """An axis without a size takes what the file says of that place."""
     if isinstance(given, Input):
         return given
-    words = [word.partition("=") for word in given.split()] if isinstance(given, str) else []
-    if not words or words[0][0] != BATCH or any(eq and not n.isdecimal() for _, eq, n in words):
-        raise UsageError(
-            f'An input is an nk.Input, or its axes from N on as in "N C=3 H W", not {given!r}.'
-        )
-    others = list(known.values()) if len(known) == len(words) - 1 else [None] * len(words)
-    sizes = {axis: int(n) if n else other for (axis, _, n), other in zip(words[1:], others)}
+    sizes = example_sizes(given)
+    if len(known) == len(sizes):
+        sizes = {axis: sizes[axis] or other for axis, other in zip(sizes, known.values())}
     return Input(**sizes)  # type: ignore[arg-type]
 
 
 class _Needs:
+    """Sizes are those of one example, and are empty where nothing is known."""
+
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last
 

@@ -15,6 +15,7 @@ from netkiln.formats.bigdl import storages
 from netkiln.formats.bigdl.schema import CLASSES
 from netkiln.formats.disk import explained
 from netkiln.ir.graph import Array
+from netkiln.serialization.kinds import by_key, checked
 
 MAX_DEPTH = 40
 MAX_BYTES = 2**31
@@ -28,6 +29,20 @@ _OWN_CLASS = re.compile(
 )
 _WRAPPER_CLASS = re.compile(r"com\.intel\.analytics\.(.*\.keras|.*\.nn\.internal|zoo\.models)\..*")
 _REQUIRED = object()
+_PACKED = [
+    "nInputPlane",
+    "nOutputPlane",
+    "kW",
+    "kH",
+    "dW",
+    "dH",
+    "padW",
+    "padH",
+    "adjW",
+    "adjH",
+    "nGroup",
+]
+"""What SpatialFullConvolution writes as the one array "intParams"."""
 
 
 class Module:
@@ -45,6 +60,7 @@ class Module:
         for key, value in self.attributes.items():
             if isinstance(value, CLASSES["Module"]):
                 self.attributes[key] = Module(value, arrays, depth + 1)
+        self.attributes |= zip(_PACKED, self.get("intParams", default=()))
         if self.java_name == "KerasIdentityWrapper" and not self.children:
             self.children = [self.get("layer")]
         if _WRAPPER_CLASS.fullmatch(self.kind) and len(self.children) == 1:
@@ -58,11 +74,15 @@ class Module:
         return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
 
     def get(self, *keys: str, default: Any = _REQUIRED) -> Any:
-        """A setting, under any of the names that it has had. None is one that is null."""
-        value = next((self.attributes[key] for key in keys if key in self.attributes), default)
-        if value is _REQUIRED:
+        """A setting, under any of its names. With a default of None it may be null."""
+        key = next((key for key in keys if key in self.attributes), None)
+        if key is None and default is _REQUIRED:
             raise FormatError(f"It lacks the attribute {keys[0]!r}.")
-        return value
+        if key is None or (default is None and self.attributes[key] is None):
+            return default
+        return checked(
+            f"The attribute {key!r} of {self}", self.attributes[key], KINDS.get(key, object)
+        )
 
     def pair(self, stem: str) -> tuple[int, int]:
         """A setting for the height and the width."""
@@ -85,7 +105,7 @@ class Module:
 
     def array(self, key: str) -> Array | None:
         """An attribute that is a tensor, unless it is empty."""
-        tensor = self.get(key)
+        tensor = self.get(key, default=None)
         is_there = tensor is not None and _has_elements(tensor)
         return storages.view(tensor, self._arrays, repr(self)) if is_there else None
 
@@ -104,6 +124,29 @@ class Module:
             tensors = filter(None, [*module.tensors, *state])
             found += [(x.storage.id, x.offset, *x.stride) for x in tensors]
         return tuple(found)
+
+
+KINDS = by_key(
+    {
+        bool: """affine biasRes bnorm ceilMode ceil_mode countIncludePad divide globalPooling
+            isSplitInput keepDim maskZero noBias sizeAverage squeeze withBias""",
+        int: """adjH adjW dH dW dilationH dilationW dim dimension hiddenSize index inputFrameSize
+            inputSize inputSize1 inputSize2 kH kW kernelH kernelW length nDim nFeatures nGroup
+            nIndex nInputDim nInputDims nInputPlane nOutput nOutputPlane norm numInputDims offset
+            outputFrameSize outputSize pad padBottom padH padLeft padRight padTop padW strideH
+            strideW""",
+        float: """alpha beta constant constant_scalar eps initP k lambda maskValue maxNorm maxV
+            maxValue minV minValue momentum negval normType p paddingValue power scalar shift th v
+            value""",
+        bool | float: "batchMode scale",
+        list[int]: "dims heightCrop intParams sizes widthCrop",
+        list[int] | int: "pos size",
+        list[str]: "inputNames outputNames",
+        Module: """activation birnn cadd cell cmul innerActivation layer module preTopology
+            topology""",
+        CLASSES["Tensor"]: "runningMean runningVar",
+    }
+)
 
 
 def read(path: Path) -> tuple[Module, str]:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.bigdl import containers, recurrent, shapes, values, windows
 from netkiln.formats.bigdl.builder import Builder
 from netkiln.formats.bigdl.inputs import inputs_of
 from netkiln.formats.bigdl.modules import WRAPPER, Module, read
-from netkiln.formats.variables import check_fit
-from netkiln.graph.blueprint import fill
+from netkiln.formats.importing import Inputs, give_weights, warn_of_left_out
 from netkiln.graph.model import Model
 from netkiln.layers.node import Node, leaves
 from netkiln.layers.store import hollow
@@ -25,7 +20,7 @@ from netkiln.tensor.types import BATCH
 RULES = containers.RULES | recurrent.RULES | shapes.RULES | values.RULES | windows.RULES
 
 
-def load_bigdl(path: Path, inputs: Any = None) -> Model:
+def load_bigdl(path: Path, inputs: Inputs = None) -> Model:
     """`path` is a model file, or a folder with the files "module" and "weight"."""
     source = path / "module" if path.is_dir() else path
     with reading(repr(str(source))):
@@ -39,14 +34,9 @@ def load_bigdl(path: Path, inputs: Any = None) -> Model:
             results = containers.flattened(b.apply(root, nodes if len(nodes) > 1 else nodes[0]))
             outputs = [_as_output(b, y) for y in results]
             model = Model(ports, outputs if len(outputs) > 1 else outputs[0], dtype=dtype)
-        used = (name for name in model.variables if name in b.weights)
-        arrays = {name: np.array(b.weights[name], dtype, order="C") for name in used}
-        check_fit(model.variables, arrays, "the model")
-        fill(model, arrays)
+        give_weights(model, {k: x for k, x in b.weights.items() if k in model.variables})
         left_out = ", ".join(dict.fromkeys(_for_training_only(root)))
-    if left_out:
-        message = f"Training will differ from BigDL's, as these are left out: {left_out}."
-        warnings.warn(message, stacklevel=4)
+    warn_of_left_out("BigDL", left_out)
     return model
 
 

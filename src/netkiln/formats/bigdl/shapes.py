@@ -83,7 +83,7 @@ def _narrow(b: Builder, m: Module, x: Activity) -> Activity:
 def _squeeze(b: Builder, m: Module, x: Activity) -> Activity:
     """The dimensions go one after the other, and one of another size stays."""
     node, shift = tensor(x), int(m.get("batchMode"))
-    numbers = [number + shift for number in m.get("dims") or () if number > 0]
+    numbers = [number + shift for number in m.get("dims", default=None) or () if number > 0]
     for number in numbers or range(len(node.type.axes), 1, -1):
         index = place(number, len(node.type.axes))
         if node.type.shape[index] == 1:
@@ -117,7 +117,10 @@ def _replicate(b: Builder, m: Module, x: Activity) -> Activity:
 def _reduction(layer: Callable[[Module, str], Layer]) -> Rule:
     def rule(b: Builder, m: Module, x: Activity) -> Activity:
         axes = tensor(x).type.axes
-        axis = axis_at(x, m.get("dimension", "dim"), m.get("nInputDims", "numInputDims"))
+        dimension = m.get("dimension", "dim")
+        if dimension < 0 and m.kind != "Max":  # Sum and Mean shift these past the batch too
+            dimension = place(dimension, len(axes)) + 1
+        axis = axis_at(x, dimension, m.get("nInputDims", "numInputDims"))
         y = b.add(layer(m, axis), x)
         keeps_axis = not m.get("squeeze", default=True)
         return b.aid(_new_axis(y, axes.index(axis) + 1), y) if keeps_axis else y
@@ -132,7 +135,8 @@ def _sum(m: Module, axis: str) -> Layer:
 def _padding(b: Builder, m: Module, x: Activity) -> Activity:
     if m.get("nIndex") != 1:
         raise FormatError("Padding in the middle of an axis is not supported.")
-    axis, pad = axis_at(x, m.get("dim"), m.get("nInputDim")), m.get("pad")
+    is_batch = len(tensor(x).type.axes) != m.get("nInputDim")
+    axis, pad = axis_at(x, m.get("dim") + is_batch), m.get("pad")
     return b.add(Pad(((max(-pad, 0), max(pad, 0)),), fill=m.get("value"), axes=axis), x)
 
 

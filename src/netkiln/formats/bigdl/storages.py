@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.disk import explained
+from netkiln.formats.importing import strided
 from netkiln.ir.graph import Array
 
 MAGIC, DIGEST_BYTES = 3721, 16
@@ -65,13 +65,10 @@ def view(tensor: Any, storages: Mapping[int, Array], what: str) -> Array:
             f"The numbers of {what} are not in the file. If it is whole, put its weight file "
             'beside it: "x.bin" for "x.model", or "weight" for "module".'
         )
-    shape, strides, first = list(tensor.size), list(tensor.stride), tensor.offset - 1
-    last = first + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    is_sound = len(shape) == len(strides) and min([*strides, first, *(n - 1 for n in shape)]) >= 0
-    if not is_sound or last >= storage.size or math.prod(shape) > storage.size:
+    found = strided(storage[tensor.offset - 1 :], tensor.size, tensor.stride)
+    if found is None or tensor.offset < 1:
         raise FormatError(
-            f"A tensor of {what} has the shape {tuple(shape)} at the offset {tensor.offset}, which "
-            f"does not fit the {storage.size} numbers that are stored for it."
+            f"A tensor of {what} has the shape {tuple(tensor.size)} at the offset {tensor.offset}, "
+            f"which does not fit the {storage.size} numbers that are stored for it."
         )
-    steps = [stride * storage.itemsize for stride in strides]
-    return np.lib.stride_tricks.as_strided(storage[first:], shape, steps, writeable=False)
+    return found

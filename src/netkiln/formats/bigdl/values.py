@@ -45,7 +45,7 @@ ELEMENTWISE: dict[str, Callable[[Module], Layer]] = {
     "ELU": lambda m: activations.ELU(m.get("alpha")),
     "ReLU6": lambda m: Clip(0, 6),
     "HardTanh": lambda m: Clip(m.get("minValue"), m.get("maxValue")),
-    "Clamp": lambda m: Clip(m.get("minV", "min"), m.get("maxV", "max")),
+    "Clamp": lambda m: Clip(m.get("minV"), m.get("maxV")),
     "MulConstant": lambda m: Rescale(m.get("scalar", "constant")),
     "AddConstant": lambda m: Rescale(1, m.get("constant_scalar")),
     "Negative": lambda m: Rescale(-1),
@@ -154,6 +154,8 @@ def _prelu(b: Builder, m: Module, x: Activity) -> Activity:
 
 def _softmax(b: Builder, m: Module, x: Activity) -> Activity:
     """From `pos` on, BigDL sees a vector, a batch of them, an image or a batch of them."""
+    if ".dllib." in m.message.type and "pos" not in m.attributes:  # 2.x came to take the last axis
+        return b.add(activations.Softmax(axis_at(x, -1)), x)
     rank, start = len(tensor(x).type.axes), m.get("pos", default=1)
     start += rank if start <= 0 else 0
     return b.add(activations.Softmax(axis_at(x, start + (rank - start) % 2)), x)

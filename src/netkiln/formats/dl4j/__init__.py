@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from netkiln.graph.inputs import Input
+from netkiln.formats.importing import Inputs
 from netkiln.graph.model import Model
 
 
@@ -19,14 +18,12 @@ def claims(path: Path) -> bool:
     return False
 
 
-def load_model(
-    path: Path, inputs: Mapping[str, str | Input] | None = None, normalize: bool = True
-) -> Model:
+def load_model(path: Path, inputs: Inputs = None, normalize: bool = True) -> Model:
     """The reader is imported here, so that `import netkiln` does not pay for it."""
     from netkiln.formats.dl4j.archive import opened
     from netkiln.formats.dl4j.models import read_model
 
     with opened(path) as archive:
         model, network, _ = read_model(archive, inputs, normalize)
-    network.warn(lambda findings: findings.left_out)
+    network.warn()
     return model

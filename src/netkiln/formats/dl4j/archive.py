@@ -16,6 +16,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.disk import explained
+from netkiln.formats.importing import strided
 from netkiln.ir.graph import Array
 from netkiln.serialization import MAX_TEXT, loads, reading
 
@@ -59,7 +60,10 @@ class Entry:
 
     def array(self, sizes: Collection[int] | None = None) -> Array:
         """An ND4J array, which must have one of the `sizes` if they are given."""
-        rank, *layout = self._buffer(2 * MAX_RANK + 4).tolist()
+        header = self._buffer(2 * MAX_RANK + 4)
+        rank, *layout = header.tolist() or [0]
+        if header.dtype.kind != "i" or len(layout) != 2 * rank + 3:
+            raise FormatError(f"Its {self._name} holds no ND4J array.")
         shape, strides = layout[:rank], layout[rank : 2 * rank]
         size = math.prod(shape)
         if sizes is not None and size not in sizes:
@@ -68,14 +72,13 @@ class Entry:
                 f"{size:,}."
             )
         data = self._buffer(size)
-        last = sum((length - 1) * stride for length, stride in zip(shape, strides))
-        if len(layout) != 2 * rank + 3 or min([0, *shape, *strides]) < 0 or data.size != size:
+        if min([0, *shape, *strides]) < 0 or data.size != size:
             raise FormatError(f"Its {self._name} holds {data.size:,} values in the shape {shape}.")
         if sum(length != 1 for length in shape) <= 1:
             return data.reshape(shape)  # a view is written compactly, but keeps its strides
-        if last >= size:
+        if (view := strided(data, shape, strides)) is None:
             raise FormatError(f"The strides {strides} in its {self._name} do not fit {shape}.")
-        return np.lib.stride_tricks.as_strided(data, shape, [x * data.itemsize for x in strides])
+        return view
 
     def _buffer(self, most: int) -> Array:
         mode = self.string()

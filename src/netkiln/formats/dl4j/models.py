@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from netkiln.arguments import look_up
-from netkiln.errors import FormatError, UsageError
+from netkiln.errors import FormatError
 from netkiln.formats.dl4j.archive import NORMALIZER, PARAMETERS, Archive
 from netkiln.formats.dl4j.network import Network, network_of
 from netkiln.formats.dl4j.normalizers import Normalizer, read_normalizer
+from netkiln.formats.dl4j.source import Unsupported
 from netkiln.formats.dl4j.wiring import Flow, Wiring, input_sizes
-from netkiln.formats.variables import check_fit, set_frozen
-from netkiln.graph.blueprint import fill
+from netkiln.formats.importing import Described, Inputs, by_name, example_sizes, give_weights, warn
+from netkiln.formats.variables import set_frozen
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
+from netkiln.layers.node import Node
 from netkiln.layers.store import hollow
-from netkiln.tensor.types import BATCH, axis_names
-
-Inputs = Mapping[str, "str | Input"]
 
 
 class Loaded(NamedTuple):
@@ -30,54 +27,76 @@ class Loaded(NamedTuple):
     normalizer: Normalizer
 
 
-def read_model(archive: Archive, inputs: Inputs | None = None, normalize: bool = True) -> Loaded:
-    network, normalizer = network_of(archive.configuration()), Normalizer()
+def read_model(
+    archive: Archive, inputs: Inputs = None, normalize: bool = True, *, for_training: bool = False
+) -> Loaded:
+    """`for_training` keeps time as an axis of an output where DL4J folds it into the batch."""
+    network, normalizer = _supported(archive, normalize)
     parameters = archive.vector(PARAMETERS, [network.size])
-    if normalize and archive.has(NORMALIZER):
-        with archive.entry(NORMALIZER) as entry:
-            normalizer = read_normalizer(entry)
     if normalize and archive.has("preprocessor.bin"):
-        message = "The Java object preprocessor.bin is never opened. Prepare the data as it did."
-        warnings.warn(message, stacklevel=2)
+        warn("The Java object preprocessor.bin is never opened. Prepare the data as it did.")
     dtype = "float64" if parameters.itemsize == 8 else "float32"
     with hollow():
-        model = _built(network, _inputs(network, inputs or {}, normalizer), normalizer, dtype)
+        ports = _inputs(network, by_name(inputs, network.inputs), normalizer)
+        model = Model(ports, _outputs(network, ports, normalizer, for_training), dtype=dtype)
     arrays, frozen, used = {}, [], set(model._keys.values())
     for vertex in network.vertices:
         for block in vertex.findings.blocks:
             run, parameters = np.split(parameters, [block.size])
             for name, array in block.arrays(run).items() if vertex.name in used else ():
-                arrays[f"{vertex.name}.{name}"] = np.array(array, dtype, order="C")
+                arrays[f"{vertex.name}.{name}"] = array
                 frozen += [f"{vertex.name}.{name}"] * vertex.findings.frozen
-    check_fit(model.variables, arrays, "the model")
-    fill(model, arrays)
+    give_weights(model, arrays)
     set_frozen(model.variables, frozen)
     return Loaded(model, network, normalizer)
 
 
-def _inputs(network: Network, given: Inputs, normalizer: Normalizer) -> dict[str, Input]:
-    if not isinstance(given, Mapping):
-        raise UsageError(f'inputs is a dict such as {{"input": "N C H W"}}, but got {given!r}.')
-    for name in given:
-        look_up("input", name, dict.fromkeys(network.inputs))
+def _supported(archive: Archive, normalize: bool) -> tuple[Network, Normalizer]:
+    """Both parts of a model, or one error for all that either cannot be read."""
+    network, normalizer = network_of(archive.configuration()), Normalizer()
+    parts, remedies = [], []
+    if layers := network.parts(lambda findings: findings.unsupported):
+        parts.append(layers)
+        remedies.append("nk.dl4j.register adds a layer for a Java class.")
+    try:
+        if normalize and archive.has(NORMALIZER):
+            with archive.entry(NORMALIZER) as entry:
+                normalizer = read_normalizer(entry)
+    except Unsupported as kind:
+        parts.append(f"the normalizer ({kind})")
+        remedies.append("nk.dl4j.load(path, normalize=False) leaves scaling the data to you.")
+    if parts:
+        listed = ", ".join(parts)
+        raise FormatError(
+            f"It has parts that netkiln does not support: {listed}. {' '.join(remedies)}"
+        )
+    return network, normalizer
+
+
+def _inputs(
+    network: Network, given: Mapping[str, Described], normalizer: Normalizer
+) -> dict[str, Input]:
     inputs = {}
     for position, name in enumerate(network.inputs):
         if isinstance(chosen := given.get(name), Input):
             inputs[name] = chosen
             continue
-        axes = tuple(axis for axis in axis_names(chosen or "") if axis != BATCH)
-        sizes = input_sizes(network, name, axes)
+        own = {} if chosen is None else example_sizes(chosen)
+        sizes = input_sizes(network, name, tuple(own)) | {k: x for k, x in own.items() if x}
         scaling = normalizer.inputs.get(position)
         if scaling and scaling.shift.size > 1 and sizes.get("C", 1) is None:
             sizes["C"] = scaling.shift.size
-        inputs[name] = Input(dtype=None, name=name, **sizes)
+        inputs[name] = Input(name=name, **sizes)  # type: ignore[arg-type]
     return inputs
 
 
-def _built(network: Network, inputs: dict[str, Input], normalizer: Normalizer, dtype: str) -> Model:
-    if len(normalizer.inputs) not in (0, len(inputs)):
+def _outputs(
+    network: Network, inputs: dict[str, Input], normalizer: Normalizer, keeps_time: bool
+) -> Node | dict[str, Node]:
+    is_whole = normalizer.is_partial or len(normalizer.inputs) in (0, len(inputs))
+    if not is_whole or not normalizer.inputs.keys() <= set(range(len(inputs))):
         raise FormatError(
-            f"Its normalizer is for {len(normalizer.inputs)} inputs, but it has {len(inputs)}."
+            f"Its normalizer is for the inputs {list(normalizer.inputs)}, but it has {len(inputs)}."
         )
     wiring, flows = Wiring(network), {name: Flow(node) for name, node in inputs.items()}
     for position, scaling in normalizer.inputs.items():
@@ -87,8 +106,8 @@ def _built(network: Network, inputs: dict[str, Input], normalizer: Normalizer, d
         flows[vertex.name] = wiring.vertex(vertex, [flows[name] for name in vertex.inputs])
     outputs = {}
     for position, name in enumerate(network.outputs):
-        flow = wiring.rows(flows[name], name)
+        flow = (wiring.steps if keeps_time else wiring.rows)(flows[name], name)
         if position in normalizer.outputs:
             flow = wiring.call(normalizer.outputs[position].inverse().layer(), name, "labels", flow)
         outputs[name] = flow.node
-    return Model(inputs, outputs if len(outputs) > 1 else flow.node, dtype=dtype)
+    return outputs if len(outputs) > 1 else flow.node

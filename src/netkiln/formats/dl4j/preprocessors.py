@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from netkiln.formats.dl4j.functions import Function
-from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_of, chained
+from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_at, axes_of, chained
 from netkiln.layers.base import Layer, checked_layer
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
 
@@ -76,15 +76,18 @@ def _functions(*kinds: str) -> Callable[[Source], list[Step]]:
     return lambda _: [Step(chained(*map(Function, kinds)), keeps="channels")]
 
 
-def _keras_reshape(source: Source) -> list[Step]:
+def _reshape(source: Source) -> list[Step]:
+    """That of Keras imports, or DL4J's own before 0.9, which passes arrays of the new rank."""
+    if old := source.get("toShape"):
+        return [reshaped(old[1:])._replace(passes=len(old) - 1)]
     shape = source["targetShape"][bool(source.get("hasMiniBatchDimension")) :]
     return [reshaped(shape, last=source._axes(1)[-1] == "C")]
 
 
 def _keras_permute(source: Source) -> list[Step]:
-    order = [index - 1 for index in source["permutationIndices"] if index]
+    order = [index for index in source["permutationIndices"] if index]
     axes = axes_of(len(order) - 1)
-    return [Step(Permute(" ".join(axes[index] for index in order)), axes), Step(None, axes)]
+    return [Step(Permute(" ".join(axes_at(axes, order))), axes), Step(None, axes)]
 
 
 def _keras_flatten(source: Source) -> list[Step]:
@@ -107,7 +110,7 @@ PREPROCESSORS: dict[str, Callable[[Source], list[Step]]] = {
     "feedforwardtornn": lambda x: [_unfold(x)],
     "kerasflattenrnn": _keras_flatten,
     "permute": _keras_permute,
-    "reshape": _keras_reshape,
+    "reshape": _reshape,
     "rnntocnn": lambda x: [_fold(x), _unflatten(x, _PLANES)],
     "rnntofeedforward": lambda x: [_fold(x)],
     "tensorflowcnntofeedforward": lambda x: [_flatten(x, _PLANES, axes_of(2, last=True))],

@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln.arguments import look_up
 from netkiln.formats.dl4j.functions import Function
-from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_of, chained
+from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_at, axes_of, chained
 from netkiln.layers.base import Layer
 from netkiln.layers.composite import Compose
 from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
@@ -119,7 +119,7 @@ def _global_pooling(source: Source) -> Step:
     dimensions = source.get("poolingDimensions")
 
     def layer(axes: Names) -> Layer:
-        chosen = [axes[x - 1] for x in dimensions] if dimensions else list(axes[1:])
+        chosen = axes_at(axes, dimensions) if dimensions else list(axes[1:])
         over, kept = " ".join(chosen), [axis for axis in axes if axis not in chosen]
         pool = _pooled(source, GlobalMaxPool(over), GlobalMeanPool(over), GlobalSumPool(over))
         if source.get("collapseDimensions", True):

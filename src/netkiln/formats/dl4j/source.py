@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from netkiln.arguments import whole_number
 from netkiln.errors import FormatError, UsageError
 from netkiln.formats.dl4j.functions import Function
+from netkiln.formats.dl4j.settings import Settings
 from netkiln.ir.graph import Array
 from netkiln.layers import activations
 from netkiln.layers.base import Layer
 from netkiln.layers.composite import Compose
 from netkiln.layers.values import Clip
+from netkiln.tensor.types import BATCH
 
 Names: TypeAlias = tuple[str, ...]
 Role: TypeAlias = Literal["weight", "bias", "scale", "statistic"]
@@ -69,8 +71,8 @@ class Block(NamedTuple):
 class Findings:
     """What the objects of one layer or vertex add up to."""
 
-    network: Mapping[str, Any]
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    network: Settings
+    settings: Settings = field(default_factory=lambda: Settings("vertex", {}))
     """The NeuralNetConfiguration around the layer."""
     blocks: list[Block] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
@@ -80,7 +82,7 @@ class Findings:
     frozen: bool = False
 
 
-class Source:
+class Source(Settings):
     """A layer of a DL4J file: `source["nin"]` reads its JSON, and `kind` is its class's name."""
 
     def __init__(self, data: Any, findings: Findings, prefix: str = "") -> None:
@@ -89,19 +91,10 @@ class Source:
         if not isinstance(data, dict) or not ("@class" in data or len(data) == 1):
             raise FormatError(f"Its configuration has {str(data)[:60]} in place of an object.")
         pair = (data["@class"], data) if "@class" in data else next(iter(data.items()))
-        self._class, self._fields = str(pair[0]), dict(pair[1])
-        self._findings, self._prefix = findings, prefix
-        self.kind = self._class.rpartition(".")[2]
-
-    def __getitem__(self, key: str) -> Any:
-        if (value := self.get(key)) is None:
-            raise FormatError(f"The {self.kind} lacks the setting {key!r}.")
-        return value
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """A setting, or the default if it is absent, null or "NaN"."""
-        value = self._fields.get(key)
-        return default if value is None or value == "NaN" or value != value else value
+        self._class, self._findings, self._prefix = str(pair[0]), findings, prefix
+        super().__init__(self._class.rpartition(".")[2], pair[1])
+        if self._custom():  # its settings may mean anything
+            self._kinds = {"nin": int, "layerName": str}
 
     def activation(self, key: str = "activationFn") -> Layer | None:
         """The activation under a key, as a layer. The identity is None."""
@@ -170,8 +163,8 @@ class Source:
     @property
     def _is_early(self) -> bool:
         """Whether a layer with weights is from before 1.0.0-beta3. No file states its release."""
-        newer = "regularization" in self._fields or "legacyBatchScaledL2" in self._findings.network
-        return not newer
+        flag = self._findings.network.get("legacyBatchScaledL2")
+        return "regularization" not in self._fields and flag is None
 
     def _axes(self, places: int) -> Names:
         """The axes of one example that has so many besides C, in the declared order."""
@@ -199,6 +192,13 @@ def axes_of(places: int, *, last: bool = False) -> Names:
     if places not in _PLACES:
         raise Unsupported(f"arrays of rank {places + 2}")
     return (*_PLACES[places], "C") if last else ("C", *_PLACES[places])
+
+
+def axes_at(axes: Names, places: Sequence[int]) -> list[str]:
+    """DL4J counts axes from the batch, and `axes` are those of one example."""
+    if not all(-len(axes) <= place <= len(axes) for place in places):
+        raise FormatError(f"It names the axes {list(places)} of (N, {', '.join(axes)}).")
+    return [(BATCH, *axes)[place] for place in places]
 
 
 def chained(*layers: Layer | None) -> Layer:

@@ -72,7 +72,7 @@ class Training(NamedTuple):
 
 
 def read_training(archive: Archive, needs_loss: bool) -> Training:
-    loaded = read_model(archive)
+    loaded = read_model(archive, for_training=True)
     network, configuration = loaded.network, loaded.network.configuration
     losses, trained = _losses(loaded) if needs_loss else {}, list(_trained(network))
     if parts := network.parts(lambda findings: findings.unsupported):
@@ -146,7 +146,7 @@ def _note_differences(network: Network, archive: Archive) -> None:
             "the Java object updater.bin": archive.has("updater.bin"),
         }
         findings.left_out += (what for what, applies in differences.items() if applies)
-    network.warn(lambda findings: findings.left_out)
+    network.warn()
 
 
 def _optimizer(trained: Sequence[Trained], model: Model) -> Optimizer:

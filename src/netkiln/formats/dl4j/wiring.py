@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from netkiln.errors import FormatError
 from netkiln.formats.dl4j.functions import Shaped
-from netkiln.formats.dl4j.network import ELEMENTWISE, Network, Vertex
+from netkiln.formats.dl4j.network import Network, Vertex
 from netkiln.formats.dl4j.source import Names, Step
+from netkiln.formats.dl4j.vertices import ELEMENTWISE
 from netkiln.layers.base import Layer, connect
 from netkiln.layers.composite import Compose
 from netkiln.layers.embedding import Embedding
@@ -97,6 +98,12 @@ class Wiring:
         if not flow.hidden:
             return flow
         return Flow(self.call(FoldTime(time_major=True), name, "rows", flow).node, folded=True)
+
+    def steps(self, flow: Flow, name: str) -> Flow:
+        """As the sequences that DL4J's rows stand for, so that each example has its own target."""
+        if not flow.hidden:
+            return flow
+        return Flow(self.call(Permute(" ".join([*flow.axes, "T"])), name, "steps", flow).node)
 
     def _step(self, step: Step, vertex: Vertex, label: str, flows: Sequence[Flow]) -> Flow:
         name = vertex.name

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 
-from netkiln.arguments import look_up
 from netkiln.errors import FormatError, UsageError
+from netkiln.formats.importing import Inputs, Sizes, by_name, sizes_of
 from netkiln.formats.onnx.axes import CHANNELS_FIRST, channels_first, completed
 from netkiln.formats.onnx.layer import UNIT
 from netkiln.formats.onnx.source import Declared, Flowing, Graph
@@ -19,7 +19,7 @@ from netkiln.layers.naming import claim
 from netkiln.layers.node import leaves
 from netkiln.tensor.core import placeholder
 from netkiln.tensor.trace import tracing
-from netkiln.tensor.types import BATCH, axis_names
+from netkiln.tensor.types import BATCH
 
 
 class Batching(enum.Enum):
@@ -28,26 +28,34 @@ class Batching(enum.Enum):
     NONE = "The file has no batch: its arrays are one example, for which the graph repeats."
 
 
-def checked_names(graph: Graph, given: object) -> dict[str, tuple[str, ...]]:
-    if not isinstance(given, Mapping):
-        raise UsageError(f'inputs is a dict such as {{"input": "N C H W"}}, not {given!r}.')
-    declared = {x.name: x for x in graph.inputs}
-    names = {name: axis_names(axes) for name, axes in given.items()}
-    for name, axes in names.items():
-        sizes = look_up("input", name, declared).sizes
-        if sizes is not None and len(sizes) != len(axes):
-            raise UsageError(
-                f"The input {name!r} has the shape {sizes}, which the axes ({', '.join(axes)}) "
-                "do not fit. Name each axis, in the file's order."
-            )
-    if len({BATCH in axes for axes in names.values()}) > 1:
+def described(graph: Graph, given: Inputs) -> tuple[Graph, dict[str, tuple[str, ...]]]:
+    """The graph with the sizes that a user gives its inputs, and the names of their axes."""
+    chosen = {k: sizes_of(x) for k, x in by_name(given, [x.name for x in graph.inputs]).items()}
+    if len({BATCH in sizes for sizes in chosen.values()}) > 1:
         raise UsageError(f"Either every input has the batch axis {BATCH}, or none has.")
-    return names
+    fixed: dict[int | str, int] = {}
+    inputs = [_sized(x, chosen[x.name], fixed) if x.name in chosen else x for x in graph.inputs]
+    # A size that has one name in the file is fixed for all inputs.
+    inputs = [x._replace(sizes=x.sizes and [fixed.get(n, n) for n in x.sizes]) for x in inputs]
+    return graph._replace(inputs=inputs), {name: tuple(sizes) for name, sizes in chosen.items()}
+
+
+def _sized(x: Declared, given: Sizes, fixed: dict[int | str, int]) -> Declared:
+    own = [""] * len(given) if x.sizes is None else x.sizes
+    pairs = list(zip(own, given.values()))
+    if len(own) != len(given) or any(isinstance(a, int) and b not in (None, a) for a, b in pairs):
+        axes = ", ".join(f"{axis}={size}" if size else axis for axis, size in given.items())
+        raise UsageError(
+            f"The input {x.name!r} has the shape {own}, which the axes ({axes}) do not fit. Name "
+            "each axis, in the file's order."
+        )
+    fixed |= {name: size for name, size in pairs if name and size}
+    return x._replace(sizes=[size or name for name, size in pairs])
 
 
 def batch_size(x: Declared, names: Mapping[str, tuple[str, ...]]) -> int | None:
     """The size of the axis that would be the batch: None if it varies, and 0 if there is none."""
-    sizes = x.sizes or [""] * len(names.get(x.name, ()))
+    sizes = x.sizes or []
     if x.name in names:
         at = names[x.name].index(BATCH) if BATCH in names[x.name] else None
     else:
@@ -87,11 +95,11 @@ def make_inputs(
     for x in graph.inputs:
         if not isinstance(x.dtype, str):
             continue
-        if x.sizes is None and x.name not in names:
+        if x.sizes is None:
             raise FormatError(
                 f'The input {x.name!r} has no shape. Name its axes: inputs={{{x.name!r}: "N C"}}.'
             )
-        sizes = x.sizes or [""] * len(names.get(x.name, ()))
+        sizes = x.sizes
         axes = list(names.get(x.name) or _default_axes(graph, x, batching))
         for at, size in enumerate(sizes):
             if x.name not in names and isinstance(size, str) and axes[at] != BATCH:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from netkiln.formats.disk import write_whole
 from netkiln.formats.onnx import export_functions as functions
 from netkiln.formats.onnx.export_graph import Graph, Value, described
 from netkiln.formats.onnx.export_rules import translate
+from netkiln.formats.onnx.source import PRODUCER
 from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Type
@@ -27,6 +29,7 @@ from netkiln.tensor.padded import Layout
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.traced import Signature, Traced
 from netkiln.tensor.types import BATCH
+from netkiln.tensor.variables import Weight
 
 OPSET, IR_VERSION = 18, 8
 MAX_BYTES = 2**31 - 2**24
@@ -63,6 +66,8 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     for x, cell in cells.items():
         given[x] = Value.plain(g.claim(names.get(cell, "variable")), x.type)
         g.initializers[given[x].name] = cell.read()
+        if isinstance(model.variables.get(names.get(cell, "")), Weight):
+            g.weights.add(given[x].name)
 
     values = translate(g, program.roots, given)
     checks, results = values[: len(program.checks)], values[len(program.checks) :]
@@ -70,7 +75,10 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     for name, result in zip(outputs, results):
         g.add("Identity", [_behind(g, guards, result)], [name])
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
-    return assembled(g, model.name or "model", ends)
+    exported = assembled(g, model.name or "model", ends)
+    if tables := {name: x._table() for name, x in zip(inputs, model.inputs) if x._table()}:
+        helper.set_model_props(exported, {"netkiln.inputs": json.dumps(tables)})
+    return exported
 
 
 def assembled(g: Graph, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
@@ -78,7 +86,7 @@ def assembled(g: Graph, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> on
         g.finished(name, outputs),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
-        producer_name="netkiln",
+        producer_name=PRODUCER,
     )
 
 

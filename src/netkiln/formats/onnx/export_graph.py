@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from netkiln.formats.onnx.source import WEIGHT_MARK
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Atom, Shape, Size, product, terms_of
 
@@ -55,6 +56,7 @@ class Graph:
         self.label = ""
         """The layer that new nodes are named after."""
         self.initializers: dict[str, Array] = {}
+        self.weights: set[str] = set()
         self._inputs: list[onnx.ValueInfoProto] = []
         self._symbols: dict[str, tuple[str, int]] = {}
         """The input and the axis that each variable size is read from."""
@@ -116,6 +118,9 @@ class Graph:
         arrays = [
             numpy_helper.from_array(x, k) for k, x in self.initializers.items() if k in needed
         ]
+        for array in arrays:
+            if array.name in self.weights:
+                array.doc_string = WEIGHT_MARK
         return helper.make_graph(nodes, name, self._inputs, outputs, arrays)
 
     def sizes(self, sizes: Iterable[Size]) -> str:

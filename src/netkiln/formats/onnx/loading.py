@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from netkiln.errors import FormatError
+from netkiln.formats.importing import Inputs, give_weights
 from netkiln.formats.onnx import batching as batches
 from netkiln.formats.onnx.batching import Batching
+from netkiln.formats.onnx.building import Builder
 from netkiln.formats.onnx.converting import Converter
 from netkiln.formats.onnx.layer import UNIT
 from netkiln.formats.onnx.reading import read
 from netkiln.formats.onnx.source import Flowing, Graph
-from netkiln.graph.blueprint import fill
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.layers.node import leaves
@@ -22,11 +23,10 @@ from netkiln.serialization import reading
 from netkiln.tensor.types import BATCH
 
 
-def load_onnx(path: Path, inputs: Mapping[str, str] | None = None) -> Model:
-    """`inputs` names the axes of some inputs, in the file's order."""
+def load_onnx(path: Path, inputs: Inputs = None) -> Model:
     with reading(repr(str(path))):
         graph, opset = read(path)
-    names = batches.checked_names(graph, {} if inputs is None else inputs)
+    graph, names = batches.described(graph, inputs)
     *better, last = batches.candidates(graph, names)
     with reading(repr(str(path))):
         if not graph.inputs:
@@ -44,19 +44,19 @@ def _model(
 ) -> tuple[Model, list[Flowing]]:
     inputs = batches.make_inputs(graph, names, batching)
     with hollow():
-        converter = Converter(graph, opset, inputs, batching)
+        builder = Builder(opset, inputs, batching)
+        converter = Converter(graph, builder)
         outputs = converter.outputs()
         if converter.problems:
             raise FormatError(_listed(converter.problems))
-        is_wide = any(array.dtype == "float64" for array in converter.arrays.values())
+        is_wide = any(array.dtype == "float64" for array in builder.arrays.values())
         nodes = {name: y.node for name, y in outputs.items()}
         model = Model(
             {name: x.node for name, x in inputs.items() if isinstance(x.node, Input)},
             nodes if len(nodes) > 1 else leaves(nodes)[0],
             dtype="float64" if is_wide else None,
         )
-    arrays = converter.arrays
-    fill(model, {k: arrays[k].astype(x.dtype, copy=False) for k, x in model.variables.items()})
+    give_weights(model, {k: x for k, x in builder.arrays.items() if k in model.variables})
     return model, list(outputs.values())
 
 

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from netkiln.errors import FormatError
 from netkiln.formats.disk import explained
 from netkiln.formats.onnx.dtypes import dtype_of
-from netkiln.formats.onnx.source import Declared, Graph, Step, Unreadable
+from netkiln.formats.onnx.source import PRODUCER, WEIGHT_MARK, Declared, Graph, Step, Unreadable
 from netkiln.ir.graph import Array
 
 MAX_DEPTH = 16
@@ -39,7 +39,11 @@ def read(path: Path) -> tuple[Graph, int]:
         raise FormatError("It lacks a graph or its opset, so it is cut short or no ONNX file.")
     standard = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
     opset = max(standard, default=0)
-    return _graph(model.graph, path.parent, depth=0), opset
+    graph = _graph(model.graph, path.parent, depth=0)
+    marked = frozenset(x.name for x in model.graph.initializer if x.doc_string == WEIGHT_MARK)
+    # A tool that rewrites a graph may keep the producer and drop the marks.
+    is_own = model.producer_name == PRODUCER and bool(marked)
+    return graph._replace(weights=marked if is_own else None), opset
 
 
 def _graph(graph: onnx.GraphProto, folder: Path, depth: int) -> Graph:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape
 from netkiln.layers.node import Node
+
+PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
+"""Our own files have the mark as the doc string of each initializer that is a weight."""
 
 
 class Unreadable(NamedTuple):
@@ -47,6 +51,8 @@ class Graph(NamedTuple):
     initializers: dict[str, Array | Unreadable]
     steps: list[Step]
     outputs: list[str]
+    weights: frozenset[str] | None = None
+    """The initializers that are trained, if the file tells."""
 
     def needed_steps(self) -> list[Step]:
         """The steps that the outputs depend on, without the outputs that nothing reads."""
@@ -58,11 +64,17 @@ class Graph(NamedTuple):
         return kept[::-1]
 
 
+class Origin(enum.Enum):
+    CONSTANT = "It is never trained."
+    STORED = "It comes from an initializer, and its use tells whether it is a weight."
+    WEIGHT = "The file says that it is a weight."
+
+
 class Known(NamedTuple):
-    """A tensor whose value is known at import. `stored` says that it comes from an initializer."""
+    """A tensor whose value is known at import."""
 
     array: Array
-    stored: bool = False
+    origin: Origin = Origin.CONSTANT
 
     @property
     def shape(self) -> Shape:
