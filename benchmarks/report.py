@@ -37,7 +37,7 @@ def _table(results: Results, style: box.Box) -> Table:
     for row in results.rows:
         cells = [_duration(row.seconds.get(library)) for library in results.versions]
         cells.append(f"{value:.2f}" if (value := ratio(row)) else MISSING)
-        if row.flops is not None:
+        if row.flops is not None and results.peak:
             ours = row.seconds.get("netkiln")
             cells.append(f"{row.flops / ours / results.peak:.0%}" if ours else MISSING)
         table.add_row(row.name, *cells)

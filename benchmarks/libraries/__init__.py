@@ -7,12 +7,17 @@ inference gives the logits of the batch's first example, NumPy in and NumPy out.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 Call = Callable[[], ArrayLike]
+
+DEVICE_VARIABLE = "BENCHMARK_DEVICE"
+ON_GPU = os.environ.get(DEVICE_VARIABLE) == "gpu"
+"""If so, a train step also sends its batch to the GPU, and waits for the update to end."""
 
 
 class Library(NamedTuple):

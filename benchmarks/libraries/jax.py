@@ -12,10 +12,11 @@ import numpy as np
 import optax
 
 from benchmarks import layers
-from benchmarks.libraries import Call
+from benchmarks.libraries import ON_GPU, Call
 from benchmarks.workloads import LEARNING_RATE, Problem, pool_before_relu
 
-jax.config.update("jax_platforms", "cpu")
+if not ON_GPU:
+    jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 Weights = dict[str, jax.Array]
@@ -46,11 +47,13 @@ def train(problem: Problem) -> Call:
         lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(optimizer.init, initial)
     )
     state, x, labels = jax.device_put(((initial, zeros), problem.x, problem.labels))
+    if ON_GPU:
+        x, labels = problem.x, problem.labels
 
     def step() -> Any:
         nonlocal state
         state, loss = update(state, x, labels)
-        return loss.block_until_ready()
+        return np.asarray(loss) if ON_GPU else loss.block_until_ready()
 
     return step
 

@@ -9,11 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks import layers
-from benchmarks.libraries import Call
+from benchmarks.libraries import ON_GPU, Call
 from benchmarks.workloads import LEARNING_RATE, Array, Problem, Stage, Weights, pool_before_relu
 
 Function = Callable[[Tensor], Tensor]
 Prepare = Callable[[Function], Function]
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+if ON_GPU:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
 
 
 def version() -> str:
@@ -27,20 +32,24 @@ def use_threads(count: int) -> None:
 
 
 def train(problem: Problem, prepare: Prepare = lambda function: function) -> Call:
-    model = _model(problem)
+    model = _model(problem).to(DEVICE)
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(trainable, LEARNING_RATE, fused=True)
     batch, labels = torch.tensor(problem.x), torch.tensor(problem.labels).flatten()
     if problem.valid is not None:  # causal layers need no mask, and the loss skips this label
         labels[~torch.tensor(problem.valid).flatten()] = -100
+    on_host = [x.pin_memory() for x in (batch, labels) if ON_GPU]
+    batch, labels = batch.to(DEVICE), labels.to(DEVICE)
     forward = prepare(lambda x: functional.cross_entropy(model(x).flatten(0, -2), labels))
 
     def step() -> Tensor:
+        for source, target in zip(on_host, (batch, labels)):
+            target.copy_(source, non_blocking=True)
         optimizer.zero_grad()
         loss = forward(batch)
         torch.autograd.backward(loss)
         optimizer.step()
-        return loss.detach()
+        return loss.detach().cpu() if ON_GPU else loss.detach()  # the copy queues behind the update
 
     return step
 

@@ -1,10 +1,10 @@
-"""The PyTorch networks under torch.compile, with static shapes and the C++ wrapper."""
+"""The PyTorch networks under torch.compile, with static shapes and C++ wrapper or CUDA graphs."""
 
 from __future__ import annotations
 
 import torch
 
-from benchmarks.libraries import Call, pytorch
+from benchmarks.libraries import ON_GPU, Call, pytorch
 from benchmarks.workloads import Problem
 
 version = pytorch.version
@@ -22,4 +22,6 @@ def inference(problem: Problem) -> Call:
 def _compile(function: pytorch.Function) -> pytorch.Function:
     # Earlier workloads would count against the limit of recompilations, past which it runs eagerly.
     torch.compiler.reset()
+    if ON_GPU:
+        return torch.compile(function, dynamic=False, mode="reduce-overhead")
     return torch.compile(function, dynamic=False, options={"cpp_wrapper": True})
