@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from netkiln.engines.xla import windows
 from netkiln.engines.xla.functions import FUNCTIONS
+from netkiln.engines.xla.taps import rearranged
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
 from netkiln.ir.graph import FLOATS, Node, Program, Region, ordered
@@ -73,9 +74,12 @@ class Lowering:
         self.run(region.results, values)
         return [values[x] for x in region.results]
 
-    def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
+    def evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
         if node.dtype in FLOATS and (found := as_convolution(node) or as_pooling(node)):
             return self.own_operator(node, found, values)
+        if twin := rearranged(node):
+            self.run([twin], values)
+            return values[twin]
         shape, operands = tuple(map(self.size, node.shape)), [values[x] for x in node.operands]
         x: Any = operands[0] if operands else None
         match node.op:

@@ -41,8 +41,11 @@ def slides(windows: Sequence[p.Window], sizes: Mapping[str, int]) -> list[Slide]
 
 
 def patches(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
-    x = _covered(x, sliding, fill)
-    for axis, positions, taps, stride, dilation, _ in sliding:
+    """Each axis of taps is made beside its positions, and one transposition moves them all."""
+    axes = list(range(x.ndim))
+    for slide in sliding:
+        axis, (_, positions, taps, stride, dilation, _) = axes.index(slide.axis), slide
+        x = _covered(x, [slide._replace(axis=axis)], fill)
         if stride == taps and dilation == 1:
             x = x.reshape(*x.shape[:axis], positions, taps, *x.shape[axis + 1 :])
         elif taps <= MAX_SLICED_TAPS:
@@ -52,8 +55,8 @@ def patches(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
         else:
             places = np.add.outer(stride * np.arange(positions), dilation * np.arange(taps))
             x = x.take(places, axis, mode="clip")
-        x = lax.transpose(x, [*range(axis + 1), *range(axis + 2, x.ndim), axis + 1])
-    return x
+        axes.insert(axis + 1, len(axes))
+    return lax.transpose(x, [axes.index(axis) for axis in range(x.ndim)])
 
 
 def overlap_add(x: Array, sliding: Sequence[Slide], like: ShapeDtypeStruct) -> Array:
