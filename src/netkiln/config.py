@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from netkiln import forks, limits
 from netkiln.errors import UsageError
 
 ENGINES = ("native", "numpy", "jax")
@@ -69,7 +70,7 @@ def settings(
 
 @functools.cache
 def _from_environment() -> Settings:
-    threads = os.environ.get("NETKILN_THREADS") or str(min(_usable_cores(), MAX_THREADS))
+    threads = os.environ.get("NETKILN_THREADS") or str(min(limits.usable_cores(), MAX_THREADS))
     if not threads.strip().isdecimal():
         raise UsageError(f"NETKILN_THREADS must be a whole number, but is {threads!r}.")
     engine = os.environ.get("NETKILN_ENGINE") or "native"
@@ -79,10 +80,7 @@ def _from_environment() -> Settings:
     return _validated(Settings(engine, int(threads), target, device, precision), device)
 
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+forks.in_each_child(_from_environment.cache_clear)  # a worker may be given fewer cores
 
 
 def _validated(chosen: Settings, asked_device: str | None) -> Settings:

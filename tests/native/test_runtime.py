@@ -1,20 +1,18 @@
-"""Compiled code in a process: threads, the cache, memory, forks and the floating-point mode."""
+"""Compiled code in a process: threads, buckets, state, bounds and the floating-point mode."""
 
 import os
-import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from processes import in_a_process
 
 import netkiln as nk
 from netkiln import engines
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.native import target
-from netkiln.engines.native.runtime import cache, jit
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Program
@@ -29,28 +27,8 @@ def _native():
         yield
 
 
-@pytest.fixture
-def compilations(monkeypatch, tmp_path):
-    """The modules compiled from here on, with an empty cache."""
-    texts, real = [], jit.compile_object
-    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        jit, "compile_object", lambda text, to: texts.append(text) or real(text, to)
-    )
-    with nk.settings(threads=1):
-        yield texts
-
-
 def gram():
     return nk.compile(x="N C")(lambda x: nk.ops.dot(x, x.rename(C="K"), "N"))
-
-
-def in_a_process(source):
-    environment = os.environ | {"NETKILN_ENGINE": "native", "NETKILN_THREADS": "2"}
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
 
 
 def test_batch_sizes_share_code(compilations):
@@ -59,40 +37,6 @@ def test_batch_sizes_share_code(compilations):
         for size in range(1, 301):
             np.testing.assert_allclose(step(X[:size, :9]), X[:size, :9].T @ X[:size, :9], atol=1e-3)
         assert len(compilations) == 11
-
-
-def test_a_second_step_of_the_same_program_loads_from_the_cache(compilations, tmp_path):
-    np.testing.assert_array_equal(gram()(X), gram()(X))
-    assert len(compilations) == 1
-    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda path: path.write_bytes(path.read_bytes()[:-100]),
-        lambda path: path.write_bytes(path.read_bytes()[:-900] + bytes(900)),
-        lambda path: path.write_bytes(b""),
-        lambda path: path.chmod(0o666),
-    ],
-)
-def test_an_entry_that_cannot_be_trusted_is_compiled_again(damage, compilations, tmp_path):
-    want = gram()(X)
-    damage(*(tmp_path / "cache").iterdir())
-    np.testing.assert_array_equal(gram()(X), want)
-    assert len(compilations) == 2
-
-
-def test_a_cache_that_cannot_be_written_only_costs_time(compilations, tmp_path):
-    (tmp_path / "cache").write_text("a file where the folder should be")
-    np.testing.assert_allclose(gram()(X), X.T @ X, atol=1e-3)
-
-
-def test_the_cache_stays_within_its_size(compilations, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 5000)
-    for number in range(10):
-        cache.cached(f"entry {number}", lambda: cache.Entry(bytes(1000), {}))
-    assert 3000 < sum(path.stat().st_size for path in (tmp_path / "cache").iterdir()) <= 5000
 
 
 def test_repeated_kernels_are_compiled_once(compilations):
@@ -230,23 +174,6 @@ def test_explain_times_each_kernel_and_changes_nothing():
     assert [kernel.seconds > 0 for kernel in explanation.kernels] == [True, True]
     assert "tanh" in str(explanation) and "updates 1 in place" in str(explanation)
     np.testing.assert_array_equal(w.numpy(), X[:200])
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
-def test_a_forked_child_gets_a_team_of_its_own():
-    assert (
-        in_a_process("""
-        import multiprocessing, numpy as np, netkiln as nk
-        step = nk.compile(x="N C")(lambda x: nk.ops.dot(x, x.rename(C="K"), "N"))
-        x = np.random.default_rng(0).random((500, 300), "float32")
-        want = step(x)
-        def in_child(x):
-            return step(x)
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print((pool.apply(in_child, [x]) == want).all(), (step(x) == want).all())
-    """)
-        == "True True"
-    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect from the C library")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
 
+from netkiln import forks
 from netkiln.ir.graph import FLOATS, Array
 
 CACHE_LINE = 64
@@ -41,15 +41,8 @@ class Replica(Protocol):
     def is_finite(self) -> bool: ...
 
 
-RESIDENCE = threading.RLock()
+RESIDENCE = forks.held_across_forks(threading.RLock())
 """Held while a value is written, moves between host and device, or is given to a device's call."""
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=RESIDENCE.acquire,
-        after_in_parent=RESIDENCE.release,
-        after_in_child=RESIDENCE.release,
-    )
 
 
 class Cell:
@@ -58,8 +51,11 @@ class Cell:
     def __init__(self, value: Array) -> None:
         self.dtype: str = value.dtype.name
         self.replica: Replica | None = None
-        self._memory, self._is_lent = aligned_empty(value.shape, self.dtype), False
-        self._memory[...] = value
+        # Zeros from the system cost nothing until they are used.
+        is_zero = not any(value.strides) and not any(value.flat[:1].tobytes())
+        self._memory, self._is_lent = aligned_empty(value.shape, self.dtype, zeroed=is_zero), False
+        if not is_zero:
+            self._memory[...] = value
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from netkiln import forks
 from netkiln.engines.base import Cell, CheckFailed, Profile
 from netkiln.ir import primitives as p
 from netkiln.ir import sizes as symbolic
@@ -30,7 +30,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 FUNCTIONS |= {name: getattr(np, name) for name in p.ELEMENTWISE if name not in FUNCTIONS}
 
-_EVERY_LOCK = threading.Lock()
+_EVERY_LOCK = forks.new_lock()
 
 
 class ReferenceRunner:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from netkiln import limits
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
 from netkiln.tensor.types import TensorType
@@ -44,7 +45,8 @@ def blank(kind: type[V], type: TensorType, name: str) -> V:
     """A variable of zeros."""
     zeros = np.broadcast_to(np.zeros((), type.dtype), [size or 1 for size in type.shape])
     if not is_hollow():
-        return kind(zeros, type.axes, dtype=type.dtype, name=name)
+        with limits.room_for(zeros.nbytes, f"{name!r}, which is {type},", "Use smaller sizes."):
+            return kind(zeros, type.axes, dtype=type.dtype, name=name)
     variable = kind(np.zeros((1,) * zeros.ndim), type.axes, dtype=type.dtype, name=name)
     variable.cell.array = zeros
     return variable

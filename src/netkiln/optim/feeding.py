@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from netkiln import forks
 from netkiln.arguments import look_up
 from netkiln.errors import ShapeError
 from netkiln.tensor.arrays import clean
@@ -28,7 +28,7 @@ class GradientFeed:
     ) -> None:
         self.weights, self.update, self.concurrent = weights, update, concurrent
         self._steps: dict[tuple[str, ...], Step] = {}
-        self._turn = nullcontext() if concurrent else threading.Lock()
+        self._turn = nullcontext() if concurrent else forks.new_lock()
 
     def __reduce__(self) -> Any:
         return GradientFeed, (self.weights, self.update, self.concurrent)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from netkiln import forks
 from netkiln.engines.base import Cell
 from netkiln.ir import build
 from netkiln.ir.graph import Node, Program, dependents, ordered, rewrite
@@ -38,8 +38,7 @@ def _free_every_lock() -> None:
         lock.array[...] = 0
 
 
-if hasattr(os, "register_at_fork"):  # the threads that hold locks do not exist in a child
-    os.register_at_fork(after_in_child=_free_every_lock)
+forks.in_each_child(_free_every_lock)  # the threads that hold locks do not exist there
 
 
 def with_locks(

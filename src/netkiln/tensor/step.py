@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import secrets
-import threading
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
@@ -14,7 +13,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from netkiln import config, engines
+from netkiln import config, engines, forks
 from netkiln.engines.base import Assumptions, Cell, CheckFailed, Runner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
@@ -30,7 +29,7 @@ from netkiln.tensor.types import BATCH, axis_names
 MAX_REMEMBERED_SHAPES = 1024
 
 _steps: WeakSet[Step] = WeakSet()
-_listing_steps = threading.Lock()
+_listing_steps = forks.new_lock()
 
 
 class Argument(NamedTuple):
@@ -87,7 +86,7 @@ class Step:
         self._traces: dict[Signature, list[Traced]] = {}
         self._known: dict[tuple[Any, ...], _Call] = {}
         self._changes = Assumptions.changes
-        self._preparing, self._running = threading.RLock(), threading.Lock()
+        self._preparing, self._running = forks.new_reentrant_lock(), forks.new_lock()
         with _listing_steps:
             _steps.add(self)
 

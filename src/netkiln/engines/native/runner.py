@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from netkiln import limits
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, Profile
-from netkiln.engines.native.runtime.executable import bucket_of, executable_for
+from netkiln.engines.native.runtime import jit
+from netkiln.engines.native.runtime.executable import SMALLER, bucket_of, executable_for
 from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
@@ -24,7 +27,8 @@ class NativeRunner:
         self, program: Program, state: Sequence[Cell], sizes: Mapping[str, int], settings: Settings
     ) -> None:
         self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
-        self.target = resolve(settings.target)
+        with jit.LOCK:
+            self.target = resolve(settings.target)
         self.executable = executable_for(program, self.target, sizes)
         check_sizes(self.executable.conditions, sizes)
         self.threads = settings.threads if self.executable.is_shared else 1
@@ -32,6 +36,8 @@ class NativeRunner:
             (tuple(evaluate(size, sizes) for size in x.shape), np.dtype(x.dtype))
             for x in program.results
         ]
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
+        limits.require_memory(size, "The result of this call", SMALLER)
         arrays = [*(cell.array for cell in state), *self.executable.constants]
         words = [*(sizes[name] for name in sorted(sizes)), *(x.ctypes.data for x in arrays)]
         self.bindings = np.array([yield_address(), *words], "uint64")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
+import re
+import secrets
 import stat
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,12 @@ import platformdirs
 
 MAX_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.code")
+_USER = os.getuid() if hasattr(os, "getuid") else None
+"""On Windows, the access rights of the user's own folder keep others out."""
+
+_room: dict[Path, int] = {}
+"""The bytes that this process may add to a folder before it measures it again."""
 
 
 class Entry(NamedTuple):
@@ -26,11 +32,26 @@ class Entry(NamedTuple):
     facts: dict[str, Any]
 
 
+def _compiler_digest() -> bytes | None:
+    """None where the source is no plain files, as in a zip file or a frozen program."""
+    engine = Path(__file__).parents[1]
+    sources = sorted([*engine.rglob("*.py"), *(engine.parents[1] / "ir").glob("*.py")])
+    digest = hashlib.sha256(f"{llvmlite.__version__} {sys.version} {_USER}".encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    return digest.digest() if sources else None
+
+
+# Taken now, so that a process that outlives an upgrade files no old code under the new digest.
+_COMPILER = _compiler_digest()
+
+
 def cached(description: str, make: Callable[[], Entry]) -> Entry:
     """`description` must determine the entry, given this compiler."""
-    key = hashlib.sha256(_compiler_digest() + description.encode()).hexdigest()
-    folder = Path(os.environ.get("NETKILN_CACHE") or platformdirs.user_cache_dir("netkiln"))
-    path = folder / f"{key}.code"
+    folder = _folder()
+    if folder is None or _COMPILER is None:
+        return make()
+    path = folder / f"{hashlib.sha256(_COMPILER + description.encode()).hexdigest()}.code"
     with contextlib.suppress(OSError):
         if entry := _read(path):
             return entry
@@ -40,13 +61,14 @@ def cached(description: str, make: Callable[[], Entry]) -> Entry:
     return entry
 
 
-@functools.cache
-def _compiler_digest() -> bytes:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {sys.version}".encode())
-    engine = Path(__file__).parents[1]
-    for source in sorted([*engine.rglob("*.py"), *(engine.parents[1] / "ir").glob("*.py")]):
-        digest.update(source.read_bytes())
-    return digest.digest()
+def _folder() -> Path | None:
+    """None for a user without a home, as containers often have."""
+    with contextlib.suppress(RuntimeError, KeyError, OSError):
+        if chosen := os.environ.get("NETKILN_CACHE"):
+            return Path(chosen).expanduser()
+        if (usual := platformdirs.user_cache_path("netkiln")).is_absolute():
+            return usual
+    return None
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
@@ -54,37 +76,53 @@ def _checksum(path: Path, payload: bytes) -> bytes:
 
 
 def _read(path: Path) -> Entry | None:
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        # The file holds code, so nobody else may have been able to write it.
-        others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        if hasattr(os, "getuid") and (status.st_uid != os.getuid() or others_write):
+    never_wait = getattr(os, "O_NONBLOCK", 0)  # opening a named pipe would
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | never_wait)) as file:
+        if not _is_trusted(os.fstat(file.fileno())):
             return None
         checksum, payload = file.read(_DIGEST_BYTES), file.read()
     if checksum != _checksum(path, payload):
         return None
     with contextlib.suppress(OSError):
-        path.touch()
+        os.utime(path)
     facts, _, code = payload.partition(b"\n")
     return Entry(code, json.loads(facts))
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """The file holds code, so nobody else may have been able to write it."""
+    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    is_own = _USER is None or (status.st_uid == _USER and not others_write)
+    return is_own and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES
+
+
 def _write(path: Path, entry: Entry) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = path.parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     payload = json.dumps(entry.facts).encode() + b"\n" + entry.code
-    # Should this stop half way, the file is an old entry like any other, and is evicted in time.
-    handle, draft = tempfile.mkstemp(".code", dir=path.parent)
-    with os.fdopen(handle, "wb") as file:
-        file.write(_checksum(path, payload) + payload)
-    os.replace(draft, path)
-    _evict(path.parent)
+    _room[folder] = _room.get(folder, 0) - _DIGEST_BYTES - len(payload)
+    # Should the process die half way, the draft is an old entry like any other, and is evicted.
+    draft = folder / f"{secrets.token_hex(32)}.code"
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_checksum(path, payload) + payload)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if _room[folder] < 0:
+        _room[folder] = MAX_BYTES // 100
+        _evict(folder, MAX_BYTES - 10 * _room[folder])
 
 
-def _evict(folder: Path) -> None:
-    """Drop the entries that were used longest ago."""
-    entries = [(x.stat(), x.path) for x in os.scandir(folder) if x.name.endswith(".code")]
-    kept = 0
+def _evict(folder: Path, keep_bytes: int) -> None:
+    """Drop the entries that were used longest ago. Other processes may be doing the same."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):
+            if _OWN_NAME.fullmatch(entry.name) and _USER in (None, entry.stat().st_uid):
+                entries.append((entry.stat(), entry.path))
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        kept += status.st_size
-        if kept > MAX_BYTES:
-            os.unlink(path)
+        keep_bytes -= status.st_size
+        if keep_bytes < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -6,18 +6,19 @@ import ctypes
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
+from netkiln import limits
 from netkiln.engines.base import aligned_empty
 from netkiln.engines.native.interface import SCRATCH_BYTES, array_constants
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
 from netkiln.engines.native.target import Target
-from netkiln.errors import UsageError
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import Range
 from netkiln.ir.text import program_text
 from netkiln.ir.validity import size_conditions
 
 LARGEST_EXACT_SIZE = 4
+SMALLER = "Use a smaller batch or shorter sequences."
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, *[ctypes.c_void_p] * 4)
 _made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
@@ -62,11 +63,7 @@ class Executable:
         """Workspaces, with their addresses. Each running call holds one."""
 
     def new_workspace(self) -> tuple[int, Array]:
-        try:
-            memory = aligned_empty((SCRATCH_BYTES + self.arena_bytes,), "uint8")
-        except (MemoryError, ValueError):
-            raise UsageError(
-                f"This call needs a workspace of {self.arena_bytes / 2**30:,.1f} GiB, which the "
-                "machine cannot give. Use a smaller batch."
-            ) from None
+        size = SCRATCH_BYTES + self.arena_bytes
+        with limits.room_for(size, "The workspace of this call", SMALLER):
+            memory = aligned_empty((size,), "uint8")
         return memory.ctypes.data, memory

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
+import weakref
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from netkiln import forks
 from netkiln.engines.native.target import Target
 
-LOCK = threading.RLock()
-"""Held while planning and compiling, and across a fork, so that a child finds LLVM at rest."""
+LOCK = forks.held_across_forks(threading.RLock())
+"""Held while planning, and for every call of LLVM."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
+_unused: list[Any] = []
+"""Engines whose library has gone, and that wait for a moment when `LOCK` is free."""
 
 
 @functools.cache
@@ -46,10 +45,24 @@ class Library:
 
     def __init__(self, code: bytes, target: Target) -> None:
         with LOCK:
+            _unload()
             self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
             self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self.engine.finalize_object()
+        # At exit it stays, since daemon threads may still be in it.
+        weakref.finalize(self, _unload, self.engine).atexit = False
 
     def address(self, name: str) -> int:
         with LOCK:
             return int(self.engine.get_function_address(name))
+
+
+def _unload(*engines: Any) -> None:
+    """The garbage collector calls this on any thread, which must not wait for a compilation."""
+    _unused.extend(engines)
+    if LOCK.acquire(blocking=False):
+        try:
+            while _unused:
+                _unused.pop().close()
+        finally:
+            LOCK.release()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import os
 import sys
 import threading
 
+from netkiln import forks
 from netkiln.engines.base import aligned_empty
 from netkiln.engines.native.codegen import teamwork
 from netkiln.engines.native.interface import SCRATCH_BYTES
@@ -17,9 +18,7 @@ from netkiln.engines.native.target import resolve
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _teams: dict[int, Team] = {}
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_teams.clear)  # a child has none of its parent's threads
+forks.in_each_child(_teams.clear)  # a child has none of its parent's threads
 
 
 def team_of(threads: int) -> Team:
@@ -30,16 +29,13 @@ def team_of(threads: int) -> Team:
 
 
 @functools.cache
-def _addresses() -> dict[str, int]:
+def _library() -> jit.Library:
     target = resolve("host")
     entry = cached(
         f"team {target}",
         lambda: Entry(jit.compile_object(teamwork.generate_team(target), target), {}),
     )
-    library = jit.Library(entry.code, target)
-    addresses = {name: library.address(name) for name in ("launch", "work")}
-    library.engine.detach()  # workers may still be in this code when the interpreter exits
-    return addresses
+    return jit.Library(entry.code, target)
 
 
 @functools.cache
@@ -58,14 +54,16 @@ class Team:
         self.lock = threading.Lock()
         words = aligned_empty((teamwork.SHARES + threads * teamwork.SHARE_WORDS,), "int64")
         words[:] = 0
-        words[teamwork.LAUNCH] = _addresses()["launch"]
+        words[teamwork.LAUNCH] = _library().address("launch")
         words[teamwork.THREADS], words[teamwork.YIELD] = threads, yield_address()
         self.words, self.address = words.data, words.ctypes.data
-        self.work = _WORK(_addresses()["work"])
+        self.work = _WORK(_library().address("work"))
         self.sleepers: list[threading.Lock] = []
-        for index in range(1, threads):
-            name = f"netkiln-{index}"
-            threading.Thread(target=self.serve, args=(index,), name=name, daemon=True).start()
+        # Where no more threads can start, the caller takes the shares of the missing workers.
+        with contextlib.suppress(RuntimeError):
+            for index in range(1, 1 if sys.is_finalizing() else threads):
+                name = f"netkiln-{index}"
+                threading.Thread(target=self.serve, args=(index,), name=name, daemon=True).start()
 
     def wake(self) -> None:
         self.words[teamwork.BUSY] = 1
