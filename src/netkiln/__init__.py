@@ -2,7 +2,15 @@
 
 from netkiln import callbacks, dl4j, init, losses, metrics, ops, optim, rl
 from netkiln.config import settings
-from netkiln.errors import DataError, Error, FileError, FormatError, ShapeError, UsageError
+from netkiln.errors import (
+    DataError,
+    Error,
+    FileError,
+    FormatError,
+    ShapeError,
+    UsageError,
+    WorkerError,
+)
 from netkiln.formats.checkpoints import restore
 from netkiln.formats.files import load, save
 from netkiln.formats.onnx.layer import OnnxNode
@@ -31,6 +39,7 @@ from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPositions
 from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
+from netkiln.layers.memory import remembering
 from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
 from netkiln.layers.node import Node
 from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
@@ -47,6 +56,7 @@ from netkiln.tensor.step import compile
 from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Weight
 from netkiln.training.history import History
+from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.trainer import Trainer
 
 __all__ = [
@@ -68,6 +78,7 @@ __all__ = [
     "Cosine",
     "Crop",
     "DataError",
+    "DataParallel",
     "Dense",
     "DepthwiseConv",
     "Dropout",
@@ -141,6 +152,7 @@ __all__ = [
     "Upsample",
     "UsageError",
     "Weight",
+    "WorkerError",
     "callbacks",
     "compile",
     "dl4j",
@@ -151,6 +163,7 @@ __all__ = [
     "metrics",
     "ops",
     "optim",
+    "remembering",
     "restore",
     "rl",
     "save",

@@ -13,12 +13,20 @@ class DataError(Error, ValueError):
     """An array holds values that the program cannot take."""
 
 
+class Diverged(DataError):
+    """It ends a run where it stands, while other bad data takes the run back."""
+
+
 class UsageError(Error, ValueError):
     """An argument, a name or a call is not valid where it stands."""
 
 
 class FormatError(Error, ValueError):
     """A file or a JSON text is damaged, foreign or too new, or names a class that is missing."""
+
+
+class WorkerError(Error, RuntimeError):
+    """Another process of a distributed run failed, died or did not come in time."""
 
 
 class FileError(Error, OSError):

@@ -64,6 +64,9 @@ class Updater:
         A weight that is frozen, or that the loss does not depend on, is skipped altogether.
         """
         active("updater.minimize")
+        self._update(self._gradients(loss))
+
+    def _gradients(self, loss: Tensor) -> dict[str, Tensor]:
         trained = {name: weight for name, weight in self._weights.items() if not weight.frozen}
         found = gradients_or_none(loss, list(trained.values()))
         gradients = {name: g for name, g in zip(trained, found) if g is not None}
@@ -74,7 +77,7 @@ class Updater:
                     f"The loss has no gradient for any of the weights {listing(self._weights)}. "
                     "Bind the optimizer to the model that the loss is computed from."
                 )
-        self._update(gradients)
+        return gradients
 
     def apply(self, gradients: Mapping[str, Any]) -> None:
         """Update some weights by gradients of your own: arrays from any thread, tensors in a step.

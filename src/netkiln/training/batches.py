@@ -82,12 +82,22 @@ class Table:
         share._size, share._seed = batch_size, None
         return rest, share
 
+    @property
+    def batch_size(self) -> int:
+        return self._size
+
+    def order(self, epoch: int) -> Array | None:
+        """The rows of an epoch, or None for all rows as they stand."""
+        if self._seed is None:
+            return self._rows
+        rows = self.count if self._rows is None else self._rows
+        return _generator(self._seed, [epoch]).permutation(rows)
+
+    def take(self, rows: slice | Array) -> Batch:
+        return [column.select(rows) for column in self._columns]
+
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
-        order = self._rows
-        if self._seed is not None:
-            order = _generator(self._seed, [epoch]).permutation(
-                self.count if order is None else order
-            )
+        order = self.order(epoch)
         row_bytes = sum(column.row_bytes for column in self._columns)
         block = self._size * max(1, int(BLOCK_BYTES / (row_bytes * self._size)))
         spans = (slice(i, i + block) for i in range(done * self._size, self.count, block))
@@ -108,7 +118,7 @@ class Loader:
         self._feed, self._source = feed, source
         self.is_one_shot = isinstance(source, Iterator) and length is None
         self._running = self._passes() if length else source if self.is_one_shot else None
-        self._limit, self.length = length, length or _length_of(source)
+        self._limit, self.length = length, length or length_of(source)
         self.keeps_position = self._running is not None
         self.plan = "batches", self.length, self.keeps_position
 
@@ -150,7 +160,7 @@ def is_loader(x: Any, y: Any = None) -> bool:
     return y is None and not is_data and (isinstance(x, Iterable) or hasattr(x, "__getitem__"))
 
 
-def _length_of(source: Any) -> int | None:
+def length_of(source: Any) -> int | None:
     try:
         return len(source) if isinstance(source, Sized) else None
     except TypeError:  # a DataLoader over a dataset without a length

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,9 @@ _COUNT = re.compile(r"\{(epoch|step)(?::(\d*d?))?\}")
 
 class Callback:
     """The base of callbacks. Override what you need; `trainer.stop()` ends the run."""
+
+    _writes: ClassVar[bool] = False
+    """Whether its work is a file or a log, which of several workers only the first writes."""
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         """Before the first step. `trainer.history` already has the names of the scores."""
@@ -110,6 +113,7 @@ class Checkpoint(Callback):
     steps: int | None = None
     monitor: str | None = None
     mode: str | None = None
+    _writes = True
 
     def __post_init__(self) -> None:
         check_suffix(self.path)
@@ -146,7 +150,7 @@ class Checkpoint(Callback):
                 raise
 
     def _is_due(self, trainer: Trainer) -> bool:
-        return self.steps is not None and trainer.steps % self.steps == 0
+        return self.steps is not None and trainer._has_passed(self.steps)
 
     def _wants_steps(self) -> bool:
         return self.steps is not None
@@ -169,6 +173,7 @@ class TensorBoard(Callback):
     writer: Any
     _: KW_ONLY
     steps: int | None = None
+    _writes = True
 
     def __post_init__(self) -> None:
         whole_number("steps of TensorBoard", 1 if self.steps is None else self.steps)
@@ -179,7 +184,7 @@ class TensorBoard(Callback):
             )
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self.steps and trainer.steps % self.steps == 0:
+        if self.steps and trainer._has_passed(self.steps):
             self.writer.add_scalar("step_loss", loss, trainer.steps)
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:

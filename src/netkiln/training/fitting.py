@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from netkiln import engines
 from netkiln.arguments import look_up
 from netkiln.engines.interrupts import Hold, holding_interrupts
-from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
 from netkiln.optim.schedules import Plateau
@@ -22,7 +22,6 @@ from netkiln.training.batches import Source, Table
 from netkiln.training.callbacks import Callback, Checkpoint
 from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
-from netkiln.training.programs import Diverged
 from netkiln.training.progress import Display, display
 from netkiln.training.snapshots import STEPS_BETWEEN_LOOKS, Lookout, Snapshot
 from netkiln.training.truncation import Chunk, Chunks, carried_states
@@ -61,6 +60,7 @@ class Fit:
                 "the block."
             )
         self._has_arrays = isinstance(training, Table)
+        self._can_replay = self._has_arrays and workers == 1 and not self._watchers
         self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
         states = carried_states(trainer.model, trainer._objective) if truncate else None
         self._carried = [state.name for state in states or ()]
@@ -83,7 +83,7 @@ class Fit:
             for callback in self._callbacks:
                 callback.on_fit_begin(trainer)
             for epoch in range(epochs):
-                if trainer._stopping:
+                if self._agree_to_stop():
                     break
                 # The first epoch sees all rows of the arrays, so only there can they prove bad.
                 may_be_bad = self._has_arrays and not epoch
@@ -97,34 +97,39 @@ class Fit:
                     callback.on_fit_end(trainer)
         return trainer.history
 
+    def _agree_to_stop(self) -> bool:
+        return self._trainer._stopping
+
+    def _evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        return self._programs.evaluate(batches)
+
     def _epoch(self, shown: Display, epoch: int) -> dict[str, float] | None:
         """The scores, or None if the run was stopped on the way."""
         position = self._position
         done = position.begin(self._source.plan)
         batches = shown.track(epoch, self._source.batches(position.epoch.finished, done), done)
-        self._train(iter(batches))
-        if self._trainer._stopping:
+        if not self._train(iter(batches)):
             return None
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
-                tested = self._programs.evaluate(self._validation.batches())
+                tested = self._evaluate(self._validation.batches())
             scores |= {VALIDATION + name: value for name, value in tested.items()}
         return scores
 
-    def _train(self, batches: Iterator[Batch]) -> None:
-        """Take the steps of an epoch. However that ends, the variables are finite afterwards."""
+    def _train(self, batches: Iterator[Batch]) -> bool:
+        """Whether all steps of the epoch were taken. Either way the variables end up finite."""
         trainer, safe = self._trainer, Snapshot(self._trainer)
         try:
             if self._workers > 1:
                 if not self._has_arrays:  # an iterable may fill the same arrays for each batch
                     batches = map(copy.deepcopy, batches)
                 share_out(batches, self._consume_concurrently, self._workers, self._hold)
-                return
+                return not trainer._stopping
             while True:
                 self._consume(itertools.islice(batches, STEPS_BETWEEN_LOOKS))
                 if trainer._stopping or trainer.steps < safe.steps + STEPS_BETWEEN_LOOKS:
-                    return
+                    return not trainer._stopping
                 self._lookout.check()
                 safe = Snapshot(trainer)
         finally:
@@ -136,7 +141,7 @@ class Fit:
         """Arrays give the same steps again, one by one, up to the one that did the harm."""
         trainer, position, last = self._trainer, self._position, self._trainer.steps
         safe.restore()
-        if self._has_arrays and self._workers == 1 and not self._watchers:
+        if self._can_replay:
             done = position.begin(self._source.plan)
             batches = self._source.batches(position.epoch.finished, done)
             for batch in itertools.islice(batches, last - safe.steps):

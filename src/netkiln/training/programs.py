@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from netkiln import ops
-from netkiln.errors import DataError
+from netkiln import forks, ops
+from netkiln.errors import Diverged
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.layers.memory import remembering
-from netkiln.metrics.base import Comparison
+from netkiln.metrics.base import Comparison, ratio
 from netkiln.optim.gating import SkipNonFinite
 from netkiln.optim.updater import Updater
 from netkiln.tensor.core import Tensor, spread
 from netkiln.tensor.gradient import grad
-from netkiln.tensor.step import Argument
+from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.class_weights import CLASS, membership, weighted_by_class
 from netkiln.training.feed import Batch, Feed, Tensors, Variants
-from netkiln.training.objective import Objective
+from netkiln.training.objective import Objective, Statistics
 from netkiln.training.position import Position
 from netkiln.training.tally import Tally
 
@@ -36,10 +35,6 @@ _NOT_FINITE = (
     "and those whose gradients alone are not finite, put nk.optim.SkipNonFinite() first in the "
     "optimizer."
 )
-
-
-class Diverged(DataError):
-    """It ends a run where it stands, while other bad data takes the run back."""
 
 
 class Programs:
@@ -55,18 +50,26 @@ class Programs:
         self.update = self._variants(self._update)
         self.gradients = self._variants(self._gradients)
         self._test, self._tally = self._variants(self._score), Tally(objective.scores)
-        self._testing = threading.Lock()
+        self._testing = forks.new_lock()
         self._fitting: dict[tuple[Any, ...], Variants] = {}
+        self._sharing: dict[tuple[int, ...], tuple[Variants, Variants]] = {}
+        self._applying: dict[tuple[str, ...], Step] = {}
+        self._seed = seed
         self._counting: dict[int, Variants] = {}
         self._class_weights: dict[int, Variable] = {}
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, batches: Iterable[Batch], pool: Callable[[Tally], None] | None = None
+    ) -> dict[str, float]:
+        """`pool` adds what other workers have seen."""
         with self._testing:
             self._tally.reset()
             for number, batch in enumerate(batches):
                 step = self._test.step_for(batch)
                 step.calls = number
                 self._tally.keep(step(*batch))
+            if pool:
+                pool(self._tally)
             statistics = self._tally.statistics()
             self._tally.reset()
         return self._objective.results(statistics)
@@ -93,15 +96,47 @@ class Programs:
         It gives the loss or, if there are any, also the values to keep and the recurrent `states`.
         One that `resumes` takes those of the chunk before.
         """
-        for target, table in class_weights.items():
-            new = Variable(table, CLASS, dtype="float64", name="class_weight")
-            self._class_weights.setdefault(target, new).assign(table)
-        key = tuple(class_weights), states is None, concurrent, resumes
+        key = self._weighted(class_weights), states is None, concurrent, resumes
         if key not in self._fitting:
             updater = self._concurrent_updater if concurrent else self.updater
             function = functools.partial(self._fit, updater, tuple(class_weights), states)
             self._fitting[key] = self._variants(function, states=(states or ()) if resumes else ())
         return self._fitting[key]
+
+    def sharing(self, class_weights: Mapping[int, Array]) -> tuple[Variants, Variants]:
+        """A worker's part of a step: the mass of each loss, and the gradients of their totals.
+
+        The second takes a divisor for each total, and counts in the epoch's tally. It gives the
+        sum of the quotients, the first mass, the gradients and the values to keep.
+        """
+        if (key := self._weighted(class_weights)) not in self._sharing:
+            divisors = [Argument(name, (), frozenset()) for name in self._objective._losses]
+            self._sharing[key] = (
+                self._variants(functools.partial(self._masses, key)),
+                self._variants(functools.partial(self._share, key), states=divisors),
+            )
+        return self._sharing[key]
+
+    def applying(self, names: tuple[str, ...]) -> Step:
+        """The rest of such a step. It takes a factor, then the gradients of these weights."""
+
+        def apply(factor: Tensor, *gradients: Tensor) -> None:
+            self.updater.apply({k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)})
+            for counter in (self._position.steps, self._position.steps_in_epoch):
+                counter.set(counter + 1)
+
+        if names not in self._applying:
+            axes = [("factor", ()), *((name, self.updater._weights[name].axes) for name in names)]
+            arguments = [Argument(name, own, frozenset()) for name, own in axes]
+            self._applying[names] = Step(apply, arguments, self._seed ^ 1)  # not dropout's draws
+        return self._applying[names]
+
+    def _weighted(self, class_weights: Mapping[int, Array]) -> tuple[int, ...]:
+        """Put class weights in force, and give the numbers of their targets."""
+        for target, table in class_weights.items():
+            new = Variable(table, CLASS, dtype="float64", name="class_weight")
+            self._class_weights.setdefault(target, new).assign(table)
+        return tuple(class_weights)
 
     def scores_of_epoch(self) -> dict[str, float]:
         statistics = self._position.tally.statistics()
@@ -153,15 +188,10 @@ class Programs:
         states: Sequence[Argument] | None,
         batch: Tensors,
     ) -> Any:
-        position, objective, before = self._position, self._objective, self._model_state()
+        position, before = self._position, self._model_state()
         with nullcontext() if states is None else remembering(batch.states) as memory:
             compared = self._compare(batch, training=True)
-        by_class = [
-            weighted_by_class(x, self._class_weights[target]) if target in weighted else x
-            for target, x in enumerate(compared)
-        ]
-        loss, statistics = objective.loss(by_class)
-        statistics |= objective.metrics(compared)
+        loss, statistics = self._measure(compared, weighted)
         self._minimize(updater, loss, before)
         position.steps_in_epoch.set(position.steps_in_epoch + 1)
         kept = position.tally.add(statistics, ops.isfinite(loss) if self._skips else None)
@@ -171,6 +201,42 @@ class Programs:
         last = {name: spread(x, rows | x.extents) for name, x in memory.last.items()}
         return loss, kept, {x.name: last[x.name].transpose(*x.axes) for x in states or ()}
 
+    def _measure(
+        self, compared: Sequence[Comparison], weighted: Sequence[int]
+    ) -> tuple[Tensor, Statistics]:
+        by_class = [
+            weighted_by_class(x, self._class_weights[target]) if target in weighted else x
+            for target, x in enumerate(compared)
+        ]
+        loss, statistics = self._objective.loss(by_class)
+        return loss, statistics | self._objective.metrics(compared)
+
+    def _masses(self, weighted: Sequence[int], batch: Tensors) -> list[Tensor]:
+        """Of the model, only its masks are computed."""
+        with ops.only_if(ops.constant(False)):  # layers must not write their state twice
+            _, statistics = self._measure(self._compare(batch, training=True), weighted)
+        return [statistics[name]["mass"] for name in self._objective._losses]
+
+    def _share(self, weighted: Sequence[int], batch: Tensors) -> Any:
+        loss, statistics = self._measure(self._compare(batch, training=True), weighted)
+        losses = [statistics[name] for name in self._objective._losses]
+        terms = [
+            ratio(factor * own["total"].astype("float64"), divisor)
+            for own, factor, divisor in zip(
+                losses, self._objective.factors.values(), batch.states.values()
+            )
+        ]
+        share = self._vetted(sum(terms[1:], terms[0]), loss, self._position.steps + 1)
+        kept = self._position.tally.add(statistics)
+        return share, losses[0]["mass"], self.updater._gradients(share), kept
+
+    def _vetted(self, value: Tensor, loss: Tensor, step: Tensor) -> Tensor:
+        """The value to differentiate. A loss that is not finite fails a check, or makes it NaN."""
+        if self._skips:  # an infinite loss may well have finite gradients
+            return value * ops.where(ops.isfinite(loss), 1.0, math.nan).astype(value.dtype)
+        ops.check(ops.isfinite(loss), _NOT_FINITE, Diverged, loss=loss, step=step)
+        return value
+
     def _model_state(self) -> dict[Variable, Tensor]:
         """What a skipped step must put back, such as running statistics."""
         variables = self._model.variables.values() if self._skips else ()
@@ -178,10 +244,7 @@ class Programs:
 
     def _minimize(self, updater: Updater, loss: Tensor, before: Mapping[Variable, Tensor]) -> None:
         number, is_finite = self._position.steps.set(self._position.steps + 1), ops.isfinite(loss)
-        if self._skips:  # an infinite loss may well have finite gradients
-            loss = loss * ops.where(is_finite, 1.0, math.nan).astype(loss.dtype)
-        else:
-            ops.check(is_finite, _NOT_FINITE, Diverged, loss=loss, step=number)
+        loss = self._vetted(loss, loss, number)
         for variable, value in before.items():
             variable.set(ops.where(is_finite, variable.value, value))
         updater.minimize(loss)

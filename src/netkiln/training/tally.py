@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from netkiln import ops
+from netkiln.formats.variables import prefixed
 from netkiln.ir.graph import Array
 from netkiln.metrics.base import Metric
 from netkiln.tensor.core import Tensor, spread
@@ -57,11 +59,21 @@ class Tally:
         return {key: x.numpy() for key, x in self._sums.items()} | kept
 
     def statistics(self) -> dict[str, dict[str, Array]]:
-        found: dict[str, dict[str, Array]] = {name: {} for name in self._metrics}
-        for path, array in self.arrays().items():
-            name, _, key = path.rpartition("/")
-            found[name][key] = array
-        return found
+        return {name: {} for name in self._metrics} | _by_metric(self.arrays())
+
+    def sum_of(self, path: str) -> float:
+        return float(self._sums[path].cell.item()) if path in self._sums else 0.0
+
+    def merged(self, tallies: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+        """The `arrays` of a tally that has seen all that those of several have."""
+        whole: dict[str, Array] = {}
+        for name, metric in self._metrics.items():
+            parts = [part for x in tallies if (part := _by_metric(x).get(name))]
+            if parts and metric.keeps_all:
+                parts = [{key: np.concatenate([x[key] for x in parts]) for key in parts[0]}]
+            if parts:
+                whole |= prefixed(f"{name}/", functools.reduce(metric.merge, parts))
+        return {path: np.asarray(x) for path, x in whole.items()}
 
     def mark(self) -> Callable[[], None]:
         """A function that comes back to this moment. Kept values only grow, and need no copy."""
@@ -92,3 +104,11 @@ class Tally:
                 np.zeros(shape), "C" * len(shape), dtype="float64", name=path
             )
         return self._sums[path]
+
+
+def _by_metric(arrays: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
+    found: dict[str, dict[str, Array]] = {}
+    for path, array in arrays.items():
+        name, _, key = path.rpartition("/")
+        found.setdefault(name, {})[key] = array
+    return found

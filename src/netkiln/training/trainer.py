@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Self
+
+import numpy as np
 
 from netkiln.arguments import look_up, whole_number
 from netkiln.errors import UsageError
@@ -21,12 +24,12 @@ from netkiln.training.class_weights import ClassWeight, tables
 from netkiln.training.fitting import Fit
 from netkiln.training.history import History
 from netkiln.training.objective import Losses, Metrics, Objective
+from netkiln.training.parallel.settings import DataParallel, chosen
 from netkiln.training.position import Position
 from netkiln.training.programs import Programs
+from netkiln.training.request import Request
 from netkiln.training.saving import load_trainer, save_trainer
-from netkiln.training.sources import check_passes, source_of, with_validation
-
-TRAINING_BATCH_SIZE = 32
+from netkiln.training.sources import source_of
 
 
 class Trainer:
@@ -73,6 +76,8 @@ class Trainer:
         """Make what belongs to this process, and so to no pickle or copy."""
         parts = self.model, self._objective, self.updater, self._position, self.seed
         self._programs, self._stopping = Programs(*parts), False
+        self._stride = 1
+        """The steps since callbacks were last called. Workers that average take several."""
         self._feed, self._steps = self._programs.feed, self._position.steps.cell
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,6 +147,7 @@ class Trainer:
         steps_per_epoch: int | None = None,
         truncate: int | None = None,
         workers: int = 1,
+        parallel: DataParallel | bool | None = None,
         progress: bool = True,
     ) -> History:
         """Train for `epochs` more epochs. One that was broken off is finished as the first.
@@ -152,20 +158,37 @@ class Trainer:
         `class_weight` is "balanced", or weights by class number, for the training loss.
         `truncate` makes an update after every so many steps along T, and carries the state on.
         `workers` threads update the weights at once, in an order that does not repeat.
+        Under torchrun the processes train together, as `parallel` says, unless it is False.
 
         An epoch's training scores cover its examples, each as it was seen before its update.
         """
-        epochs, workers = whole_number("epochs", epochs, 0), whole_number("workers", workers)
-        truncate = self._truncate if truncate is None else whole_number("truncate", truncate)
-        data, seed = (x, y, sample_weight), self.seed if shuffle else None
-        whole = source_of(self._feed, data, batch_size, TRAINING_BATCH_SIZE, seed, steps_per_epoch)
-        training, held_out = with_validation(self._feed, whole, validation, self.seed)
-        check_passes("x", training, epochs)
-        check_passes("validation", held_out, epochs)
-        weights, ordered = self._class_weights(class_weight, training), in_running_order(callbacks)
-        return Fit(self, training, held_out, weights, ordered, truncate, workers).run(
-            epochs, progress
-        )
+        settings = chosen(parallel)
+        with (settings and settings._join()) or nullcontext() as group:
+            request = Request(
+                (x, y, sample_weight),
+                whole_number("epochs", epochs, 0),
+                batch_size,
+                validation,
+                shuffle,
+                class_weight,
+                in_running_order(callbacks),
+                steps_per_epoch,
+                self._truncate if truncate is None else whole_number("truncate", truncate),
+                whole_number("workers", workers),
+                progress,
+            )
+            if settings and group:
+                from netkiln.training.parallel.fitting import fit_together
+
+                return fit_together(self, request, settings, group)
+        return self._fit_alone(request)
+
+    def _fit_alone(self, request: Request) -> History:
+        feed, seed = self._feed, self.seed
+        training, held_out = request.split(feed, request.whole(feed, seed), seed)
+        weights, callbacks = self._class_weights(request.class_weight, training), request.callbacks
+        fit = Fit(self, training, held_out, weights, callbacks, request.truncate, request.workers)
+        return fit.run(request.epochs, request.progress)
 
     def stop(self) -> None:
         """End the running `fit` before its next step. Call it from a callback or another thread."""
@@ -185,13 +208,22 @@ class Trainer:
         """
         return load_trainer(cls, path, loss, metrics)
 
-    def _class_weights(self, given: ClassWeight | None, source: Source) -> dict[int, Array]:
+    def _has_passed(self, interval: int) -> bool:
+        """Whether the count of steps has just reached a multiple of the interval."""
+        return self.steps % interval < self._stride
+
+    def _class_weights(
+        self,
+        given: ClassWeight | None,
+        source: Source,
+        pooled: Callable[[Array], Array] = np.asarray,
+    ) -> dict[int, Array]:
         def count(target: int) -> Array:
             if source.keeps_position:
                 raise UsageError(
                     'class_weight="balanced" must first count the classes, which would use up an '
                     "iterator. Give the weights as numbers."
                 )
-            return self._programs.class_counts(target, source.batches())
+            return pooled(self._programs.class_counts(target, filter(None, source.batches())))
 
         return tables(given, self._objective.targets, self._objective.classes(), count)

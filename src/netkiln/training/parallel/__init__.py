@@ -1,0 +1,1 @@
+"""Data-parallel training: several processes, each with a copy of the trainer."""

@@ -1,0 +1,155 @@
+"""The workers of one run. Only this module and `launch` know that Gloo connects them."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from netkiln.errors import Error, UsageError, WorkerError
+from netkiln.ir.graph import Array
+from netkiln.training.parallel.messages import Message, describe_failure, described_failure
+
+_FAILURE = "failure"
+
+
+def torch_distributed() -> Any:
+    try:
+        from torch import distributed
+    except ImportError:
+        raise UsageError(
+            'Training in several processes needs PyTorch: pip install "netkiln[distributed]".'
+        ) from None
+    return distributed
+
+
+def _tensor(array: Array) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+class Lost(WorkerError):
+    """A worker died, hangs or never came. Unlike other failures, it may not happen again."""
+
+
+class Group:
+    """All workers call the same methods in the same order, inside `with group:`.
+
+    One that leaves the block by an error posts it in the store and hangs up. That ends the others'
+    next call at once, with the same error. `host` is this worker's address, if that is known.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: float, host: str | None = None
+    ) -> None:
+        self.rank, self.size, self.is_first = rank, size, rank == 0
+        self._store, self._timeout, self._is_broken = store, timeout, False
+        if missing := self._roll_call("here"):
+            raise Lost(
+                f"Worker {', '.join(map(str, missing))} of {size} did not arrive within "
+                f"{timeout:g} seconds. Every worker must call fit, or this one must pass "
+                "parallel=False."
+            )
+        with ThreadPoolExecutor(1) as thread:
+            self._gloo: Any = self._guarded(thread.submit(self._connect, host).result)
+
+    def sum(self, buffer: Array) -> None:
+        """Replace a flat array by the sum of all workers' arrays. All get the same bits."""
+        self._guarded(lambda: self._gloo.allreduce([_tensor(buffer)]).wait())
+
+    def gather(self, message: Message) -> list[Message]:
+        """The message of each worker."""
+        data = np.frombuffer(message.packed(), "uint8")
+        lengths = self._lengths(len(data))
+        own, every = np.zeros(max(lengths), "uint8"), np.empty((self.size, max(lengths)), "uint8")
+        own[: len(data)] = data
+        parts = list(map(_tensor, every))
+        self._guarded(lambda: self._gloo.allgather([parts], [_tensor(own)]).wait())
+        return [Message.unpacked(row[:length].tobytes()) for row, length in zip(every, lengths)]
+
+    def values(self, value: Any) -> list[Any]:
+        return [message.value for message in self.gather(Message(value))]
+
+    def from_first(self, make: Callable[[], Message]) -> Message:
+        """The message that the first worker makes."""
+        data = np.frombuffer(bytearray(make().packed() if self.is_first else b""), "uint8")
+        length = self._lengths(len(data))[0]
+        data = data if self.is_first else np.empty(length, "uint8")
+        self._guarded(lambda: self._gloo.broadcast([_tensor(data)]).wait())
+        return Message.unpacked(data.tobytes())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        is_told = error is not None and not isinstance(error, Lost)
+        with suppress(RuntimeError):  # the store may be gone with the worker that held it
+            if error is not None and not self._is_broken:
+                self._store.compare_set(_FAILURE, "", describe_failure(error, self.rank, self.size))
+        self._gloo = None
+        with suppress(RuntimeError):
+            if is_told:  # the first worker may hold the store, so it stays until all have read it
+                self._roll_call("told", waits=self.is_first and isinstance(error, Exception))
+
+    def _lengths(self, own: int) -> list[int]:
+        lengths = np.zeros(self.size, "int64")
+        lengths[self.rank] = own
+        self.sum(lengths)
+        return [int(length) for length in lengths]
+
+    def _roll_call(self, word: str, *, waits: bool = True) -> list[int]:
+        """The workers that have not said the word in time."""
+        keys = [f"{word}/{rank}" for rank in range(self.size)]
+        deadline = time.monotonic() + self._timeout * waits
+
+        def call() -> list[int]:
+            self._store.set(keys[self.rank], "")
+            while not self._store.check(keys):
+                if time.monotonic() >= deadline:
+                    return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+                time.sleep(0.02)
+            return []
+
+        missing: list[int] = self._guarded(call)
+        return missing
+
+    def _connect(self, host: str | None) -> Any:
+        """Gloo's threads inherit the scheduling policy of the thread that this runs on.
+
+        Under the usual one its polling thread, once woken, displaces the thread whose lock it
+        needs, and spins for a whole time slice. On busy cores that makes a sum ten times as slow.
+        """
+        with suppress(AttributeError, OSError):  # only Linux has this policy
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        gloo, timeout = torch_distributed().ProcessGroupGloo, timedelta(seconds=self._timeout)
+        if not host or "GLOO_SOCKET_IFNAME" in os.environ:
+            return gloo(self._store, self.rank, self.size, timeout)
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        return gloo(self._store, self.rank, self.size, options)
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except RuntimeError as error:
+            self._is_broken, cause = True, str(error).partition("\n")[0]
+        raise self._posted_failure() or Lost(
+            f"Worker {self.rank} of {self.size} lost another, which died or did not answer within "
+            f"{self._timeout:g} seconds. Gloo says: {cause}"
+        )
+
+    def _posted_failure(self) -> Error | None:
+        with suppress(RuntimeError):
+            if self._store.check([_FAILURE]):
+                return described_failure(self._store.get(_FAILURE))
+        return None
