@@ -44,6 +44,7 @@ def blueprint(model: Model) -> dict[str, Any]:
                 "dtype": x.dtype,
                 "sizes": tuple(pair for pair in x.type.sizes.items() if pair[0] != BATCH),
             }
+            | ({"table": x._table()} if x._table() else {})
             for port, x in zip(model._ports, model.inputs)
         ),
         "calls": tuple(
@@ -125,7 +126,9 @@ def _own_attributes() -> set[str]:
 
 def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
     ports = {
-        checked_name(x["key"]): Input(dtype=x["dtype"], name=x["name"], **dict(x["sizes"]))
+        checked_name(x["key"]): Input(
+            dtype=x["dtype"], name=x["name"], **dict(x["sizes"]), **x.get("table", {})
+        )
         for x in inputs
     }
     nodes: dict[str, Node] = {f"{source}:0": x for source, x in enumerate(ports.values())}

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.graph.tables import Reader, Record
 from netkiln.ir.graph import FLOATS, Array
 from netkiln.layers.base import checked_name
 from netkiln.layers.node import Node
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.frames import column_names
 from netkiln.tensor.padded import Masked, Padded, Ragged, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType, axis_names, dtype_name
@@ -26,25 +29,60 @@ class Input(Node):
     """One example, as `Input(H=28, W=28, C=1)`: its axes in the order of your array.
 
     The batch axis N is implied, and a size of None may vary. The dtype is the model's by default.
+
+    `columns` are taken by name from a data frame or a dict, and make a last axis C. With
+    `categories`, each value becomes its place in that list, an id for `Embedding` or `OneHot`;
+    without `columns`, the values are those of the column `name`.
+
+    A missing value (None, NaN, null) or an unknown category is an error, unless `missing` or
+    `unknown` says what stands in: one of the categories, or else a number, or one for each column.
     """
 
     def __init__(
-        self, *positional: Any, dtype: Any = None, name: str | None = None, **sizes: int | None
+        self,
+        *positional: Any,
+        dtype: Any = None,
+        name: str | None = None,
+        columns: Iterable[Any] | None = None,
+        categories: Iterable[Any] | None = None,
+        missing: Any = None,
+        unknown: Any = None,
+        **sizes: int | None,
     ) -> None:
         if positional or "shape" in sizes:
             raise UsageError("Input takes its sizes by axis name: Input(C=8), Input(H=28, W=28).")
         if BATCH in sizes:
             raise UsageError(f"Input describes one example. Leave out {BATCH}, which is implied.")
-        shape = [s if s is None else whole_number(f"{a} of Input", s) for a, s in sizes.items()]
         self.name = name if name is None else checked_name(name)
         self.dtype = dtype if dtype is None else dtype_name(dtype)
+        self._reader = None
+        if any(x is not None for x in (columns, categories, missing, unknown)):
+            self._reader = reader = Reader(columns, categories, missing, unknown)
+            self.dtype = self.dtype or ("int32" if reader.categories else None)
+            if reader.fills and self.dtype not in (None, *FLOATS):
+                raise UsageError(f"missing= fills floats, but the Input is {self.dtype}.")
+            sizes = _with_columns(sizes, len(reader.columns)) if reader.columns else sizes
+        shape = [s if s is None else whole_number(f"{a} of Input", s) for a, s in sizes.items()]
         axes = axis_names([BATCH, *sizes])
         super().__init__(TensorType(axes, (None, *shape), self.dtype or "float32"))
 
     def __repr__(self) -> str:
         settings = [f"{axis}={size}" for axis, size in self.type.sizes.items() if axis != BATCH]
         options = {"dtype": self.dtype, "name": self.name}
-        return f"Input({', '.join(settings + [f'{k}={v!r}' for k, v in options.items() if v])})"
+        settings += [f"{key}={value!r}" for key, value in options.items() if value]
+        settings += [f"{key}={reprlib.repr(value)}" for key, value in self._table().items()]
+        return f"Input({', '.join(settings)})"
+
+    def _table(self) -> dict[str, Any]:
+        """The arguments that say how it reads a table."""
+        return self._reader.settings if self._reader else {}
+
+
+def _with_columns(sizes: dict[str, int | None], count: int) -> dict[str, int | None]:
+    whole = sizes | {"C": count}
+    if sizes.get("C", count) != count or list(whole)[-1] != "C":
+        raise UsageError(f"The columns of an Input make its last axis, C={count}. Leave out C.")
+    return whole
 
 
 class Port:
@@ -56,9 +94,31 @@ class Port:
         variable = frozenset(axis for axis, size in self.type.sizes.items() if size is None)
         self.argument = Argument(name, self.type.axes, variable)
         self._dtype, self._example = np.dtype(self.type.dtype), self.type.shape[1:]
+        self.reader = node._reader
+
+    def read(self, value: Any) -> Any:
+        """The value with its columns picked and its categories as ids. Do it only once."""
+        return self.reader.read(value, self.label, self.type.dtype) if self.reader else value
+
+    def read_from(self, record: Record) -> Any:
+        """Its columns or, where they are not all there, what stands under its own name."""
+        reader, is_named = self.reader, self.name in record.names
+        if reader and reader.columns and (record.has(reader.columns) or not is_named):
+            return reader.gather(record, self.label, self.type.dtype)
+        return self.read(*record.take([self.name], self.label))
 
     def is_example(self, array: Array) -> bool:
         return array.ndim == len(self._example) and self._fits(array.shape)
+
+    def is_bare(self, value: Any) -> bool:
+        """Whether it is one example without its batch axis. A list is not converted to tell."""
+        value, outer = value.values if isinstance(value, Masked) else value, list[int]()
+        while is_list(value) and len(outer) <= len(self._example):
+            outer.append(len(value))
+            value = next(iter(value))
+        has_shape = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.void)
+        shape = (*outer, *(value if has_shape else self.array(value)).shape)
+        return self._fits(shape) and 0 not in shape
 
     def is_ragged(self, value: Any) -> bool:
         """Whether it is a list of examples whose sizes may differ, rather than one of numbers."""
@@ -85,7 +145,7 @@ class Port:
         `nk.Masked` and a list of sequences give a `Padded`.
         """
         batch = array = value
-        if type(value) is not np.ndarray or value.dtype.hasobject:
+        if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
             if isinstance(value, Masked) or self.is_ragged(value):
                 batch = as_padded(value, self.type.axes, self.argument.variable, self.label)
                 array = batch.values
@@ -115,7 +175,8 @@ class Port:
                 raise ShapeError(f"{self.label} must be {self.type}, but is {x}.")
         x = x.transpose(..., *declared)
         if self.type.dtype in FLOATS:
-            return x.astype(self.type.dtype)
+            x = x.astype(self.type.dtype)
+            return self.reader.filled(x) if self.reader and self.reader.fills else x
         return x.astype(dtype) if x.dtype in FLOATS else x
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
@@ -135,8 +196,19 @@ class Port:
         )
 
 
+def read_inputs(x: Any, ports: Sequence[Port]) -> Sequence[Any]:
+    """The numbers for each port. Where some read a table, it may hold more than they need."""
+    names = [port.name for port in ports]
+    readers = [port.reader for port in ports if port.reader]
+    if not readers:
+        return in_order(x, names, "input")
+    if record := Record.of(x, [*names, *(name for reader in readers for name in reader.columns)]):
+        return [port.read_from(record) for port in ports]
+    return list(map(Port.read, ports, in_order(x, names, "input")))
+
+
 def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
-    """One value for each name, from a dict, a list or tuple, or for one name the value itself."""
+    """One value for each name, from a dict, a frame, a list or a tuple. One name takes it whole."""
     if type(values) is not np.ndarray and isinstance(values, Mapping):
         missing = [name for name in names if name not in values]
         unknown = [name for name in values if name not in names]
@@ -147,6 +219,8 @@ def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
         return [values[name] for name in names]
     if len(names) == 1:
         return (values,)
+    if (columns := column_names(values)) is not None:
+        return Record(values, columns).take(names, f"The {kind}")
     if not isinstance(values, list | tuple) or len(values) != len(names):
         count = len(values) if isinstance(values, list | tuple) else 1
         raise UsageError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import Batch, Port, common_length, in_order
+from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
 from netkiln.layers.node import arranged, leaves, map_leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
@@ -34,15 +34,16 @@ class Predictor:
         self.list_step = Step(lambda *x: map_leaves(_ragged, function(*x)), arguments, seed=0)
         """For lists of sequences: it gives a mask with each output that has a variable axis."""
         self.ports, self.by_row = ports, by_row
-        self._names = [port.name for port in ports]
         self._dtype = np.dtype(ports[0].type.dtype)
-        self._example = (len(ports) == 1 and ports[0].type.shape[1:]) or None
+        self._is_plain = len(ports) == 1 and not ports[0].reader
+        self._example = (self._is_plain and ports[0].type.shape[1:]) or None
 
     def __call__(self, x: Any, batch_size: int | None) -> Any:
         is_clean = type(x) is np.ndarray and x.dtype is self._dtype and batch_size is BATCH_SIZE
         if is_clean and x.shape[1:] == self._example and 0 < len(x) <= BATCH_SIZE:
             return self.step(x)  # on a small network, the checks below take longer than the call
-        batches, is_example, is_list = self._examples(x)
+        values = (x,) if type(x) is np.ndarray and self._is_plain else read_inputs(x, self.ports)
+        batches, is_example, is_list = self._examples(values)
         if is_example:
             outputs = self.step(*map(Port.converted, self.ports, batches))
             if type(outputs) is np.ndarray and self.by_row:
@@ -59,7 +60,7 @@ class Predictor:
         return self.step(*map(Port.converted, self.ports, batches))
 
     def explain(self, x: Any) -> Explanation:
-        batches, _, is_list = self._batch(x)
+        batches, _, is_list = self._batch(read_inputs(x, self.ports))
         common_length(self.ports, batches)
         step = self.list_step if is_list else self.step
         return step.explain(*map(Port.converted, self.ports, batches))
@@ -104,21 +105,21 @@ class Predictor:
                 result[rows] = part
         return arranged(outputs, results)
 
-    def _batch(self, x: Any) -> tuple[list[Batch], bool, bool]:
+    def _batch(self, values: Sequence[Any]) -> tuple[list[Batch], bool, bool]:
         """The rows of each input, whether they are one bare example, and whether any is a list."""
-        batches, is_example, is_list = self._examples(x)
+        batches, is_example, is_list = self._examples(values)
         return list(map(_whole, batches)), is_example, is_list
 
-    def _examples(self, x: Any) -> tuple[list[Any], bool, bool]:
+    def _examples(self, values: Sequence[Any]) -> tuple[list[Any], bool, bool]:
         """As `_batch`, but lists stay `Ragged`, so that each piece is padded only to its longest.
 
         Beside a padded array they are padded whole, since the sizes of the two may have to agree.
         """
-        if type(x) is np.ndarray and len(self.ports) == 1 and not x.dtype.hasobject:
+        if len(values) == 1 and type(x := values[0]) is np.ndarray and x.dtype.kind in "biuf":
             port = self.ports[0]
             is_example = port.is_example(x)
             return [port.rows(x[None] if is_example else x)], is_example, False
-        values = list(in_order(x, self._names, "input"))
+        values = list(values)
         lists = list(map(Port.is_ragged, self.ports, values))
         for index, port in enumerate(self.ports):
             if not lists[index] and not isinstance(values[index], Masked):

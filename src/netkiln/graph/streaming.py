@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.causality import check_streamable
-from netkiln.graph.inputs import Batch, Port, common_length, in_order
+from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
@@ -48,20 +48,19 @@ class Stream:
         inputs = [port.argument for port in self._ports]
         self._begin = Step(self._advance, inputs, seed=0)
         self._resume = Step(self._advance, [*inputs, *self._carried], seed=0)
-        self._names = [port.name for port in self._ports]
         self.reset()
 
     def feed(self, x: Any) -> Any:
         """The outputs for the next steps, given as to `predict`. Rows may differ in length."""
-        batches, is_example, is_list = self._model._predictor._batch(x)
+        batches, is_example, is_list = self._model._predictor._batch(read_inputs(x, self._ports))
         outputs = self._run(batches)
         parts = [y.rows() if is_list and "T" in y.axes else y.values for y in outputs]
         return self._arranged(outputs, parts, is_example)
 
     def step(self, x: Any) -> Any:
         """The outputs for one more step. Neither they nor the inputs have the axis T."""
-        chunks = map(_as_chunk, self._ports, in_order(x, self._names, "input"))
-        batches, is_example, _ = self._model._predictor._batch(dict(zip(self._names, chunks)))
+        chunks = list(map(_as_chunk, self._ports, read_inputs(x, self._ports)))
+        batches, is_example, _ = self._model._predictor._batch(chunks)
         outputs = self._run(batches)
         parts = [
             y.values.squeeze(y.axes.index("T")) if "T" in y.axes else y.values for y in outputs

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from netkiln.errors import DataError, ShapeError
-from netkiln.ir.graph import FLOATS, Array
+from netkiln.ir.graph import Array
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.factors import FIXED_AXES
+from netkiln.tensor.frames import holds_lists
 from netkiln.tensor.types import BATCH
 
 RowChoice: TypeAlias = slice | Array
@@ -90,10 +91,11 @@ class Padded:
 
     def converted(self, dtype: str, what: str) -> Padded:
         """The same batch in another dtype, which the padding need not fit."""
-        values = self.values
-        if dtype not in FLOATS:
-            values = np.where(self.valid(), values, values.dtype.type(0))
-        return Padded(clean(values, what, dtype), self.axes, self.masks, self.is_list)
+        try:
+            values = clean(self.values, what, dtype)
+        except DataError:
+            values = clean(np.where(self.valid(), self.values, 0), what, dtype)
+        return Padded(values, self.axes, self.masks, self.is_list)
 
     def rows(self) -> list[Array]:
         """Each example along N, cut down to its own steps."""
@@ -178,9 +180,8 @@ def as_padded(value: Any, axes: tuple[str, ...], variable: Collection[str], what
 
 
 def is_list(value: Any) -> bool:
-    """Whether it is a list, a tuple or a column of objects, and not empty."""
-    is_column = getattr(value, "dtype", None) == np.dtype(object) and value.ndim == 1
-    return (is_column or isinstance(value, list | tuple)) and len(value) > 0
+    """Whether it is a list, a tuple or a column of objects or lists, and not empty."""
+    return (isinstance(value, list | tuple) or holds_lists(value)) and len(value) > 0
 
 
 def _from_masked(

@@ -9,7 +9,8 @@ import numpy as np
 
 from netkiln.arguments import look_up
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import Port, common_length, in_order
+from netkiln.graph.inputs import Port, common_length, in_order, read_inputs
+from netkiln.layers.node import map_leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.padded import Masked, Padded, is_list
 from netkiln.tensor.step import Argument, Step
@@ -35,24 +36,30 @@ class Feed:
     def __init__(self, inputs: Sequence[Port], targets: Sequence[Target]) -> None:
         self.inputs, self.targets = inputs, targets
         self.ports: list[AnyPort] = [*inputs, *targets]
-        self._inputs, self._targets = ([x.name for x in ports] for ports in (inputs, targets))
+        self._targets = [target.name for target in targets]
+        self._is_plain = len(self.ports) == 2 and not inputs[0].reader
 
     def batch(self, x: Any, y: Any, sample_weight: Any = None) -> Batch:
-        if len(self.ports) == 2 and sample_weight is None and type(x) is type(y) is np.ndarray:
+        if self._is_plain and sample_weight is None and type(x) is type(y) is np.ndarray:
             source, target = self.ports  # the usual call, kept short
-            batch = source.converted(source.rows(x)), target.rows(y)
-            if len(x) == len(y):
-                return batch
-        ports, values = self.assign(x, y, sample_weight)
+            if x.ndim == len(source.argument.axes):
+                batch = source.converted(source.rows(x)), target.rows(y)
+                if len(x) == len(y):
+                    return batch
+        ports, values = self.assign(x, y, sample_weight, may_be_bare=True)
         rows = [port.rows(value) for port, value in zip(ports, values)]
         common_length(ports, rows)
         return [port.converted(part) for port, part in zip(ports, rows)]
 
-    def assign(self, x: Any, y: Any, sample_weight: Any) -> tuple[list[AnyPort], list[Any]]:
+    def assign(
+        self, x: Any, y: Any, sample_weight: Any, *, may_be_bare: bool = False
+    ) -> tuple[list[AnyPort], list[Any]]:
         """Each value as it was given, with the port that it enters through."""
         if y is None:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
-        values = [*in_order(x, self._inputs, "input"), *in_order(y, self._targets, "target")]
+        values = [*read_inputs(x, self.inputs), *in_order(y, self._targets, "target")]
+        if may_be_bare and all(map(Port.is_bare, self.inputs, values)):
+            values, sample_weight = map_leaves(_as_batch, values), _as_batch(sample_weight)
         ports = self.ports
         if sample_weight is not None:
             weights = self._weights(sample_weight, values[0])
@@ -116,6 +123,14 @@ class Variants:
             return function(Tensors(given[:a], given[a:b], given[b:c], lists, states))
 
         return Step(traced, [*(port.argument for port in ports), *self._states], self._seed)
+
+
+def _as_batch(example: Any) -> Any:
+    if isinstance(example, Mapping):
+        return map_leaves(_as_batch, example)
+    if isinstance(example, Masked):
+        return Masked(example.values[None], example.valid[None])
+    return None if example is None else [example]
 
 
 def _has_gaps(valid: Any) -> bool:

@@ -1,0 +1,228 @@
+"""Inputs that take the columns of a table by name, and turn categories into ids."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from netkiln import ops
+from netkiln.arguments import listing, real_number
+from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.frames import as_python, column_names, holds_lists, is_null
+from netkiln.tensor.padded import Masked, is_list
+
+
+class Record:
+    """Values by name: a frame, a dict, a row of a pandas frame, or a list of dicts."""
+
+    def __init__(self, source: Any, names: Iterable[Any]) -> None:
+        self._source, self.names = source, Counter(names)
+
+    @staticmethod
+    def of(value: Any, wanted: Iterable[Any]) -> Record | None:
+        """None for what has no names. The labels of a Series count if any of them is `wanted`."""
+        if isinstance(value, Mapping):
+            return Record(value, value.keys())
+        if (names := column_names(value)) is not None:
+            return Record(value, names)
+        if hasattr(type(value), "iloc") and any(name in value.index for name in wanted):
+            return Record(value, value.index)
+        if isinstance(value, list | tuple) and value and all(isinstance(x, Mapping) for x in value):
+            return Record(value, {name for row in value for name in row})
+        return None
+
+    def has(self, names: Iterable[Any]) -> bool:
+        return all(name in self.names for name in names)
+
+    def take(self, names: Iterable[Any], what: str) -> list[Any]:
+        names = list(names)
+        if absent := [name for name in names if name not in self.names]:
+            raise UsageError(
+                f"{what} needs {listing(absent)}, which the data lacks. It has: "
+                f"{listing(self.names)}."
+            )
+        if repeated := [name for name in names if self.names[name] > 1]:
+            raise UsageError(f"{what} needs {listing(repeated)}, which the data has twice.")
+        if isinstance(self._source, list | tuple):
+            return [[row.get(name) for row in self._source] for name in names]
+        return [self._source[name] for name in names]
+
+
+class Reader:
+    """The `columns`, `categories`, `missing` and `unknown` of an `Input`."""
+
+    def __init__(self, columns: Any, categories: Any, missing: Any, unknown: Any) -> None:
+        self.columns = () if columns is None else _distinct("columns", columns)
+        self.categories = () if categories is None else _distinct("categories", categories)
+        self.missing, self.unknown = as_python(missing), as_python(unknown)
+        self._ids = {category: number for number, category in enumerate(self.categories)}
+        if self.categories:
+            for setting, value in (("missing", self.missing), ("unknown", self.unknown)):
+                if value is not None and value not in self.categories:
+                    raise UsageError(
+                        f"{setting} of Input names the category that stands in, but {value!r} is "
+                        "not among the categories. Add it to them."
+                    )
+        elif unknown is not None or not self.columns:
+            raise UsageError(
+                "unknown= of Input is for categories=, and missing= for those or columns=."
+            )
+        elif missing is not None:
+            self.missing = _fills(missing, self.columns)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `Input` that were given, as plain values."""
+        lists = {"columns": self.columns or None, "categories": self.categories or None}
+        rules = {"missing": self.missing, "unknown": self.unknown}
+        return {name: value for name, value in (lists | rules).items() if value is not None}
+
+    @property
+    def fills(self) -> bool:
+        return self.missing is not None and not self.categories
+
+    def filled(self, x: Tensor) -> Tensor:
+        """NaN is replaced in the program, so that exports and users' own steps do it too."""
+        return ops.where(ops.isnan(x), ops.constant(self.missing, "C", x.dtype), x)
+
+    def read(self, value: Any, what: str, dtype: str) -> Any:
+        """An array, a list of examples or `Masked`, of numbers alone."""
+        if self.columns:
+            if record := Record.of(value, self.columns):
+                return self.gather(record, what, dtype)
+            if is_list(value) and Record.of(next(iter(value)), self.columns):
+                return _each(self.read, value, what, dtype)
+        return self._encoded(value, what, dtype) if self.categories else self._numbers(value, what)
+
+    def gather(self, record: Record, what: str, dtype: str) -> Array:
+        parts = []
+        for name, column in zip(self.columns, record.take(self.columns, what)):
+            where = f"{what}, in column {name!r},"
+            if self.categories:
+                parts.append(numeric(self._encoded(column, where, dtype), where))
+            else:
+                parts.append(clean(self._complete(column, where), where, dtype))
+            if parts[-1].shape != parts[0].shape:
+                raise ShapeError(
+                    f"{where} has the shape {parts[-1].shape}, but {self.columns[0]!r} has "
+                    f"{parts[0].shape}. Each column needs one value for every example."
+                )
+        return np.stack(parts, -1)
+
+    def _numbers(self, value: Any, what: str) -> Any:
+        """Numbers without names, which stand in the order of the columns."""
+        if isinstance(value, Masked):
+            return value
+        if is_list(value) and _is_sequence(first := next(iter(value))) and _is_nested(first):
+            return _each(self._complete, value, what)
+        return self._complete(value, what)
+
+    def _complete(self, value: Any, what: str) -> Array:
+        array = numeric(value, what, nulls=True)
+        if self.missing is None and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+            place = np.argwhere(np.isnan(np.atleast_1d(array)))[0].tolist()
+            raise DataError(
+                f"{what} has a missing value at {place}. Fill it in, or give nk.Input a number "
+                "for such places with missing=."
+            )
+        return array
+
+    def _encoded(self, value: Any, what: str, dtype: str) -> Any:
+        if isinstance(value, Masked):
+            return self._encoded_where_valid(value, what, dtype)
+        if isinstance(value, np.ndarray) and value.ndim > 1:
+            return np.reshape(self._encoded(value.ravel(), what, dtype), value.shape)
+        items = as_python(value)
+        if not isinstance(items, list | tuple):
+            return np.array(self._id(items, what), dtype)
+        if items and _is_sequence(items[0]):
+            return _each(self._encoded, items, what, dtype)
+        try:
+            ids = np.fromiter(map(self._ids.get, items, repeat(-1)), "int64", len(items))
+        except TypeError:  # one cannot be hashed
+            ids = np.full(len(items), -1)
+        for index in np.flatnonzero(ids < 0).tolist():
+            ids[index] = self._id(as_python(items[index]), what)
+        return clean(ids, what, dtype)
+
+    def _encoded_where_valid(self, batch: Masked, what: str, dtype: str) -> Masked:
+        if batch.valid.shape != batch.values.shape[: batch.valid.ndim]:
+            raise ShapeError(
+                f"{what} has the shape {batch.values.shape}, whose first axes its mask must have, "
+                f"but that has {batch.valid.shape}."
+            )
+        ids = np.zeros(batch.values.shape, dtype)
+        ids[batch.valid] = self._encoded(batch.values[batch.valid], what, dtype)
+        return Masked(ids, batch.valid)
+
+    def _id(self, item: Any, what: str) -> int:
+        is_missing = is_null(item) or (isinstance(item, float) and math.isnan(item))
+        if not is_missing and not isinstance(item, str | int | float):
+            raise DataError(
+                f"{what} must hold strings or numbers, but holds a {type(item).__name__}."
+            )
+        stand_in = self.missing if is_missing else item if item in self._ids else self.unknown
+        if stand_in is None:
+            found = "a missing value" if is_missing else f"the unknown value {reprlib.repr(item)}"
+            setting = "missing" if is_missing else "unknown"
+            raise DataError(
+                f"{what} has {found}. Its categories are {listing(self.categories)}. To let one "
+                f"of them stand in, give it to nk.Input as {setting}=."
+            )
+        return self._ids[stand_in]
+
+
+def _each(read: Any, examples: Any, what: str, *settings: Any) -> list[Any]:
+    return [read(x, f"{what}, in example {i},", *settings) for i, x in enumerate(examples)]
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple) or bool(getattr(item, "shape", ()))
+
+
+def _is_nested(row: Any) -> bool:
+    """Whether it may be a sequence of steps, rather than the numbers of one."""
+    return not len(row) or holds_lists(row) or _is_sequence(next(iter(row)))
+
+
+def _distinct(setting: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
+        raise UsageError(
+            f"{setting} of Input is a list, whose order counts, but got {reprlib.repr(given)}."
+        )
+    items = tuple(map(as_python, given))
+    for item in items:
+        if not isinstance(item, str | int | float) or item != item:
+            raise UsageError(
+                f"{setting} of Input are strings or numbers, but one is {item!r}. Leave missing "
+                "values out, and say with missing= what stands in for them."
+            )
+    repeated = [item for item, count in Counter(items).items() if count > 1]
+    if repeated or not items:
+        fault = f"repeats {listing(repeated)}" if repeated else "is empty"
+        raise UsageError(f"{setting} of Input lists each once, but it {fault}.")
+    return items
+
+
+def _fills(given: Any, columns: tuple[Any, ...]) -> tuple[float, ...]:
+    """A number for each column, from one for all, a list, or those of a dict or a Series."""
+    if hasattr(given, "items"):
+        given = Record(by_name := dict(given.items()), by_name).take(columns, "missing of Input")
+    values = as_python(given)
+    if not isinstance(values, list | tuple):
+        values = [values] * len(columns)
+    if len(values) != len(columns):
+        raise UsageError(
+            f"missing of Input is a number, or one for each of the {len(columns)} columns, but "
+            f"has {len(values)}."
+        )
+    return tuple(real_number("missing of Input", value) for value in values)
