@@ -1,0 +1,13 @@
+"""Networks as scikit-learn estimators."""
+
+from importlib.util import find_spec
+
+if find_spec("sklearn") is None:
+    raise ModuleNotFoundError(
+        'netkiln.sklearn needs scikit-learn: pip install "netkiln[sklearn]".', name="sklearn"
+    )
+
+from netkiln.sklearn.classifier import Classifier
+from netkiln.sklearn.regressor import Regressor
+
+__all__ = ["Classifier", "Regressor"]

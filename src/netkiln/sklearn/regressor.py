@@ -1,0 +1,87 @@
+"""`Regressor`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+from sklearn.utils.validation import check_array
+
+from netkiln.errors import ShapeError
+from netkiln.ir.graph import Array
+from netkiln.layers.base import Layer
+from netkiln.layers.standardize import Standardize
+from netkiln.losses.targets import Score
+from netkiln.optim.chain import Optimizer
+from netkiln.sklearn.base import Network
+from netkiln.sklearn.rows import Rows, Scaling
+
+
+class Regressor(RegressorMixin, Network):  # type: ignore[misc]
+    """A network that predicts one number, or several, for each row.
+
+    `loss` is a name such as "mse", "mae" or "huber", or a function on tensors. `standardize` also
+    scales each target, so that the loss and `tol` do not depend on its unit. The other settings
+    and the fitted attributes are those of `Classifier`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[int | Layer] = (128,),
+        *,
+        loss: str | Score = "mse",
+        optimizer: Optimizer | str = "adam",
+        learning_rate: float | None = None,
+        l2: float = 1e-4,
+        batch_size: int = 64,
+        max_iter: int = 500,
+        tol: float | None = 1e-3,
+        n_iter_no_change: int = 10,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        standardize: bool = True,
+        warm_start: bool = False,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.layers, self.loss = layers, loss
+        self.optimizer, self.learning_rate, self.l2 = optimizer, learning_rate, l2
+        self.batch_size, self.max_iter = batch_size, max_iter
+        self.tol, self.n_iter_no_change = tol, n_iter_no_change
+        self.early_stopping, self.validation_fraction = early_stopping, validation_fraction
+        self.standardize, self.warm_start = standardize, warm_start
+        self.random_state, self.verbose = random_state, verbose
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for one epoch on these rows."""
+        return self._partial_fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Array:
+        """The targets of each row, with as many axes as y had."""
+        y = self._outputs(X)
+        if scaling := self._target_scaling:
+            y = (y * scaling.std + scaling.mean).astype(y.dtype)
+        return y.reshape(len(y), *self._target_shape)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _targets(self, rows: Rows, is_first: bool, classes: Any) -> Rows:
+        y = check_array(rows.y.reshape(len(rows), -1), dtype="float64", input_name="y")
+        if is_first:
+            self._target_shape, self.n_outputs_ = rows.y.shape[1:], y.shape[1]
+            self._target_scaling = Scaling.of(y, rows.weights) if self.standardize else None
+        if y.shape[1] != self.n_outputs_:
+            raise ShapeError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
+        y = self._target_scaling.applied(y) if self._target_scaling else y
+        return Rows(rows.x, y, rows.weights)
+
+    def _head(self) -> tuple[int, Any]:
+        return self.n_outputs_, self.loss
+
+    def _after(self) -> list[Layer]:
+        scaling = self._target_scaling
+        return [Standardize(-scaling.mean / scaling.std, 1 / scaling.std)] if scaling else []
