@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     target: str
     device: str = "auto"
     precision: str = "float32"
+    debug_nans: bool = False
 
 
 _override: ContextVar[Settings | None] = ContextVar("netkiln.settings", default=None)
@@ -44,14 +45,18 @@ def settings(
     target: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    debug_nans: bool | None = None,
 ) -> Iterator[Settings]:
     """Choose, for this thread and the length of a `with` block, where programs run.
 
     `engine` is "native", "numpy" or "jax". `target` is "host" (the widest vectors of this CPU) or a
     narrower instruction set: "avx512", "avx2", "sse2" or "neon". For "jax", `device` is "auto" (a
     GPU if there is one), "gpu" or "cpu", and `precision="tf32"` lets a GPU round the factors of
-    float32 products to 10 bits. The defaults come from NETKILN_ENGINE, NETKILN_THREADS,
-    NETKILN_TARGET, NETKILN_DEVICE and NETKILN_PRECISION, which are read once.
+    float32 products to 10 bits. With `debug_nans`, a call in which a layer gives NaN, in its output
+    or its gradient, raises an error that names the first such layer.
+
+    The defaults come from NETKILN_ENGINE, NETKILN_THREADS, NETKILN_TARGET, NETKILN_DEVICE,
+    NETKILN_PRECISION and NETKILN_DEBUG_NANS (1 or 0), which a process reads once.
     """
     now = current()
     chosen = Settings(
@@ -60,6 +65,7 @@ def settings(
         now.target if target is None else target,
         now.device if device is None else device,
         now.precision if precision is None else precision,
+        now.debug_nans if debug_nans is None else debug_nans,
     )
     token = _override.set(_validated(chosen, device))
     try:
@@ -77,7 +83,11 @@ def _from_environment() -> Settings:
     target = os.environ.get("NETKILN_TARGET") or "host"
     device = os.environ.get("NETKILN_DEVICE") or "auto"
     precision = os.environ.get("NETKILN_PRECISION") or "float32"
-    return _validated(Settings(engine, int(threads), target, device, precision), device)
+    debug_nans = os.environ.get("NETKILN_DEBUG_NANS") or "0"
+    if debug_nans not in ("0", "1"):
+        raise UsageError(f"NETKILN_DEBUG_NANS must be 1 or 0, but is {debug_nans!r}.")
+    chosen = Settings(engine, int(threads), target, device, precision, debug_nans == "1")
+    return _validated(chosen, device)
 
 
 forks.in_each_child(_from_environment.cache_clear)  # a worker may be given fewer cores
@@ -93,6 +103,8 @@ def _validated(chosen: Settings, asked_device: str | None) -> Settings:
             f'The device "gpu" needs the engine "jax", but the engine is {chosen.engine!r}. Set '
             'engine="jax" or NETKILN_ENGINE=jax too.'
         )
+    if chosen.debug_nans not in (True, False):
+        raise UsageError(f"debug_nans must be True or False, but is {chosen.debug_nans!r}.")
     if not isinstance(chosen.threads, int) or not 1 <= chosen.threads <= MAX_THREADS:
         raise UsageError(
             f"threads must be a whole number from 1 to {MAX_THREADS}, but is {chosen.threads!r}."

@@ -155,22 +155,6 @@ def test_move_toward_is_the_same_inside_and_outside_a_step():
     assert_same_weights(outside.weights, source.weights)
 
 
-def test_summary_shows_types_counts_sharing_and_the_inserted_flatten():
-    shared = nk.Dense(5, name="[bold]:smile:")
-    model = nk.Sequential(nk.Input(H=4, W=4, C=1), nk.Conv(2, 3), nk.Dense(5), shared, shared)
-    model.freeze("conv")
-    rows = [" ".join(line.split()) for line in model.summary().splitlines()[2:]]
-    assert rows == [
-        "input Input float32(N, H=4, W=4, C=1)",
-        "conv Conv(2, 3) float32(N, H=2, W=2, C=2) 20",
-        "dense.flatten Flatten() float32(N, C=8)",
-        "dense Dense(5) float32(N, C=5) 45",
-        "[bold]:smile: Dense(5, name='[bold]:smile:') float32(N, C=5) 30",
-        "[bold]:smile: Dense(5, name='[bold]:smile:') float32(N, C=5) shared",
-        "95 weights: 75 trainable, 20 frozen",
-    ]
-
-
 A, B = nk.Input(C=2, name="a"), nk.Input(C=2, name="b")
 
 

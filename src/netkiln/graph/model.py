@@ -180,13 +180,23 @@ class Model(Layer):
         """The kernels that predicting this batch runs, with the time in each."""
         return self._predictor.explain(x)
 
-    def summary(self) -> str:
-        """A table of the layers in running order, with their output types and weight counts."""
+    def summary(self, **sizes: int) -> str:
+        """A table of the layers in running order, with their output types, weights and FLOPs.
+
+        FLOPs are those of predicting one example, whose variable axes have the size 100 unless it
+        is given: `summary(T=500)`. A notebook shows the table as HTML.
+        """
         from netkiln.graph.summary import summary  # rich is slow to import
 
         run = Run()
-        self._dry_run(run)
-        return summary(self._ports, run.visits)
+        outputs = leaves(self._dry_run(run))
+        return summary(self._ports, run.visits, outputs, sizes)
+
+    def draw(self) -> Any:
+        """The graph as a `graphviz.Digraph`. A notebook shows it, and `render` writes a file."""
+        from netkiln.graph.drawing import draw
+
+        return draw(self)
 
     @property
     def layers(self) -> Mapping[str, Layer]:

@@ -15,6 +15,11 @@ from netkiln.ir.sizes import Size
 
 def gradients(seeds: Iterable[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node | None]:
     """Pull (value, cotangent) pairs back to `sources`. None stands where no gradient arrives."""
+    return list(map(all_cotangents(seeds, sources).get, sources))
+
+
+def all_cotangents(seeds: Iterable[tuple[Node, Node]], sources: Sequence[Node]) -> dict[Node, Node]:
+    """The cotangent of every node on the way from the seeds to `sources`."""
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
     for value, seed in seeds:
         terms[value].append(seed)
@@ -39,7 +44,7 @@ def gradients(seeds: Iterable[tuple[Node, Node]], sources: Sequence[Node]) -> li
         for index, term in zip(wanted, pulled):
             if term is not None:
                 terms[node.operands[index]].append(term)
-    return [cotangents.get(source) for source in sources]
+    return cotangents
 
 
 def _differentiable(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -17,11 +17,12 @@ from netkiln import serialization
 from netkiln.arguments import whole_number
 from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
+from netkiln.ir.graph import next_serial
 from netkiln.layers.labels import labelled
 from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
 from netkiln.layers.store import Declared, Key, Store, blank, hollow, joined
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.types import TensorType, checked_type, dtype_name
 from netkiln.tensor.variables import Variable, Weight
 
@@ -116,6 +117,8 @@ class Visit(NamedTuple):
     path: str
     store: Store
     outputs: tuple[TensorType, ...]
+    start: int
+    """Below the serial of every IR node that it made."""
 
 
 @dataclass
@@ -219,19 +222,23 @@ class Scope:
         return child
 
     def _apply(self, layer: Layer, *inputs: Tensor) -> Any:
-        token = inside_forward.set(True)
+        token, start, finder = inside_forward.set(True), next_serial(), active("A layer").nan_finder
         try:
             with labelled(self._path):
                 _check_inputs(layer._owner(), inputs)
-                outputs = layer.forward(self, *inputs)
+                outputs = layer.forward(self, *(finder.entering(inputs) if finder else inputs))
                 parts = leaves(outputs)
                 if not parts or not all(isinstance(x, Tensor) for x in parts):
                     raise UsageError(
                         f"forward must return a tensor, or a tuple or dict of them: {outputs!r}."
                     )
+                if finder:
+                    variables = {name: x for name, (x, _) in self._store.by_name().items()}
+                    finder.leaving(inputs, variables, parts)
         finally:
             inside_forward.reset(token)
-        self._run.visits.append(Visit(self._path, self._store, tuple(x.type for x in parts)))
+        types = tuple(x.type for x in parts)
+        self._run.visits.append(Visit(self._path, self._store, types, start))
         return outputs
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from netkiln.errors import ShapeError
 from netkiln.ir import build
-from netkiln.ir.autodiff import gradients
+from netkiln.ir.autodiff import all_cotangents
 from netkiln.ir.graph import FLOATS, Node
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.structure import full_like
@@ -49,10 +49,12 @@ def gradients_or_none(value: Tensor, sources: Sequence[Tensor]) -> list[Tensor |
             raise ShapeError(f"A gradient is taken with respect to a float tensor, not {x!r}.")
     versions = [_versions(x) for x in sources]
     nodes = [node for group in versions for node in group]
-    found = dict(zip(nodes, gradients([(value.node, build.full((), 1, value.dtype))], nodes)))
+    found = all_cotangents([(value.node, build.full((), 1, value.dtype))], nodes)
+    if finder := active("nk.grad").nan_finder:
+        finder.check_gradients(found)
     results: list[Tensor | None] = []
     for x, group in zip(sources, versions):
-        terms = [Tensor(g, x.axes) for node in group if (g := found[node]) is not None]
+        terms = [Tensor(found[node], x.axes) for node in group if node in found]
         results.append(masked_by(sum(terms[1:], terms[0]), x.factors) if terms else None)
     return results
 

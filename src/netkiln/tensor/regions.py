@@ -209,6 +209,8 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     def wrapped(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         trace, start = active("nk.ops.recompute"), next_serial()
         returned = function(*arguments, **named)
+        if trace.nan_finder:  # it could not see the gradients inside the block
+            return returned
         leaves = trees.leaves(returned)
         results = [x.node for x in leaves if isinstance(x, Tensor) and x.dtype in FLOATS]
         # Gradients are taken at the values of variables, so those stay outside the block.

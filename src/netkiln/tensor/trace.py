@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from netkiln.engines.base import Cell
 from netkiln.errors import Error, ShapeError, UsageError
@@ -16,6 +16,9 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, current_origin
 from netkiln.ir.sizes import Size
 from netkiln.tensor.locks import Lock
+
+if TYPE_CHECKING:
+    from netkiln.tensor.nans import NanFinder
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,6 +63,7 @@ class Trace:
     """The random key of one call."""
     draws: int = 0
     in_loop: bool = False
+    nan_finder: NanFinder | None = None
     remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def read(self, cell: Cell) -> Node:

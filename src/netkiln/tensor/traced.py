@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from netkiln import config
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir import build
@@ -18,6 +19,7 @@ from netkiln.tensor import trees
 from netkiln.tensor.core import Tensor, filled, masked_by
 from netkiln.tensor.factors import Factor, joined, new_factor
 from netkiln.tensor.locks import with_locks
+from netkiln.tensor.nans import NanFinder
 from netkiln.tensor.padded import Layout, Padded
 from netkiln.tensor.trace import tracing
 
@@ -43,6 +45,8 @@ class Traced:
     def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
         arguments = [build.parameter(*type) for type in signature.types]
         with tracing() as trace:
+            trace.assumptions.append((_debugs_nans, _debugs_nans()))
+            trace.nan_finder = NanFinder() if _debugs_nans() else None
             tensors = list(map(Tensor, arguments, signature.axes))
             masks = [[_factor(x, at) for at in mask] for x, mask in zip(tensors, signature.masks)]
             arguments += [factor.node for mask in masks for factor in mask]
@@ -104,6 +108,10 @@ class Traced:
             else:
                 outputs.append(Padded(array, form[0], {at: next(found) for at in form[1]}))
         return trees.like(self._structure, outputs)
+
+
+def _debugs_nans() -> bool:
+    return config.current().debug_nans
 
 
 def _located(where: str, message: str) -> str:

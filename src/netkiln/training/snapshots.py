@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from netkiln.errors import Diverged
 from netkiln.tensor.variables import Variable, Weight
-from netkiln.training.programs import Diverged
 
 if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
