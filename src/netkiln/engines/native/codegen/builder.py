@@ -169,6 +169,10 @@ class Builder:
         index, *phis = (Value(self.name(), x.dtype, x.width, self.depth) for x in (start, *carried))
         results = body(index, phis) or ()
         following = self.effect(f"add nsw {index}, {step}", "int64")
+        if not carried or self.block != label:
+            # This hides the counter from LLVM's strength reduction, which would double the compile
+            # time and pays only in the innermost loop of a reduction.
+            following = self.effect(f"xor {following}, 0", "int64")
         more = self.effect(f"icmp slt {following}, {stop.text}", "bool")
         inner = self.scopes.pop()
         self.scopes[-1].lines += [

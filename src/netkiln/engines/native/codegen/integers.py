@@ -132,6 +132,23 @@ class IndexBuilder(Builder):
             return carried
         return self.only_if([spare], lambda: self.count(start, stop, body, carried, step), carried)
 
+    def unrolled(
+        self, length: Size, copies: int, body: Callable[[Size, Values], Values], carried: Values
+    ) -> Values:
+        """A loop over several copies of the body, and a plain one over what is left."""
+
+        def several(first: Size, values: Values) -> Values:
+            for copy in range(copies):
+                values = body(first + copy, values)
+            return values
+
+        rest = length % copies
+        if rest == 0:
+            return self.count(0, length, several, carried, copies)
+        whole = length - rest if isinstance(rest, int) else self.fixed(length - rest)
+        carried = self.count_if_any(0, whole, several, carried, copies)
+        return self.count_if_any(whole, length, body, carried)
+
     def in_vectors(
         self,
         length: Size,

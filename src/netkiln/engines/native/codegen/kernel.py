@@ -185,4 +185,4 @@ class _Generator:
             for store, value in zip(self.kernel.stores, values):
                 point.store(store, value)
 
-        b.in_vectors(self.block_length(first), tiling.lanes, vector)
+        b.in_vectors(self.block_length(first), tiling.lanes * tiling.interleave, vector)

@@ -71,7 +71,10 @@ class TileGenerator:
                     lambda k, w, xs: step({**at, axis: in_lanes(k)}, w, xs),
                     totals,
                 )
-            return b.count(0, extent, lambda k, xs: nest(depth + 1, {**at, axis: k}, xs), totals)
+            unroll = tiling.unroll if axis == names[-1] else 1
+            return b.unrolled(
+                extent, unroll, lambda k, xs: nest(depth + 1, {**at, axis: k}, xs), totals
+            )
 
         def step(at: Position, width: int, totals: Values) -> Values:
             vectors = range(len(tiling.offsets))

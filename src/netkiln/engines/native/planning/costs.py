@@ -15,6 +15,8 @@ LATENCY = 4.4
 """Of one accumulation, with some slack: eight accumulators only just keep the ports busy."""
 L2_BYTES = 18
 """What the second-level cache delivers in a cycle."""
+FAR_LINE = 5
+"""Cycles for a line from beyond that cache, where no hardware prefetcher follows the stride."""
 
 _INSTRUCTIONS = {
     **dict.fromkeys(["divide", "sqrt"], 10),
@@ -59,7 +61,7 @@ class TileCosts:
         self.survey, self.form = survey, form
         self.rows, self.columns = survey.count(form.rows), survey.count([form.column])
         self.slots, self.held, self.arithmetic = ([0.0] * (Each.CELL + 1) for _ in range(3))
-        self.packing = self.read_in_place = 0.0
+        self.packing = self.read_in_place = self.far_lines = 0.0
         for access in survey.in_term:
             self.add_load(access)
         nodes = e.walk([survey.term])
@@ -88,6 +90,7 @@ class TileCosts:
             along = survey.innermost if form.along_terms else form.column
             self.slots[each] += load_slots(access, along, form.width)
             self.read_in_place += each == Each.COLUMN and not form.along_terms
+            self.far_lines += each == Each.ROW and survey.leaps_through_memory(access)
 
     def packing_cycles(self, access: Access) -> float:
         """For each vector."""
@@ -129,4 +132,5 @@ class TileCosts:
         column_tiles = -(-self.columns // span)
         tiles = survey.points // (self.rows * self.columns) * column_tiles * -(-self.rows // rows)
         packing = self.packing * survey.terms * vectors * column_tiles
+        packing += FAR_LINE * self.far_lines * survey.terms * tiles / column_tiles
         return form.cycles + packing + tiles * (overhead + steps * step)

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Nest, kernels, map_kernels
+from netkiln.engines.native.planning.ordering import in_running_order
+from netkiln.engines.native.schedule import (
+    Bucket,
+    Gate,
+    Item,
+    Kernel,
+    Loop,
+    Nest,
+    kernels,
+    map_kernels,
+)
 from netkiln.ir.sizes import Size, symbol
 
 # Larger kernels spill registers and compile slowly.
@@ -36,11 +45,11 @@ class _Group:
         return group
 
 
-def fuse(items: Sequence[Item]) -> list[Item]:
-    return _without_dead_stores(_fuse_block(items))
+def fuse(items: Sequence[Item], bucket: Bucket) -> list[Item]:
+    return _without_dead_stores(_fuse_block(items, bucket))
 
 
-def _fuse_block(items: Sequence[Item]) -> list[Item]:
+def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
     groups: list[_Group] = []
     writers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
@@ -48,7 +57,7 @@ def _fuse_block(items: Sequence[Item]) -> list[Item]:
     inherited = _carried_into(items)
     for position, item in enumerate(items):
         if isinstance(item, Nest):
-            item = replace(item, body=_fuse_block(item.body))
+            item = replace(item, body=_fuse_block(item.body, bucket))
         group = _Group(item, position, 1 << position)
         reads, writes = set(item.reads) - inherited, item.writes
         producers = [writer for buffer in reads for writer in writers[buffer]]
@@ -67,7 +76,8 @@ def _fuse_block(items: Sequence[Item]) -> list[Item]:
             writers[buffer].append(group)
         for producer in sorted({x.current() for x in producers}, key=lambda x: -x.position):
             _try_to_merge(producer.current(), group.current())
-    return _in_order([group for group in groups if not group.merged_into])
+    needs = {x.item: [y.item for y in x.needs] for x in groups if not x.merged_into}
+    return in_running_order(needs, bucket)
 
 
 def _carried_into(items: Sequence[Item]) -> set[Buffer]:
@@ -159,22 +169,6 @@ def _may_update_in_place(kernel: Kernel) -> bool:
     """Each point must read no old state but the element that it overwrites."""
     places = {store.buffer: store.place for store in kernel.stores if store.buffer.home == "state"}
     return all(places.get(x.buffer, x) is x for x in e.loads(kernel.terms + kernel.epilogue))
-
-
-def _in_order(groups: Sequence[_Group]) -> list[Item]:
-    """Program order, as far as the merges allow."""
-    waiting = {group: len(group.needs) for group in groups}
-    ready = [(group.position, group) for group in groups if not group.needs]
-    items = []
-    while ready:
-        _, group = heapq.heappop(ready)
-        items.append(group.item)
-        for other in group.feeds:
-            waiting[other] -= 1
-            if not waiting[other]:
-                heapq.heappush(ready, (other.position, other))
-    assert len(items) == len(groups), "fusion made a cycle"
-    return items
 
 
 def _without_dead_stores(items: Sequence[Item]) -> list[Item]:

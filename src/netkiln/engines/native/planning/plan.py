@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     bucket = Bucket(bucket)
-    items = share_loops(fuse(lower(program)), target, bucket)
+    items = share_loops(fuse(lower(program), bucket), target, bucket)
     tiler = Tiler(target, bucket)
     items = tiler.tile(split_reductions(lay_out(items, bucket), bucket))
     tilings = {kernel: tiler.tilings[kernel] for kernel in kernels(items)}

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
+from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product
 
 MAX_INLINE_DEPTH = 24
@@ -15,13 +16,14 @@ MAX_INLINE_DEPTH = 24
 VIEWS = (p.Broadcast, p.Reshape, p.Slice, p.Windows, p.Barrier)
 FREE = (*VIEWS, p.Parameter, p.Constant, p.SizeOf, p.Iota, p.Scan, p.Result)
 POINTWISE = (p.Elementwise, p.Cast, p.Pad, p.Gather)
+_ONE_INSTRUCTION = ("add", "subtract", "multiply", "negative")
 
 
 def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[Node]) -> set[Node]:
     """The nodes that a kernel computes into a buffer. Fusion later drops most of these buffers.
 
     A value is stored rather than computed twice, unless it is larger than all that it is computed
-    from: a pairwise difference is recomputed in each reduction that reads it.
+    from, as a pairwise difference is, or costs less to work out than to load.
     """
     inflated = _inflated(nodes)
     stored = {*forced, *flattened(nodes)}
@@ -31,7 +33,7 @@ def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[
     overlapped = {x.operands[0] for x in nodes if isinstance(x.op, p.OverlapAdd)}
     for node in reversed(nodes):
         if isinstance(node.op, POINTWISE):
-            shared = uses[node] > 1 and node not in inflated
+            shared = uses[node] > 1 and node not in inflated and not _is_rescaled(node)
             if shared or node in reread or depths[node] > MAX_INLINE_DEPTH:
                 stored.add(node)
         elif not isinstance(node.op, FREE):
@@ -71,6 +73,12 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     cuts = [(0, 0), *((count, ends[1][size]) for size, count in ends[0].items() if size in ends[1])]
     cuts.append((len(sides[0]), len(sides[1])))
     return [(sides[0][a:c], sides[1][b:d]) for (a, b), (c, d) in pairwise(cuts)]
+
+
+def _is_rescaled(node: Node) -> bool:
+    """Whether it is one instruction on one array and a number."""
+    is_cheap = isinstance(node.op, p.Elementwise) and node.op.function in _ONE_INSTRUCTION
+    return is_cheap and sum(literal(x) is None for x in node.operands) == 1
 
 
 def _inflated(nodes: Iterable[Node]) -> Collection[Node]:

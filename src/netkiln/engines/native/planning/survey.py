@@ -11,7 +11,7 @@ import numpy as np
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.schedule import Bucket, Kernel
-from netkiln.engines.native.target import Target
+from netkiln.engines.native.target import KIB, Target
 from netkiln.ir.sizes import Size, coefficient, symbols_of
 
 
@@ -61,6 +61,11 @@ class Survey:
 
     def count(self, axes: Iterable[str | None]) -> int:
         return math.prod(self.extents[axis] for axis in axes if axis)
+
+    def leaps_through_memory(self, access: Access) -> bool:
+        """Whether each term lies far from the last, over more than the cache holds."""
+        leap = self.bucket.most(access.step(self.innermost) or 0) * access.load.buffer.itemsize
+        return leap >= KIB and leap * self.reduced[self.innermost] > self.target.panel_bytes
 
     def column_operands(self, column: str | None) -> list[Access]:
         return [x for x in self.in_term if x.moves_with([column]) and x.moves_with(self.reduced)]

@@ -10,6 +10,7 @@ from netkiln.engines.native.planning.blocking import blocked
 from netkiln.engines.native.planning.costs import TileCosts, epilogue_cycles
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
+from netkiln.engines.native.planning.unrolling import unrolled
 from netkiln.engines.native.schedule import Bucket, Kernel
 from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import product, symbols_of
@@ -37,7 +38,7 @@ def choose_tiling(
         for column in columns
     ]
     if kernel.reduction is None:
-        return min(bases, key=lambda tiling: tiling.cycles)
+        return unrolled(survey, min(bases, key=lambda tiling: tiling.cycles))
     options = (
         best
         for base in bases
@@ -45,7 +46,7 @@ def choose_tiling(
         for form in _forms(survey, replace(base, rows=rows), steady)
         if (best := _best_tile(survey, form))
     )
-    return blocked(survey, min(options, key=lambda tiling: tiling.cycles))
+    return unrolled(survey, blocked(survey, min(options, key=lambda tiling: tiling.cycles)))
 
 
 def _row_choices(

@@ -41,6 +41,10 @@ class Tiling:
     """Loads that are copied likewise for a tile of rows."""
     prefetched: tuple[Expr, ...] = ()
     """Loads and stores of the epilogue that would otherwise wait for memory."""
+    unroll: int = 1
+    """Terms in one turn of the innermost loop."""
+    interleave: int = 1
+    """Vectors that the epilogue works on at once."""
 
     @property
     def offsets(self) -> list[int]:
