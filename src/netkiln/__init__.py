@@ -1,6 +1,9 @@
 """Neural networks whose whole training step compiles to one call of native vector code."""
 
-from netkiln import callbacks, dl4j, init, losses, metrics, ops, optim, rl
+import importlib
+import typing
+
+from netkiln import callbacks, init, losses, metrics, ops, optim
 from netkiln.config import settings
 from netkiln.errors import (
     DataError,
@@ -58,6 +61,20 @@ from netkiln.tensor.variables import Weight
 from netkiln.training.history import History
 from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.trainer import Trainer
+
+if typing.TYPE_CHECKING:
+    from netkiln import dl4j, rl
+else:
+
+    def __getattr__(name):
+        """Namespaces that most programs never use are imported when they are first named."""
+        if name in ("dl4j", "rl"):
+            return importlib.import_module(f"netkiln.{name}")
+        raise AttributeError(f"module 'netkiln' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "ELU",

@@ -1,10 +1,12 @@
 """The names that classes and functions are saved under, and the way back from a name.
 
-Nothing here imports: a name is looked up among what the program has already defined.
+No name makes anything be imported: it is looked up in the library's own namespaces, or among what
+the program has already defined.
 """
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import re
 import sys
@@ -47,7 +49,7 @@ def built_in_functions() -> dict[str, Callable[..., Any]]:
 def _public(namespaces: Iterable[str]) -> Iterator[tuple[str, Any]]:
     for prefix in namespaces:
         home = f"netkiln.{_PRIVATE_HOMES.get(prefix, prefix)}".rstrip(".")
-        names = getattr(sys.modules.get(home), "__dict__", {})
+        names = vars(importlib.import_module(home))
         yield from ((prefix + name, names.get(name)) for name in names.get("__all__", ()))
 
 

@@ -3,10 +3,6 @@
 import os
 from pathlib import Path
 
-from netkiln.formats.bigdl import layers  # a .nk file may name them
-
-__all__ = ["claims", "layers"]
-
 
 def claims(path: Path) -> bool:
     """Whether it is the file "module" that Spark pipelines write, or its folder."""
