@@ -177,6 +177,11 @@ def test_a_kept_agent_opens():
     assert len(agent.learn(10, progress=False).returns) == 15
 
 
+def test_a_squashed_policy_spans_bounds_whose_width_overflows():
+    agent = rl.SAC(Anything(None, spaces.Box(-3e38, 3e38, (1,))), seed=0)
+    assert_allclose(agent.policy.predict([1, 0, 1]), agent.act([1, 0, 1]), rtol=1e-4)
+
+
 def test_a_recurrent_policy_gives_the_actions_of_a_whole_episode(tmp_path, rng):
     agent = quick(rl.PPO, Reach, middleware=rl.LSTMMiddleware([4], units=4))
     agent.network.weights["policy.gaussian_head.bias"] = [3]
@@ -277,6 +282,7 @@ def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, messa
         (lambda: rl.PPO(lambda env=Count(): env), "a new environment each time"),  # noqa: B008
         (lambda: rl.A3C(Count()), "environments of its own"),
         (lambda: rl.PPO(Count, gamma=1.5), "gamma must lie between 0 and 1"),
+        (lambda: rl.DQN(Count, double="no"), "double must be True or False"),
         (lambda: rl.PPO(Count, epochs=0), "epochs must be a whole number"),
         (lambda: rl.PPO(Count, heads={"policy": rl.CategoricalHead(3)}), "must give C=2"),
         (lambda: rl.DQN(Recall, middleware=rl.LSTMMiddleware()), "recurrent. Use PPO"),

@@ -66,6 +66,23 @@ def test_two_embedders_read_one_input_and_a_subclass_embeds_its_own_way():
     assert_allclose(model.predict([2, 6])[2], [1, 9])
 
 
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("activation", ["tanh", nk.Tanh(), nk.ops.tanh])
+def test_the_activation_follows_each_layer_and_its_batch_norm(activation, batch_norm):
+    embedder = rl.VectorEmbedder([1, 1], activation=activation, batch_norm=batch_norm, init=1)
+    model = nk.Sequential(nk.Input(C=1), embedder)
+    model.weights.update({name: [1] for name in model.weights if name.endswith(".mean")})
+    shift = int(batch_norm)
+    assert_allclose(model.predict([3]), [np.tanh(np.tanh(3 - shift) - shift)], atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_each_layer_has_its_own_learned_activation(batch_norm):
+    embedder = rl.VectorEmbedder([3, 5], activation=nk.PReLU(), batch_norm=batch_norm)
+    model = nk.Sequential(nk.Input(C=2), embedder)
+    assert [x.shape for name, x in model.weights.items() if "slope" in name] == [(3,), (5,)]
+
+
 @pytest.mark.parametrize(("scheme", "least"), [("medium", 36), ("deep", 93)])
 def test_an_image_that_is_too_small_is_refused(scheme, least):
     assert rl.ImageEmbedder(scheme, flatten=False).output_type(nk.Input(H=least, W=least))

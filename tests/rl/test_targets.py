@@ -192,6 +192,13 @@ def test_an_update_of_dqn(double, target):
     assert_allclose(agent._target.weights["q_head.kernel"], [[2.5, 2.5]])
 
 
+def test_the_target_of_dqn_starts_from_weights_that_were_loaded():
+    agent = rl.DQN(Count, warm_up=4, train_every=4, updates=1, **LINEAR)
+    agent.network.load_weights({"q_head.bias": [7, 8]})
+    agent.learn(8, progress=False)
+    assert_array_equal(agent._target.weights["q_head.bias"], [7, 8])
+
+
 def test_an_update_of_ppo_matches_pytorch(rng):
     settings = {"normalize": False, "entropy_weight": 0.1, "optimizer": nk.optim.sgd(1.0)}
     agent = rl.PPO(Anything, **settings, **LINEAR)
@@ -213,6 +220,34 @@ def test_an_update_of_ppo_matches_pytorch(rng):
     (loss + 0.5 * errors.square().mean() - 0.1 * policy.entropy().mean()).backward()
     for name, weight in weights.items():
         assert_allclose(agent.network.weights[name], (weight - weight.grad).detach(), atol=1e-5)
+
+
+def test_the_actor_and_the_temperature_of_sac_match_pytorch(rng, monkeypatch):
+    def make():
+        return Anything(action_space=gym.spaces.Box(-1, 3, (2,)))
+
+    monkeypatch.setattr(nk.ops, "normal", lambda like: nk.ops.full_like(like, 0.7))
+    agent = rl.SAC(make, temperature=0.3, optimizer=nk.optim.sgd(0.1), **LINEAR)
+    actor = {k: torch.tensor(x, requires_grad=True) for k, x in agent.network.weights.items()}
+    action, x, later = (rng.uniform(-1, 1, (8, size)).astype("float32") for size in (2, 3, 3))
+    agent._update(action, *np.ones((2, 8), "float32"), x, later)
+    weights = actor | {k: torch.tensor(x) for k, x in agent._critics.weights.items()}
+
+    def head(name, x):
+        return x @ weights[f"{name}.kernel"] + weights[f"{name}.bias"]
+
+    x = torch.tensor(x)
+    mean, log_std = (head(f"squashed_gaussian_head.{name}", x) for name in ("mean", "log_std"))
+    draw, normal = mean + 0.7 * log_std.exp(), torch.distributions.Normal(mean, log_std.exp())
+    density = (normal.log_prob(draw) - (1 - draw.tanh() ** 2).log()).sum(1)
+    first, second = (head(f"{q}.value_head", torch.cat([x, draw.tanh()], 1)) for q in ("q1", "q2"))
+    (0.3 * density - torch.minimum(first, second)[:, 0]).mean().backward()
+    for name, weight in actor.items():
+        assert_allclose(
+            agent.network.weights[name], (weight - 0.1 * weight.grad).detach(), atol=1e-5
+        )
+    expected = np.log(0.3) + 0.1 * (density.mean().item() - 2)
+    assert_allclose(agent._log_temperature.numpy(), expected, rtol=1e-5)
 
 
 def test_the_critics_of_sac_learn_from_the_smaller_target():

@@ -20,7 +20,8 @@ STEPS_BETWEEN_MEETINGS = 1000
 class A3C(A2C):
     """`A2C` in `workers` threads, each with 4 environments, that update one network concurrently.
 
-    No worker waits for another's update, so a seed does not make a run repeat exactly.
+    No worker waits for another's update, so a seed does not make a run repeat exactly. It is faster
+    than `A2C` only where environments wait, or compute without Python's lock.
     """
 
     _is_concurrent: ClassVar[bool] = True

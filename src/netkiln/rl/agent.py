@@ -60,6 +60,9 @@ class Agent:
         self.seed = checked_seed(self.seed)
         self._rng = np.random.default_rng(self.seed)
         self._check(fractions="gamma", positive="rate", counts="envs" * (self.envs is not None))
+        for setting in fields(self):
+            if setting.type == "bool" and (value := getattr(self, setting.name)) not in (0, 1):
+                raise UsageError(f"{setting.name} must be True or False, but is {value!r}.")
         self.steps, self.curve = 0, LearningCurve()
         spaces, self.env = self.env if isinstance(self.env, Known) else (None, self.env)
         self._task = Task(self.env, self.envs, self._usual_envs, spaces)

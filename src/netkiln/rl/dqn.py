@@ -87,6 +87,8 @@ class DQN(Replaying):
         return target - value
 
     def _train(self, slots: Array, batch: list[Array]) -> None:
+        if not self._updates:  # the user may have loaded weights since it was copied
+            self._target.load_weights(self.network)
         move = np.array((self._updates + 1) % self.target_every == 0)
         if priorities := self._replay.priorities:
             drawn = priorities.values()[slots]

@@ -80,10 +80,9 @@ class SAC(Replaying):
         updaters["critics"].minimize(self._check_loss(0.5 * errors.mean()))
 
         value, log_density = soft_value(self._critics, now, True)
-        updaters["actor"].minimize(-value.mean())
+        updaters["actor"].minimize(self._check_loss(-value.mean()))
 
-        # A check on the actor's whole loss would hold back the critics' update, at a copy's cost.
-        shortfall = self._check_loss(ops.stop_gradient(log_density.mean()) + self._entropy)
+        shortfall = ops.stop_gradient(log_density.mean()) + self._entropy
         updaters["temperature"].minimize(-self._log_temperature * shortfall)
         self._targets.move_toward(self._critics, self.tau)
 

@@ -55,7 +55,8 @@ class BestAction(Preprocessor):
         low, high = (ops.constant(bound, "C", dtype) for bound in (self.low, self.high))
         action = self.distribution(x).mode().astype(dtype)
         if self.squashed:
-            action = (ops.tanh(action) + 1) * 0.5 * (high - low) + low
+            radius = high / 2 - low / 2  # the whole width may overflow
+            action = ops.tanh(action) * radius + (low + radius)
         action = action + low if self.is_discrete else ops.clip(action, low, high)
         if len(self.shape) > 1:
             return action.split("C", **{f"C{axis}": size for axis, size in enumerate(self.shape)})

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from netkiln.arguments import look_up, real_number
 from netkiln.errors import UsageError
 from netkiln.init import Init, resolve
-from netkiln.layers.activations import Activation, activate, check_activation
+from netkiln.layers.activations import NAMED, Activation, check_activation
 from netkiln.layers.base import Layer, Scope, checked_layer
 from netkiln.layers.composite import Compose
 from netkiln.layers.convolution import Conv
 from netkiln.layers.dense import Dense
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.normalization import BatchNorm
+from netkiln.layers.values import Lambda
 from netkiln.tensor.core import Tensor
 
 Stage: TypeAlias = int | tuple[int, int, int] | Layer
@@ -56,20 +58,22 @@ class Schemed(Layer):
         return self.scheme
 
     def _layers(self) -> list[Layer]:
+        def own() -> dict[str, Any]:
+            """A copy of an activation that has weights, such as PReLU, gets weights of its own."""
+            activation = None if self.batch_norm else copy.copy(self.activation)
+            return {"activation": activation, "init": self.init, "bias_init": self.bias_init}
+
         layers: list[Layer] = []
         for stage in self._stages():
             if isinstance(stage, int):
-                layers.append(Dense(stage, init=self.init, bias_init=self.bias_init))
+                layers.append(Dense(stage, **own()))
             elif isinstance(stage, tuple) and len(stage) == 3:
                 filters, window, stride = stage
-                layers.append(
-                    Conv(filters, window, stride=stride, init=self.init, bias_init=self.bias_init)
-                )
+                layers.append(Conv(filters, window, stride=stride, **own()))
             else:
                 layers.append(checked_layer(stage))
                 continue
-            layers += [BatchNorm()] if self.batch_norm else []
-            layers.append(_Activate(self.activation))
+            layers += [BatchNorm(), *_as_layers(self.activation)] if self.batch_norm else []
             layers += [Dropout(self.dropout)] if self.dropout else []
         return layers
 
@@ -78,9 +82,8 @@ class Schemed(Layer):
         return y
 
 
-@dataclass(frozen=True)
-class _Activate(Layer):
-    activation: Activation
-
-    def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return activate(self.activation, scope, x)
+def _as_layers(activation: Activation) -> list[Layer]:
+    found = NAMED[activation] if isinstance(activation, str) else activation
+    return (
+        [] if found is None else [copy.copy(found) if isinstance(found, Layer) else Lambda(found)]
+    )
