@@ -22,6 +22,11 @@ def array(values, kind="DOUBLE"):
     )
 
 
+def normalizer(kind, code, *values, arrays=()):
+    start = string("NORMALIZER") + struct.pack(">i", 1) + string(kind)
+    return start + struct.pack(f">{code}", *values) + b"".join(map(array, arrays))
+
+
 def of(kind, **fields):
     return {"@class": f"org.deeplearning4j.nn.conf.{kind}", **fields}
 

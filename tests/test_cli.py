@@ -10,6 +10,7 @@ import onnx
 import pytest
 from bigdl_files import module, write
 from comparisons import assert_close
+from dl4j_files import Writer, chain, layer
 
 import netkiln as nk
 from netkiln.cli import main
@@ -51,6 +52,14 @@ def test_options_choose_formats_axes_and_masks():
     Path("a.model").rename("c")
     assert main(["convert", "c", "c.nk", "--format", "bigdl", "--input", "speed", "N C"]) == 0
     assert nk.load("c.nk").predict({"speed": np.ones((4, 3))}).shape == (4, 2)
+
+
+@pytest.mark.parametrize("source", ["a.onnx", "a.zip", "b.model"])
+def test_an_input_takes_sizes_in_every_format(source):
+    Writer(Path()).write(chain(layer("ActivationLayer"))).rename("a.zip")
+    write(module("Tanh"), Path("b.model"))
+    assert main(["convert", source, "b.nk", "--input", "input", "N T=7 C=3"]) == 0
+    assert nk.load("b.nk").inputs[0].type.sizes == {"N": None, "T": 7, "C": 3}
 
 
 @pytest.mark.parametrize(

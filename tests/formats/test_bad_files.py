@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -106,40 +105,6 @@ def test_contents_that_disagree_are_refused(path, change, message):
     edit(path, change)
     with pytest.raises(nk.FormatError, match=message):
         nk.load(path)
-
-
-def places(data):
-    for key in data if isinstance(data, dict) else range(len(data)):
-        yield data, key
-        if isinstance(data[key], dict | list):
-            yield from places(data[key])
-
-
-def test_any_change_of_the_json_ends_in_a_model_or_a_format_error(path):
-    nk.save(tangled(own=True), path)
-    text, arrays = container.unpacked(path)
-    rng, loaded = random.Random(0), 0
-    odd = [None, True, 0, -1, 2, 10**9, 2**70, 0.5, "", "0:0", "C", [], {}, [[]], {"$ref": 0}]
-    for _ in range(300):
-        parts = json.loads(text)
-        found = list(places(parts))
-        (holder, key), (other, other_key) = rng.choices(found, k=2)
-        match rng.randrange(4):
-            case 0:
-                del holder[key]
-            case 1:
-                holder[key] = json.loads(json.dumps(other[other_key]))
-            case _:
-                holder[key] = rng.choice(odd)
-        path.write_bytes(container.packed(json.dumps(parts), arrays))
-        try:
-            model = nk.load(path)
-        except nk.FormatError:
-            continue
-        loaded += 1
-        assert model.summary()
-        assert all(x.cell.array.flags.carray for x in model.variables.values())
-    assert 10 < loaded < 200
 
 
 def test_paths_and_formats(tmp_path):

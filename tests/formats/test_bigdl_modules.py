@@ -121,7 +121,7 @@ def chain(*modules):
 
 def bidirectional():
     (ahead, first), (back, second) = recurrent("LSTM"), recurrent("GRU")
-    flip = module("Reverse", dimension=2)
+    flip = module("Reverse", dim=2)
     both = chain(
         module("ConcatTable", module("Identity"), module("Identity")),
         module("ParallelTable", ahead, chain(flip, back, flip)),
@@ -190,13 +190,11 @@ CASES = [
         lambda x, w, b: F.conv2d(x, w, b, (1, 2), (0, 1), (2, 3)),
     ),
     Case(
-        conv(
+        weighted(
             "SpatialFullConvolution",
-            (2, 2, 3, 3, 2),
-            *(4, 6),
-            nGroup=2,
+            *((2, 2, 3, 3, 2), 6),
+            intParams=[4, 6, 2, 3, 3, 2, 0, 1, 2, 1, 2],  # widths come before heights
             noBias=False,
-            **pairs(k=(3, 2), d=(2, 3), pad=(1, 0), adj=(1, 2)),
         ),
         IMAGE,
         lambda x, w, b: F.conv_transpose2d(x, w.flatten(0, 1), b, (2, 3), (1, 0), (1, 2), 2),
@@ -309,6 +307,7 @@ CASES = [
         lambda x: x.clamp(0, 1) * (x < 1).any(2, True),
     ),
     plain("SoftMax", lambda x: x.softmax(1), IMAGE),
+    plain("com.intel.analytics.bigdl.dllib.nn.SoftMax", lambda x: x.softmax(3), IMAGE),
     plain("LogSoftMax", lambda x: x.log_softmax(1)),
     plain(
         "com.intel.analytics.zoo.keras.layers.internal.InternalSoftMax",
@@ -342,6 +341,12 @@ CASES = [
     plain("Unsqueeze", lambda x: x[:, None], SERIES, pos=1, numInputDims=2),
     plain("Sum", lambda x: x.sum(1), SERIES, dimension=1, nInputDims=2, sizeAverage=False),
     plain("Mean", lambda x: x.mean(2, True), IMAGE, dimension=3, nInputDims=-1, squeeze=False),
+    plain("Mean", lambda x: x.mean(2), SERIES, dimension=-2, nInputDims=2),
+    Case(
+        chain(module("SplitTable", dimension=2, keepDim=True), module("SelectTable", index=3)),
+        SERIES,
+        lambda x: x[:, 2:3],
+    ),
     plain("Max", lambda x: x.amax(2), SERIES, dim=2, numInputDims=2),
     plain(
         "Padding",

@@ -6,7 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from dl4j_files import Writer, array, chain, graph, layer, of, string
+from dl4j_files import Writer, array, chain, graph, layer, normalizer, of, string
 
 import netkiln as nk
 from netkiln.formats.dl4j import archive, source
@@ -19,11 +19,6 @@ X = np.array([[1.0, 20.0], [3.0, 50.0]])
 def file(tmp_path):
     with nk.settings(engine="numpy"):
         yield Writer(tmp_path)
-
-
-def normalizer(kind, code, *values, arrays=()):
-    start = string("NORMALIZER") + struct.pack(">i", 1) + string(kind)
-    return start + struct.pack(f">{code}", *values) + b"".join(map(array, arrays))
 
 
 @pytest.mark.parametrize(
@@ -53,6 +48,26 @@ def test_labels_are_given_and_predicted_in_their_own_units(file):
     assert trainer.evaluate(X, X)["loss"] == pytest.approx(expected)
 
 
+def test_a_hybrid_normalizer_scales_each_input_in_its_own_way(file):
+    def ints(*values):
+        return struct.pack(f">{len(values)}i", *values)
+
+    standard, spanned = array([1, 2]) + array([4, 8]), array([1, 10]) + array([5, 50])
+    statistics = ints(2, 0, 1) + standard + ints(2, 2) + spanned + ints(0)
+    strategies = ints(1, 0) + ints(2, 1, 0, 2, 2) + struct.pack(">dd", -1, 1) + ints(0)
+    joined = graph("a b c", "all", all=(of("MergeVertex"), *"abc"))
+    path = file.write(joined, normalizer=normalizer("MULTI_HYBRID", "") + statistics + strategies)
+    found = nk.load(path, inputs=["N C=2"] * 3).predict(dict.fromkeys("abc", X))
+    expected = [(X - [1, 2]) / [4, 8], X, (X - [1, 10]) / [4, 40] * 2 - 1]
+    np.testing.assert_allclose(found, np.hstack(expected))
+
+
+def test_the_reshape_preprocessor_of_early_releases(file):
+    reshape = {"reshape": {"fromShape": [1, 2], "toShape": [1, 1, 2, 1], "dynamic": True}}
+    model = file.load(chain({"activation": {}}, preprocessors={0: reshape}))
+    np.testing.assert_array_equal(model.predict(X), X.reshape(2, 1, 2, 1))
+
+
 def test_a_java_object_is_never_opened(file):
     file.affine(2, 2)
     with pytest.raises(nk.FormatError, match=r"serialised Java object.*normalize=False"):
@@ -69,10 +84,11 @@ def test_one_error_lists_every_unsupported_part(file):
         layer("DenseLayer", 2, 2, {"@class": "com.acme.Wave"}),
         {"@class": "com.acme.DenseLayer", "layerName": "mine"},
     )
+    network = chain(*layers, preprocessors={"2": {"@class": "com.acme.Blur"}})
     with pytest.raises(nk.FormatError) as error:
-        nk.load(file.write(chain(*layers, preprocessors={"2": {"@class": "com.acme.Blur"}})))
+        nk.load(file.write(network, normalizer=normalizer("CUSTOM", "") + string("com.acme.Log")))
     listed = "'look' (SelfAttentionLayer), 'layer1' (activation Wave), 'mine' (Blur, DenseLayer)"
-    assert listed in str(error.value)
+    assert f"{listed}, the normalizer (com.acme.Log)" in str(error.value)
 
 
 def test_every_unsupported_part_of_a_composed_preprocessor_is_listed(file):
@@ -140,6 +156,8 @@ SHIFT = of("ShiftVertex", shiftFactor=1)
         (chain(nested(100)), {}, "nested more than 64 deep"),
         ({"model": 1}, {}, "no MultiLayerNetwork or ComputationGraph"),
         (chain(layer("DenseLayer", 2)), {}, "layer0: The DenseLayer lacks the setting 'nout'"),
+        (chain(layer("DenseLayer", "2", 2)), {}, "'nin' of the DenseLayer must be a whole number"),
+        ({"confs": [[]]}, {}, "'confs' of the network must be a list in which each is a table"),
         (graph("x", "a", a=(SHIFT, "b"), b=(SHIFT, "a")), {}, "do not lead to 'a', 'b'"),
         (
             chain(layer("DenseLayer", 1, 1), layer("DenseLayer", 3, 1)),

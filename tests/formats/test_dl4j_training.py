@@ -217,6 +217,19 @@ def test_a_sequence_loss_sums_valid_steps_and_takes_class_numbers(file, rng):
     assert trainer.evaluate(x, y)["loss"] == pytest.approx(float(expected))
 
 
+def test_an_output_whose_time_is_folded_trains_on_sequences(file, rng):
+    w, b = (torch.tensor(x, requires_grad=True) for x in file.affine(2, 3))
+    output = layer("OutputLayer", 2, 3, "Softmax", lossFn=of("LossMCXENT"), iupdater=updater("Sgd"))
+    path = file.write(chain(output, preprocessors={0: of("RnnToFeedForwardPreProcessor")}))
+    trainer, x, y = nk.Trainer.load(path), rng.random((5, 2, 4)), rng.integers(0, 3, (5, 4))
+    rows = trainer.model.predict(x).transpose(2, 0, 1).reshape(20, 3)
+    np.testing.assert_allclose(rows, nk.load(path).predict(x))
+    loss = F.cross_entropy((torch.tensor(x).mT @ w + b).mT, torch.tensor(y), reduction="sum") / 5
+    loss.backward()
+    assert trainer.step(x, np.eye(3)[y].swapaxes(1, 2)) == pytest.approx(loss.item())
+    np.testing.assert_allclose(trainer.model.weights["layer0.kernel"], (w - RATE * w.grad).detach())
+
+
 def test_a_confident_mistake_still_has_a_gradient(file):
     configuration = chain(
         layer("OutputLayer", 1, 2, "Softmax", lossFn=of("LossMCXENT"), iupdater=of("NoOp"))

@@ -1,6 +1,7 @@
 """ONNX files that are damaged or not supported, and graphs that no exporter here writes."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -224,3 +225,28 @@ def test_a_loop_runs_to_its_count_on_weights_that_it_carries(path, rng):
     assert list(model.weights) == ["rnn.cell.kernel"]
     with pytest.raises(nk.DataError, match="ends before its count"):
         model.predict(np.ones((2, 5, 3)))
+
+
+def test_constants_that_double_again_and_again_take_no_memory(path):
+    nodes = [node("Concat", [f"c{i}", f"c{i}"], [f"c{i + 1}"], axis=0) for i in range(26)]
+    nodes += [node("ReduceSum", ["c26"], ["total"]), node("Add", ["x", "total"], ["y"])]
+    tracemalloc.start()
+    try:
+        nk.load(write(path, nodes, c0=KERNEL))
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (node("MatMul", ["x"], ["y"]), "lacks its input or attribute 'b'"),
+        (node("Relu", ["x", "x"], ["y"]), "cannot take 2 inputs"),
+        (node("Softmax", ["x"], ["y"], axis=[1]), "'axis' must be a whole number or null"),
+        (node("Reshape", ["x", "w"], ["y"]), "'shape' must be a list in which each is a whole"),
+    ],
+)
+def test_a_malformed_node_is_explained(path, wrong, message):
+    with pytest.raises(nk.FormatError, match=message):
+        nk.load(write(path, [wrong], w=KERNEL))

@@ -107,6 +107,16 @@ def test_every_layer_matches_at_two_batch_sizes_and_lengths(layer, sizes, dtype,
     assert_matches(model, Exported(model, tmp_path), rng)
 
 
+def weight_count(model):
+    return sum(x.numpy().size for x in model.variables.values() if isinstance(x, nk.Weight))
+
+
+@for_layers([(case.layer, case.inputs) for case in CASES] + [(Manhattan(4), [{"C": 5}])])
+def test_every_weight_and_nothing_else_comes_back_trainable(layer, sizes, rng, tmp_path):
+    nk.save(model := built(layer, sizes, rng), tmp_path / "model.onnx")
+    assert weight_count(nk.load(tmp_path / "model.onnx")) == weight_count(model)
+
+
 @for_layers(SEQUENCES)
 def test_every_sequence_layer_matches_whatever_the_padding_holds(layer, sizes, rng, tmp_path):
     model = built(layer, sizes, rng)

@@ -102,6 +102,10 @@ def with_token(table, x):
     return torch.cat([table.weight[None].expand(x.shape[0], -1, -1), x], 1)[:, ::2].mean(1)
 
 
+def with_positions(linear, table, x):
+    return linear(x) + table.weight[None, : x.shape[1]]
+
+
 SERIES, IMAGE = [(3, 5, 4), (2, 7, 4)], [(3, 4, 8, 6), (2, 4, 11, 9)]
 VARIABLE = {3: (0, 1), 4: (0, 2, 3)}
 NETWORKS = {
@@ -111,6 +115,7 @@ NETWORKS = {
     "rnn": (lambda: Formula(last_states, nn.RNN(4, 3, 1, "relu", batch_first=True)), SERIES),
     "causal": (lambda: Formula(attend, nn.Linear(4, 4)), SERIES),
     "token": (lambda: Formula(with_token, nn.Embedding(1, 4)), SERIES),
+    "positions": (lambda: Formula(with_positions, nn.Linear(4, 4), nn.Embedding(9, 4)), SERIES),
     "mean": (lambda: Formula(lambda x: x.cumsum(1).flip(1) / x.shape[1]), SERIES),
     "squeeze": (lambda: Formula(lambda f, x: f(x).squeeze(-1), nn.Linear(4, 1)), SERIES),
     "rolled": (lambda: Formula(lambda x: x.roll(1, 1).repeat(1, 2, 1).chunk(2, -1)[1]), SERIES),
@@ -168,8 +173,7 @@ def test_networks_match_at_other_sizes_with_their_gradients(name, path, rng):
     assert_close(of_input, given.grad, "float32")
     # The weights have other names and layouts, which their joint norm does not see.
     expected = sum(weight.grad.square().sum().item() for weight in network.parameters())
-    if name != "token":  # a class token is neither a kernel nor a bias, and stays constant
-        assert sum((g**2).sum() for g in of_weights) == pytest.approx(expected, rel=1e-3)
+    assert sum((g**2).sum() for g in of_weights) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.usefixtures("on_numpy")
@@ -213,7 +217,9 @@ def test_named_axes_reach_the_layers_that_follow(path, rng):
     for inputs, message in [
         ({"image": "N H W C"}, "Unknown input 'image'"),
         ({"x": "N C"}, "Name each axis"),
-        ("N H W C", "inputs is a dict"),
+        (["N H W C"] * 2, "describes 2 inputs, but the model has 'x'"),
+        ("N H=4 W C", r"has the shape .*, which the axes \(N, H=4, W, C\) do not fit"),
+        ("N=2 H W C", "any sizes but that of N"),
     ]:
         with pytest.raises(nk.UsageError, match=message):
             nk.load(path, inputs=inputs)
@@ -271,6 +277,25 @@ def test_statistics_that_are_spelled_out_as_arithmetic_stay_constant(path, rng):
     assert_close(model.predict(x), original.predict(x))
     trained = nk.Trainer(model, "mse").gradients(x, np.zeros((5, 4)))
     assert sorted(g.size for g in trained.values()) == [4, 4, 4, 12]
+
+
+@pytest.mark.usefixtures("on_numpy")
+def test_an_added_table_trains_unless_it_is_a_mask_or_sines(path, rng):
+    angles = torch.arange(5.0)[:, None] / torch.tensor([1, 100])
+    tables = {
+        "learned": torch.randn(1, 5, 4),
+        "sines": torch.cat([angles.sin(), angles.cos()], 1),
+        "mask": torch.full((5, 4), -torch.inf).triu(1),
+    }
+    network = Formula(
+        lambda f, x: (f(x) + network.learned + network.sines + network.mask).exp(), nn.Linear(4, 4)
+    )
+    for name, table in tables.items():
+        network.register_buffer(name, table)
+    model = nk.load(export(network, path, x := floats(rng, 2, 5, 4)))
+    assert_matches_runtime(model, path, x)
+    (name,) = (name for name in trainable(model) if name.endswith("table"))
+    np.testing.assert_array_equal(model.weights[name], tables["learned"])
 
 
 def test_a_model_goes_on_to_other_files(path, rng):

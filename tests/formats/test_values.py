@@ -252,7 +252,7 @@ def test_what_would_not_come_back_is_refused(layer, message):
         ('{"$class": "Dense"}', "needs the field 'units'"),
         ('{"$class": "Dense", "units": -1}', "units of Dense must be"),
         ('{"$class": "Compose", "layers": [1]}', "Expected a layer"),
-        ('{"$class": "Compose", "layers": 1}', "do not fit together"),
+        ('{"$class": "Compose", "layers": 1}', "'layers' of Compose must be a list, but is 1"),
         ('{"$class": "Compose", "$id": 0, "layers": [{"$ref": 0}]}', "stands for no value"),
         ('{"$function": "os.getcwd"}', "no function 'os.getcwd'"),
         pytest.param("[" * 300 + "]" * 300, "nested more than", id="deep"),

@@ -131,14 +131,10 @@ def _entries(parts: Mapping[str, Part], alone: bool) -> dict[str, Part]:
         return {MODEL: Part(parts[MODEL].data | {"kind": "model"}, parts[MODEL].arrays)}
     if STATE not in parts:
         raise FormatError("It holds one model. Use nk.load(path) or nk.restore(model, path).")
-    entries, arrays = parts[STATE]
+    entries = container.grouped(*parts[STATE])
     if alone:
         raise FormatError(f"It holds {listing(entries)}. Pass a dict of objects by these names.")
-    grouped: dict[str, dict[str, Array]] = {name: {} for name in entries}
-    for key, array in arrays.items():
-        name, _, rest = key.partition("/")
-        grouped[name][rest] = array
-    return {name: Part(entries[name], grouped[name]) for name in entries}
+    return entries
 
 
 def _value(saved: Part) -> Any:

@@ -17,6 +17,7 @@ from netkiln.errors import FormatError, UsageError
 from netkiln.formats.disk import explained, write_whole
 from netkiln.ir.graph import Array
 from netkiln.serialization import Json, dumps, loads, reading
+from netkiln.serialization.kinds import checked
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # what safetensors reads
@@ -61,12 +62,18 @@ def read(path: Path) -> dict[str, Part]:
     """The parts of a whole, unaltered file of a known version."""
     with reading(repr(str(path))):
         text, arrays = unpacked(path)
-        data = loads(text)
-        grouped: dict[str, dict[str, Array]] = {name: {} for name in data}
-        for key, array in arrays.items():
-            part, _, name = key.partition("/")
-            grouped[part][name] = array
-        return {name: Part(data[name], grouped[name]) for name in data}
+        return grouped(loads(text), arrays)
+
+
+def grouped(data: Json, arrays: Mapping[str, Array]) -> dict[str, Part]:
+    """The parts by name, from their JSON by name and their arrays as `<part>/<name>`."""
+    own: dict[str, dict[str, Array]] = {name: {} for name in checked("Its JSON", data, dict)}
+    for key, array in arrays.items():
+        part, _, name = key.partition("/")
+        if part not in own:
+            raise FormatError(f"Its array {key!r} belongs to nothing that it describes.")
+        own[part][name] = array
+    return {name: Part(data[name], own[name]) for name in data}
 
 
 def unpacked(path: Path) -> tuple[str, dict[str, Array]]:

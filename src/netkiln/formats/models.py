@@ -19,6 +19,7 @@ from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.layers.store import hollow
 from netkiln.serialization import Decoder, Encoder, reading
+from netkiln.serialization.kinds import checked
 
 MODEL = "model"
 
@@ -87,6 +88,7 @@ def _model(parts: Mapping[str, Part]) -> Model:
             "nk.rl.load."
         )
     (data, arrays), decoder = parts[MODEL], Decoder()
+    checked("Its model", data, {"graph": dict, "frozen": [str]})
     with hollow():
         model = decoder.decode(data["graph"])
     if not isinstance(model, Model):

@@ -15,6 +15,7 @@ from netkiln.ir.graph import Array
 from netkiln.layers.base import Layer, checked_layer, checked_name, connect
 from netkiln.layers.node import Call, Node, leaves, map_leaves
 from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, joined
+from netkiln.serialization.kinds import checked
 from netkiln.tensor.step import checked_seed
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable
@@ -23,6 +24,16 @@ if TYPE_CHECKING:
     from netkiln.graph.model import Model
 
 M = TypeVar("M", bound="Model")
+
+_TEXT = str | None
+_FORM = {
+    "name": _TEXT,
+    "dtype": str,
+    "inputs": [{"key": str, "name": _TEXT, "dtype": _TEXT, "sizes": [tuple[str, int | None]]}],
+    "calls": [{"key": _TEXT, "layer": Layer, "inputs": [str]}],
+    "outputs": Any,
+    "tied": dict[str, str],
+}
 
 
 def blueprint(model: Model) -> dict[str, Any]:
@@ -60,9 +71,12 @@ def blueprint(model: Model) -> dict[str, Any]:
     }
 
 
-def built(cls: type[M], /, *, tied: Mapping[str, str], **graph: Any) -> M:
+def built(cls: type[M], /, **graph: Any) -> M:
     """The inverse of `blueprint`, with fresh weights."""
-    model = _wired(cls, **graph)
+    tied = checked("The model", graph, _FORM)["tied"]
+    if unknown := graph.keys() - _FORM.keys():
+        raise FormatError(f"A model has no field {min(unknown)!r}. A newer netkiln may have it.")
+    model = _wired(cls, **{key: value for key, value in graph.items() if key != "tied"})
     found = dict(_by_every_name(model._store))
     if not {*tied, *tied.values()} <= found.keys() or not tied.keys().isdisjoint(tied.values()):
         raise FormatError("It ties weights together that the model does not have.")
@@ -127,7 +141,10 @@ def _own_attributes() -> set[str]:
 def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
     ports = {
         checked_name(x["key"]): Input(
-            dtype=x["dtype"], name=x["name"], **dict(x["sizes"]), **x.get("table", {})
+            dtype=x["dtype"],
+            name=x["name"],
+            **dict(x["sizes"]),
+            **checked("A table", x.get("table", {}), dict),
         )
         for x in inputs
     }

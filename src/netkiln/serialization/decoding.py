@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from netkiln import tags
@@ -17,8 +18,13 @@ from netkiln.serialization.fields import (
     Place,
     constructed,
     place_of,
+    saved_fields,
     undeclared,
 )
+from netkiln.serialization.kinds import checked
+
+MAX_INTEGER = 2**1000
+"""Any that is smaller can be a float."""
 
 
 class Decoder:
@@ -53,6 +59,8 @@ class Decoder:
                 return _known("function", tag, tags.built_in_functions())
             case dict():
                 return self._fields(data, depth, place)
+        if type(data) is int and abs(data) >= MAX_INTEGER:
+            raise FormatError(f"It holds a number of {len(str(data))} digits.")
         return data
 
     def _fields(self, data: Mapping[str, Json], depth: int, within: type | Place) -> dict[str, Any]:
@@ -72,6 +80,9 @@ class Decoder:
         fields = {k: x for k, x in data.items() if k not in ("$class", "$module", "$id")}
         values = self._fields(fields, depth, cls)
         restore = getattr(cls, "_from_saved", None)
+        for field in () if restore or "$module" in data else saved_fields(cls):
+            if re.fullmatch(r"tuple\[.*\]", str(field.type)):  # constructors take that for granted
+                checked(f"The field {field.name!r} of {tag}", values.get(field.name, ()), Sequence)
         value = restore(**values) if restore else constructed(cls, values)
         self.objects.append(value)
         if "$id" in data:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from netkiln.errors import FormatError
 
@@ -17,14 +17,27 @@ _WORDS = {
     str: "a text",
     list: "a list",
     tuple: "a list",
+    Sequence: "a list",
     dict: "a table",
     type(None): "null",
 }
 
 
 def checked(what: str, value: Any, kind: Any) -> Any:
-    """`kind` is a class, or is made of them as `list[int] | None` is. A tuple has any length."""
-    if not _fits(value, kind):
+    """`kind` is an annotation such as `list[int] | None`.
+
+    It may also be a form: `[kind]` for any number of items, and `{key: kind}` for a table that has
+    at least these keys.
+    """
+    if isinstance(kind, list):
+        for index, item in enumerate(checked(what, value, Sequence)):
+            checked(f"{what}[{index}]", item, kind[0])
+    elif isinstance(kind, dict):
+        for key, part in kind.items():
+            if key not in checked(what, value, dict):
+                raise FormatError(f"{what} lacks {key!r}.")
+            checked(f"{what}[{key!r}]", value[key], part)
+    elif not _fits(value, kind):
         raise FormatError(f"{what} must be {_in_words(kind)}, but is {reprlib.repr(value)}.")
     return value
 
@@ -35,26 +48,30 @@ def by_key(keys: Mapping[Any, str]) -> dict[str, Any]:
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return any(_fits(value, part) for part in parts)
-    if origin is not None:
-        items = value.values() if isinstance(value, dict) else value
-        part = parts[origin is dict]
-        return isinstance(value, origin) and all(_fits(item, part) for item in items)
     if kind in (int, float):
         return (
             abs(value) < 2**64
             if type(value) is int
             else type(value) is kind and not math.isnan(value)
         )
-    return isinstance(value, kind)
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is None:
+        return kind is Any or (isinstance(value, kind) and (kind, type(value)) != (Sequence, str))
+    if origin in (UnionType, Union):
+        return any(_fits(value, part) for part in parts)
+    if not _fits(value, origin):
+        return False
+    if origin is tuple:
+        return len(value) == len(parts) and all(map(_fits, value, parts))
+    return all(_fits(item, parts[-1]) for item in (value.values() if origin is dict else value))
 
 
 def _in_words(kind: Any) -> str:
     origin, parts = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return " or ".join(map(_in_words, parts))
+    if origin in (UnionType, Union):
+        return " or ".join(dict.fromkeys(map(_in_words, parts)))
+    if origin is tuple:
+        return f"a list of {' and '.join(map(_in_words, parts))}"
     if origin is not None:
-        return f"{_WORDS[origin]} in which each is {_in_words(parts[origin is dict])}"
-    return _WORDS.get(kind) or f"a {kind.__name__}"
+        return f"{_WORDS[origin]} in which each is {_in_words(parts[-1])}"
+    return "anything" if kind is Any else _WORDS.get(kind) or f"a {kind.__name__}"

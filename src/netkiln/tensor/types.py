@@ -81,7 +81,7 @@ def dtype_name(dtype: Any) -> str:
         return dtype
     try:
         name = np.dtype(dtype).name
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         name = repr(dtype)
     if name not in DTYPES:
         raise ShapeError(f"The dtype {name} is not supported. Choose from {', '.join(DTYPES)}.")

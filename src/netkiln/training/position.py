@@ -8,6 +8,7 @@ from typing import NamedTuple
 from netkiln.formats.variables import prefixed, under
 from netkiln.ir.graph import Array
 from netkiln.metrics.base import Metric
+from netkiln.serialization.kinds import checked
 from netkiln.tensor.variables import Variable
 from netkiln.training.batches import Plan
 from netkiln.training.tally import Tally
@@ -68,6 +69,8 @@ class Position:
         return arrays
 
     def restore(self, epoch: Epoch, arrays: Mapping[str, Array]) -> None:
+        counts = ["steps"] if epoch.plan is None else ["steps", "steps_in_epoch"]
+        checked("Its position", arrays, dict.fromkeys(counts, object))
         self.steps.assign(arrays["steps"])
         self.steps_in_epoch.assign(0 if epoch.plan is None else arrays["steps_in_epoch"])
         self.tally.reset(under("tally/", arrays))

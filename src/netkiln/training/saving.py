@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +16,7 @@ from netkiln.formats.models import Extra, opened, save_model
 from netkiln.formats.variables import arrays_of, check_fit, prefixed, under
 from netkiln.metrics.base import Mean
 from netkiln.serialization import Encoder
+from netkiln.serialization.kinds import checked
 from netkiln.training.objective import Losses, Metrics
 from netkiln.training.position import Epoch
 
@@ -23,6 +24,15 @@ if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
 
 T = TypeVar("T", bound="Trainer")
+
+_FORM = {
+    **dict.fromkeys(["optimizer", "seed", "epochs", "plan"], Any),
+    "loss": dict[str, dict],  # type: ignore[type-arg]
+    "loss_weights": dict[str, float],
+    "metrics": dict[str, Sequence[dict]],  # type: ignore[type-arg]
+    "scores": [str],
+    "notes": [str],
+}
 
 
 def save_trainer(trainer: Trainer, path: PathLike) -> None:
@@ -54,6 +64,7 @@ def load_trainer(
     if dl4j.claims(source := checked_path(path)):
         return _taken_over(make, source, loss, metrics)
     with opened(path, "trainer") as (model, (saved, arrays)):
+        checked("Its trainer", saved, _FORM)
         if loss is None:
             loss = {output: _score("loss", x) for output, x in saved["loss"].items()}
         if metrics is None:
@@ -77,7 +88,7 @@ def load_trainer(
         check_fit(trainer.updater.state, state, "the optimizer")
         for name, variable in trainer.updater.state.items():
             variable.assign(state[name])
-        trainer._truncate = saved.get("truncate")
+        trainer._truncate = checked("Its truncation", saved.get("truncate"), int | None)
         trainer._position.restore(epoch, under("position/", arrays))
         trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(saved["notes"])}
     return trainer
@@ -133,5 +144,8 @@ def _score(keyword: str, entry: Mapping[str, Any]) -> Any:
             f"The trainer used the function {entry['own']!r}, and a file holds no code. Pass the "
             f"same {keyword} again: nk.Trainer.load(path, {keyword}=...)."
         )
-    value = entry["value"]
-    return functools.partial(value, **entry["keywords"]) if "keywords" in entry else value
+    value = checked(f"Its {keyword}", entry, {"value": Any})["value"]
+    if "keywords" not in entry:
+        return value
+    checked(f"Its {keyword}", entry, {"value": Callable, "keywords": dict})
+    return functools.partial(value, **entry["keywords"])

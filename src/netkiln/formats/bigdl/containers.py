@@ -9,6 +9,7 @@ from netkiln.errors import FormatError
 from netkiln.formats.bigdl.builder import Activity, Builder, Rule, axis_at, place, table, tensor
 from netkiln.formats.bigdl.layers import Function, Select
 from netkiln.formats.bigdl.modules import WRAPPER, Module
+from netkiln.formats.bigdl.schema import CLASSES
 from netkiln.layers import merging
 from netkiln.layers.base import Layer
 from netkiln.layers.node import Node
@@ -58,12 +59,20 @@ def _chain(b: Builder, m: Module, x: Activity) -> Activity:
     return x
 
 
-def _graph(b: Builder, m: Module, x: Activity) -> Activity:
-    nodes, starts, ends = {x.name: x for x in m.children}, m.get("inputNames"), m.get("outputNames")
-    sources = {name: list(node.message.sources) for name, node in nodes.items()}
-    needed = {*starts, *ends, *(name for names in sources.values() for name in names)}
-    if len(nodes) < len(m.children) or not needed <= nodes.keys():
+def nodes_of(graph: Module) -> dict[str, Module]:
+    nodes, ends = {x.name: x for x in graph.children}, graph.get("outputNames")
+    sources = (name for node in graph.children for name in node.message.sources)
+    if (
+        len(nodes) < len(graph.children)
+        or not {*graph.get("inputNames"), *ends, *sources} <= nodes.keys()
+    ):
         raise FormatError("Two of its nodes have one name, or it names a node that it lacks.")
+    return nodes
+
+
+def _graph(b: Builder, m: Module, x: Activity) -> Activity:
+    nodes, starts, ends = nodes_of(m), m.get("inputNames"), m.get("outputNames")
+    sources = {name: list(node.message.sources) for name, node in nodes.items()}
     try:
         order = list(graphlib.TopologicalSorter(sources).static_order())
     except graphlib.CycleError:
@@ -71,7 +80,7 @@ def _graph(b: Builder, m: Module, x: Activity) -> Activity:
     given = dict(zip(starts, [x] if len(starts) == 1 else table(x, len(starts))))
     outputs: dict[str, Activity] = {}
     for name in order:
-        edges = m.get(f"{name}_edges", default=None)
+        edges = m.get(f"{name}_edges", default=None, kind=CLASSES["Table"])
         items = {edge.key: edge.value.int for edge in edges.entries} if edges else {}
         inputs = [_item(outputs[s], items.get(s, WHOLE_OUTPUT)) for s in sources[name]]
         if not inputs and name not in given:

@@ -96,8 +96,9 @@ class _Needs:
             return {"T": None, "C": m.get("inputFrameSize")}
         if m.kind == "LookupTable":
             return {"T": None}
-        if m.kind in ("Reshape", "View") and min(m.get("size", "sizes")) > 0:
-            return self._named(m.get("size", "sizes"))
+        if m.kind in ("Reshape", "View"):
+            shape = m.get("size", "sizes", kind=list[int])
+            return self._named(shape) if min(shape, default=0) > 0 else {}
         return {}
 
     def _named(self, sizes: Sequence[int]) -> Sizes:

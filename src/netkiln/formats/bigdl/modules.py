@@ -73,7 +73,7 @@ class Module:
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
 
-    def get(self, *keys: str, default: Any = _REQUIRED) -> Any:
+    def get(self, *keys: str, default: Any = _REQUIRED, kind: Any = object) -> Any:
         """A setting, under any of its names. With a default of None it may be null."""
         key = next((key for key in keys if key in self.attributes), None)
         if key is None and default is _REQUIRED:
@@ -81,7 +81,7 @@ class Module:
         if key is None or (default is None and self.attributes[key] is None):
             return default
         return checked(
-            f"The attribute {key!r} of {self}", self.attributes[key], KINDS.get(key, object)
+            f"The attribute {key!r} of {self}", self.attributes[key], KINDS.get(key, kind)
         )
 
     def pair(self, stem: str) -> tuple[int, int]:
@@ -140,7 +140,6 @@ KINDS = by_key(
             value""",
         bool | float: "batchMode scale",
         list[int]: "dims heightCrop intParams sizes widthCrop",
-        list[int] | int: "pos size",
         list[str]: "inputNames outputNames",
         Module: """activation birnn cadd cell cmul innerActivation layer module preTopology
             topology""",

@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.bigdl.builder import Activity, Builder, Rule
-from netkiln.formats.bigdl.containers import GRAPHS
+from netkiln.formats.bigdl.containers import GRAPHS, nodes_of
 from netkiln.formats.bigdl.modules import WRAPPER, Module
 from netkiln.formats.bigdl.values import ELEMENTWISE, UNCHANGED, linear_weights
 from netkiln.ir.graph import Array
@@ -83,7 +83,7 @@ def _linears(cell: Module) -> tuple[list[Module], list[Module]]:
     for the candidate. With dropout each gate has its own, and a JoinTable puts them side by side.
     """
     graph = next((part for part in cell.get("cell").walk() if part.kind in GRAPHS), None)
-    nodes = {node.name: node for node in graph.children} if graph else {}
+    nodes = nodes_of(graph) if graph else {}
 
     def behind(name: str) -> list[Module]:
         node = nodes[name]

@@ -28,6 +28,8 @@ def _example_size(x: Activity) -> int:
 
 def _reshaped(b: Builder, x: Activity, sizes: Sequence[int]) -> Node:
     axes, count = tensor(x).type.axes, _example_size(x)
+    if min(sizes, default=-2) < -1 or sizes.count(-1) > 1 or 0 in sizes[len(axes) :]:
+        raise FormatError(f"It reshapes {tensor(x).type} to {list(sizes)}.")
     if count and axes[0] == BATCH and axes[1:] and list(sizes) in ([0, -1], [0, count]):
         return b.add(Flatten(" ".join(axes[1:])), x)
     return b.add(Reshape(b.usual_axes(len(sizes)), tuple(sizes)), x)
@@ -36,11 +38,11 @@ def _reshaped(b: Builder, x: Activity, sizes: Sequence[int]) -> Node:
 def _reshape(b: Builder, m: Module, x: Activity) -> Activity:
     if m.get("batchMode") == WITHOUT_BATCH:
         raise FormatError("It has batchMode=false, so it takes no batch of any other size.")
-    return _reshaped(b, x, [0, *m.get("size")])
+    return _reshaped(b, x, [0, *m.get("size", kind=list[int])])
 
 
 def _infer_reshape(b: Builder, m: Module, x: Activity) -> Activity:
-    sizes = m.get("size")
+    sizes = m.get("size", kind=list[int])
     if m.get("batchMode") and 0 in sizes:
         raise FormatError("A size of 0 is not supported with batchMode=true.")
     return _reshaped(b, x, [0, *sizes] if m.get("batchMode") else sizes)
@@ -49,7 +51,7 @@ def _infer_reshape(b: Builder, m: Module, x: Activity) -> Activity:
 def _view(b: Builder, m: Module, x: Activity) -> Activity:
     """What the sizes do not cover becomes the batch."""
     sizes = m.get("sizes")
-    if sizes[0] == -1 and len(sizes) > 1 and not m.get("numInputDims", default=0):
+    if sizes[:1] == [-1] and len(sizes) > 1 and not m.get("numInputDims", default=0):
         return _reshaped(b, x, sizes)
     keeps_batch = -1 in sizes or _example_size(x) in (0, math.prod(sizes))
     return _reshaped(b, x, [0 if keeps_batch else -1, *sizes])
@@ -57,8 +59,11 @@ def _view(b: Builder, m: Module, x: Activity) -> Activity:
 
 def _transpose(b: Builder, m: Module, x: Activity) -> Activity:
     axes = list(tensor(x).type.axes)
-    for index in range(m.get("size")):
-        i, j = (place(number, len(axes)) for number in m.get(f"permutation_{index}"))
+    for index in range(m.get("size", kind=int)):
+        pair = m.get(f"permutation_{index}", kind=list[int])
+        if len(pair) != 2:
+            raise FormatError(f"It swaps the dimensions {pair}, which are not two.")
+        i, j = (place(number, len(axes)) for number in pair)
         axes[i], axes[j] = axes[j], axes[i]
     return b.add(Permute(" ".join(axes)), x)
 
@@ -102,7 +107,7 @@ def _new_axis(x: Activity, dimension: int) -> Unflatten:
 
 
 def _unsqueeze(b: Builder, m: Module, x: Activity) -> Activity:
-    numbers, example_rank = leaves(m.get("pos")), m.get("numInputDims")
+    numbers, example_rank = leaves(m.get("pos", kind=list[int] | int)), m.get("numInputDims")
     if len(numbers) != 1 or numbers[0] <= 0:
         raise FormatError(f"Only one position from 1 up is supported, but it has {numbers}.")
     shift = len(tensor(x).type.axes) - example_rank if example_rank > 0 else 0
@@ -155,7 +160,7 @@ RULES: dict[str, Rule] = {
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
     "Replicate": _replicate,
-    "Reverse": lambda b, m, x: b.add(Slice(axis_at(x, m.get("dimension", "dim")), step=-1), x),
+    "Reverse": lambda b, m, x: b.add(Slice(axis_at(x, m.get("dim")), step=-1), x),
     "Sum": _reduction(_sum),
     "Mean": _reduction(lambda m, axis: GlobalMeanPool(axis)),
     "Max": _reduction(lambda m, axis: GlobalMaxPool(axis)),

@@ -41,13 +41,20 @@ def beside(model: Path) -> dict[int, Array]:
         raise FormatError(f"{path.name!r} beside it is not a BigDL weight file.")
     if hashlib.md5(body, usedforsecurity=False).digest() != digest:
         raise FormatError(f"Its weight file {path.name!r} is truncated or damaged. Copy it again.")
-    found, place = {}, 8
-    for _ in range(struct.unpack_from(">I", body, 4)[0]):
-        key, code, count = struct.unpack_from(">iiI", body, place)
+    found, place = {}, 4
+
+    def take(size: int) -> memoryview:
+        nonlocal place
+        if (place := place + size) > len(body):
+            raise FormatError(f"Its weight file {path.name!r} holds less than it declares.")
+        return body[place - size : place]
+
+    for _ in range(int.from_bytes(take(4), "big")):
+        key, code, count = struct.unpack(">iiI", take(12))
         if code not in FILE_DTYPES:
             raise FormatError(f"Its weight file {path.name!r} holds text or quantized weights.")
-        found[key] = np.frombuffer(body, FILE_DTYPES[code], count, place + 12)
-        place += 12 + found[key].nbytes
+        dtype = np.dtype(FILE_DTYPES[code])
+        found[key] = np.frombuffer(take(count * dtype.itemsize), dtype)
     return found
 
 

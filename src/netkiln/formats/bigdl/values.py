@@ -156,7 +156,7 @@ def _softmax(b: Builder, m: Module, x: Activity) -> Activity:
     """From `pos` on, BigDL sees a vector, a batch of them, an image or a batch of them."""
     if ".dllib." in m.message.type and "pos" not in m.attributes:  # 2.x came to take the last axis
         return b.add(activations.Softmax(axis_at(x, -1)), x)
-    rank, start = len(tensor(x).type.axes), m.get("pos", default=1)
+    rank, start = len(tensor(x).type.axes), m.get("pos", default=1, kind=int)
     start += rank if start <= 0 else 0
     return b.add(activations.Softmax(axis_at(x, start + (rank - start) % 2)), x)
 
@@ -178,8 +178,8 @@ RULES: dict[str, Rule] = {
     "PairwiseDistance": lambda b, m, x: b.add(PairwiseDistance(m.get("norm")), *_pair(b, x)),
     "CosineDistance": lambda b, m, x: b.add(Function("cosine"), *_pair(b, x)),
     "DotProduct": lambda b, m, x: b.add(Function("dot"), *_pair(b, x)),
-    "CMul": lambda b, m, x: _weighted(b, m, x, "multiply", m.get("size")),
-    "CAdd": lambda b, m, x: _weighted(b, m, x, "add", m.get("size")),
+    "CMul": lambda b, m, x: _weighted(b, m, x, "multiply", m.get("size", kind=list[int])),
+    "CAdd": lambda b, m, x: _weighted(b, m, x, "add", m.get("size", kind=list[int])),
     "Mul": lambda b, m, x: _weighted(b, m, x, "multiply", [1]),
     "Add": lambda b, m, x: _weighted(b, m, _vectors(b, x), "add", [m.get("inputSize")]),
     "PReLU": _prelu,

@@ -124,5 +124,5 @@ RULES: dict[str, Rule] = {
     "SpatialCrossMapLRN": _across_channels,
     "Cropping2D": _cropping,
     "UpSampling1D": lambda b, m, x: b.add(Upsample(m.get("length")), b.named(x, "N T C")),
-    "UpSampling2D": lambda b, m, x: b.add(Upsample(m.get("size")), image(b, m, x)),
+    "UpSampling2D": lambda b, m, x: b.add(Upsample(m.get("size", kind=list[int])), image(b, m, x)),
 }

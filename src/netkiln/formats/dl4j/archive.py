@@ -28,6 +28,7 @@ MAX_ENTRY = {CONFIGURATION: MAX_TEXT, NORMALIZER: MAX_TEXT}
 MAX_DEPTH = 64
 MAX_RANK = 32
 
+_ENCRYPTED = 1
 _DIRECTORY_RECORD = b"PK\1\2"
 _COUNTS = {"HEAP": "i", "DIRECT": "i", "JAVACPP": "i", "LONG_SHAPE": "q", "MIXED_DATA_TYPES": "q"}
 _DTYPES = {
@@ -104,6 +105,10 @@ class Archive:
         for x in file.infolist():
             if (x.CRC and not x.file_size) or _DIRECTORY_RECORD in x.extra + x.comment:
                 raise zipfile.BadZipFile(f"the directory is wrong about {x.filename!r}")
+            if x.flag_bits & _ENCRYPTED:
+                raise FormatError(
+                    f"Its entry {x.filename!r} is encrypted. Unpack it, and zip it anew."
+                )
             file.open(x).close()  # compares the name with the entry's own
 
     def has(self, name: str) -> bool:
@@ -158,5 +163,11 @@ def opened(path: Path) -> Iterator[Archive]:
         try:
             with zipfile.ZipFile(path) as file:
                 yield Archive(file)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            NotImplementedError,
+            UnicodeError,
+        ) as error:
             raise FormatError(f"It is truncated or damaged, or no zip archive ({error}).") from None

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from netkiln.errors import FormatError
 from netkiln.formats.onnx.layer import UNIT
+from netkiln.formats.onnx.positional import position
 from netkiln.formats.onnx.source import Flowing, Step, Value
 from netkiln.ir.sizes import Shape, symbol
 from netkiln.layers.node import Call, Node
@@ -17,9 +19,11 @@ def parameter_types(step: Step, operands: Sequence[Value]) -> list[tuple[Shape, 
     if step.kind == "Loop":
         return [((), "int64"), ((), "bool"), *((x.shape, x.dtype) for x in operands[2:])]
     count = step.attributes["num_scan_inputs"]
+    if not 0 < count <= len(operands):
+        raise FormatError(f"It scans {count} of its {len(operands)} inputs.")
     shapes = [list(x.shape) for x in operands]
     for shape, at in zip(shapes[-count:], step.attributes.get("scan_input_axes") or [0] * count):
-        del shape[at]
+        del shape[position(at, len(shape))]
     return [(tuple(shape), x.dtype) for shape, x in zip(shapes, operands)]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,16 @@ from netkiln.formats.onnx.building import Builder
 from netkiln.formats.onnx.operators import OPERATORS, Context
 from netkiln.formats.onnx.source import Flowing, Graph, Known, Origin, Step, Unreadable, Value
 from netkiln.serialization import explanation
+from netkiln.serialization.kinds import checked
 
 STRUCTURAL = ("Constant", "If", "Shape", "Size")
 """The operators that never become layers."""
 
+_GRAPHS = {
+    "If": {"then_branch": Graph, "else_branch": Graph},
+    "Loop": {"body": Graph},
+    "Scan": {"body": Graph},
+}
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 
 
@@ -32,6 +38,8 @@ class Converter:
         """The kind, the name and the reason."""
         self._graph, self._builder = graph, builder
         self._values: dict[str, Value | Unreadable | None] = {**builder.inputs}
+        self._stored = 0
+        """The number of values that the file has held so far."""
         for x in graph.inputs:
             if isinstance(x.dtype, Unreadable):
                 self.problems.append(("input", x.name, x.dtype.reason))
@@ -50,6 +58,7 @@ class Converter:
 
     def _run(self, graph: Graph) -> None:
         for name, array in graph.initializers.items():
+            self._stored += getattr(array, "size", 0)
             origin = roles.origin_of(name, self._graph)
             self._values[name] = array if isinstance(array, Unreadable) else Known(array, origin)
         steps = graph.needed_steps()
@@ -86,11 +95,16 @@ class Converter:
             value = folding.constant(step.attributes)
             if not isinstance(value, np.ndarray):
                 return [Unreadable("Its type is not supported.")]
+            self._stored += value.size
             return [Known(value, roles.origin_of(None, self._graph))]
         if step.kind in ("Shape", "Size"):
             return [Known(folding.of_shape(step.kind, operands[0].shape, step.attributes))]
         if step.kind == "If":
             return self._branch(step, operands[0])
+        if step.kind == "Scan" and self._builder.opset < 9:
+            raise FormatError("Its batched form of opset 8 is not supported.")
+        arrays = [x.array if isinstance(x, Known) else x for x in operands]
+        OPERATORS[step.kind].check(arrays, _plain(step.attributes))
         if step.kind in ("Scan", "Loop"):
             return self._loop(step)
         for index, (name, x) in enumerate(zip(step.inputs, operands)):
@@ -104,7 +118,7 @@ class Converter:
         if not any(isinstance(x, Flowing) for x in operands) and roles.may_fold(step, operands):
             arrays = [x and x.array for x in operands]
             context = Context(self._builder.opset, len(step.outputs))
-            folded = folding.fold(step.kind, arrays, step.attributes, context)
+            folded = folding.fold(step.kind, arrays, step.attributes, context, self._stored)
             if folded is not None:
                 return [Known(x, roles.origin_of_folded(step, operands, x)) for x in folded]
         if step.kind in _SQUASHING and step.outputs[0] in self._graph.outputs:
@@ -116,21 +130,21 @@ class Converter:
         return self._builder.layer(step, operands)
 
     def _branch(self, step: Step, condition: Value) -> Sequence[Value | Unreadable | None]:
-        if not isinstance(condition, Known):
+        if not isinstance(condition, Known) or condition.array.size != 1:
             raise FormatError("Its condition depends on the data or on a variable size.")
         branch = step.attributes["then_branch" if condition.array.item() else "else_branch"]
         self._run(branch)
         return [self._values.get(name) for name in branch.outputs]
 
     def _loop(self, whole: Step) -> Sequence[Flowing | None]:
-        if whole.kind == "Scan" and self._builder.opset < 9:
-            raise FormatError("Its batched form of opset 8 is not supported.")
         step, invariants = bodies.without_invariants(whole)
         self._values |= {inner: self._values[outer] for inner, outer in invariants.items()}
         attributes, by_example = dict(step.attributes), self._builder.batching is not Batching.AXIS
         graph, operands, parameters = attributes.pop("body"), self._operands(step), []
         types = bodies.parameter_types(step, operands)
-        for (shape, dtype), declared in zip(types, graph.inputs, strict=True):
+        if len(types) != len(graph.inputs):
+            raise FormatError(f"Its body takes {len(graph.inputs)} inputs, but gets {len(types)}.")
+        for (shape, dtype), declared in zip(types, graph.inputs):
             axes = self._builder.axes(step, shape, [])
             parameters.append(bodies.parameter(axes, shape, dtype, by_example=by_example))
             self._values[declared.name] = parameters[-1]
@@ -155,30 +169,38 @@ class Converter:
         return self._builder.alone(name, value) if isinstance(value, Known) else value
 
 
+def _check_kind(step: Step) -> None:
+    if step.kind not in STRUCTURAL and step.kind not in OPERATORS:
+        raise FormatError("This operator is not supported.")
+    for value in step.attributes.values():
+        if isinstance(value, Unreadable):
+            raise FormatError(value.reason)
+    checked("It", step.attributes, _GRAPHS.get(step.kind, {}))
+    if step.kind not in STRUCTURAL:
+        OPERATORS[step.kind].check_attributes(_plain(step.attributes))
+    elif len(list(filter(None, step.inputs))) != len(step.inputs) or len(step.inputs) != (
+        step.kind != "Constant"
+    ):
+        raise FormatError(f"It cannot take {len(step.inputs)} inputs.")
+
+
+def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The only tensor among the attributes of operators is one number."""
+    return {
+        key: (x.dtype.name, x.item()) if isinstance(x, np.ndarray) and x.size == 1 else x
+        for key, x in attributes.items()
+    }
+
+
 def _reason(error: Exception) -> str:
     if not isinstance(error, Error):
         return explanation(error)
     return str(error).removeprefix(f"{vars(error).get('label', '')}: ")
 
 
-def _check_kind(step: Step) -> None:
-    if step.kind in STRUCTURAL:
-        return
-    if step.kind not in OPERATORS:
-        raise FormatError("This operator is not supported.")
-    for key in OPERATORS[step.kind].unknown(step.attributes):
-        raise FormatError(f"Its attribute {key!r} is not supported.")
-    for value in step.attributes.values():
-        if isinstance(value, Unreadable):
-            raise FormatError(value.reason)
-
-
 def _normalized(step: Step, operands: Sequence[Any]) -> Step:
     """With attributes that are plain values, and without unused outputs at the end."""
-    attributes = {
-        key: (x.dtype.name, x.item()) if isinstance(x, np.ndarray) else x
-        for key, x in step.attributes.items()
-    }
+    attributes = _plain(step.attributes)
     if step.kind == "Range":
         attributes["dtype"] = operands[0].dtype
     outputs = list(step.outputs)

@@ -8,17 +8,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from netkiln.config import settings
+from netkiln.errors import FormatError
 from netkiln.formats.onnx.dtypes import dtype_of
 from netkiln.formats.onnx.literals import settled, symbols_in
 from netkiln.formats.onnx.operators import OPERATORS, Context
 from netkiln.formats.onnx.positional import shape_of
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape, Size, product
+from netkiln.serialization.kinds import checked
 from netkiln.tensor.rows import larger, smaller
 from netkiln.tensor.step import Step
 from netkiln.tensor.trace import tracing
@@ -29,33 +32,48 @@ LARGEST_GROWTH = 2**16
 
 def of_shape(kind: str, shape: Shape, attributes: Mapping[str, Any]) -> Array:
     """The result of Shape or Size."""
-    sizes = list(shape[attributes.get("start") : attributes.get("end")])
+    bounds = (checked(f"Its {key}", attributes.get(key), int | None) for key in ("start", "end"))
+    sizes = list(shape[slice(*bounds)])
     return settled(np.array(sizes if kind == "Shape" else product(shape), object))
 
 
 def constant(attributes: Mapping[str, Any]) -> Any:
+    if len(attributes) != 1:
+        raise FormatError(f"It has {len(attributes)} values, where one belongs.")
     ((key, value),) = attributes.items()
     dtypes = {"value_float": "float32", "value_int": "int64"}
-    return np.array(value, dtypes[key.rstrip("s")]) if key.rstrip("s") in dtypes else value
+    if key.rstrip("s") not in dtypes:
+        return value
+    return np.array(checked("Its value", value, float | Sequence[float]), dtypes[key.rstrip("s")])
 
 
 def fold(
-    kind: str, operands: Sequence[Array | None], attributes: Mapping[str, Any], context: Context
+    kind: str,
+    operands: Sequence[Array | None],
+    attributes: Mapping[str, Any],
+    context: Context,
+    stored: int,
 ) -> list[Array] | None:
-    """The outputs of a node whose inputs are all known, or None if it has to stay a layer."""
+    """The outputs of a node whose inputs are all known, or None if it has to stay a layer.
+
+    No chain of nodes makes a constant much larger than the `stored` values of the whole file.
+    """
     arrays, operator = [x for x in operands if x is not None], OPERATORS[kind]
     is_symbolic = any(map(symbols_in, arrays))
     shapes = [x for at, x in enumerate(operands) if at in operator.static and x is not None]
     on_sizes = all(x.dtype.kind in "iOb" and x.ndim <= 1 and x.size <= 64 for x in arrays)
-    if kind in _RULES and (on_sizes or kind in _VIEWS) and not any(map(symbols_in, shapes)):
-        found = _RULES[kind](*operands, **attributes)
-        if found is not None:
-            return [settled(found)]
+    size = sum(x.size for x in arrays)
+    is_view = kind in _VIEWS and size <= stored + LARGEST_GROWTH
+    if kind in _RULES and (on_sizes or is_view) and not any(map(symbols_in, shapes)):
+        # Where NumPy refuses, the operator tells what is wrong.
+        with suppress(ValueError, IndexError, OverflowError):
+            if (found := _RULES[kind](*operands, **attributes)) is not None:
+                return [settled(found)]
     if is_symbolic or kind == "Dropout":
         return None
     with tracing():
         count = sum(product(shape_of(y)) for y in operator(operands, attributes, context))
-    if not isinstance(count, int) or count > sum(x.size for x in arrays) + LARGEST_GROWTH:
+    if not isinstance(count, int) or count > min(size, stored) + LARGEST_GROWTH:
         return None
     with settings(engine="numpy"):
         results = Step(lambda: operator(operands, attributes, context), [], seed=0)()

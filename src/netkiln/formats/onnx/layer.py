@@ -17,12 +17,29 @@ from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.node import leaves
+from netkiln.serialization.kinds import checked
 from netkiln.tensor.core import Tensor, bare
 
 UNIT = "1"
 """In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
 
 _FIRST_VALUES: dict[str, Init] = {"bias": 0, "peepholes": 0, "scale": 1, "slope": 0.25}
+_FORM = {
+    "operands": [Sequence | None],
+    "outputs": [str | None],
+    "attributes": [tuple[str, Any]],
+    "sizes": [str],
+    "opset": int,
+}
+_OPERANDS = {
+    "input": tuple[str, str],
+    "weight": tuple[str, str, str, Sequence[int], Sequence[int]],
+    "constant": tuple[str, str, Sequence[int], Sequence | str],  # type: ignore[type-arg]
+}
+_PLACE = tuple[int, int]
+_BODY = tuple[
+    Sequence[str], int, Sequence[tuple[Layer, Sequence[_PLACE]]], Sequence[tuple[_PLACE, str]]
+]
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,13 @@ class OnnxNode(Layer):
     body: tuple[Any, ...] = ()
     opset: int = 23
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked("OnnxNode", vars(self), _FORM)
+        for spec in filter(None, self.operands):
+            checked("An operand", spec, look_up("kind of operand", spec[0], _OPERANDS))
+        checked("The body", self.body or ((), 0, (), ()), _BODY)
+
     def __repr__(self) -> str:
         settings = [f"{key}={value!r}" for key, value in self.attributes]
         return f"OnnxNode({', '.join([repr(self.operator), *settings])})"
@@ -63,7 +87,7 @@ class OnnxNode(Layer):
         from netkiln.formats.onnx.operators import OPERATORS, Context
 
         operator = look_up("operator", self.operator, OPERATORS)
-        count = sum(spec is not None and spec[0] == "input" for spec in self.operands)
+        count = sum(bool(spec) and spec[0] == "input" for spec in self.operands)
         end = count + (self.body[1] if self.body else 0)
         if len(inputs) != end + len(self.sizes):
             raise UsageError(f"It takes {end + len(self.sizes)} inputs, but got {len(inputs)}.")
@@ -113,7 +137,7 @@ def _operand(
             return _entering(next(inputs), axes.split())
         case ("constant", dtype, shape, values):
             return literals.decode(dtype, shape, values, sizes)
-        case ("weight", name, dtype, shape, order):
+        case ("weight", name, dtype, shape, order) if sorted(order) == list(range(len(shape))):
             axes = dim_names(len(shape))
             init = _FIRST_VALUES.get(name, "glorot_uniform" if len(shape) > 1 else 0)
             weight = scope.weight(name, init, **{axes[at]: shape[at] for at in order})

@@ -7,13 +7,16 @@ atom is the name of a variable axis, or ("quotient" or "maximum", size, size).
 from __future__ import annotations
 
 import base64
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Atom, Formula, Size, maximum, product, symbols_of, total
+from netkiln.tensor.types import dtype_name
 
 SIZES = "sizes"
 MOST_SPELLED_OUT = 16
@@ -30,11 +33,16 @@ def encode(array: Array) -> tuple[str, tuple[int, ...], Any]:
 
 
 def decode(dtype: str, shape: tuple[int, ...], values: Any, sizes: Mapping[str, Size]) -> Array:
-    if dtype == SIZES:
-        return settled(np.array([_read(x, sizes) for x in values], object).reshape(shape))
-    if isinstance(values, str):
-        values = np.frombuffer(base64.b64decode(values), np.dtype(dtype).newbyteorder("<"))
-    return np.asarray(values, dtype).reshape(shape)
+    try:
+        if dtype == SIZES:
+            return settled(np.array([_read(x, sizes) for x in values], object).reshape(shape))
+        if isinstance(values, str):
+            values = np.frombuffer(base64.b64decode(values), np.dtype(dtype).newbyteorder("<"))
+        return np.asarray(values, dtype_name(dtype)).reshape(shape)
+    except (TypeError, ValueError, LookupError, ArithmeticError):
+        raise FormatError(
+            f"{reprlib.repr(values)} is no constant of {dtype}{list(shape)}."
+        ) from None
 
 
 def settled(array: Any) -> Array:

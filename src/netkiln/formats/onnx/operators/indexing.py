@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from netkiln import ops
-from netkiln.formats.onnx.operators.table import one_of, operator
+from netkiln.errors import ShapeError
+from netkiln.formats.onnx.operators.table import one_of, operator, together
 from netkiln.formats.onnx.positional import (
     constant_value,
     dim,
@@ -52,7 +53,9 @@ def slice_(
     steps: Sequence[int] | None = None,
 ) -> Tensor:
     columns = starts, ends, axes or range(len(starts)), steps or [1] * len(starts)
-    for start, end, axis, step in zip(*columns, strict=True):
+    for start, end, axis, step in together("starts, ends, axes and steps", *columns):
+        if not step:
+            raise ShapeError("It has a step of 0.")
         length = x.extents[dim(x, axis)]
         top = length if step > 0 else length - 1
         first, last = _bound(start, length, 0, top), _bound(end, length, -(step < 0), top)
@@ -147,7 +150,9 @@ def pad(
     one_of("mode", mode, "constant", "edge", "reflect", "wrap")
     names = [dim(x, axis) for axis in axes] if axes else dim_names(len(shape_of(x)))
     fill = (value[0] if value and isinstance(value, list) else value) or 0
-    for axis, before, after in zip(names, pads[: len(names)], pads[len(names) :], strict=True):
+    for axis, before, after in together(
+        "axes and pads", names, pads[: len(names)], pads[len(names) :]
+    ):
         if mode == "constant":
             x = padded(x, axis, before, after, fill)
         elif (before, after) != (0, 0):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from netkiln import ops
 from netkiln.errors import FormatError
-from netkiln.formats.onnx.operators.table import operator
+from netkiln.formats.onnx.operators.table import operator, together
 from netkiln.formats.onnx.positional import (
     dim,
     dims,
@@ -40,7 +40,9 @@ def scan(
 
     first, given = list(operands[:-num_scan_inputs]), operands[-num_scan_inputs:]
     axes = scan_input_axes or [0] * len(given)
-    sequences = [x.rename(**{dim(x, at): STEP}) for x, at in zip(given, axes, strict=True)]
+    sequences = [
+        x.rename(**{dim(x, at): STEP}) for x, at in together("sequences and axes", given, axes)
+    ]
     sequences = [matched(x, STEP, sequences[0].extents[STEP]) for x in sequences]
     last, stacks = ops.scan(cell, first, _directed(sequences, scan_input_directions), STEP)
     outputs = [y.transpose(..., *dims(x)) for x, y in zip(first, last)]
@@ -74,5 +76,5 @@ def loop(
 
 
 def _directed(sequences: list[Tensor], directions: Ints) -> list[Tensor]:
-    pairs = zip(sequences, directions or [0] * len(sequences), strict=True)
+    pairs = together("sequences and directions", sequences, directions or [0] * len(sequences))
     return [ops.flip(x, STEP) if backward else x for x, backward in pairs]

@@ -148,7 +148,7 @@ def _step(cell: Cell, way: Direction, state: list[Tensor], x: Tensor) -> tuple[A
     return new, new[0]
 
 
-@operator("RNN", weights=WEIGHTS)
+@operator("RNN", weights=WEIGHTS, shared=_run)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -161,7 +161,7 @@ def rnn(
     return _run(_rnn, "Tanh", [x, w, r, b, lengths], [h], **settings)
 
 
-@operator("GRU", weights=WEIGHTS)
+@operator("GRU", weights=WEIGHTS, shared=_run)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -177,7 +177,7 @@ def gru(
     return _run(cell, "Sigmoid Tanh", [x, w, r, b, lengths], [h], **settings)
 
 
-@operator("LSTM", weights={**WEIGHTS, 7: "peepholes"})
+@operator("LSTM", weights={**WEIGHTS, 7: "peepholes"}, shared=_run)
 def lstm(
     x: Tensor,
     w: Tensor,

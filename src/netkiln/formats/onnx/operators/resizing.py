@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from netkiln import ops
-from netkiln.arguments import whole_number
+from netkiln.arguments import real_number, whole_number
 from netkiln.errors import FormatError
-from netkiln.formats.onnx.operators.table import Context, one_of, operator
+from netkiln.formats.onnx.operators.table import Context, one_of, operator, together
 from netkiln.formats.onnx.positional import dim, dims, scalar
 from netkiln.ir.sizes import Size
 from netkiln.tensor.core import Tensor
@@ -47,6 +47,7 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
 
 
 def _scaled(length: Size, scale: float) -> Size:
+    real_number("A scale of Resize", scale, 0)
     if isinstance(length, int):
         return math.floor(length * scale)
     return length * Fraction(scale).numerator // Fraction(scale).denominator
@@ -78,7 +79,7 @@ def resize(
     one_of("nearest_mode", nearest_mode, *ROUNDINGS)
     names = [dim(x, axis) for axis in axes] if axes else dims(x)
     targets = _targets(x, names, scales, sizes, keep_aspect_ratio_policy)
-    for axis, (new, scale) in zip(names, targets, strict=True):
+    for axis, (new, scale) in together("axes and sizes", names, targets):
         old = x.extents[axis]
         if new == old and scale in (None, 1):
             continue
@@ -114,7 +115,9 @@ def _targets(
 ) -> list[tuple[Size, float | None]]:
     """The new size of each axis, and its scale unless that is the ratio of the sizes."""
     if scales:
-        return [(_scaled(x.extents[a], s), s) for a, s in zip(names, scales, strict=True)]
+        return [
+            (_scaled(x.extents[a], s), s) for a, s in together("axes and scales", names, scales)
+        ]
     if not sizes:
         raise FormatError("It has neither scales nor sizes.")
     if policy == "stretch":

@@ -9,7 +9,7 @@ from typing import Any
 
 from netkiln import ops
 from netkiln.errors import ShapeError
-from netkiln.formats.onnx.operators.table import Context, one_of, operator
+from netkiln.formats.onnx.operators.table import Context, one_of, operator, together
 from netkiln.formats.onnx.positional import (
     dim,
     dim_names,
@@ -40,7 +40,10 @@ def _not_empty(shape: Sequence[Size]) -> Sequence[Size]:
 @operator("Reshape", static="shape")
 def reshape(x: Tensor, shape: Sequence[Size], *, allowzero: int = 0) -> Tensor:
     old = shape_of(x)
-    new = [old[index] if size == 0 and not allowzero else size for index, size in enumerate(shape)]
+    new = [
+        old[position(index, len(old))] if size == 0 and not allowzero else size
+        for index, size in enumerate(shape)
+    ]
     if new.count(-1) == 1:
         known = _not_empty([size for size in new if size != -1])
         new[new.index(-1)] = product(old) // product(known)
@@ -113,7 +116,7 @@ def _tails(x: Tensor, shape: Sequence[Size]) -> list[tuple[Size, Size]]:
 
 @operator("Tile", static="repeats")
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
-    for axis, count in zip(dims(x), repeats, strict=True):
+    for axis, count in together("axes and repeats", dims(x), repeats):
         x = x.expand(Copy=count).merge(**{axis: ["Copy", axis]})
     return x
 
@@ -145,8 +148,10 @@ def constant_of_shape(shape: Sequence[Size], *, value: tuple[str, Any] = ("float
 
 
 @operator("Range", static="start limit delta")
-def range_(start: Any, limit: Any, delta: Any, *, dtype: str = "int64") -> Tensor:
+def range_(start: Any, limit: Any, delta: float, *, dtype: str = "int64") -> Tensor:
     """`dtype` is that of the inputs, which their Python values no longer tell."""
+    if not delta:
+        raise ShapeError("It has a step of 0.")
     if isinstance(delta, float):
         steps = ops.arange("Dim0", math.ceil((limit - start) / delta)).astype("float64")
         return (steps * delta + float(start)).astype(dtype)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netkiln import ops
+from netkiln.arguments import whole_number
 from netkiln.errors import ShapeError
 from netkiln.formats.onnx.operators.table import one_of, operator
 from netkiln.formats.onnx.positional import dims, matched, named, padded, shape_of
@@ -154,8 +155,7 @@ def conv_transpose(
     return _finished(y, x, bias)
 
 
-@operator("MaxPool")
-def max_pool(
+def _pool_slides(
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
@@ -163,30 +163,19 @@ def max_pool(
     ceil_mode: int = 0,
     dilations: Ints = None,
     pads: Ints = None,
-    storage_order: int = 0,
     strides: Ints = None,
-) -> Tensor:
-    slides = _auto_padded(
-        x, _slides(x, kernel_shape, strides, dilations, pads, ceil_mode), auto_pad
-    )
-    return _windows(x, slides, extreme(x.dtype, highest=False)).max(*_taps(x))
+) -> list[Slide]:
+    return _auto_padded(x, _slides(x, kernel_shape, strides, dilations, pads, ceil_mode), auto_pad)
 
 
-@operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    slides = _auto_padded(
-        x, _slides(x, kernel_shape, strides, dilations, pads, ceil_mode), auto_pad
-    )
+@operator("MaxPool", shared=_pool_slides)
+def max_pool(x: Tensor, *, storage_order: int = 0, **settings: Any) -> Tensor:
+    return _windows(x, _pool_slides(x, **settings), extreme(x.dtype, highest=False)).max(*_taps(x))
+
+
+@operator("AveragePool", shared=_pool_slides)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **settings: Any) -> Tensor:
+    slides = _pool_slides(x, **settings)
     patches = _windows(x, slides)
     counted = {slide.axis: x.extents[slide.axis] for slide in slides}
     if count_include_pad:
@@ -198,19 +187,7 @@ def average_pool(
     return patches.sum(*_taps(x)) / _windows(ones, slides).sum(*_taps(x))
 
 
-@operator("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: int = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    slides = _auto_padded(
-        x, _slides(x, kernel_shape, strides, dilations, pads, ceil_mode), auto_pad
-    )
-    return _windows(abs(x) ** p, slides).sum(*_taps(x)) ** (1 / p)
+@operator("LpPool", shared=_pool_slides)
+def lp_pool(x: Tensor, *, p: int = 2, **settings: Any) -> Tensor:
+    root = 1 / whole_number("Its p", p)
+    return _windows(abs(x) ** p, _pool_slides(x, **settings)).sum(*_taps(x)) ** root
