@@ -69,16 +69,16 @@ def version() -> str:
 
 def train(problem: Problem) -> Call:
     optimizer = nk.optim.adam(LEARNING_RATE)
-    trainer = nk.Trainer(_model(problem), loss="cross_entropy", optimizer=optimizer, seed=0)
+    trainer = nk.Trainer(model_of(problem), loss="cross_entropy", optimizer=optimizer, seed=0)
     x = problem.x if problem.valid is None else nk.Masked(problem.x, problem.valid)
     return functools.partial(trainer.step, x, problem.labels)
 
 
 def inference(problem: Problem) -> Call:
-    return functools.partial(_model(problem).predict, problem.x[:1])
+    return functools.partial(model_of(problem).predict, problem.x[:1])
 
 
-def _model(problem: Problem) -> nk.Model:
+def model_of(problem: Problem) -> nk.Model:
     chain = []
     values: Weights = {}
     for index, stage in enumerate(problem.stages):

@@ -51,7 +51,7 @@ class Group:
         self, store: Any, rank: int, size: int, timeout: float, host: str | None = None
     ) -> None:
         self.rank, self.size, self.is_first = rank, size, rank == 0
-        self._store, self._timeout, self._is_broken = store, timeout, False
+        self._store, self._timeout, self.is_broken = store, timeout, False
         if missing := self._roll_call("here"):
             raise Lost(
                 f"Worker {', '.join(map(str, missing))} of {size} did not arrive within "
@@ -94,7 +94,7 @@ class Group:
     ) -> None:
         is_told = error is not None and not isinstance(error, Lost)
         with suppress(RuntimeError):  # the store may be gone with the worker that held it
-            if error is not None and not self._is_broken:
+            if error is not None and not self.is_broken:
                 self._store.compare_set(_FAILURE, "", describe_failure(error, self.rank, self.size))
         self._gloo = None
         with suppress(RuntimeError):
@@ -142,7 +142,7 @@ class Group:
         try:
             return call()
         except RuntimeError as error:
-            self._is_broken, cause = True, str(error).partition("\n")[0]
+            self.is_broken, cause = True, str(error).partition("\n")[0]
         raise self._posted_failure() or Lost(
             f"Worker {self.rank} of {self.size} lost another, which died or did not answer within "
             f"{self._timeout:g} seconds. Gloo says: {cause}"

@@ -1,0 +1,104 @@
+"""Which columns of a DataFrame feed which arrays. All of this is settled on the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from pyspark.sql import Column, DataFrame, functions, types
+
+from netkiln.arguments import listing
+from netkiln.errors import UsageError
+from netkiln.graph.inputs import Port
+from netkiln.graph.model import Model
+from netkiln.graph.tables import Reader
+from netkiln.training.targets import Target
+
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+class Field(NamedTuple):
+    """One array. A row must fit the first of `shapes` that any row fits."""
+
+    columns: tuple[str, ...]
+    purpose: str
+    shapes: tuple[Shape, ...] = ((),)
+    dtype: str | None = None
+    reader: Reader | None = None
+    """That of an input which takes several columns by name, or categories."""
+
+    @property
+    def label(self) -> str:
+        return f"The column{'s' * (len(self.columns) > 1)} {listing(self.columns)}"
+
+    @property
+    def is_record(self) -> bool:
+        return self.reader is not None and self.columns == tuple(map(str, self.reader.columns))
+
+
+def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
+    """A lone input is in the column `features`, and several are in columns of their names."""
+
+    def field(port: Port) -> Field:
+        own = features if len(model._ports) == 1 else port.name
+        named = tuple(map(str, port.reader.columns)) if port.reader else ()
+        by_name = named and (set(named) <= set(frame.columns) or own not in frame.columns)
+        purpose = f"the input {port.name!r}" + " (featuresCol)" * (own == features and not by_name)
+        columns = named if by_name else (own,)
+        return Field(columns, purpose, (port.type.shape[1:],), port.type.dtype, port.reader)
+
+    return list(map(field, model._ports))
+
+
+def target_fields(targets: Sequence[Target], label: str) -> list[Field]:
+    """A target has the shape of its output, or that without C."""
+
+    def field(target: Target) -> Field:
+        sizes = target.output.sizes
+        shapes = target.output.shape[1:], tuple(sizes[axis] for axis in target.positions[1:])
+        if len(targets) == 1:
+            return Field((label,), "the target (labelCol)", shapes)
+        return Field((target.name,), f"the target {target.name!r}", shapes)
+
+    return list(map(field, targets))
+
+
+def leave_categories_to_fields(model: Model) -> None:
+    """For a worker's own copy of the model, whose inputs arrive as ids already."""
+    for port in model._ports:
+        if port.reader and port.reader.categories:
+            port.reader = None
+
+
+def selected(frame: DataFrame, field: Field) -> Column:
+    """The field as one column that Arrow can carry. A sparse vector stays sparse."""
+    columns = [_column(frame, name, field).alias(name) for name in field.columns]
+    return functions.struct(*columns) if field.is_record else columns[0]
+
+
+def checked_frame(frame: object) -> DataFrame:
+    if not isinstance(frame, DataFrame):
+        raise UsageError(f"Expected a Spark DataFrame, but got a {type(frame).__name__}.")
+    return frame
+
+
+def _column(frame: DataFrame, name: str, field: Field) -> Column:
+    if frame.columns.count(name) != 1:
+        raise UsageError(
+            f"The DataFrame has {'more than one' if name in frame.columns else 'no'} column "
+            f"{name!r}, for {field.purpose}. Its columns are: {listing(frame.columns)}."
+        )
+    column, kind = frame["`" + name.replace("`", "``") + "`"], frame.schema[name].dataType
+    if isinstance(kind, types.UserDefinedType) and kind.simpleString() == "vector":
+        return functions.unwrap_udt(column)
+    element, doubles = kind, "double"
+    while isinstance(element, types.ArrayType):
+        element, doubles = element.elementType, f"array<{doubles}>"
+    takes_text = bool(field.reader and field.reader.categories)
+    allowed = types.NumericType, types.BooleanType, *[types.StringType] * takes_text
+    if not isinstance(element, allowed):
+        raise UsageError(
+            f"The column {name!r}, for {field.purpose}, must hold vectors, numbers or arrays of "
+            f"numbers, but is {kind.simpleString()}. Convert it first, as StringIndexer does text."
+        )
+    return column.cast(doubles) if isinstance(element, types.DecimalType) else column

@@ -1,0 +1,87 @@
+"""`Model`: a network as a transformer of DataFrames."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any, Self
+
+from pyspark import ml
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import DataFrame, types
+
+from netkiln import config
+from netkiln.errors import UsageError
+from netkiln.formats.files import load, save
+from netkiln.graph.model import Model as Network
+from netkiln.spark.cluster import pickled
+from netkiln.spark.fields import checked_frame, input_fields, selected
+from netkiln.spark.persistence import Saved
+from netkiln.spark.predictions import Prediction, heads_of
+from netkiln.training.history import History
+
+
+class Model(ml.Model, Saved):
+    """Adds a column of predictions to a DataFrame: classes, if it was fitted with such a loss.
+
+    `network` is the `nk.Model`, and `history` holds the scores of the fit. Made by hand, from any
+    network, it writes the outputs as they are.
+    """
+
+    __module__ = "netkiln.spark"  # which saved folders record
+
+    def __init__(
+        self,
+        network: Network,
+        *,
+        featuresCol: str | None = None,
+        predictionCol: str | None = None,
+    ) -> None:
+        if not isinstance(network, Network):
+            raise UsageError(f"Model takes an nk.Model or nk.Sequential, but got {network!r}.")
+        super().__init__()
+        self.network, self.history, self._scores = network, History(), dict[str, str]()
+        self.setParams(featuresCol=featuresCol, predictionCol=predictionCol)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        frame, probability = checked_frame(dataset), self._value("probabilityCol")
+        added = [self._value("predictionCol"), *[probability] * bool(probability)]
+        for index, name in enumerate(added):
+            if name in (*frame.columns, *added[:index]):
+                raise UsageError(
+                    f"There is a column {name!r} already. Drop it, or choose another predictionCol "
+                    "or probabilityCol."
+                )
+        fields = input_fields(self.network, frame, self._value("featuresCol"))
+        heads = heads_of(self.network, self._scores, with_probabilities=bool(probability))
+        prediction = Prediction(
+            model=pickled(self.network),
+            fields=fields,
+            heads=heads,
+            with_probabilities=bool(probability),
+            engine=config.current().engine,
+        )
+        struct = types.StructType([types.StructField(x.name, x.spark_type()) for x in heads])
+        kinds = struct if heads[1:] else heads[0].spark_type(), types.ArrayType(types.DoubleType())
+        new = [types.StructField(name, kind) for name, kind in zip(added, kinds)]
+
+        # Columns go by their places in between, since any names are allowed, and even twice.
+        wide = frame.select("*", *(selected(frame, field) for field in fields))
+        wide = wide.toDF(*(f"_{number}" for number in range(len(wide.columns))))
+        schema = [copy.copy(field) for field in (*frame.schema, *new)]
+        for number, field in enumerate(schema):
+            field.name = f"_{number}"
+        result = wide.mapInArrow(lambda batches: prediction(batches), types.StructType(schema))
+        if probability:
+            result = result.withColumn(schema[-1].name, array_to_vector(result[schema[-1].name]))
+        return result.toDF(*frame.columns, *added)
+
+    def _store(self, path: Path) -> dict[str, Any]:
+        save(self.network, path)
+        return {"scores": self._scores, "history": self.history}
+
+    @classmethod
+    def _restore(cls, path: Path, details: dict[str, Any]) -> Self:
+        model = cls(load(path))
+        model._scores, model.history = details["scores"], History(details["history"])
+        return model

@@ -1,0 +1,173 @@
+"""From a model's outputs to the columns that `transform` writes."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow
+from pyspark.sql import types
+
+from netkiln import losses
+from netkiln.errors import UsageError
+from netkiln.graph.model import Model
+from netkiln.graph.prediction import BATCH_SIZE
+from netkiln.ir.graph import Array
+from netkiln.layers.node import leaves
+from netkiln.spark.fields import Field, leave_categories_to_fields
+from netkiln.spark.rows import Decoder
+from netkiln.spark.task import task_settings
+from netkiln.tensor.types import TensorType
+from netkiln.training.objective import Objective
+
+_SCORES: dict[object, str] = {
+    losses.cross_entropy: "logits",
+    losses.kl_divergence: "logits",
+    losses.binary_cross_entropy: "binary logits",
+    losses.hinge: "margins",
+    losses.prototype: "distances",
+}
+
+
+def scores_of(objective: Objective) -> dict[str, str]:
+    """What the outputs that have a classification loss hold."""
+    found = {name: _SCORES.get(loss.unwrapped) for name, loss in objective.loss_of.items()}
+    return {name: kind for name, kind in found.items() if kind}
+
+
+class Head(NamedTuple):
+    """One output, and what it holds if it is a classifier's."""
+
+    name: str
+    output: TensorType
+    scores: str | None
+
+    @property
+    def _width(self) -> int | None:
+        return self.output.sizes.get("C", 1)
+
+    @property
+    def _competes(self) -> bool:
+        return self.scores not in (None, "binary logits") and self._width != 1
+
+    @property
+    def rank(self) -> int:
+        """That of one prediction: C is gone if it picks the class, or has one value."""
+        axes = self.output.axes[1:]
+        return len(axes) - ("C" in axes and (self._competes or self._width == 1))
+
+    def spark_type(self) -> types.DataType:
+        kind: types.DataType = types.DoubleType()
+        for _ in range(self.rank):
+            kind = types.ArrayType(kind)
+        return kind
+
+    def column(self, y: Array | list[Array]) -> Any:
+        rows = list(map(self._predictions, y)) if isinstance(y, list) else self._predictions(y)
+        return _nested(rows, self.rank)
+
+    def _predictions(self, y: Array) -> Array:
+        """Of a batch or of one example, so axes count from the end."""
+        axes = self.output.axes
+        channel = axes.index("C") - len(axes) if "C" in axes else None
+        if self._competes:
+            y = y.argmin(channel) if self.scores == "distances" else y.argmax(channel)
+        else:
+            y = y > 0 if self.scores else y
+            y = y.squeeze(channel) if channel and self._width == 1 else y
+        return np.asarray(y, "float64")
+
+    def probabilities(self, y: Array) -> Array:
+        y = y.reshape(len(y), -1).astype("float64")
+        if self.scores == "binary logits":
+            y = np.hstack([-y, y]) if self._width == 1 else y
+            return np.asarray(np.exp(-np.logaddexp(0, -y)))
+        y = -y * y if self.scores == "distances" else y
+        return np.asarray(np.exp(y - np.logaddexp.reduce(y, 1, keepdims=True)))
+
+
+def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: bool) -> list[Head]:
+    if not model._by_row:
+        raise UsageError(f"On Spark each output must have a row for every example, but: {model}.")
+    outputs = model._output_types
+    names = ["output", *(f"output_{index}" for index in range(1, len(leaves(outputs))))]
+    names = list(outputs) if isinstance(outputs, Mapping) else names
+    heads = [Head(name, x, scores.get(name)) for name, x in zip(names, leaves(outputs))]
+    (_, output, kind), *others = heads
+    has_them = not others and kind not in (None, "margins") and set(output.axes) <= {"N", "C"}
+    if with_probabilities and not has_them:
+        raise UsageError(
+            "probabilityCol needs one output along C alone, and a loss on probabilities such as "
+            f'"cross_entropy". Leave it out for {model}.'
+        )
+    return heads
+
+
+@functools.lru_cache(maxsize=4)
+def _unpickled(model: bytes) -> Model:
+    """A process that Spark uses again keeps its models, and so their compiled code."""
+    network: Model = pickle.loads(model)
+    leave_categories_to_fields(network)
+    return network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """Its batches end with a column for each field, in whose place it puts the predictions."""
+
+    model: bytes
+    fields: Sequence[Field]
+    heads: Sequence[Head]
+    with_probabilities: bool
+    engine: str
+
+    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
+        model, decoders = _unpickled(self.model), list(map(Decoder, self.fields))
+        for batch in batches:
+            kept, given = batch.columns[: -len(decoders)], batch.columns[-len(decoders) :]
+            with task_settings(self.engine):
+                parts = [
+                    self._columns(model, decoders, [x.slice(start, BATCH_SIZE) for x in given])
+                    for start in range(0, len(batch), BATCH_SIZE)
+                ]
+            if parts:
+                columns = [*kept, *map(pyarrow.concat_arrays, zip(*parts))]
+                yield pyarrow.record_batch(columns, [f"_{i}" for i in range(len(columns))])
+
+    def _columns(
+        self, model: Model, decoders: Sequence[Decoder], given: Sequence[Any]
+    ) -> list[Any]:
+        count, inputs = len(given[0]), {}
+        for port, decoder, column in zip(model._ports, decoders, given):
+            inputs[port.name] = _filled_up(decoder(column).examples(decoder.shape))
+        found, is_one = model.predict(inputs), isinstance(model._output_types, TensorType)
+        ys = [y[:count] for y in ([found] if is_one else leaves(found))]
+        arrays = list(map(Head.column, self.heads, ys))
+        if arrays[1:]:
+            arrays = [pyarrow.StructArray.from_arrays(arrays, [head.name for head in self.heads])]
+        if self.with_probabilities:
+            arrays.append(_nested(self.heads[0].probabilities(ys[0]), 1))
+        return arrays
+
+
+def _filled_up(examples: Array | list[Array]) -> Array | list[Array]:
+    """With every batch of one size, one program serves for all."""
+    if isinstance(examples, list):
+        return examples + examples[:1] * (BATCH_SIZE - len(examples))
+    if len(examples) == BATCH_SIZE:
+        return examples
+    return examples.take(np.arange(BATCH_SIZE), 0, mode="clip")
+
+
+def _nested(rows: Array | list[Array], rank: int) -> Any:
+    if isinstance(rows, list):
+        kind = functools.reduce(lambda x, _: pyarrow.list_(x), range(rank), pyarrow.float64())
+        return pyarrow.array([row.tolist() for row in rows], kind)
+    array = pyarrow.array(rows.ravel())
+    for size in reversed(rows.shape[1:]):
+        array = pyarrow.ListArray.from_arrays(np.arange(0, len(array) + 1, size, "int32"), array)
+    return array

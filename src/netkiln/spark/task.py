@@ -1,0 +1,157 @@
+"""What each task of the barrier stage does."""
+
+from __future__ import annotations
+
+import json
+import logging
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow
+from pyarrow import compute
+from pyspark import BarrierTaskContext, TaskContext
+
+from netkiln import config
+from netkiln.errors import DataError, Error
+from netkiln.spark.fields import Field, leave_categories_to_fields
+from netkiln.spark.recovery import Recovery, packed_run
+from netkiln.spark.spill import Spill
+from netkiln.training.parallel.group import Group, Lost, torch_distributed
+from netkiln.training.parallel.launch import open_store, reach_store
+from netkiln.training.parallel.messages import describe_failure
+from netkiln.training.parallel.settings import Joined
+from netkiln.training.trainer import Trainer
+
+RESULT = "failure string, number int, piece binary"
+_RESULT = pyarrow.schema({"failure": "string", "number": "int32", "piece": "binary"})
+PIECE_BYTES = 2**25
+
+
+def task_settings(engine: str) -> AbstractContextManager[Any]:
+    """The driver's engine, on the cores that Spark gave this task."""
+    context = TaskContext.get()
+    cores = max(1, int(context.cpus())) if context else 1
+    return config.settings(engine=engine, threads=min(cores, config.MAX_THREADS))
+
+
+def pieces(data: bytes) -> list[tuple[int, bytes]]:
+    """Spark cannot hold a value of any size."""
+    return list(enumerate(data[i : i + PIECE_BYTES] for i in range(0, len(data), PIECE_BYTES)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Its batches have a column for each field, then any that says which rows are for validation.
+
+    A failure that would happen again is a result, so that Spark tries again only for a lost worker.
+    """
+
+    trainer: bytes
+    fields: Sequence[Field]
+    validates: bool
+    engine: str
+    epochs: int
+    batch_size: int
+    average_every: int | None
+    timeout: float
+    checkpoint: str | None
+    checkpoint_steps: int
+
+    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
+        with task_settings(self.engine):
+            results = _Worker(self, BarrierTaskContext.get()).run(batches)
+        for result in results:
+            yield pyarrow.RecordBatch.from_pylist([result], _RESULT)
+
+
+class _Worker:
+    def __init__(self, task: Task, context: BarrierTaskContext) -> None:
+        self._task, self._context, self._rank = task, context, context.partitionId()
+        self._hosts = [x.address.rpartition(":")[0].strip("[]") for x in context.getTaskInfos()]
+        path, steps = task.checkpoint, task.checkpoint_steps
+        self._recovery = Recovery(path, steps=steps) if path else None
+
+    def run(self, batches: Iterator[Any]) -> list[dict[str, Any]]:
+        try:
+            own = self._prepare(batches)
+        except Exception as error:
+            own = self._failure(error)
+        news = list(map(json.loads, self._context.allGather(json.dumps(own))))
+        if failures := [x for x in news if "failure" in x]:
+            return failures[: self._rank == 0]
+        group = self._join(news[0]["port"])
+        try:
+            self._fit(group, news[0]["epochs"])
+        except Lost:
+            raise
+        except Exception as error:
+            return [] if group.is_broken else [self._failure(error)]
+        if not group.is_first:
+            return []
+        run = packed_run(self._trainer, self._recovery.earlier if self._recovery else {})
+        return [{"number": number, "piece": piece} for number, piece in pieces(run)]
+
+    def _prepare(self, batches: Iterator[Any]) -> dict[str, Any]:
+        """The first worker tells the others where its store is, and how many epochs are left."""
+        torch_distributed()
+        self._trainer: Trainer = pickle.loads(self._task.trainer)
+        leave_categories_to_fields(self._trainer.model)
+        self._data = self._load(batches)
+        if self._rank:
+            return {}
+        last = self._trainer.epochs + self._task.epochs
+        if self._recovery:
+            self._recovery.resume(self._trainer)
+        self._store = open_store(self._hosts[0], self._task.timeout)
+        return {"port": self._store.port, "epochs": last - self._trainer.epochs}
+
+    def _join(self, port: int) -> Group:
+        hosts, rank, timeout = self._hosts, self._rank, self._task.timeout
+        store = reach_store(hosts[0], port, timeout) if rank else self._store
+        return Group(store, rank, len(hosts), timeout, hosts[rank])
+
+    def _fit(self, group: Group, epochs: int) -> None:
+        task, ((x, y, weights), *validation) = self._task, self._data
+        self._trainer.fit(
+            x,
+            y,
+            sample_weight=weights,
+            epochs=epochs,
+            batch_size=task.batch_size,
+            validation=validation[0] if validation else None,
+            callbacks=[self._recovery] if self._recovery else [],
+            parallel=Joined(group=group, sharded=True, average_every=task.average_every),
+            progress=False,
+        )
+
+    def _load(self, batches: Iterator[Any]) -> list[tuple[Any, ...]]:
+        """(x, y, sample_weight) for training and then, if there is any, for validation."""
+        fields, count = self._task.fields, 1 + self._task.validates
+        sets = [[Spill(field, self._rank) for field in fields] for _ in range(count)]
+        for batch in batches:
+            for spills, part in zip(sets, self._split(batch)):
+                for spill, column in zip(spills, part.columns):
+                    spill.add(column)
+        feed, data = self._trainer._feed, []
+        for spills in sets:
+            arrays = (spill.examples() for spill in spills)
+            x, y = (
+                {port.name: next(arrays) for port in ports} for ports in (feed.inputs, feed.targets)
+            )
+            data.append((x, y, next(arrays, None)))
+        return data
+
+    def _split(self, batch: Any) -> list[Any]:
+        if not self._task.validates:
+            return [batch]
+        if (held_out := batch.columns[-1]).null_count:
+            raise DataError("The validationIndicatorCol holds a null. Make it true or false.")
+        return [batch.filter(compute.invert(held_out)), batch.filter(held_out)]
+
+    def _failure(self, error: Exception) -> dict[str, Any]:
+        if not isinstance(error, Error):  # its traceback goes to the executor's log
+            logging.getLogger("netkiln").error("Worker %d failed.", self._rank, exc_info=error)
+        return {"failure": describe_failure(error, self._rank, len(self._hosts))}
