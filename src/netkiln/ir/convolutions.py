@@ -35,6 +35,11 @@ class Convolution(NamedTuple):
     taps: Labels
 
     @property
+    def operands(self) -> list[Node]:
+        parts = {"image": self.image, "kernel": self.kernel, "output": self.output}
+        return [part.node for name, part in parts.items() if name != self.wanted]
+
+    @property
     def space(self) -> Labels:
         return [self.image.labels[window.axis] for window in self.sliding.windows]
 
@@ -62,6 +67,10 @@ class Pooling(NamedTuple):
     image: Node
     order: Sequence[int]
 
+    @property
+    def operands(self) -> list[Node]:
+        return [self.image]
+
 
 def as_convolution(node: Node) -> Convolution | None:
     return next((x for x in _candidates(node) if _is_usual(x.sliding) and _has_roles(x)), None)
@@ -70,7 +79,7 @@ def as_convolution(node: Node) -> Convolution | None:
 def as_pooling(node: Node) -> Pooling | None:
     if not isinstance(node.op, p.Reduce):
         return None
-    patches, labels = unmoved(node.operands[0], range(node.operands[0].rank))
+    patches, labels = _unmoved(node.operands[0], range(node.operands[0].rank))
     if not isinstance(patches.op, p.Windows) or not _is_usual(patches.op):
         return None
     (image,) = patches.operands
@@ -79,7 +88,7 @@ def as_pooling(node: Node) -> Pooling | None:
     return Pooling(patches.op, image, sorted(range(image.rank), key=labels.__getitem__))
 
 
-def unmoved(x: Node, labels: Labels) -> Part:
+def _unmoved(x: Node, labels: Labels) -> Part:
     """Look through a transposition."""
     if isinstance(x.op, p.Broadcast) and len(x.op.axes) == x.rank:
         return Part(x.operands[0], [labels[axis] for axis in x.op.axes])
@@ -92,14 +101,14 @@ def _candidates(node: Node) -> list[Convolution]:
         case p.Contract(left, right, result):
             sides, own = list(map(Part, node.operands, (left, right))), Part(node, result)
             for first, other in (sides, sides[::-1]):
-                patches, labels = unmoved(*first)
+                patches, labels = _unmoved(*first)
                 if isinstance(patches.op, p.Windows):
                     (source,) = patches.operands
                     image, taps = Part(source, labels[: source.rank]), labels[source.rank :]
                     found.append(Convolution("output", patches.op, image, other, own, taps))
                     found.append(Convolution("kernel", patches.op, image, own, other, taps))
         case p.OverlapAdd(windows):
-            terms, places = unmoved(node.operands[0], range(node.operands[0].rank))
+            terms, places = _unmoved(node.operands[0], range(node.operands[0].rank))
             if isinstance(terms.op, p.Contract):
                 labels = [label for _, label in sorted(zip(places, terms.op.result))]
                 image, taps = Part(node, labels[: node.rank]), labels[node.rank :]

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.stages import Compiled
 
-from netkiln.engines.xla.devices import Device
+from netkiln.engines.xla.devices import Device, check_room
 from netkiln.engines.xla.lowering import Lowering
 from netkiln.ir.graph import Program
 from netkiln.ir.text import program_text
@@ -70,4 +70,7 @@ def compiled(job: Job) -> Compiled:
             "and pad sequences to a few lengths with nk.Masked.",
             stacklevel=1,
         )
-    return lowered(job).compile()
+    code = lowered(job).compile()
+    if memory := code.memory_analysis():
+        check_room(job.device, memory.temp_size_in_bytes + memory.output_size_in_bytes)
+    return code

@@ -15,10 +15,12 @@ import numpy as np
 from netkiln.engines.base import RESIDENCE, Cell
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
+from netkiln.limits import require_memory
 
 Device: TypeAlias = Any
 
 _PROCESS = os.getpid()
+_SMALLER = "Use a smaller batch."
 
 
 @functools.cache
@@ -52,9 +54,19 @@ def using(device: Device) -> Iterator[None]:
         if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
             raise
         raise UsageError(
-            f"This call needs more memory than the {describe(device)} can give. Use a smaller "
-            f"batch. XLA says: {str(error).splitlines()[0]}"
+            f"The {describe(device)} is out of memory. {_SMALLER} XLA says: {error}"
         ) from None
+
+
+def check_room(device: Device, size: int) -> None:
+    """Refuse a call before it starts. The CPU backend would use up the state, and then hang."""
+    if device.platform == "cpu":
+        require_memory(size, "This call", _SMALLER)
+    elif size > (room := (device.memory_stats() or {}).get("bytes_limit", size)):
+        raise UsageError(
+            f"This call takes {size / 2**30:,.2f} GiB, but the {describe(device)} has only "
+            f"{room / 2**30:,.2f} GiB. {_SMALLER}"
+        )
 
 
 class Resident:

@@ -16,7 +16,7 @@ from netkiln.engines.xla.functions import FUNCTIONS
 from netkiln.engines.xla.taps import rearranged
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
-from netkiln.ir.graph import FLOATS, Node, Program, Region, ordered
+from netkiln.ir.graph import FLOATS, Node, Program, Region
 from netkiln.ir.sizes import Size, evaluate
 
 PRECISIONS = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
@@ -63,11 +63,18 @@ class Lowering:
         return [updates[x] for x in program.updates], [values[x] for x in program.results], status
 
     def run(self, roots: Iterable[Node], values: dict[Node, Any]) -> None:
-        """Add what the roots need to `values`. XLA drops what a pattern has made unnecessary."""
-        for node in ordered(roots, stop=values):
-            if node not in values:
-                with jax.named_scope(scope_of(node.origin)):
-                    values[node] = self.evaluate(node, values)
+        """Add what the roots need to `values`. An operator needs nothing within its pattern."""
+        pending, needed = list(roots), dict[Node, Convolution | Pooling | None]()
+        while pending:
+            if (node := pending.pop()) not in values and node not in needed:
+                found = as_convolution(node) or as_pooling(node) if node.dtype in FLOATS else None
+                needed[node] = found
+                pending += found.operands if found else node.operands
+        for node, found in sorted(needed.items(), key=lambda pair: pair[0].serial):
+            with jax.named_scope(scope_of(node.origin)):
+                values[node] = (
+                    self.own_operator(node, found, values) if found else self.evaluate(node, values)
+                )
 
     def call(self, region: Region, arguments: Arrays) -> list[Array]:
         values = dict(zip(region.parameters, arguments))
@@ -75,8 +82,6 @@ class Lowering:
         return [values[x] for x in region.results]
 
     def evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
-        if node.dtype in FLOATS and (found := as_convolution(node) or as_pooling(node)):
-            return self.own_operator(node, found, values)
         if twin := rearranged(node):
             self.run([twin], values)
             return values[twin]
