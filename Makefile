@@ -4,26 +4,45 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo test lint pytest pytest-jax test-jax wheel bench bench-gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python -m examples.classify_images $(ARGS)
 
-test: $(VENV)/test.installed
+test: lint pytest pytest-jax
+
+lint: $(VENV)/test.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p netkiln -p benchmarks -p examples
 	$(BIN)/lint-imports
+
+pytest: $(VENV)/test.installed
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The JAX engine, on a GPU if JAX has one: a fifth of its suites, or the whole.
+ON_JAX := NETKILN_ENGINE=jax $(BIN)/pytest -n 2 tests/layers
+
+pytest-jax: $(VENV)/test.installed
+	$(ON_JAX) tests/xla/test_agreement.py::test_on_generated_programs --one-in 5
+
+test-jax: $(VENV)/test.installed
+	$(ON_JAX) tests/xla $(ARGS)
+
+wheel:
+	PYTHON=$(PYTHON) bash .ci/wheel
 
 # pip gave the peers their bytecode, but an editable install has none.
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-gpu: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 # One stamp for each extra of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --editable ".[$*]"
+	$(BIN)/python -m pip install $(PIP_OPTIONS) --editable ".[$*]"
 	touch $@
 
 $(BIN)/pip:

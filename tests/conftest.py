@@ -1,4 +1,5 @@
 import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,24 @@ from netkiln import engines
 
 pytest.register_assert_rewrite("comparisons")
 os.environ.setdefault("NETKILN_CACHE", str(Path(__file__).parents[1] / ".netkiln_cache"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share a GPU
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-in", type=int, default=1, metavar="N", help="run a fixed Nth of the tests"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests of one case stay together, since they share its compiled programs."""
+
+    def is_chosen(item):
+        case = item.callspec.id if hasattr(item, "callspec") else item.name
+        return zlib.crc32(case.encode()) % config.getoption("--one-in") == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 @pytest.fixture

@@ -131,8 +131,8 @@ def _assert_close(actual, expected, what):
 
 
 @pytest.mark.parametrize("number", range(STACKS_A_ROUND))
-def test_in_native_code(number):
-    check(number, "native", ["right", "left"])
+def test_in_compiled_code(number):
+    check(number, nk.config.current().engine, ["right", "left"])
 
 
 @pytest.mark.parametrize("number", range(STACKS_A_ROUND, 4 * STACKS_A_ROUND))
