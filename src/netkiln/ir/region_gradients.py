@@ -49,7 +49,7 @@ def _scan(
     totals: dict[int, Node] = {}
     for index in [index for index in steps if index >= shared_from]:
         terms = _terms(steps.pop(index))
-        if all(isinstance(term.op, p.Contract) for term in terms):
+        if all(_can_leave(term, body.parameters[: op.carries]) for term in terms):
             products[index] = terms
         else:
             totals[index] = steps[index] = build.parameter(*body.parameters[index].type)
@@ -92,9 +92,18 @@ def _terms(node: Node) -> list[Node]:
     return [node]
 
 
+def _can_leave(term: Node, carries: Sequence[Node]) -> bool:
+    """Whether it is a product, or a sum of values that take no more room than a carry's."""
+    if isinstance(term.op, p.Reduce) and term.op.function == "add":
+        return any(term.operands[0].shape == carry.shape for carry in carries)
+    return isinstance(term.op, p.Contract)
+
+
 def _over_all_steps(term: Node, stacks: Mapping[Node, Node]) -> Node:
-    """One large product after the loop in place of a small one in each step."""
+    """One large product or sum after the loop, whose examples then stay apart."""
     op = term.op
+    if isinstance(op, p.Reduce):
+        return build.reduce("add", stacks[term.operands[0]], [0, *(axis + 1 for axis in op.axes)])
     assert isinstance(op, p.Contract)
     step = max(op.left + op.right, default=0) + 1
     contract = p.Contract((step, *op.left), (step, *op.right), op.result)
