@@ -54,3 +54,15 @@ def test_polynomials_are_good_to_four_ulp(name, exact, low, high, dtype):
     (got,), _ = on_both_engines([build.apply(name, parameter)], [parameter], [x])
     want = exact(x.astype(np.longdouble))
     assert np.max(abs(got - want) / np.spacing(abs(want).astype(dtype))) <= 4
+
+
+@pytest.mark.parametrize("first_varies", [False, True])
+def test_twice_the_sign_of_a_difference_is_exact_at_ties_and_zeros(first_varies):
+    values = edge_values("float32")
+    values = values[np.isfinite(values)]
+    rows, columns = parameters = [build.parameter(values.shape, "float32") for _ in range(2)]
+    pair = [build.broadcast(x, values.shape * 2, [n]) for n, x in enumerate((rows, columns))]
+    difference = build.apply("subtract", *pair[:: -1 if first_varies else 1])
+    (got,), _ = on_both_engines([build.apply("twice_sign", difference)], parameters, [values] * 2)
+    want = 2 * np.sign(values[:, None] - values)
+    np.testing.assert_array_equal(got, -want if first_varies else want)

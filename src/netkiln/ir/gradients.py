@@ -42,6 +42,11 @@ def _power_exponent(g: Node, y: Node, a: Node, b: Node) -> Node:
     return _times(g, y, apply("log", apply("where", apply("equal", a, 0), 1, a)))
 
 
+def _abs(g: Node, y: Node, x: Node) -> Node:
+    """Twice a sign is one instruction on x86, and halving g stays out of the inner loop."""
+    return _times(g, 0.5, apply("twice_sign", x))
+
+
 def _erf(g: Node, y: Node, x: Node) -> Node:
     return _times(g, 2 / math.sqrt(math.pi), apply("exp", apply("negative", _times(x, x))))
 
@@ -71,7 +76,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
         lambda g, y, c, a, b: apply("where", c, 0, g),
     ),
     "negative": (lambda g, y, x: apply("negative", g),),
-    "abs": (lambda g, y, x: _times(g, apply("sign", x)),),
+    "abs": (_abs,),
     "relu": (lambda g, y, x: _where_less(0, y, g),),
     "sqrt": (lambda g, y, x: apply("divide", _times(g, 0.5), y),),
     "exp": (lambda g, y, x: _times(g, y),),
@@ -84,6 +89,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "sin": (lambda g, y, x: _times(g, apply("cos", x)),),
     "cos": (lambda g, y, x: apply("negative", _times(g, apply("sin", x))),),
     "sign": (None,),
+    "twice_sign": (None,),
     "floor": (None,),
     "round": (None,),
 }

@@ -138,6 +138,12 @@ def symbols_of(*sizes: Size) -> frozenset[str]:
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     if not isinstance(size, Formula) or size.symbols.isdisjoint(values):
         return size
+    return _substituted(size, *[(name, values[name]) for name in size.symbols if name in values])
+
+
+@functools.lru_cache(4096)
+def _substituted(size: Formula, *pairs: tuple[str, Size]) -> Size:
+    values = dict(pairs)
 
     def replace(atom: Atom) -> Size:
         if atom.kind == "symbol":

@@ -28,6 +28,10 @@ class Target:
     features: str = ""
 
     @property
+    def has_avx2(self) -> bool:
+        return "+avx2" in self.features or self.cpu in ("x86-64-v3", "x86-64-v4")
+
+    @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 

@@ -63,6 +63,12 @@ def _sign(g: Graph, dtype: str, x: str) -> str:
     return g.op("Sub", g.cast(above, "bool", dtype), g.cast(below, "bool", dtype))
 
 
+def _twice_sign(g: Graph, dtype: str, x: str) -> str:
+    zero, two, minus_two = (g.constant(number, dtype) for number in (0, 2, -2))
+    signed = g.op("Where", g.op("Less", x, zero), minus_two, two)
+    return g.op("Where", g.op("Equal", x, zero), zero, signed)
+
+
 def _floor_divide(g: Graph, dtype: str, a: str, b: str) -> str:
     # The lowest integer divided by -1 traps, as division by 0 does; both are products instead.
     is_product = g.op("Or", *(g.op("Equal", b, g.constant(k, dtype)) for k in (0, -1)))
@@ -128,6 +134,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": functools.partial(_extreme, "Max", "Greater"),
     "minimum": functools.partial(_extreme, "Min", "Less"),
     "sign": _sign,
+    "twice_sign": _twice_sign,
     "floor_divide": _floor_divide,
     "shift_left": functools.partial(_shift, "LEFT"),
     "shift_right": _shift_right,

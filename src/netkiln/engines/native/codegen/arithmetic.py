@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from netkiln.engines.native.codegen.builder import Builder, Value, constant
+from netkiln.engines.native.codegen.memory import KernelBuilder
 from netkiln.engines.native.codegen.transcendental import Transcendental
 from netkiln.ir.graph import FLOATS
 
@@ -68,6 +69,9 @@ def apply(b: Builder, function: str, *operands: Value) -> Value:
         case "sign" if is_float:
             unit = b.intrinsic("copysign", constant(1, x.dtype, width), x)
             return b.select(b.binary("fcmp one", x, zero), unit, x)
+        case "twice_sign":
+            two = b.intrinsic("copysign", constant(2, x.dtype, width), x)
+            return b.select(apply(b, "equal", x, zero), zero, two)
         case "sign":
             signs = (cast(b, apply(b, "less", *pair), x.dtype) for pair in ((zero, x), (x, zero)))
             return b.binary("sub", *signs)
@@ -83,6 +87,20 @@ def apply(b: Builder, function: str, *operands: Value) -> Value:
         case "floor_divide":
             return _floor_divide(b, x, others[0])
     raise NotImplementedError(function)
+
+
+def twice_sign_between(b: KernelBuilder, x: Value, y: Value) -> Value:
+    """twice_sign(x - y). AVX2 negates the bits of 2.0 as an integer, which gives those of -2.0."""
+    if not (b.target.has_avx2 and x.dtype == "float32" and max(x.width, y.width) == 8):
+        return apply(b, "twice_sign", apply(b, "subtract", x, y))
+    # The difference must not be -0. The operand that changes less often sees to that.
+    zero = constant(0, x.dtype)
+    if x.depth <= y.depth:
+        difference = apply(b, "subtract", apply(b, "add", x, zero), y)
+    else:
+        difference = apply(b, "add", x, apply(b, "subtract", zero, y))
+    bits = (b.convert("bitcast", z, "int32") for z in (constant(2, x.dtype, 8), difference))
+    return b.convert("bitcast", b.intrinsic("x86.avx2.psign.d", *bits), x.dtype)
 
 
 def accumulate(b: Builder, function: str, total: Value, *factors: Value) -> Value:

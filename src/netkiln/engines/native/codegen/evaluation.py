@@ -54,6 +54,8 @@ class Point:
                 return b.load(b.region(x.buffer), self.offset(x), self.width, self.mask)
             case "apply" if x.detail == "cast":
                 return arithmetic.cast(b, self.value(x.operands[0]), x.dtype)
+            case "apply" if x.detail == "twice_sign" and x.operands[0].detail == "subtract":
+                return arithmetic.twice_sign_between(b, *map(self.value, x.operands[0].operands))
             case "apply":
                 return arithmetic.apply(b, x.detail, *map(self.value, x.operands))
             case "lookup":

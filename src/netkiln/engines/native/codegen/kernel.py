@@ -17,6 +17,7 @@ from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.indexing import unravel
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel, Packer
+from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
@@ -29,8 +30,8 @@ class KernelCode(NamedTuple):
     units: Size
 
 
-def generate_kernel(kernel: Kernel, tiling: Tiling, bucket: Bucket) -> KernelCode:
-    generator = _Generator(kernel, tiling, bucket)
+def generate_kernel(kernel: Kernel, tiling: Tiling, target: Target, bucket: Bucket) -> KernelCode:
+    generator = _Generator(kernel, tiling, target, bucket)
     generator.all_units()
     b = generator.b
     assert b.scratch_bytes <= SCRATCH_BYTES, tiling
@@ -39,9 +40,9 @@ def generate_kernel(kernel: Kernel, tiling: Tiling, bucket: Bucket) -> KernelCod
 
 
 class _Generator:
-    def __init__(self, kernel: Kernel, tiling: Tiling, bucket: Bucket) -> None:
+    def __init__(self, kernel: Kernel, tiling: Tiling, target: Target, bucket: Bucket) -> None:
         self.kernel, self.tiling, self.bucket = kernel, tiling, bucket
-        self.b = b = KernelBuilder(kernel.writes if kernel.scatters else ())
+        self.b = b = KernelBuilder(target, kernel.writes if kernel.scatters else ())
         self.digits = tiling.digits(kernel)
         self.columns = kernel.axes[tiling.column] if tiling.column else 1
         if kernel.reduction:

@@ -9,6 +9,7 @@ from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, constant, type_text
 from netkiln.engines.native.codegen.integers import IndexBuilder
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
 
 LANE = "lane"
@@ -31,8 +32,9 @@ class KernelBuilder(IndexBuilder):
     only in those have the same text, and are compiled once.
     """
 
-    def __init__(self, accumulated: Collection[Buffer]) -> None:
+    def __init__(self, target: Target, accumulated: Collection[Buffer]) -> None:
         super().__init__()
+        self.target = target
         self.arguments: list[Buffer | str] = []
         self.accumulated = accumulated
         self.scratch_bytes = CACHE_LINE  # the first line says which panels the rest holds

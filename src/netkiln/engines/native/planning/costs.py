@@ -73,7 +73,8 @@ class TileCosts:
         is_sum = survey.kernel.reduction.function == "add"
         if not (is_sum and survey.term.detail == "multiply"):  # that one is a single instruction
             self.arithmetic[Each.CELL] += 1 if is_sum else 3
-        self.temporaries = min(4, sum(x.op == "apply" for x in nodes)) or 1
+        functions = [x.detail for x in nodes if x.op == "apply"]
+        self.temporaries = min(4, len(functions) + functions.count("abs")) or 1  # abs has a mask
 
     def add_load(self, access: Access) -> None:
         survey, form = self.survey, self.form
@@ -111,6 +112,7 @@ class TileCosts:
         )
         if rows == 1:  # the columns' operand goes straight from memory into the arithmetic
             held -= vectors * min(self.held[Each.COLUMN], 1)
+        held -= min(self.held[Each.CELL], 1)  # one invariant may come from the stack likewise
         if cells > 1 and cells + held + self.temporaries > survey.target.registers:
             return None
         if survey.terms * vectors * vector_bytes * len(form.panels) > survey.target.panel_bytes:
