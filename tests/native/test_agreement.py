@@ -22,8 +22,9 @@ def outcome(case, engine, threads=1, name="host"):
     cells = [Cell(array) for array in state]
     run = engines.prepare(program, cells, sizes, Settings(engine, threads, name))
     if engine == "native":  # so that reading what nothing wrote gives NaN
-        run.executable.idle[:] = [run.executable.new_workspace()]
-        run.executable.idle[0][1][:] = 255
+        workspace = run.executable.take_workspace(run.workspace_bytes)
+        workspace.memory[:] = 255
+        run.executable.idle.append(workspace)
     return run(arguments) + [cell.read() for cell in cells]
 
 

@@ -2,12 +2,11 @@
 
 import itertools
 
-import numpy as np
 import pytest
 from generated_programs import generated
 
 import netkiln as nk
-from netkiln.engines.native.planning.arena import buffer_bytes, lifetimes
+from netkiln.engines.native.planning.arena import lifetimes
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.runtime.executable import bucket_of, size_range
 from netkiln.engines.native.schedule import Bucket, Gate, Kernel, Packer, Share, kernels
@@ -15,7 +14,7 @@ from netkiln.engines.native.target import TARGETS
 from netkiln.ir import build
 from netkiln.ir.graph import Program
 from netkiln.ir.simplify import simplify
-from netkiln.ir.sizes import symbol
+from netkiln.ir.sizes import evaluate, symbol
 from netkiln.tensor.trace import tracing
 
 ops = nk.ops
@@ -35,6 +34,19 @@ def planned(results, arguments, state=(), updates=(), checks=(), batch=64, targe
     return plan(simplify(program), TARGETS[target], Bucket(N=size_range(batch)))
 
 
+def extents(arena, sizes):
+    found = {}
+    for buffer, (size, below) in arena.items():
+        start = max((found[other].stop for other in below), default=0)
+        found[buffer] = range(start, start + evaluate(size, sizes))
+    return found
+
+
+def arena_bytes(result):
+    sizes = {name: high for name, (_, high) in result.bucket.items()}
+    return max((x.stop for x in extents(result.arena, sizes).values()), default=0)
+
+
 @pytest.fixture(autouse=True)
 def _traced():
     with tracing():
@@ -44,7 +56,7 @@ def _traced():
 def test_bias_and_activation_join_the_product():
     x, w, b = tensor(N=1, C=30), tensor(C=30, K=50), tensor(K=50)
     result = planned([ops.tanh(ops.dot(x, w, "C") + b)], [x, w, b])
-    assert len(result.items) == 1 and result.arena.size == 0
+    assert len(result.items) == 1 and arena_bytes(result) == 0
 
 
 def test_a_chain_of_views_costs_no_copy():
@@ -69,15 +81,14 @@ def test_an_update_joins_its_gradient_after_the_check_and_the_last_read():
 def test_pairwise_differences_are_never_stored():
     x, centers = tensor(N=1, C=128), tensor(C=128, K=256)
     loss = (abs(x - centers).sum("C") ** 2).sum()
-    arena = planned(nk.grad(loss, [x, centers]), [x, centers]).arena
-    assert arena.size < 3 * 64 * 256 * 4
+    assert arena_bytes(planned(nk.grad(loss, [x, centers]), [x, centers])) < 3 * 64 * 256 * 4
 
 
 def test_a_convolution_and_its_gradients_store_no_patches():
     x, w = tensor(N=1, H=20, W=20, C=16), tensor(KH=4, KW=4, C=16, O=32)
     y = ops.dot(ops.windows(x, {"H": 4, "W": 4}, stride=2), w, "KH KW C")
     result = planned(nk.grad(ops.tanh(y).sum(), [x, w]), [x, w])
-    assert result.arena.size < 64 * 9 * 9 * (4 * 4 * 16) * 4 / 2
+    assert arena_bytes(result) < 64 * 9 * 9 * (4 * 4 * 16) * 4 / 2
 
 
 def test_channels_first_images_are_computed_with_channels_in_the_vectors():
@@ -133,6 +144,18 @@ def test_threads_keep_their_examples_through_a_loop_whose_weights_are_packed_bef
     assert len(step.stores) == 1, "the carry is its own stack of outputs"
 
 
+def test_the_gradient_of_a_bias_inside_a_loop_does_not_mix_the_examples():
+    x, w, b = tensor(N=1, T=20, C=64), tensor(C=64, K=64), tensor(C=64)
+
+    def step(h, x):
+        h = ops.tanh(x * (ops.dot(h, w, "C").rename(K="C") + b))
+        return h, h
+
+    loss = ops.scan(step, ops.full_like(x.sum("T"), 0), x)[1].sum()
+    items = planned(nk.grad(loss, [w, b]), [x, w, b]).items
+    assert sum(isinstance(item, Share) for item in items) == 2
+
+
 @pytest.mark.parametrize(
     ("units", "batch", "cell"),
     [(200, 4, lambda h: h), (2000, 32, lambda h: h), (200, 32, lambda h: h - h.mean("N"))],
@@ -152,7 +175,7 @@ def test_the_gradient_of_a_one_by_one_convolution_is_a_plain_product():
 def test_a_transposed_convolution_stores_no_taps():
     x, w = tensor(N=1, H=9, W=9, C=16), tensor(KH=4, KW=4, C=16, O=32)
     y = ops.overlap_add(ops.dot(x, w, "C"), "H W", stride=2)
-    assert planned([y], [x, w]).arena.size == 0
+    assert arena_bytes(planned([y], [x, w])) == 0
 
 
 def test_margins_that_pooling_ignores_are_computed_in_neither_direction():
@@ -191,7 +214,7 @@ def test_a_deep_chain_reuses_its_workspace():
     w = tensor(C=40, K=40)
     for _ in range(30):
         h = ops.relu(ops.dot(h, w, "C")).rename(K="C")
-    assert planned([h], [x, w]).arena.size == 2 * 64 * 40 * 4
+    assert arena_bytes(planned([h], [x, w])) == 2 * 64 * 40 * 4
 
 
 def test_a_very_long_formula_is_cut_into_kernels_of_bounded_size():
@@ -209,9 +232,39 @@ def test_buffers_that_live_at_once_do_not_overlap(seed):
     result = plan(program, TARGETS["avx2"], bucket)
     spans = lifetimes(result.items, itertools.count())
     assert set(spans) == {b for k in kernels(result.items) for b in k.writes if b.home == "arena"}
+    taken = extents(result.arena, sizes)
     for time, _ in spans.values():
-        taken = np.zeros(result.arena.size // 64, int)
-        for buffer, (birth, death) in spans.items():
-            start = result.arena.offsets[buffer] // 64
-            taken[start : start + buffer_bytes(buffer, bucket) // 64] += birth <= time <= death
-        assert taken.max() == 1
+        live = [taken[b] for b, (birth, death) in spans.items() if birth <= time <= death]
+        live.sort(key=lambda extent: extent.start)
+        assert all(low.stop <= high.start for low, high in itertools.pairwise(live))
+
+
+def test_each_weight_is_updated_before_the_next_layers_gradient_is_made():
+    h = x = tensor(N=1, C=200)
+    weights = [tensor(C=200, K=200) for _ in range(8)]
+    for w in weights:
+        h = ops.relu(ops.dot(h, w, "C")).rename(K="C")
+    updates = [w - g for w, g in zip(weights, nk.grad(h.sum(), weights))]
+    activation = 64 * 200 * 4
+    assert arena_bytes(planned([], [x], weights, updates)) <= 9 * activation
+
+
+def test_a_multiple_of_a_stored_value_is_not_stored_too():
+    x, w = tensor(N=1, C=30), tensor(C=30, K=50)
+    z = ops.tanh(ops.dot(x, w, "C"))
+    half = 0.5 * z
+    result = planned([half.sum("K"), half.max("N"), z.min("K")], [x, w])
+    assert len(result.arena) == 1
+
+
+def test_few_rows_read_a_large_matrix_along_its_own_rows():
+    x, w = tensor(N=1, C=3000), tensor(C=3000, K=768)
+    kernel, tiling = next(iter(planned([ops.dot(x, w, "C")], [x, w], batch=32).tilings.items()))
+    assert kernel.axes[tiling.column] == 768
+
+
+@pytest.mark.parametrize(("width", "is_unrolled"), [(8, False), (200, True)])
+def test_only_kernels_that_run_long_are_unrolled(width, is_unrolled):
+    x, w = tensor(N=1, C=width), tensor(C=width, K=2 * width)
+    (tiling,) = planned([ops.tanh(ops.dot(x, w, "C"))], [x, w]).tilings.values()
+    assert (tiling.unroll > 1, tiling.interleave > 1) == (is_unrolled, is_unrolled)

@@ -177,7 +177,7 @@ def test_explain_times_each_kernel_and_changes_nothing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect from the C library")
-def test_generated_programs_stay_inside_their_arrays():
+def test_generated_programs_touch_nothing_outside_any_buffer():
     assert (
         in_a_process(f"""
         import ctypes, mmap, sys, numpy as np
@@ -186,6 +186,15 @@ def test_generated_programs_stay_inside_their_arrays():
         from netkiln import engines
         from netkiln.config import Settings
         from netkiln.engines.base import Cell
+        from netkiln.engines.native.interface import SCRATCH_BYTES
+        from netkiln.engines.native.planning.plan import plan
+        from netkiln.engines.native.runtime.executable import bucket_of
+        from netkiln.engines.native.schedule import Bucket
+        from netkiln.ir.sizes import evaluate
+
+        def exact_bytes(buffer, sizes):
+            last = sum((size - 1) * step for size, step in zip(buffer.shape, buffer.strides))
+            return (evaluate(last, sizes) + 1) * buffer.itemsize
 
         def fenced(array, at_end):
             pages = -(-array.nbytes // mmap.PAGESIZE)
@@ -206,7 +215,13 @@ def test_generated_programs_stay_inside_their_arrays():
                     cell.array = fenced(cell.array, at_end)
                 run = engines.prepare(program, cells, sizes, Settings("native", 2, "host"))
                 arrays = [*arguments, *(np.zeros(*result) for result in run.results)]
-                workspace = fenced(run.executable.new_workspace()[1], at_end)
+                workspace = fenced(np.zeros(SCRATCH_BYTES, "uint8"), at_end)
+                # Each buffer leaves the arena for memory of its own, of just its size.
+                arena = plan(program, run.target, Bucket(bucket_of(sizes))).arena
+                buffers = [fenced(np.zeros(exact_bytes(x, sizes), "uint8"), at_end) for x in arena]
+                assert len(buffers) == run.executable.buffers
+                offsets = [(x.ctypes.data - workspace.ctypes.data) % 2**64 for x in buffers]
+                run.bindings[1 + len(sizes) :][: len(offsets)] = np.array(offsets, "uint64")
                 arrays = tuple(fenced(x, at_end) for x in arrays)
                 addresses = run.bindings_address, workspace.ctypes.data, None, None
                 assert run.executable.run((arrays,), 1, *addresses) == 0
@@ -214,3 +229,15 @@ def test_generated_programs_stay_inside_their_arrays():
     """)
         == "fenced"
     )
+
+
+def test_the_workspace_follows_the_true_batch_and_not_its_bucket():
+    @nk.compile(x="N C")
+    def step(x):
+        y = nk.ops.exp(x)
+        return (y / y.sum("C")).sum("N")
+
+    arrays = [np.zeros((rows, 64), "float32") for rows in (288, 512, 320)]
+    assert [float(step(x)[0]) for x in arrays] == [4.5, 8, 5]
+    small, large, _ = (step.explain(x).workspace_bytes for x in arrays)
+    assert small / large == pytest.approx(288 / 512, rel=0.01)

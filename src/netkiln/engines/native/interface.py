@@ -12,6 +12,8 @@ SCRATCH_BYTES = 2**20
 
 ONE_PIECE_A_THREAD = 0
 
+SMALLER = "Use a smaller batch or shorter sequences."
+
 
 def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
     """The constants that live in memory, in the order of their slots."""

@@ -11,8 +11,9 @@ import numpy as np
 from netkiln import limits
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, Profile
+from netkiln.engines.native.interface import SCRATCH_BYTES, SMALLER
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.executable import SMALLER, bucket_of, executable_for
+from netkiln.engines.native.runtime.executable import bucket_of, executable_for
 from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
@@ -39,9 +40,11 @@ class NativeRunner:
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
         limits.require_memory(size, "The result of this call", SMALLER)
         arrays = [*(cell.array for cell in state), *self.executable.constants]
-        words = [*(sizes[name] for name in sorted(sizes)), *(x.ctypes.data for x in arrays)]
+        words = [sizes[name] for name in sorted(sizes)] + [0] * self.executable.buffers
+        words += [x.ctypes.data for x in arrays]
         self.bindings = np.array([yield_address(), *words], "uint64")
         self.bindings_address = self.bindings.ctypes.data
+        self.workspace_bytes: int = self.executable.place(self.bindings_address)
 
     def __call__(self, arguments: Sequence[Array], ticks: int | None = None) -> list[Array]:
         results = [np.empty(*result) for result in self.results]
@@ -54,10 +57,7 @@ class NativeRunner:
 
     def run(self, calls: tuple[tuple[Array, ...], ...], ticks: int | None) -> None:
         executable, count, bindings = self.executable, len(calls), self.bindings_address
-        try:
-            workspace = executable.idle.pop()
-        except IndexError:
-            workspace = executable.new_workspace()
+        workspace = executable.take_workspace(self.workspace_bytes)
         team = team_of(self.threads) if self.threads > 1 else None
         if team and team.lock.acquire(False):
             try:
@@ -96,4 +96,4 @@ class NativeRunner:
         profiles = (x._replace(seconds=seconds * float(share)) for x, share in zip(kernels, shares))
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         engine = f"native, {self.target.name}, {threads}"
-        return Profile(engine, self.executable.arena_bytes, tuple(profiles), seconds)
+        return Profile(engine, self.workspace_bytes - SCRATCH_BYTES, tuple(profiles), seconds)

@@ -3,15 +3,21 @@
     i64 run(ptr calls, i64 count, ptr bindings, ptr workspace, ptr team, ptr ticks)
 
 `calls` is a Python tuple of `count` tuples, each of the NumPy arguments and results of one run of
-the program. `bindings` holds the function that yields the core, the sizes, the addresses of the
-state, and those of the constants. `workspace` is the calling thread's scratch memory followed by
-the arena. `team` and `ticks` (a counter for each kernel) may be null. The result is 0 if all went
-well. If check c failed in call i, which ends the series, it is (c + 1) * count + i.
+the program. `bindings` holds the function that yields the core, the sizes, the offsets of the
+arena's buffers, the addresses of the state, and those of the constants. `workspace` is the calling
+thread's scratch memory followed by the arena.
+`team` and `ticks` (a counter for each kernel) may be null. The result is 0 if all went well. If
+check c failed in call i, which ends the series, it is (c + 1) * count + i.
+
+    i64 place(ptr bindings)
+
+works out the offsets from the sizes, and gives the bytes of workspace that `run` then needs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from netkiln.engines.native.codegen import support
@@ -42,8 +48,12 @@ def generate_module(plan: Plan, slots: Slots) -> str:
     module = _Module(plan, slots)
     driver = _Driver(module, "%workspace")
     driver.sequence(plan.items)
-    head = "i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
+    head = "internal i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
     module.definitions[driver.definition(head, "ret i64 0")] = None
+    placer = _Driver(module, "null")
+    module.definitions[placer.definition("i64 @place(ptr %bindings)", f"ret {placer.place()}")] = (
+        None
+    )
     return "\n".join(
         [*module.definitions, support.DISPATCH, mode_functions(plan.target), support.RUN]
     )
@@ -53,6 +63,7 @@ class _Module:
     def __init__(self, plan: Plan, slots: Slots) -> None:
         self.plan, self.slots = plan, slots
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
+        self.offset_slots = {x: n for n, x in enumerate(plan.arena, 1 + len(slots.sizes))}
         self.codes: dict[Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
         self.definitions: dict[str, None] = {}
@@ -61,7 +72,7 @@ class _Module:
         original = self.plan.originals.get(kernel, kernel)
         if original not in self.codes:
             self.codes[original] = generate_kernel(
-                original, self.plan.tilings[original], self.plan.bucket
+                original, self.plan.tilings[original], self.plan.target, self.plan.bucket
             )
         own: dict[Buffer | str, Buffer] = dict(zip(original.buffers, kernel.buffers))
         code = self.codes[original]
@@ -90,16 +101,35 @@ class _Driver(IndexBuilder):
     def definition(self, head: str, last: str, first: str = "") -> str:
         # It only moves addresses, and compiles fastest without optimisation.
         return (
-            f"define internal {head} noinline optnone {{\ntop:\n"
+            f"define {head} noinline optnone {{\ntop:\n"
             f"%list = alloca i64, i64 {self.most_arguments}, align 64\n{first}\n"
             f"br label %entry\n{self.text()}\n{last}\n}}"
         )
+
+    def binding(self, slot: int) -> Value:
+        return self.byte(Value("%bindings", "pointer"), 8 * slot)
 
     def unbound(self, name: str) -> Value:
         slot = self.offset(
             Value("%bindings", "pointer"), "int64", constant(1 + self.slots.sizes.index(name))
         )
         return self.pure(f"load i64, {slot}", "int64", 1)
+
+    def place(self) -> Value:
+        """Stack the arena's buffers, and give where the highest ends."""
+
+        def highest(values: Iterable[Value]) -> Value:
+            return functools.reduce(
+                functools.partial(self.intrinsic, "smax"), [*values] or [constant(SCRATCH_BYTES)]
+            )
+
+        ends: dict[Buffer, Value] = {}
+        for buffer, (size, below) in self.plan.arena.items():
+            start = highest(ends[other] for other in below)
+            self.do(f"store {start}, {self.binding(self.module.offset_slots[buffer])}")
+            ends[buffer] = self.binary("add", start, self.integer(size))
+        covered = {other for _, below in self.plan.arena.values() for other in below}
+        return highest(end for buffer, end in ends.items() if buffer not in covered)
 
     def sequence(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -160,7 +190,7 @@ class _Driver(IndexBuilder):
         inner.sequence(share.body)
         name = f"@share.{share.first}"
         self.module.definitions[
-            inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
+            inner.definition(f"internal void {name}{SIGNATURE}", "ret void", support.UNPACK)
         ] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
         team, nobody = Value("%team", "pointer"), Value("null", "pointer")
@@ -189,12 +219,14 @@ class _Driver(IndexBuilder):
 
     def locate(self, buffer: Buffer) -> Value:
         if buffer.home == "arena":
-            offset = SCRATCH_BYTES + self.plan.arena.offsets[buffer]
-            return self.byte(Value("%workspace", "pointer"), offset)
+            slot = self.binding(self.module.offset_slots[buffer])
+            offset = self.effect(f"load i64, {slot}", "int64")
+            return self.offset(Value("%workspace", "pointer"), "uint8", offset)
         if buffer.home == "array":
             array = self.follow(Value("%arrays", "pointer"), support.TUPLE_ITEMS + 8 * buffer.slot)
             return self.follow(array, support.ARRAY_DATA)
-        first = 1 + len(self.slots.sizes) + (buffer.home == "constant") * self.slots.states
+        first = 1 + len(self.slots.sizes) + len(self.plan.arena)
+        first += (buffer.home == "constant") * self.slots.states
         return self.follow(Value("%bindings", "pointer"), 8 * (first + buffer.slot))
 
     def byte(self, base: Value, offset: int) -> Value:

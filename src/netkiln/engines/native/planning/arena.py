@@ -4,40 +4,56 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.schedule import Bucket, Item, Nest, Share
+from netkiln.ir.sizes import Size, ceil_div, total
 
 
-class Arena(NamedTuple):
-    offsets: dict[Buffer, int]
-    size: int
+class Place(NamedTuple):
+    """A buffer takes `size` bytes, from the end of the highest of those `below` it."""
+
+    size: Size
+    below: list[Buffer]
+
+
+Arena: TypeAlias = dict[Buffer, Place]
+"""Lowest first. Offsets follow from the true sizes, so a call takes only the memory it needs."""
+
+
+class _Block(NamedTuple):
+    start: int
+    end: int
+    death: int
+    buffer: Buffer
 
 
 def plan_arena(items: Sequence[Item], bucket: Bucket) -> Arena:
-    """First fit, in order of birth."""
+    """First fit at the bucket's largest sizes, in order of birth."""
     spans = lifetimes(items, itertools.count())
-    offsets, size = {}, 0
-    live: list[tuple[int, int, int]] = []  # start, end, last use
+    arena: Arena = {}
+    starts: dict[Buffer, int] = {}
+    live: list[_Block] = []  # lowest first
     for buffer, (birth, death) in sorted(spans.items(), key=lambda entry: entry[1][0]):
-        live = sorted(block for block in live if block[2] >= birth)
-        needed, start = buffer_bytes(buffer, bucket), 0
-        for taken, end, _ in live:
-            if taken - start >= needed:
-                break
-            start = end
-        offsets[buffer], size = start, max(size, start + needed)
-        live.append((start, start + needed, death))
-    return Arena(offsets, size)
+        live = [block for block in live if block.death >= birth]
+        size = buffer_bytes(buffer)
+        needed, gaps = bucket.most(size), [0, *(block.end for block in live)]
+        fits = (n for n, block in enumerate(live) if block.start - gaps[n] >= needed)
+        rank = next(fits, len(live))
+        arena[buffer] = Place(size, [live[rank - 1].buffer] if rank else [])
+        if rank < len(live):
+            arena[live[rank].buffer].below.append(buffer)
+        starts[buffer] = gaps[rank]
+        live.insert(rank, _Block(gaps[rank], gaps[rank] + needed, death, buffer))
+    return {buffer: arena[buffer] for buffer in sorted(arena, key=starts.__getitem__)}
 
 
-def buffer_bytes(buffer: Buffer, bucket: Bucket) -> int:
+def buffer_bytes(buffer: Buffer) -> Size:
     assert buffer.strides is not None
-    extents = zip(buffer.shape, buffer.strides)
-    elements = 1 + sum((bucket.most(size) - 1) * bucket.most(stride) for size, stride in extents)
-    return -(-elements * buffer.itemsize // CACHE_LINE) * CACHE_LINE
+    last = total((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides))
+    return ceil_div((last + 1) * buffer.itemsize, CACHE_LINE) * CACHE_LINE
 
 
 def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:

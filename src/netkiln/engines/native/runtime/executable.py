@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from netkiln import limits
 from netkiln.engines.base import aligned_empty
-from netkiln.engines.native.interface import SCRATCH_BYTES, array_constants
+from netkiln.engines.native.interface import SMALLER, array_constants
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
 from netkiln.engines.native.target import Target
@@ -18,9 +19,9 @@ from netkiln.ir.text import program_text
 from netkiln.ir.validity import size_conditions
 
 LARGEST_EXACT_SIZE = 4
-SMALLER = "Use a smaller batch or shorter sequences."
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, *[ctypes.c_void_p] * 4)
+_PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
 
 
@@ -51,19 +52,31 @@ def executable_for(program: Program, target: Target, sizes: Mapping[str, int]) -
         return known[key]
 
 
+class Workspace(NamedTuple):
+    address: int
+    memory: Array
+
+
 class Executable:
     def __init__(self, program: Program, target: Target, entry: Entry) -> None:
         self.library = jit.Library(entry.code, target)
         self.run = _RUN(self.library.address("run"))
-        self.arena_bytes: int = entry.facts["arena_bytes"]
+        self.place = _PLACE(self.library.address("place"))
+        self.buffers: int = entry.facts["buffers"]
         self.is_shared: bool = entry.facts["is_shared"]
         self.constants = [op.value.copy() for op in array_constants(program.roots)]
         self.conditions = size_conditions(program.roots)
-        self.idle: list[tuple[int, Array]] = []
-        """Workspaces, with their addresses. Each running call holds one."""
+        self.idle: list[Workspace] = []
+        """Each running call holds one."""
 
-    def new_workspace(self) -> tuple[int, Array]:
-        size = SCRATCH_BYTES + self.arena_bytes
+    def take_workspace(self, size: int) -> Workspace:
+        try:
+            workspace = self.idle.pop()
+            if workspace.memory.size >= size:
+                return workspace
+            del workspace  # before a larger one is made
+        except IndexError:
+            pass
         with limits.room_for(size, "The workspace of this call", SMALLER):
             memory = aligned_empty((size,), "uint8")
-        return memory.ctypes.data, memory
+        return Workspace(memory.ctypes.data, memory)
