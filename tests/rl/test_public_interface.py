@@ -10,7 +10,7 @@ import netkiln as nk
 PUBLIC = {"netkiln": nk} | {
     x.__name__: x for name in nk.__all__ if isinstance(x := getattr(nk, name), type(nk))
 }
-WORDING = "netkiln.arguments"  # it words the errors about settings, and computes nothing
+GUARDS = "netkiln.arguments", "netkiln.limits"  # they refuse bad settings, and compute nothing
 
 
 def private_uses(source):
@@ -19,7 +19,7 @@ def private_uses(source):
         if isinstance(node, ast.Import):
             yield from (x.name for x in node.names if x.name.startswith("netkiln"))
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("netkiln"):
-            if not node.module.startswith(("netkiln.rl", WORDING)):
+            if not node.module.startswith(("netkiln.rl", *GUARDS)):
                 listed = PUBLIC[node.module].__all__ if node.module in PUBLIC else ()
                 yield from (x.name for x in node.names if x.name not in listed)
         elif isinstance(node, ast.Attribute):

@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rl_tasks import Anything, Count
 
 import netkiln as nk
-from netkiln import rl
-from netkiln.rl import frames
+from netkiln import limits, rl
 from netkiln.rl.priorities import Priorities
 from netkiln.rl.rollouts import Rollout
 
@@ -153,10 +152,17 @@ def test_frames_that_never_repeat_get_more_room_or_an_error_before_any_update(
     short.learn(400, progress=False)
     assert len(short._replay.arrays()["0.frames"]) == 3 * 201
 
-    monkeypatch.setattr(frames, "CONTAINER_LIMIT", tmp_path / "limit")
-    (tmp_path / "limit").write_text(f"{10_000 * 150}\n")  # between one frame a step and three
-    with pytest.raises(nk.UsageError, match="Lower replay_size to well under 7,812"):
-        replaying(make, layout="H W C", replay_size=10_000).learn(300, progress=False)
+    large = replaying(make, layout="H W C", replay_size=10**6)
+    large.save(tmp_path / "large.nk")
+    monkeypatch.setattr(limits, "free_memory", lambda: 150 * 10**6)  # for two frames a step
+    with pytest.raises(nk.UsageError, match=r"takes 0\.18 GiB.*Lower replay_size"):
+        replaying(make, layout="H W C", replay_size=10**6).learn(300, progress=False)
+
+    monkeypatch.setattr(limits, "free_memory", lambda: 10**6)
+    loaded, seen = rl.load(tmp_path / "large.nk", make), make().reset()[0]
+    assert loaded.act(seen) == large.act(seen)  # only learning needs the room
+    with pytest.raises(nk.UsageError, match="Lower replay_size"):
+        loaded.learn(1, progress=False)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -12,6 +12,7 @@ from netkiln.rl.distributions import chosen
 from netkiln.rl.layers import DuelingQHead, QHead
 from netkiln.rl.off_policy import Replaying
 from netkiln.rl.priorities import Priorities
+from netkiln.rl.replay import Replay
 from netkiln.rl.types import Array
 
 LEAST_ERROR = 1e-6  # so that every transition can be drawn again
@@ -59,8 +60,11 @@ class DQN(Replaying):
         self._update = self._compile("update", self._descend, "", "N", *self._batch_axes)
         self._choose = self._compile("explore", self._epsilon_greedy, "", *self._plan.arguments)
         self._equal_weights = np.ones(self.batch_size, "float32")
-        if self.prioritized:
-            self._replay.priorities = Priorities(self.replay_size)
+
+    def _new_replay(self) -> Replay:
+        replay = super()._new_replay()
+        replay.priorities = Priorities(self.replay_size) if self.prioritized else None
+        return replay
 
     def _descend(
         self,

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from netkiln import FormatError, UsageError
+from netkiln import FormatError
+from netkiln.limits import require_memory
 from netkiln.rl.spaces import Field
 from netkiln.rl.types import Array
 
 FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a step adds
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Rows:
@@ -130,18 +127,5 @@ def stores(
 
 def check_memory(capacity: int, each: int) -> None:
     """The system hands out memory as it is first written, so too much would fail only hours in."""
-    if capacity * each > (memory := _memory()):
-        raise UsageError(
-            f"A replay of {capacity:,} steps needs at least {capacity * each / 2**30:,.1f} GiB, "
-            f"but this machine has {memory / 2**30:,.1f} GiB of memory. Lower replay_size to well "
-            f"under {int(memory) // each:,}, or shrink the observations."
-        )
-
-
-def _memory() -> float:
-    memory = math.inf
-    if hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # no container, or the limit "max"
-        memory = min(memory, int(CONTAINER_LIMIT.read_text()))
-    return memory
+    way_out = "Lower replay_size to fit in memory, or shrink the observations."
+    require_memory(capacity * each, f"A replay of {capacity:,} steps", way_out)

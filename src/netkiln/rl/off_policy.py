@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +42,16 @@ class Replaying(Agent):
                 "recurrent. Use PPO, or stack frames with gymnasium.wrappers.FrameStackObservation."
             )
         self._updates = 0
-        self._replay = Replay(self.replay_size, self._plan, self._actions, self.gamma, self.n_steps)
+        if self._task.is_open:  # a loaded agent acts on a machine that has no room for a replay
+            self._replay = self._new_replay()
         self._batch_axes = ["N C", "N", "N", *self._plan.arguments, *self._plan.arguments]
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        return self._new_replay()
+
+    def _new_replay(self) -> Replay:
+        return Replay(self.replay_size, self._plan, self._actions, self.gamma, self.n_steps)
 
     def _advance(self, most: int) -> None:
         (environments,), replay = self._task.training(), self._replay
