@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,15 +35,18 @@ from netkiln.training.trainer import Trainer
 
 FLOATS = np.float64, np.float32
 """As everywhere in scikit-learn, float32 stays and all else becomes float64."""
+DEFAULT_RATE = 3e-3
+STREAM_ROWS = 50_000
+"""How many rows the automatic penalty of `partial_fit` expects."""
 
 
 class Network(BaseEstimator):  # type: ignore[misc]
     """A subclass lists its settings in `__init__`, and says what its targets and its loss are."""
 
     layers: Sequence[int | Layer]
-    optimizer: optim.Optimizer | str
+    optimizer: optim.Optimizer | str | None
     learning_rate: float | None
-    l2: float
+    l2: float | str
     batch_size: int
     max_iter: int
     tol: float | None
@@ -50,6 +54,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
     early_stopping: bool
     validation_fraction: float
     standardize: bool
+    dtype: Any
     warm_start: bool
     random_state: Any
     verbose: bool
@@ -113,7 +118,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._restored_on_error():
             is_first = not self.__sklearn_is_fitted__()
-            self._train(self._prepared(X, y, sample_weight, is_first, classes), 1)
+            self._train(self._prepared(X, y, sample_weight, is_first, classes, is_stream=True), 1)
         return self
 
     def _outputs(self, X: Any) -> Array:
@@ -128,7 +133,15 @@ class Network(BaseEstimator):  # type: ignore[misc]
     def _scaled(self, x: Array) -> Array:
         return self._scaling.applied(x) if self._scaling else x
 
-    def _prepared(self, X: Any, y: Any, weights: Any, is_first: bool, classes: Any = None) -> Rows:
+    def _prepared(
+        self,
+        X: Any,
+        y: Any,
+        weights: Any,
+        is_first: bool,
+        classes: Any = None,
+        is_stream: bool = False,
+    ) -> Rows:
         x, y = validate_data(
             self, X, y, reset=is_first, accept_sparse="csr", dtype=FLOATS, multi_output=True
         )
@@ -139,23 +152,24 @@ class Network(BaseEstimator):  # type: ignore[misc]
         if is_first:
             is_scaled = self.standardize and not rows.is_sparse
             self._scaling = Scaling.of(rows.x, rows.weights) if is_scaled else None
-            self.trainer_ = self._trainer(rows)
+            self.trainer_ = self._trainer(rows, STREAM_ROWS if is_stream else rows.mass)
             self.loss_curve_: list[float] = []
             self.validation_loss_curve_: list[float] = []
         if self.learning_rate is not None:
             self.trainer_.rate = real_number("learning_rate", self.learning_rate, 0)
         return replace(rows, x=self._scaled(rows.dense().x)) if self._scaling else rows
 
-    def _trainer(self, rows: Rows) -> Trainer:
+    def _trainer(self, rows: Rows, count: float) -> Trainer:
         outputs, loss = self._head()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        layers = Input(C=rows.x.shape[1]), *self._hidden(), Dense(outputs, name="output")
-        model = Sequential(*layers, seed=seed, dtype=rows.x.dtype)
-        chain = self.optimizer
+        layers = [*self._hidden(), Dense(outputs, name="output")]
+        dtype = self.dtype or rows.x.dtype
+        model = Sequential(Input(C=rows.x.shape[1]), *layers, seed=seed, dtype=dtype)
+        chain = optim.adam(DEFAULT_RATE) if self.optimizer is None else self.optimizer
         if not isinstance(chain, optim.Optimizer):
             chain = look_up("optimizer", chain, NAMED)()
-        if real_number("l2", self.l2, 0):
-            chain = optim.Optimizer(optim.Only("*kernel", optim.L2(self.l2)), chain)
+        if l2 := _penalty(count) if self.l2 == "auto" else real_number("l2", self.l2, 0):
+            chain = optim.Optimizer(optim.Only("*kernel", optim.L2(l2)), chain)
         return Trainer(model, loss, chain, seed=seed)
 
     def _hidden(self) -> list[Layer]:
@@ -221,9 +235,13 @@ class Network(BaseEstimator):  # type: ignore[misc]
         try:
             yield
         except Exception:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
+
+
+def _penalty(count: float) -> float:
+    """A fixed prior counts for less as rows are added. Powers of two let folds share their code."""
+    return 2.0 ** min(round(math.log2(3 / count)), -6)
 
 
 def _checked_weights(given: Any, count: int) -> Array | None:

@@ -25,9 +25,11 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
     """A network trained on cross-entropy, for labels of any kind or a 0/1 matrix of several.
 
     `layers` are the hidden ones: a number is that many ReLU units, and the output layer is added.
-    `optimizer` is a name or a chain of `nk.optim`, and `learning_rate` replaces its own rate.
-    `l2` adds l2 / 2 * sum(w^2) over the kernels to the mean loss. `class_weight` is "balanced" or a
-    dict by label. `standardize` scales each feature of a dense X, by the first data that it sees.
+    `optimizer` is a name or a chain of `nk.optim`, by default `adam(3e-3)`, and `learning_rate`
+    replaces its rate. `l2` adds l2 / 2 * sum(w^2) over the kernels to the mean loss; "auto" is
+    about 3 / rows, and at most 0.016. `class_weight` is "balanced" or a dict by label.
+    `standardize` scales each feature of a dense X, by the first data that it sees.
+    `dtype` is that of the network: by default float32 for an X of float32, and else float64.
 
     Training ends after `max_iter` epochs, or after `n_iter_no_change` that gain no more than `tol`
     (None: never). With `early_stopping` that is the loss on `validation_fraction` of the rows, and
@@ -42,9 +44,9 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         layers: Sequence[int | Layer] = (128,),
         *,
         class_weight: Mapping[Any, float] | str | None = None,
-        optimizer: Optimizer | str = "adam",
+        optimizer: Optimizer | str | None = None,
         learning_rate: float | None = None,
-        l2: float = 1e-4,
+        l2: float | str = "auto",
         batch_size: int = 64,
         max_iter: int = 500,
         tol: float | None = 1e-3,
@@ -52,6 +54,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
         standardize: bool = True,
+        dtype: Any = None,
         warm_start: bool = False,
         random_state: Any = None,
         verbose: bool = False,
@@ -61,7 +64,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         self.batch_size, self.max_iter = batch_size, max_iter
         self.tol, self.n_iter_no_change = tol, n_iter_no_change
         self.early_stopping, self.validation_fraction = early_stopping, validation_fraction
-        self.standardize, self.warm_start = standardize, warm_start
+        self.standardize, self.dtype, self.warm_start = standardize, dtype, warm_start
         self.random_state, self.verbose = random_state, verbose
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -139,7 +142,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
                     f"{listing(labels)}."
                 )
             table = np.array([real_number("A class weight", given.get(x, 1), 0) for x in labels])
-        elif given == "balanced":
+        elif isinstance(given, str) and given == "balanced":
             totals = np.bincount(targets, weights, len(labels))
             table = totals.mean() / np.where(totals > 0, totals, np.inf)
         else:

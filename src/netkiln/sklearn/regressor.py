@@ -31,9 +31,9 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         layers: Sequence[int | Layer] = (128,),
         *,
         loss: str | Score = "mse",
-        optimizer: Optimizer | str = "adam",
+        optimizer: Optimizer | str | None = None,
         learning_rate: float | None = None,
-        l2: float = 1e-4,
+        l2: float | str = "auto",
         batch_size: int = 64,
         max_iter: int = 500,
         tol: float | None = 1e-3,
@@ -41,6 +41,7 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
         standardize: bool = True,
+        dtype: Any = None,
         warm_start: bool = False,
         random_state: Any = None,
         verbose: bool = False,
@@ -50,7 +51,7 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         self.batch_size, self.max_iter = batch_size, max_iter
         self.tol, self.n_iter_no_change = tol, n_iter_no_change
         self.early_stopping, self.validation_fraction = early_stopping, validation_fraction
-        self.standardize, self.warm_start = standardize, warm_start
+        self.standardize, self.dtype, self.warm_start = standardize, dtype, warm_start
         self.random_state, self.verbose = random_state, verbose
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
         return Scaling(scaler.mean_, scaler.scale_)
 
     def applied(self, values: Array) -> Array:
-        scaled = values - self.mean.astype(values.dtype)
+        scaled: Array = values - self.mean.astype(values.dtype)
         scaled /= self.std.astype(values.dtype)
         return scaled
 
@@ -52,6 +52,11 @@ class Rows:
     @property
     def is_sparse(self) -> bool:
         return not isinstance(self.x, np.ndarray)
+
+    @property
+    def mass(self) -> float:
+        """Their number, in which a row of weight 2 counts twice."""
+        return len(self) if self.weights is None else float(self.weights.sum())
 
     def counting(self) -> Rows:
         """Without the rows of weight zero, which would still take their places in batches."""

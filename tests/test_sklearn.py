@@ -1,0 +1,233 @@
+"""The estimators, by scikit-learn's own checks and beside its own networks."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from comparisons import assert_close, assert_same_weights
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.datasets import load_digits, load_iris, make_friedman1
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+import netkiln as nk
+from benchmarks import scikit_learn
+from netkiln.ir.text import program_text
+from netkiln.sklearn import Classifier, Regressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+IRIS = load_iris()
+X, NUMBERS, LABELS = IRIS.data, IRIS.target, IRIS.target_names[IRIS.target]
+QUICK = {"learning_rate": 0.05, "max_iter": 10, "batch_size": 256, "random_state": 0}
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with nk.settings(engine="numpy"):
+        yield
+
+
+@pytest.fixture
+def native():
+    with nk.settings(engine="native"):
+        yield
+
+
+@parametrize_with_checks([Classifier([8], **QUICK | {"tol": 0.05}), Regressor([8], **QUICK)])
+def test_the_checks_of_scikit_learn(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_feature_names(kind):
+    check_dataframe_column_names_consistency(kind.__name__, kind([4], **QUICK))
+
+
+def test_the_defaults_learn(native):
+    x, y = load_digits(return_X_y=True)
+    assert Classifier(random_state=0).fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.95
+    x, y = make_friedman1(1024, random_state=0)
+    x, y = 1e3 * x + 1e5, 1e4 * y + 1e7
+    assert Regressor(random_state=0).fit(x[::2], y[::2]).score(x[1::2], y[1::2]) > 0.9
+
+
+def test_at_equal_settings_it_takes_the_steps_of_mlp_classifier():
+    case = scikit_learn.Case("iris", (5,), len(X), 1, "float64")
+    estimators = scikit_learn.estimators(case, 0)
+    own, peer = estimators["warm"], estimators["peer"]
+    own.set_params(learning_rate=0).fit(X, LABELS).set_params(learning_rate=scikit_learn.RATE)
+    peer.fit(X, LABELS)
+    own.trainer_ = nk.Trainer(own.trainer_.model, "cross_entropy", own.trainer_.updater.optimizer)
+    for name, kernel, bias in zip(["dense", "output"], peer.coefs_, peer.intercepts_):
+        own.trainer_.model.weights.update({f"{name}.kernel": kernel, f"{name}.bias": bias})
+    for estimator in (own, peer):
+        estimator.set_params(warm_start=True, max_iter=20)
+    peer.set_params(n_iter_no_change=20)
+    before = own.predict_proba(X)
+    np.testing.assert_allclose(before, peer.predict_proba(X), atol=1e-12)
+    after = own.fit(X, LABELS).predict_proba(X)
+    assert abs(after - before).max() > 0.01
+    np.testing.assert_allclose(after, peer.fit(X, LABELS).predict_proba(X), atol=1e-4)
+
+
+def test_a_search_over_a_pipeline_in_two_processes(monkeypatch):
+    monkeypatch.setenv("NETKILN_ENGINE", "numpy")
+    frame = pd.DataFrame(X, columns=IRIS.feature_names)
+    pipeline = make_pipeline(MinMaxScaler(), Classifier(**QUICK))
+    grid = {"classifier__layers": [[nk.Dense(8), nk.Tanh()], [nk.Rescale(0)]]}
+    folds = KFold(2, shuffle=True, random_state=0)
+    search = GridSearchCV(pipeline, grid, cv=folds, n_jobs=2).fit(frame, LABELS)
+    assert search.best_index_ == 0 and search.best_score_ > 0.8
+    assert (
+        search.best_score_
+        == cross_val_score(search.best_estimator_, frame, LABELS, cv=folds).mean()
+    )
+    assert set(search.predict(frame)) == set(LABELS)
+
+
+def test_folds_share_their_code(prepared):
+    cross_val_score(Regressor([4], **QUICK), X, NUMBERS, cv=KFold(4, shuffle=True, random_state=0))
+    assert len(set(map(program_text, prepared))) == 2  # one to train, and one to predict
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_frames_and_string_labels(frame):
+    table = frame(dict(zip("abcd", X.T)) | {"kind": LABELS})
+    x, expected = table[list("abcd")], Classifier(**QUICK).fit(X, NUMBERS)
+    fitted = Classifier(**QUICK).fit(x, table["kind"])
+    assert fitted.feature_names_in_.tolist() == list("abcd")
+    assert fitted.predict(x).tolist() == IRIS.target_names[expected.predict(X)].tolist()
+    assert_close(fitted.predict_proba(x), expected.predict_proba(X))
+
+
+def test_own_layers_are_shared_after_a_clone_and_never_changed():
+    body, twice = nk.Sequential(nk.Input(C=4), nk.Dense(4, name="body"), seed=0), nk.Dense(4)
+    before = dict(body.weights)
+    estimator = Classifier([body, nk.Dropout(0.1), twice, nk.ReLU(), twice], **QUICK)
+    fitted, twin = estimator.fit(X, LABELS), clone(estimator).fit(X, LABELS)
+    assert len(twin.model_.weights) == 6
+    assert_same_weights(twin.model_.weights, fitted.model_.weights)
+    assert_same_weights(body.weights, before)
+    assert (fitted.model_.weights["body.kernel"] != before["body.kernel"]).all()
+    other = clone(estimator).set_params(random_state=1).fit(X, LABELS)
+    assert other.loss_curve_ != fitted.loss_curve_
+
+
+def test_the_model_stands_for_the_whole_estimator(tmp_path):
+    targets = X[:, :2] * [100, -1] + 7
+    several = np.c_[NUMBERS == 0, X[:, 0] > 6]
+    for estimator, y, method in [
+        (Classifier(**QUICK), LABELS, "predict_proba"),
+        (Classifier(**QUICK), several, "predict_proba"),
+        (Regressor(**QUICK | {"max_iter": 40}, loss="huber"), targets, "predict"),
+    ]:
+        assert estimator.fit(X, y).score(X, y) > 0.85
+        nk.save(estimator.model_, tmp_path / "model.nk")
+        assert_close(nk.load(tmp_path / "model.nk").predict(X), getattr(estimator, method)(X))
+
+
+def test_class_weights_are_sample_weights_by_label():
+    x, y = X[30:], LABELS[30:]
+    sizes = np.where(y == "setosa", 20, 50)
+    for given, weights in [("balanced", 40 / sizes), ({"setosa": 3}, 1 + 2 * (y == "setosa"))]:
+        expected = Classifier(**QUICK).fit(x, y, weights).predict_proba(x)
+        assert_close(Classifier(**QUICK, class_weight=given).fit(x, y).predict_proba(x), expected)
+        assert abs(Classifier(**QUICK).fit(x, y).predict_proba(x) - expected).max() > 1e-3
+
+
+def test_partial_fit_and_warm_start_go_on_as_one_fit_does():
+    settings = QUICK | {"batch_size": 32, "l2": 1e-3, "tol": None}
+    whole = Classifier(**settings | {"max_iter": 4}).fit(X, LABELS)
+    warm, partial = (
+        Classifier(**settings | {"max_iter": 2}, warm_start=True),
+        Classifier(**settings),
+    )
+    for _ in range(4):
+        partial = pickle.loads(pickle.dumps(partial.partial_fit(X, LABELS, IRIS.target_names)))
+    for estimator in (warm.fit(X, LABELS).fit(X, LABELS), partial):
+        assert estimator.loss_curve_ == whole.loss_curve_
+        assert_same_weights(estimator.model_.weights, whole.model_.weights)
+    assert partial.partial_fit(X[:1], LABELS[:1]).predict_proba(X).shape == (150, 3)
+
+
+def test_early_stopping_keeps_the_best_epoch(rng):
+    x, y = rng.normal(size=(60, 20)), np.arange(60) % 2
+    settings = QUICK | {"max_iter": 99, "n_iter_no_change": 3, "early_stopping": True, "tol": 0}
+    stopped = Classifier(**settings).fit(x, y)
+    best = np.argmin(stopped.validation_loss_curve_) + 1
+    assert stopped.n_iter_ == len(stopped.loss_curve_) == best + 3
+    with pytest.warns(ConvergenceWarning, match=f"max_iter={best}"):
+        shorter = Classifier(**settings | {"max_iter": best}).fit(x, y)
+    assert_same_weights(stopped.model_.weights, shorter.model_.weights)
+
+
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_a_sparse_matrix_trains_as_its_array_does(early_stopping):
+    settings = QUICK | {"early_stopping": early_stopping}
+    dense = Classifier(**settings, standardize=False).fit(X, LABELS)
+    fitted, x = Classifier(**settings).fit(sparse.coo_array(X), LABELS), np.tile(X, (2, 1))
+    assert_close(fitted.predict_proba(sparse.csc_array(x)), dense.predict_proba(x))
+
+
+def test_the_dtype_follows_the_data_unless_it_is_given():
+    for x, dtype, expected in [(X, None, "f8"), (X.astype("f4"), None, "f4"), (X, "float32", "f4")]:
+        fitted = Classifier(**QUICK, dtype=dtype).fit(x, LABELS)
+        assert fitted.predict_proba(X).dtype == expected
+        assert log_loss(LABELS, fitted.predict_proba(X)) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layers": [nk.ReLU]}, r"Write ReLU\(\.\.\.\)"),
+        ({"layers": [0]}, "units of Dense"),
+        ({"layers": [nk.Input(C=4)]}, "Expected a layer"),
+        ({"optimizer": "adm"}, "Did you mean 'adam'"),
+        ({"learning_rate": "constant"}, "learning_rate must be a finite number"),
+        ({"l2": -1}, "l2 must be"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"max_iter": 1.5}, "max_iter must be"),
+        ({"class_weight": {0: 2}}, "keys 0, but the classes are 'setosa'"),
+        ({"class_weight": "even"}, "balanced"),
+        ({"class_weight": dict.fromkeys(LABELS, 0)}, "weight zero"),
+        ({"early_stopping": True, "validation_fraction": 0}, "none for validation"),
+        ({"optimizer": "sgd", "learning_rate": 1e200}, "lower the rate"),
+    ],
+)
+def test_a_fit_that_fails_says_why_and_keeps_the_one_before(settings, message):
+    estimator = Classifier(**QUICK | {"max_iter": 1}).fit(X[:, :2], NUMBERS)
+    before = estimator.predict_proba(X[:, :2])
+    with pytest.raises(nk.Error, match=message):
+        estimator.set_params(**{"max_iter": 5} | settings).fit(X, LABELS)
+    np.testing.assert_array_equal(estimator.predict_proba(X[:, :2]), before)
+
+
+def test_later_data_must_fit_the_first():
+    with pytest.raises(nk.UsageError, match="classes must be passed"):
+        Classifier().partial_fit(X, LABELS)
+    estimator = Classifier().partial_fit(X[:100], LABELS[:100], LABELS[:100])
+    with pytest.raises(nk.DataError, match="labels 'virginica'"):
+        estimator.partial_fit(X, LABELS)
+    with pytest.raises(nk.UsageError, match="differs from the first"):
+        estimator.partial_fit(X, LABELS, IRIS.target_names)
+    with pytest.raises(nk.ShapeError, match="2 columns, but had 1"):
+        Regressor().partial_fit(X, X[:, 0]).partial_fit(X, X[:, :2])
+
+
+def test_without_scikit_learn_the_import_says_what_to_install():
+    code = "import sys; sys.modules['sklearn'] = None; import netkiln.sklearn"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert 'pip install "netkiln[sklearn]"' in done.stderr
