@@ -100,6 +100,8 @@ def _linears(cell: Module) -> tuple[list[Module], list[Module]]:
 
 def _joined(linears: Sequence[Module]) -> tuple[Array, Array]:
     parts = list(map(linear_weights, linears))
+    if len({len(part["kernel"]) for part in parts}) != 1:
+        raise FormatError("Its cell lacks a Linear, or has some that take different inputs.")
     biases = [part.get("bias", np.zeros(part["kernel"].shape[1])) for part in parts]
     return np.hstack([part["kernel"] for part in parts]), np.hstack(biases)
 

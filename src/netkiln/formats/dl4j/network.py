@@ -156,4 +156,6 @@ def _translate(vertex: Vertex, data: Any) -> None:
     if key == "duplicatetotimeseries":
         vertex.inputs.append(source["inputName"])
     if key == "unstack":
-        vertex.piece = source["from"]
+        vertex.piece, count = source["from"], source["stackSize"]
+        if not 0 <= vertex.piece < count:
+            raise FormatError(f"It takes piece {vertex.piece} of {count}, counted from 0.")

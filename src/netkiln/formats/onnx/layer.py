@@ -107,12 +107,19 @@ class OnnxNode(Layer):
         self, scope: Scope, outer: Sequence[Tensor], arguments: Sequence[Tensor]
     ) -> list[Tensor]:
         parameters, _, calls, results = self.body
-        given = (_leaving(x, axes, {}) for x, axes in zip(arguments, parameters, strict=True))
+        if len(arguments) != len(parameters):
+            raise UsageError(f"Its body takes {len(parameters)} inputs, but gets {len(arguments)}.")
+        given = (_leaving(x, axes, {}) for x, axes in zip(arguments, parameters))
         values = [[x] for x in (*given, *outer)]
+
+        def value(source: int, output: int) -> Tensor:
+            if not (0 <= source < len(values) and 0 <= output < len(values[source])):
+                raise UsageError(f"Its body reads {(source, output)}, which nothing has given.")
+            return values[source][output]
+
         for layer, places in calls:
-            inputs = (values[source][index] for source, index in places)
-            values.append(leaves(scope.layer(layer.name, layer)(*inputs)))
-        return [_entering(values[at][index], axes.split()) for (at, index), axes in results]
+            values.append(leaves(scope.layer(layer.name, layer)(*(value(*at) for at in places))))
+        return [_entering(value(*at), axes.split()) for at, axes in results]
 
 
 def _unmasked(x: Tensor) -> Tensor:

@@ -49,6 +49,8 @@ def read(path: Path) -> tuple[Graph, int]:
 def _graph(graph: onnx.GraphProto, folder: Path, depth: int) -> Graph:
     if depth > MAX_DEPTH:
         raise FormatError(f"Its graphs are nested more than {MAX_DEPTH} deep.")
+    if not all(x.name for x in [*graph.input, *graph.output]):
+        raise FormatError("An input or an output of it has no name.")
     initializers = {x.name: _array(x, folder) for x in graph.initializer}
     for sparse in graph.sparse_initializer:
         initializers[sparse.values.name] = Unreadable("Sparse tensors are not supported.")

@@ -19,6 +19,7 @@ from netkiln.formats.onnx.positional import (
     joint_shape,
     joint_size,
     matched,
+    named,
     part,
     position,
     require_equal,
@@ -76,7 +77,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
-    along, joined = dim(parts[0], axis), list(parts)
+    along, joined = dim(parts[0], axis), [named(x, dims(parts[0])) for x in parts]
     for other in dims(parts[0]):
         if other != along:
             size = joint_size(x.extents.get(other, 1) for x in parts)
@@ -93,7 +94,8 @@ def split(
     num_outputs: int | None = None,
     node: Context,
 ) -> list[Tensor]:
-    along, count = dim(x, axis), num_outputs or node.outputs
+    one_of("num_outputs", num_outputs, None, node.outputs)
+    along, count = dim(x, axis), node.outputs
     length = x.extents[along]
     if not split:
         most = ceil_div(length, count)
