@@ -18,6 +18,7 @@ lint: $(VENV)/test.installed
 	$(BIN)/lint-imports
 
 pytest: $(VENV)/test.installed
+	.ci/java
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # The JAX engine, on a GPU if JAX has one: a fifth of its suites, or the whole.

@@ -10,12 +10,14 @@ from pyspark.sql import SparkSession
 
 on_one_worker = pytest.mark.xdist_group("spark")
 
-JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none"
+JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 SETTINGS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.driver.extraJavaOptions": JAVA,
     "spark.executor.extraJavaOptions": JAVA,
+    "spark.network.timeout": "600s",  # a busy machine must not count as a lost executor
+    "spark.worker.timeout": "600",
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.shuffle.partitions": "2",

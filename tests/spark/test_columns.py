@@ -113,5 +113,5 @@ def test_classes_along_an_inner_axis(rng):
 def test_a_missing_extra_names_the_install_command(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "netkiln.spark")
-    with pytest.raises(nk.Error, match=rf'needs {package}: pip install "netkiln\[spark\]"'):
+    with pytest.raises(ImportError, match=rf'needs {package}: pip install "netkiln\[spark\]"'):
         importlib.import_module("netkiln.spark")

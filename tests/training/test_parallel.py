@@ -172,6 +172,19 @@ def test_all_start_from_the_first_workers_weights_seed_and_position():
     assert_like_one(workers, alone)
 
 
+def test_what_a_callback_changes_on_the_first_worker_counts_for_all():
+    def change(trainer, scores):
+        trainer.rate /= 2
+        trainer.model.weights["dense.bias"] = np.ones(8)
+        trainer.model.freeze("dense")
+
+    alone, arguments = classifier(), {"x": X, "y": Y, "epochs": 2}
+    workers = copies(alone, 2)
+    fit_all(workers, [arguments | {"callbacks": change}, arguments])
+    alone.fit(**arguments, callbacks=change)
+    assert_like_one(workers, alone)
+
+
 def test_workers_draw_different_dropout():
     """With one row of ones each, a weight moves by the number of workers that kept its input."""
     model = nk.Sequential(nk.Input(C=200), nk.Dropout(0.5), nk.Dense(1, bias=False))

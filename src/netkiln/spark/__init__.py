@@ -1,12 +1,11 @@
 """Training and prediction on Spark DataFrames, as stages of Spark ML."""
 
-from netkiln.errors import UsageError as _UsageError
+from importlib.util import find_spec
 
-try:
-    import pyarrow as _pyarrow  # noqa: F401
-    import pyspark as _pyspark  # noqa: F401
-except ImportError as error:
-    raise _UsageError(f'netkiln.spark needs {error.name}: pip install "netkiln[spark]".') from None
+if missing := next((name for name in ("pyspark", "pyarrow") if find_spec(name) is None), None):
+    raise ModuleNotFoundError(
+        f'netkiln.spark needs {missing}: pip install "netkiln[spark]".', name=missing
+    )
 
 from netkiln.spark.estimator import Estimator
 from netkiln.spark.model import Model

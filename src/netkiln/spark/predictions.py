@@ -75,7 +75,7 @@ class Head(NamedTuple):
         axes = self.output.axes
         channel = axes.index("C") - len(axes) if "C" in axes else None
         if self._competes:
-            y = y.argmin(channel) if self.scores == "distances" else y.argmax(channel)
+            y = np.asarray((-y if self.scores == "distances" else y).argmax(channel))
         else:
             y = y > 0 if self.scores else y
             y = y.squeeze(channel) if channel and self._width == 1 else y
@@ -169,5 +169,6 @@ def _nested(rows: Array | list[Array], rank: int) -> Any:
         return pyarrow.array([row.tolist() for row in rows], kind)
     array = pyarrow.array(rows.ravel())
     for size in reversed(rows.shape[1:]):
-        array = pyarrow.ListArray.from_arrays(np.arange(0, len(array) + 1, size, "int32"), array)
+        offsets = np.arange(0, len(array) + 1, size, dtype="int32")
+        array = pyarrow.ListArray.from_arrays(offsets, array)
     return array

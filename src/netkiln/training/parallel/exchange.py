@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from netkiln.engines.base import aligned_empty
-from netkiln.ir.graph import FLOATS, Array
+from netkiln.ir.graph import Array
 from netkiln.tensor.variables import Variable
 from netkiln.training.parallel.group import Group
 
@@ -37,17 +37,18 @@ class Exchange:
         self._parts = dict(zip(variables, parts))
         self._given: dict[str, float] = {}
 
-    def give(self, arrays: Mapping[str, Array], weight: float = 1.0) -> None:
+    def give(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
-            self._parts[name][...], self._given[name] = array, weight
+            self._parts[name][...], self._given[name] = array, 1.0
 
     def give_changes(self, before: Mapping[str, Array], weight: float) -> None:
         """Counters go as their change, since the buffer may not hold their value exactly."""
         for name, old in before.items() if weight else ():
-            new = self.variables[name].cell.read()
-            if not np.array_equal(new, old, equal_nan=True):
-                value = new if new.dtype.name in FLOATS else new.astype("int64") - old
-                self.give({name: weight * value}, weight)
+            new = self.variables[name].cell.array
+            if (new != old).any():
+                value = new if new.dtype.kind == "f" else new.astype("int64") - old
+                np.multiply(value, weight, out=self._parts[name])
+                self._given[name] = weight
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         """Add up all that was given, and these numbers."""
@@ -66,11 +67,14 @@ class Exchange:
     def assign_means(self, before: Mapping[str, Array], total: float) -> None:
         """After `give_changes`. What no worker changed keeps its bits."""
         for (name, part), weight in zip(self._parts.items(), self._weights.tolist()):
-            if name not in before:
+            if (old := before.get(name)) is None:
                 continue
-            value = old = before[name]
-            if weight and old.dtype.name not in FLOATS:
+            if not weight:
+                value = old
+            elif old.dtype.kind != "f":
                 value = old + np.rint(part / total).astype("int64")
-            elif weight:
-                value = (part + (total - weight) * old if weight < total else part) / total
-            self.variables[name].cell.write(np.asarray(value, old.dtype))
+            else:
+                if weight < total:  # the other workers still have the old value
+                    part += (total - weight) * old
+                value = np.divide(part, total, out=part)
+            self.variables[name].cell.write(value)

@@ -78,10 +78,13 @@ class ParallelFit(Fit):
     def _agree_to_stop(self) -> bool:
         """The first worker's variables count, whatever a callback or another CPU has done."""
         trainer, group = self._trainer, self._group
-        learned = group.from_first(lambda: replicas.learned(trainer, frozen=False))
-        with self._hold:
-            replicas.adopt_learned(trainer, learned)
-        return any(group.values(trainer._stopping))
+        own = replicas.learned(trainer, frozen=False)
+        stops, checksums = zip(*group.values([trainer._stopping, own.checksum()]))
+        if len(set(checksums)) > 1:
+            first = group.from_first(lambda: own)
+            with self._hold:
+                replicas.adopt_learned(trainer, first)
+        return any(stops)
 
     def _train(self, batches: Iterator[Batch]) -> bool:
         trainer, tally = self._trainer, self._position.tally

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,12 @@ class Message(NamedTuple):
         arrays = {name: np.asarray(x, order="C") for name, x in self.arrays.items()}
         text = np.frombuffer(json.dumps(self.value).encode(), "uint8")
         return safetensors.numpy.save({"value": text} | prefixed("arrays/", arrays))
+
+    def checksum(self) -> int:
+        found = zlib.crc32(json.dumps(self.value).encode())
+        for array in self.arrays.values():
+            found = zlib.crc32(np.ascontiguousarray(array).data, found)
+        return found
 
     @staticmethod
     def unpacked(data: bytes) -> Message:
