@@ -116,8 +116,9 @@ def test_values_without_names_go_by_place_under_the_same_rules():
     for call in (strict.predict, lambda x: nk.Trainer(strict, "mse").step(x, np.ones(2))):
         with pytest.raises(nk.DataError, match=r"missing value at \[1, 1\]"):
             call(x)
-    filling = nk.Sequential(nk.Input(columns=["a", "b"], missing=9))
-    assert filling.predict(x).tolist() == [[1, 2], [3, 9]]
+    for missing in (9, np.array([8, 9]), pd.Series({"b": 9, "a": 8})):
+        filling = nk.Sequential(nk.Input(columns=["a", "b"], missing=missing))
+        assert filling.predict(x).tolist() == [[1, 2], [3, 9]]
 
 
 def test_numbers_as_categories_are_never_taken_for_ids():

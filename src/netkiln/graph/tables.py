@@ -25,7 +25,7 @@ class Record:
     """Values by name: a frame, a dict, a row of a pandas frame, or a list of dicts."""
 
     def __init__(self, source: Any, names: Iterable[Any]) -> None:
-        self._source, self.names = source, Counter(names)
+        self._source, self.names = source, Counter(iter(names))
 
     @staticmethod
     def of(value: Any, wanted: Iterable[Any]) -> Record | None:
@@ -143,7 +143,7 @@ class Reader:
             return np.reshape(self._encoded(value.ravel(), what, dtype), value.shape)
         items = as_python(value)
         if not isinstance(items, list | tuple):
-            return np.array(self._id(items, what), dtype)
+            return clean(self._id(items, what), what, dtype)
         if items and _is_sequence(items[0]):
             return _each(self._encoded, items, what, dtype)
         try:
