@@ -183,7 +183,7 @@ class Step:
         traced = next((x for x in candidates if x.still_holds()), None)
         if traced is None:
             try:
-                traced = Traced(self.function, signature)
+                traced = Traced(self.function, signature, [x.name for x in self.arguments])
             except ShapeError as error:
                 if any(name.endswith("'") for name in sizes):
                     shapes = (

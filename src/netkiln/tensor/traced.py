@@ -42,8 +42,11 @@ class WithMask:
 class Traced:
     """The program takes the arguments, then the factors of their masks, then any random key."""
 
-    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, names: Sequence[str] = ()
+    ) -> None:
         arguments = [build.parameter(*type) for type in signature.types]
+        self._names = dict(zip(arguments, names))
         with tracing() as trace:
             trace.assumptions.append((_debugs_nans, _debugs_nans()))
             trace.nan_finder = NanFinder() if _debugs_nans() else None
@@ -94,7 +97,15 @@ class Traced:
             arrays = runner.values([check.holds, *check.values.values()], arguments)
             first = np.argmin(arrays[check.holds])
             found = {name: arrays[node].flat[first] for name, node in check.values.items()}
-        return check.error(_located(check.origin, check.message.format(**found)))
+        source = self._source(check.values["value"]) if "value" in check.values else ""
+        return check.error(_located(check.origin, check.message.format(**found) + source))
+
+    def _source(self, value: Node) -> str:
+        """A sentence that names the argument, if the value follows from just that one."""
+        nodes = set(ordered([value]))
+        names = [name for node, name in self._names.items() if node in nodes]
+        is_data = len(names) == 1 and nodes.isdisjoint(self.program.state)
+        return f" It comes from the array for {names[0]!r}." if is_data else ""
 
     def rebuild(self, arrays: list[Array]) -> Any:
         """The function's own result, with arrays in place of tensors."""
