@@ -112,7 +112,7 @@ def make_inputs(
         if batching is Batching.UNIT:
             shape = tuple(1 if axis == BATCH else size for axis, size in zip(axes, shape))
             axes = [UNIT if axis == BATCH else axis for axis in axes]
-        found[x.name] = Flowing(Input(dtype=x.dtype, name=x.name, **own), tuple(axes), shape)
+        found[x.name] = Flowing(Input(dtype=x.dtype, name=x.name, **own), tuple(axes), shape)  # type: ignore[arg-type]
     return found
 
 
