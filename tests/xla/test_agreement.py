@@ -150,6 +150,21 @@ def test_pooling_and_its_gradient_which_goes_to_the_first_of_equals(sliding, fun
     check(program, [x.round() for x in arrays])
 
 
+@pytest.mark.parametrize(("function", "axes"), [("add", [1]), ("maximum", [0, 2])])
+def test_pairwise_terms_are_reduced_without_being_stored(function, axes, rng):
+    shape = 40, 70, 110
+
+    def distances(x, centers):
+        pair = build.broadcast(x, shape, [0, 1]), build.broadcast(centers, shape, [2, 1])
+        return build.reduce(function, build.apply("abs", build.apply("subtract", *pair)), axes)
+
+    program, arrays = with_gradients(rng, distances, shape[:2], shape[:0:-1])
+    check(program, arrays)
+    with nk.settings(engine="jax") as settings:
+        profile = engines.prepare(program, [], {}, settings).profile(arrays)
+    assert profile.workspace_bytes < 2 * np.prod(shape)  # a quarter of the terms' bytes
+
+
 def test_products_are_true_float32_unless_less_is_allowed(rng):
     def layers(x, kernel, matrix):
         y = p.Contract((0, 1, 2), (2, 3), (0, 1, 3))(p.Windows((window(1, 9, 3),))(x), kernel)

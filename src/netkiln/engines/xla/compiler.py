@@ -43,7 +43,8 @@ class Job:
 
 def lowered(job: Job) -> jax.stages.Lowered:
     """`Lowering.step` for the job's program, which may overwrite the state that it updates."""
-    program, lowering = job.program, Lowering(dict(job.sizes), job.precision)
+    program = job.program
+    lowering = Lowering(dict(job.sizes), job.precision, job.device.platform == "cpu")
     read = [x for x in program.state if x not in program.updates]
     groups = [
         [lowering.type(x) for x in group] for group in (program.updates, read, program.arguments)

@@ -13,7 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from netkiln.engines.xla import windows
 from netkiln.engines.xla.functions import FUNCTIONS
-from netkiln.engines.xla.taps import rearranged
+from netkiln.engines.xla.rearranging import along_channels, as_loop
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
 from netkiln.ir.graph import FLOATS, Node, Program, Region
@@ -30,8 +30,8 @@ def scope_of(origin: str) -> str:
 
 
 class Lowering:
-    def __init__(self, sizes: Mapping[str, int], precision: str) -> None:
-        self.sizes, self.precision = sizes, PRECISIONS[precision]
+    def __init__(self, sizes: Mapping[str, int], precision: str, on_cpu: bool) -> None:
+        self.sizes, self.precision, self.on_cpu = sizes, PRECISIONS[precision], on_cpu
 
     def size(self, size: Size) -> int:
         return evaluate(size, self.sizes)
@@ -82,7 +82,7 @@ class Lowering:
         return [values[x] for x in region.results]
 
     def evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
-        if twin := rearranged(node):
+        if twin := along_channels(node) or (as_loop(node, self.size) if self.on_cpu else None):
             self.run([twin], values)
             return values[twin]
         shape, operands = tuple(map(self.size, node.shape)), [values[x] for x in node.operands]
