@@ -97,6 +97,50 @@ def test_every_unsupported_part_of_a_composed_preprocessor_is_listed(file):
         nk.load(file.write(chain(layer("DenseLayer", 2, 2), preprocessors={0: both})))
 
 
+OLD_LAYERS = """autoEncoder convolution convolution1d gravesLSTM LSTM gravesBidirectionalLSTM output
+    CenterLossOutputLayer rnnoutput loss dense subsampling subsampling1d batchNormalization
+    localResponseNormalization activation VariationalAutoencoder dropout GlobalPooling zeroPadding
+    embedding zeroPadding1d FrozenLayer Upsampling2D RnnLossLayer CnnLossLayer Bidirectional
+    SimpleRnn ElementWiseMult MaskLayer MaskZeroLayer Cropping1D Cropping2D"""
+NEW_LAYERS = """AutoEncoder ConvolutionLayer Convolution1DLayer Convolution1D Convolution2D
+    Convolution3D Deconvolution2D Deconvolution3D DepthwiseConvolution2D SeparableConvolution2D
+    Subsampling1DLayer Subsampling3DLayer Pooling1D Pooling2D ZeroPadding1DLayer ZeroPadding3DLayer
+    Cropping3D Upsampling1D Upsampling3D Cnn3DLossLayer EmbeddingLayer EmbeddingSequenceLayer
+    ElementWiseMultiplicationLayer FrozenLayerWithBackprop LastTimeStep TimeDistributed
+    DropoutLayer"""
+OLD_PREPROCESSORS = """cnnToFeedForward cnnToRnn composableInput feedForwardToCnn feedForwardToRnn
+    rnnToFeedForward rnnToCnn reshape binomialSampling unitVariance zeroMean
+    zeroMeanAndUnitVariance"""
+VERTICES = """ElementWise Merge Subset Layer LastTimeStep ReverseTimeSeries DuplicateToTimeSeries
+    Preprocessor Stack Unstack L2 Scale Shift L2Normalize Reshape PoolHelper Frozen"""
+
+
+def test_every_spelling_of_a_kind_is_known(file):
+    def is_known(configuration):
+        try:
+            nk.load(file.write(configuration))
+        except nk.FormatError as error:  # the objects have no settings
+            return "does not support" not in str(error)
+        return True
+
+    def before_a_layer(preprocessor):
+        return chain({"activation": {}}, preprocessors={0: preprocessor})
+
+    def as_vertex(vertex):
+        return graph("x", "y", y=(SHIFT, "x")) | {"vertices": {"y": vertex}}
+
+    networks = [
+        *(chain({name: {}}) for name in OLD_LAYERS.split()),
+        *(chain(of(name)) for name in NEW_LAYERS.split()),
+        *(before_a_layer({name: {}}) for name in OLD_PREPROCESSORS.split()),
+        *(before_a_layer(of(f"{name}PreProcessor")) for name in OLD_PREPROCESSORS.split()),
+        *(as_vertex({f"{name}Vertex": {}}) for name in VERTICES.split()),
+        *(as_vertex(of(f"{name}Vertex")) for name in VERTICES.split()),
+    ]
+    assert [x for x in networks if not is_known(x)] == []
+    assert not any(is_known(make({"Odd": {}})) for make in (chain, before_a_layer, as_vertex))
+
+
 def test_noise_that_is_left_out_is_told(file):
     file.affine(2, 2)
     noisy = layer("DenseLayer", 2, 2, idropout=of("AlphaDropout", p=0.5))

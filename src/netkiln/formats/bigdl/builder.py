@@ -89,7 +89,7 @@ def tensor(x: Activity) -> Node:
 
 
 def table(x: Activity, count: int | None = None) -> list[Activity]:
-    if not isinstance(x, list) or count not in (None, len(x)):
+    if not isinstance(x, list) or not x or count not in (None, len(x)):
         found = f"a table of {len(x)}" if isinstance(x, list) else "one tensor"
         raise FormatError(f"It takes a table of {count or 'several'} inputs, but gets {found}.")
     return x

@@ -51,6 +51,10 @@ class Module:
     def __init__(self, message: Any, arrays: dict[int, Array], depth: int = 0) -> None:
         if depth > MAX_DEPTH:
             raise FormatError(f"Its modules are nested more than {MAX_DEPTH} deep.")
+        # Protobuf gives bytes for a text that is not UTF-8.
+        keys = (entry.key for entry in message.attributes)
+        names = [message.type, message.name, message.postfix, *message.sources, *keys]
+        checked("The names in a module", names, list[str])
         self.message, self._arrays = message, arrays
         self.java_name: str = message.type.rpartition(".")[2]
         self.name: str = message.name or self.java_name + message.postfix

@@ -45,10 +45,10 @@ def _recurrent(b: Builder, m: Module, x: Activity) -> Activity:
     units, order = cell.get("hiddenSize", "outputSize"), BLOCKS[cell.kind]
     (kernel, bias), (recurrent, more) = _joined(from_input), _joined(from_state)
     weights = {"kernel": kernel, "recurrent": recurrent}
-    if any(part.get("withBias", default=True) for part in (*from_input, *from_state)):
-        weights["bias"] = bias + more
     if any(array.shape[-1] != len(order) * units for array in weights.values()):
         raise FormatError(f"The weights of its cell do not fit {units} units.")
+    if any(part.get("withBias", default=True) for part in (*from_input, *from_state)):
+        weights["bias"] = bias + more
     for name, array in weights.items():
         blocks = np.split(array, len(order), axis=-1)
         weights[name] = np.concatenate([blocks[index] for index in order], axis=-1)

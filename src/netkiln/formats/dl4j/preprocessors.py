@@ -77,7 +77,7 @@ def _functions(*kinds: str) -> Callable[[Source], list[Step]]:
 
 
 def _reshape(source: Source) -> list[Step]:
-    """That of Keras imports, or DL4J's own before 0.9, which passes arrays of the new rank."""
+    """That of Keras imports, or that of early releases, which passes arrays of the new rank."""
     if old := source.get("toShape"):
         return [reshaped(old[1:])._replace(passes=len(old) - 1)]
     shape = source["targetShape"][bool(source.get("hasMiniBatchDimension")) :]

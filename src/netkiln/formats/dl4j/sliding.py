@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.arguments import look_up
+from netkiln.errors import FormatError
 from netkiln.formats.dl4j.functions import Function
 from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_at, axes_of, chained
 from netkiln.layers.base import Layer
@@ -26,6 +27,8 @@ _PADDINGS = {"Same": "same", "Causal": "causal", "Truncate": None, "Strict": Non
 def _each(source: Source, key: str, places: int, default: int | None = None) -> tuple[int, ...]:
     """One number for each axis. Layers along time store a second one, which may be anything."""
     value = source[key] if default is None else source.get(key, default)
+    if isinstance(value, list) and len(value) < places:
+        raise FormatError(f"The setting {key!r} needs {places} numbers, but is {value}.")
     return tuple(value[:places]) if isinstance(value, list) else (value,) * places
 
 

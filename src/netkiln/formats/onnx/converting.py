@@ -134,7 +134,9 @@ class Converter:
             raise FormatError("Its condition depends on the data or on a variable size.")
         branch = step.attributes["then_branch" if condition.array.item() else "else_branch"]
         self._run(branch)
-        return [self._values.get(name) for name in branch.outputs]
+        if len(branch.outputs) != len(step.outputs) or not self._values.keys() >= {*branch.outputs}:
+            raise FormatError("Its branch does not give all of its outputs.")
+        return [self._values[name] for name in branch.outputs]
 
     def _loop(self, whole: Step) -> Sequence[Flowing | None]:
         step, invariants = bodies.without_invariants(whole)

@@ -17,6 +17,7 @@ from netkiln.formats.disk import explained
 from netkiln.formats.onnx.dtypes import dtype_of
 from netkiln.formats.onnx.source import PRODUCER, WEIGHT_MARK, Declared, Graph, Step, Unreadable
 from netkiln.ir.graph import Array
+from netkiln.serialization.kinds import checked
 
 MAX_DEPTH = 16
 MAX_BYTES = 2**31
@@ -49,7 +50,8 @@ def read(path: Path) -> tuple[Graph, int]:
 def _graph(graph: onnx.GraphProto, folder: Path, depth: int) -> Graph:
     if depth > MAX_DEPTH:
         raise FormatError(f"Its graphs are nested more than {MAX_DEPTH} deep.")
-    if not all(x.name for x in [*graph.input, *graph.output]):
+    # Protobuf gives bytes for a text that is not UTF-8.
+    if not all(x.name and isinstance(x.name, str) for x in [*graph.input, *graph.output]):
         raise FormatError("An input or an output of it has no name.")
     initializers = {x.name: _array(x, folder) for x in graph.initializer}
     for sparse in graph.sparse_initializer:
@@ -88,7 +90,11 @@ def _step(node: onnx.NodeProto, folder: Path, depth: int) -> Step:
             return value
         return Unreadable(f"An attribute that is a {type(value).__name__} is not supported.")
 
+    names = [node.name, node.op_type, *node.input, *node.output, *(x.name for x in node.attribute)]
+    checked("The names in a node", names, list[str])
     kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+    if any(x.ref_attr_name for x in node.attribute):
+        raise FormatError(f"The node {node.name!r} refers to a function that it is not part of.")
     attributes = {x.name: plain(helper.get_attribute_value(x)) for x in node.attribute}
     return Step(node.name, kind, list(node.input), list(node.output), attributes)
 
