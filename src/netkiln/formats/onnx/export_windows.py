@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from netkiln.formats.onnx.export_functions import widened
 from netkiln.formats.onnx.export_graph import Graph, Value
 from netkiln.ir import primitives as p
+from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.graph import Node
 from netkiln.ir.sizes import Size, evaluate, maximum, product, symbols_of
 
-MAX_WINDOW_AXES = 3
 _LARGE_SIZE = 2**20
 
 Values = Mapping[Node, Value]
-Labels = Sequence[int]
 
 
 def own_operator(g: Graph, node: Node, values: Values) -> Value | None:
@@ -24,12 +23,10 @@ def own_operator(g: Graph, node: Node, values: Values) -> Value | None:
     if node.dtype != "float32":
         return None
     match node.op:
-        case p.Contract(left, right, result):
-            a, b = node.operands
-            found = _convolution(g, node, values, a, left, values[b], right, result)
-            return found or _convolution(g, node, values, b, right, values[a], left, result)
-        case p.OverlapAdd(windows):
-            return _transposed(g, node, windows, values)
+        case p.Contract() | p.OverlapAdd() if found := as_convolution(node):
+            if found.wanted == "kernel" or symbols_of(*found.kernel.node.shape):
+                return None
+            return (_convolution if found.wanted == "output" else _transposed)(g, found, values)
         case p.Reduce("maximum"):
             return _pooled(g, node, values, "MaxPool", -math.inf)
         case p.Reduce("add") if mean := _pooled(g, node, values, "AveragePool", 0):
@@ -55,84 +52,36 @@ def covered(g: Graph, x: Value, window: p.Window, fill: float) -> Value:
     return padded(g, x, window.axis, window.before, after, fill)
 
 
-class _Roles(NamedTuple):
-    """The labels of a product of an image and a kernel, by the part that they play."""
-
-    batch: Labels
-    groups: Labels
-    inputs: Labels
-    outputs: Labels
-
-
-def _roles(image: Labels, kernel: Labels, result: Labels, sliding: Labels) -> _Roles:
-    own = [label for label in image if label not in sliding]
-    return _Roles(
-        [label for label in own if label not in kernel],
-        [label for label in own if label in kernel and label in result],
-        [label for label in own if label not in result],
-        [label for label in kernel if label not in image and label not in sliding],
-    )
-
-
 def _axes(labels: Labels, joined: Sequence[Labels], single: Labels) -> list[list[int]]:
     """The groups of axes that make an operator's two leading axes, then its spatial ones."""
     return [[labels.index(x) for x in group] for group in (*joined, *([x] for x in single))]
 
 
-def _unmoved(x: Node, labels: Labels) -> tuple[Node, Labels]:
-    """Look through a transposition."""
-    if isinstance(x.op, p.Broadcast) and len(x.op.axes) == x.rank:
-        return x.operands[0], [labels[axis] for axis in x.op.axes]
-    return x, labels
-
-
-def _convolution(
-    g: Graph,
-    node: Node,
-    values: Values,
-    patches: Node,
-    labels: Labels,
-    kernel: Value,
-    own: Labels,
-    result: Labels,
-) -> Value | None:
-    patches, labels = _unmoved(patches, labels)
-    if not isinstance(patches.op, p.Windows) or not _are_usual(patches.op.windows, kernel):
-        return None
-    windows, (source,) = patches.op.windows, patches.operands
-    image, taps = labels[: source.rank], labels[source.rank :]
-    space = [labels[window.axis] for window in windows]
-    if not set(taps).isdisjoint(result) or not set(space).isdisjoint(own):
-        return None
-    batch, groups, inputs, outputs = _roles(image, own, result, [*space, *taps])
-    x, settings = _slid(g, values[source], patches.op, 0, is_pool=False)
+def _convolution(g: Graph, found: Convolution, values: Values) -> Value:
+    (source, image), (weights, own), (node, result) = found.image, found.kernel, found.output
+    batch, groups, inputs, outputs = found.batch, found.groups, found.inputs, found.outputs
+    x, settings = _slid(g, values[source], found.sliding, 0, is_pool=False)
     name = g.op(
         "Conv",
-        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], space)),
-        g.grouped(kernel, _axes(own, [[*groups, *outputs], inputs], taps)),
-        group=product(kernel.shape[own.index(label)] for label in groups),
+        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], found.space)),
+        g.grouped(values[weights], _axes(own, [[*groups, *outputs], inputs], found.taps)),
+        group=product(weights.shape[own.index(label)] for label in groups),
         **settings,
     )
-    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], space), node.type)
+    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], found.space), node.type)
 
 
-def _transposed(g: Graph, node: Node, windows: Sequence[p.Window], values: Values) -> Value | None:
-    terms, places = _unmoved(node.operands[0], range(node.operands[0].rank))
-    if not isinstance(terms.op, p.Contract):
-        return None
-    labels = [label for _, label in sorted(zip(places, terms.op.result))]
-    result, taps = labels[: node.rank], labels[node.rank :]
-    space = [labels[window.axis] for window in windows]
-    sides = zip((terms.op.left, terms.op.right), (values[x] for x in terms.operands))
-    (image, x), (own, kernel) = sorted(sides, key=lambda side: taps[0] in side[0])
-    if not set(taps).isdisjoint(image) or not set(space).isdisjoint(own):
-        return None
+def _transposed(g: Graph, found: Convolution, values: Values) -> Value | None:
+    """It runs from the convolution's output to its image."""
+    (source, image), (weights, own), (node, result) = found.output, found.kernel, found.image
+    batch, groups, inputs, outputs = found.batch, found.groups, found.outputs, found.inputs
+    x, kernel, windows = values[source], values[weights], found.sliding.windows
+    space, taps = found.space, found.taps
     befores = [w.before for w in windows if isinstance(w.before, int)]
     ends = [w.reach - w.before - w.length for w in windows]
     afters = [end for end, w in zip(ends, windows) if isinstance(end, int) and end > -w.stride]
-    if not _are_usual(windows, kernel) or not len(befores) == len(afters) == len(windows):
+    if not len(befores) == len(afters) == len(windows):
         return None
-    batch, groups, inputs, outputs = _roles(image, own, result, [*space, *taps])
     name = g.op(
         "ConvTranspose",
         g.grouped(x, _axes(image, [batch, [*groups, *inputs]], space)),
@@ -146,25 +95,19 @@ def _transposed(g: Graph, node: Node, windows: Sequence[p.Window], values: Value
 
 
 def _pooled(g: Graph, node: Node, values: Values, kind: str, fill: float) -> Value | None:
-    """A reduction of just the taps of windows."""
-    assert isinstance(node.op, p.Reduce)
-    patches, labels = _unmoved(node.operands[0], range(node.operands[0].rank))
-    if not isinstance(patches.op, p.Windows) or not _are_usual(patches.op.windows):
+    if (found := as_pooling(node)) is None:
         return None
-    windows, (source,) = patches.op.windows, patches.operands
-    if set(labels[source.rank :]) != set(node.op.axes):
-        return None
+    windows, source = found.sliding.windows, found.image
     if kind == "AveragePool" and any(window.dilation > 1 for window in windows):
         return None
-    x, settings = _slid(g, values[source], patches.op, fill, is_pool=True)
+    x, settings = _slid(g, values[source], found.sliding, fill, is_pool=True)
     if kind == "AveragePool":
         settings |= {"count_include_pad": 1, "dilations": None}
     space = [window.axis for window in windows]
     others = [axis for axis in x.order if axis not in space]
     joined = [others[:-1], others[-1:]] if len(others) > 1 else [others, []]
     name = g.op(kind, g.grouped(x, _axes(range(source.rank), joined, space)), **settings)
-    result = sorted(range(source.rank), key=labels.__getitem__)
-    return g.ungrouped(name, _axes(result, joined, space), node.type)
+    return g.ungrouped(name, _axes(found.order, joined, space), node.type)
 
 
 def _count(total: Node) -> Size:
@@ -183,11 +126,6 @@ def _is_mean(total: Node, divisor: Node) -> bool:
         case p.SizeOf(size):
             return size == _count(total)
     return False
-
-
-def _are_usual(windows: Sequence[p.Window], *kernels: Value) -> bool:
-    is_fixed = not any(symbols_of(*kernel.shape) for kernel in kernels)
-    return is_fixed and len({window.axis for window in windows}) == len(windows) <= MAX_WINDOW_AXES
 
 
 def _settings(windows: Sequence[p.Window]) -> dict[str, Any]:
