@@ -24,6 +24,9 @@ TYPES = {
     "pointer": "ptr",
 }
 
+# Or LLVM would take a more deeply nested epilogue for hotter, and spill accumulators for its sake.
+_MANY_TURNS = ', !prof !{!"branch_weights", i32 100000, i32 1}'
+
 
 def type_text(dtype: str, width: int = 1) -> str:
     return TYPES[dtype] if width == 1 else f"<{width} x {TYPES[dtype]}>"
@@ -169,9 +172,9 @@ class Builder:
         index, *phis = (Value(self.name(), x.dtype, x.width, self.depth) for x in (start, *carried))
         results = body(index, phis) or ()
         following = self.effect(f"add nsw {index}, {step}", "int64")
-        if not carried or self.block != label:
-            # This hides the counter from LLVM's strength reduction, which would double the compile
-            # time and pays only in the innermost loop of a reduction.
+        is_hot = bool(carried) and self.block == label  # the innermost loop of a reduction
+        if not is_hot:
+            # This hides the counter from LLVM's strength reduction, which doubles the compile time.
             following = self.effect(f"xor {following}, 0", "int64")
         more = self.effect(f"icmp slt {following}, {stop.text}", "bool")
         inner = self.scopes.pop()
@@ -182,7 +185,8 @@ class Builder:
                 for x, first, then in zip((index, *phis), (start, *carried), (following, *results))
             ),
             *inner.lines,
-            f"br {more}, label %{label}, label %{label}.end\n{label}.end:",
+            f"br {more}, label %{label}, label %{label}.end{_MANY_TURNS * is_hot}",
+            f"{label}.end:",
         ]
         self.block = f"{label}.end"
         return [x._replace(depth=self.depth) for x in results]
