@@ -7,7 +7,7 @@ import pytest
 from processes import in_a_process
 
 import netkiln as nk
-from netkiln import limits
+from netkiln import config, limits
 
 MIB = 2**20
 
@@ -79,11 +79,22 @@ def test_a_system_without_those_files_and_calls_has_its_cores_and_memory(tmp_pat
     assert limits.free_memory() > 2**60
 
 
+@pytest.mark.parametrize(
+    ("share", "threads"), [("3", 3), ("4,2", 4), ("99", 64), ("0", 64), ("", 64)]
+)
+def test_the_default_thread_count_keeps_to_a_launchers_share(system, monkeypatch, share, threads):
+    system("0::/", {})
+    monkeypatch.delenv("NETKILN_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", share)
+    assert config._from_environment.__wrapped__().threads == threads
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
 def test_the_default_thread_count_follows_affinity_also_after_a_fork():
     source = """
         import os, netkiln as nk
         del os.environ["NETKILN_THREADS"]
+        os.environ.pop("OMP_NUM_THREADS", None)
         with nk.settings() as parent:
             pass
         if not os.fork():

@@ -76,7 +76,7 @@ def settings(
 
 @functools.cache
 def _from_environment() -> Settings:
-    threads = os.environ.get("NETKILN_THREADS") or str(min(limits.usable_cores(), MAX_THREADS))
+    threads = os.environ.get("NETKILN_THREADS") or str(_cores_to_use())
     if not threads.strip().isdecimal():
         raise UsageError(f"NETKILN_THREADS must be a whole number, but is {threads!r}.")
     engine = os.environ.get("NETKILN_ENGINE") or "native"
@@ -88,6 +88,13 @@ def _from_environment() -> Settings:
         raise UsageError(f"NETKILN_DEBUG_NANS must be 1 or 0, but is {debug_nans!r}.")
     chosen = Settings(engine, int(threads), target, device, precision, debug_nans == "1")
     return _validated(chosen, device)
+
+
+def _cores_to_use() -> int:
+    """joblib, torchrun and batch schedulers share out the cores through OMP_NUM_THREADS."""
+    share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    is_given = share.isdecimal() and int(share) > 0
+    return min(limits.usable_cores(), int(share) if is_given else MAX_THREADS, MAX_THREADS)
 
 
 forks.in_each_child(_from_environment.cache_clear)  # a worker may be given fewer cores
