@@ -128,6 +128,32 @@ def test_the_interpreter_exits_cleanly_while_daemon_threads_run_and_compile():
     assert in_a_process(PRELUDE + source) == "True"
 
 
+def test_exit_waits_for_llvm_and_a_later_exit_handler_can_still_compile():
+    source = """
+        import atexit, threading, time
+
+        def last():  # registered first, so it runs after netkiln's
+            print("exit")
+            late.set(), thread.join()
+
+        atexit.register(last)
+        import netkiln as nk
+        from netkiln.engines.native.runtime import jit
+
+        def work():
+            with jit._using_llvm():
+                inside.set(), jit._exiting.wait(), time.sleep(0.1), print("compiled")
+            late.wait()
+            print(nk.compile(x="")(lambda x: x + 1)(1))
+
+        jit.EXIT_SECONDS = 0.1
+        inside, late = threading.Event(), threading.Event()
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start(), inside.wait()
+    """
+    assert in_a_process(source).split() == ["compiled", "exit", "2"]
+
+
 def test_a_pool_of_threads_builds_compiles_and_trains_as_one_thread_does():
     def train(_):
         with nk.settings(engine="native", threads=2):

@@ -30,11 +30,12 @@ def _lines(parameters: Sequence[Node], groups: dict[str, tuple[Node, ...]]) -> I
         if node in names:
             continue
         names[node] = f"%{len(names)}"
-        values = [getattr(node.op, name) for name in _shown_fields(type(node.op))]
+        kind: type = type(node.op)
+        values = [getattr(node.op, name) for name in _shown_fields(kind)]
         regions = [value for value in values if isinstance(value, Region)]
         words = [repr(value) for value in values if not isinstance(value, Region)]
         words += [names[x] for x in node.operands]
-        call = f"{type(node.op).__name__}({', '.join(words)})"
+        call = f"{kind.__name__}({', '.join(words)})"
         comment = node.origin and f"  # {node.origin!r}"
         yield f"{names[node]}: {_type_text(node.shape, node.dtype)} = {call}{comment}"
         for region in regions:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,8 +18,27 @@ from netkiln.engines.native.target import Target
 LOCK = forks.held_across_forks(threading.RLock())
 """Held while planning, and for every call of LLVM."""
 
+EXIT_SECONDS = 2
+
+_working, _exiting = threading.Condition(), threading.Event()
 _unused: list[Any] = []
 """Engines whose library has gone, and that wait for a moment when `LOCK` is free."""
+
+
+@atexit.register
+def _let_llvm_finish() -> None:
+    """The end of the process destroys LLVM's tables, under any daemon thread that is using them."""
+    _exiting.set()
+    with _working:
+        pass
+
+
+@contextlib.contextmanager
+def _using_llvm() -> Iterator[None]:
+    with LOCK, _working:
+        if _exiting.is_set() and threading.current_thread().daemon:
+            _working.wait(EXIT_SECONDS)  # and no longer, since an exit handler may wait for it
+        yield
 
 
 @functools.cache
@@ -33,7 +55,11 @@ def _machine(target: Target) -> Any:
 
 def compile_object(text: str, target: Target) -> bytes:
     # A context keeps every type and constant that it has seen, so each module gets its own.
-    with LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with (
+        _using_llvm(),
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
         module.verify()  # bad IR would abort the process
         with _machine(target) as machine:
             module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -44,7 +70,7 @@ class Library:
     """Loaded object code. It is unloaded when this object goes."""
 
     def __init__(self, code: bytes, target: Target) -> None:
-        with LOCK:
+        with _using_llvm():
             _unload()
             self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
             self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
