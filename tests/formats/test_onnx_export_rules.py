@@ -10,10 +10,10 @@ from generated_programs import generated
 from ir.test_rules import PRIMITIVES
 
 from netkiln.engines.reference import Interpreter
-from netkiln.formats.onnx.export import assembled
-from netkiln.formats.onnx.export_functions import FUNCTIONS
-from netkiln.formats.onnx.export_graph import Graph, described
-from netkiln.formats.onnx.export_rules import RULES, translate
+from netkiln.formats.onnx.export.functions import FUNCTIONS
+from netkiln.formats.onnx.export.graph import Graph, described
+from netkiln.formats.onnx.export.rules import RULES, translate
+from netkiln.formats.onnx.export.writing import assembled
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import DTYPES, FLOATS, Region

@@ -46,7 +46,7 @@ FORMATS = {
     "dl4j": Format((".zip",), load=dl4j.load_model),
     "onnx": Format(
         (".onnx",),
-        _deferred("onnx.export", "save_onnx", "onnx"),
+        _deferred("onnx.export.writing", "save_onnx", "onnx"),
         _deferred("onnx.loading", "load_onnx", "onnx"),
     ),
 }

@@ -79,7 +79,9 @@ def _hybrid(entry: Entry) -> Normalizer:
             raise Unsupported(f"MULTI_HYBRID with the strategy number {number}")
         return _bounds(entry) if number == MIN_MAX else () if number == STANDARDIZE else None
 
-    def scalings(found: Mapping[int, tuple[Array, Array]], usual: Bounds | None) -> dict[int, Scaling]:
+    def scalings(
+        found: Mapping[int, tuple[Array, Array]], usual: Bounds | None
+    ) -> dict[int, Scaling]:
         own = table(strategy)
         chosen = {position: own.get(position, usual) for position in found}
         return {

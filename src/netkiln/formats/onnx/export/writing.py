@@ -14,9 +14,9 @@ from onnx import helper
 from netkiln.arguments import listing, look_up
 from netkiln.errors import ShapeError, UsageError
 from netkiln.formats.disk import write_whole
-from netkiln.formats.onnx import export_functions as functions
-from netkiln.formats.onnx.export_graph import Graph, Value, described
-from netkiln.formats.onnx.export_rules import translate
+from netkiln.formats.onnx.export import functions
+from netkiln.formats.onnx.export.graph import Graph, Value, described
+from netkiln.formats.onnx.export.rules import translate
 from netkiln.formats.onnx.source import PRODUCER
 from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model

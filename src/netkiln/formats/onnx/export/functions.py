@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from netkiln.formats.onnx.export_graph import Graph
+from netkiln.formats.onnx.export.graph import Graph
 from netkiln.ir.graph import FLOATS, INTEGERS
 from netkiln.ir.primitives import COMPARISONS
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx import helper
 
-from netkiln.formats.onnx import export_functions as functions
-from netkiln.formats.onnx.export_functions import widened
-from netkiln.formats.onnx.export_graph import Graph, Value, described, pruned
-from netkiln.formats.onnx.export_windows import covered, own_operator, padded
+from netkiln.formats.onnx.export import functions
+from netkiln.formats.onnx.export.functions import widened
+from netkiln.formats.onnx.export.graph import Graph, Value, described, pruned
+from netkiln.formats.onnx.export.windows import covered, own_operator, padded
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Primitive, Type, ordered
 from netkiln.ir.sizes import Shape, Size, maximum, product

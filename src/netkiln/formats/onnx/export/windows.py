@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from netkiln.formats.onnx.export_functions import widened
-from netkiln.formats.onnx.export_graph import Graph, Value
+from netkiln.formats.onnx.export.functions import widened
+from netkiln.formats.onnx.export.graph import Graph, Value
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.graph import Node

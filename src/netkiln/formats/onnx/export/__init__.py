@@ -1,0 +1,1 @@
+"""A model as an ONNX file, as docs/onnx-export.md describes it."""
