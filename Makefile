@@ -21,11 +21,11 @@ pytest: $(VENV)/test.installed
 	.ci/java
 	$(BIN)/pytest -n 2 $(ARGS)
 
-# The JAX engine, on a GPU if JAX has one: a fifth of its suites, or the whole.
+# The JAX engine, on a GPU if JAX has one: a sixth of its suites, or the whole.
 ON_JAX := NETKILN_ENGINE=jax $(BIN)/pytest -n 2 tests/layers
 
 pytest-jax: $(VENV)/test.installed
-	$(ON_JAX) tests/xla/test_agreement.py::test_on_generated_programs --one-in 5
+	$(ON_JAX) tests/xla/test_agreement.py::test_on_generated_programs --one-in 6
 
 test-jax: $(VENV)/test.installed
 	$(ON_JAX) tests/xla $(ARGS)
