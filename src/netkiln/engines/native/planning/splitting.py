@@ -42,10 +42,11 @@ def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
         return [kernel]
     terms = math.prod(map(bucket.most, reduction.axes.values()))
     outputs = math.prod(map(bucket.most, kernel.axes.values()))
-    wanted = CHUNK_TERMS if terms > MAX_TERMS else terms
+    # With chunks of this length, the partial results take about as much memory as the operands.
+    side = math.isqrt(outputs)
+    wanted = min(max(CHUNK_TERMS, side), MAX_TERMS) if terms > MAX_TERMS else terms
     if _sums_outer_products(kernel, reduction, bucket):
-        # The partial results then take about as much memory as the operands.
-        short = max(OUTER_PRODUCT_TERMS, math.isqrt(outputs))
+        short = max(OUTER_PRODUCT_TERMS, side)
         wanted = min(wanted, short) if terms > 2 * short else wanted
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         wanted = min(wanted, max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
