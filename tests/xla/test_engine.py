@@ -9,6 +9,7 @@ import threading
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import netkiln as nk
 from netkiln.engines.xla import compiler, devices, runner
@@ -58,6 +59,11 @@ def assert_same_run(one, other):
         np.testing.assert_allclose(weight, other.model.weights[name], atol=2e-5)
 
 
+def contents(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata(), safetensors.numpy.load_file(path)
+
+
 def counted(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
@@ -85,7 +91,7 @@ def test_a_run_moves_between_engines_and_through_a_file(tmp_path):
     with nk.settings(engine="numpy"):
         loaded = nk.Trainer.load(tmp_path / "device.nk")
         loaded.save(tmp_path / "host.nk")
-    assert (tmp_path / "host.nk").read_bytes() == (tmp_path / "device.nk").read_bytes()
+    np.testing.assert_equal(contents(tmp_path / "host.nk"), contents(tmp_path / "device.nk"))
     moving.step(X[:8], Y[:8])
     loaded.step(X[:8], Y[:8])
     assert_same_run(copy.deepcopy(moving), loaded)

@@ -84,8 +84,7 @@ class Cell:
 
     def write(self, value: Array) -> None:
         with RESIDENCE:
-            self.replica = None
-            self._memory[...] = value
+            self._memory[...], self.replica = value, None
 
     def is_finite(self) -> bool:
         if self.dtype not in FLOATS:
@@ -102,10 +101,8 @@ class Cell:
 
     def settle(self, replica: Replica) -> None:
         """Let a device hold the value. Whoever took `array` before must take it again."""
-        self.replica = replica
-        if self._is_lent:
-            self._is_lent = False
-            Assumptions.changes += 1
+        Assumptions.changes += self._is_lent
+        self.replica, self._is_lent = replica, False
 
     def _fresh(self) -> Array:
         if self.replica is not None:
