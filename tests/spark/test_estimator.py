@@ -106,7 +106,7 @@ def test_a_cross_validator_finds_the_better_rate_on_a_scalar_column(spark):
     search = CrossValidator(
         estimator=estimator, estimatorParamMaps=grid, evaluator=RegressionEvaluator(), numFolds=2
     )
-    found = search.setParallelism(2).setSeed(0).fit(frame)
+    found = search.setSeed(0).fit(frame)
     assert found.avgMetrics[1] < 0.05 < found.avgMetrics[0]
     weights = found.bestModel.network.weights
     assert [x.item() for x in weights.values()] == pytest.approx([2, 1], abs=0.02)

@@ -79,6 +79,8 @@ class _Worker:
             own = self._prepare(batches)
         except Exception as error:
             own = self._failure(error)
+            for _ in batches:  # Spark keeps a process for the next task only if it has read all
+                pass
         news = list(map(json.loads, self._context.allGather(json.dumps(own))))
         if failures := [x for x in news if "failure" in x]:
             return failures[: self._rank == 0]
