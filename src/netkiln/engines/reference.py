@@ -61,7 +61,9 @@ class ReferenceRunner:
     def values(self, roots: Sequence[Node], arguments: Sequence[Array]) -> dict[Node, Array]:
         """The value of any nodes over the program's parameters. Changes nothing."""
         given = dict(zip(self.program.arguments, arguments))
-        given |= {x: cell.read() for x, cell in self.cells.items()}
+        for x, cell in self.cells.items():
+            # A copy outlives a write, and leaves a device its value. Frozen weights may be huge.
+            given[x] = cell.read() if x in self.program.updates or cell.replica else cell.array
         with np.errstate(all="ignore"):
             return Interpreter(self.sizes).run(roots, given)
 
