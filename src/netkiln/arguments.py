@@ -47,9 +47,29 @@ def listing(names: Iterable[str]) -> str:
 def look_up(kind: str, name: object, choices: Mapping[str, T]) -> T:
     if isinstance(name, str) and name in choices:
         return choices[name]
-    close = difflib.get_close_matches(str(name), choices, 1)
+    close = _meant(str(name), choices)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     raise UnknownName(f"Unknown {kind} {name!r}.{guess} The choices are: {listing(choices)}.")
+
+
+def _meant(name: str, choices: Iterable[str]) -> list[str]:
+    """The only choice that it is short for, else one that it resembles, else one within it."""
+    plain = {str(choice).lower().replace("_", ""): choice for choice in choices}
+    name = name.lower().replace("_", "")
+    longer = [x for x in plain if x.startswith(name)]
+    found = longer if len(longer) == 1 else difflib.get_close_matches(name, plain, 1)
+    return [plain[x] for x in found or sorted(filter(name.__contains__, plain), key=len)[-1:]]
+
+
+class Choices(dict[str, T]):
+    """Things of one kind by name. A name that it lacks is answered with the choices."""
+
+    def __init__(self, kind: str, items: Mapping[str, T]) -> None:
+        super().__init__(items)
+        self.kind = kind
+
+    def __missing__(self, name: object) -> T:
+        return look_up(self.kind, name, self)
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

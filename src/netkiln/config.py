@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import warnings
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, Token
 from typing import NamedTuple
 
 from netkiln import forks, limits
@@ -37,7 +37,25 @@ def current() -> Settings:
     return _override.get() or _from_environment()
 
 
-@contextmanager
+class _Block(AbstractContextManager[Settings]):
+    def __init__(self, chosen: Settings) -> None:
+        self._chosen, self._is_used = chosen, False
+        self._tokens: list[Token[Settings | None]] = []
+
+    def __enter__(self) -> Settings:
+        self._tokens.append(_override.set(self._chosen))
+        self._is_used = True
+        return self._chosen
+
+    def __exit__(self, *error: object) -> None:
+        _override.reset(self._tokens.pop())
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            message = "nk.settings(...) alone changes nothing. Write `with nk.settings(...):`."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def settings(
     *,
     engine: str | None = None,
@@ -46,7 +64,7 @@ def settings(
     device: str | None = None,
     precision: str | None = None,
     debug_nans: bool | None = None,
-) -> Iterator[Settings]:
+) -> AbstractContextManager[Settings]:
     """Choose, for this thread and the length of a `with` block, where programs run.
 
     `engine` is "native", "numpy" or "jax". `target` is "host" (the widest vectors of this CPU) or a
@@ -67,11 +85,7 @@ def settings(
         now.precision if precision is None else precision,
         now.debug_nans if debug_nans is None else debug_nans,
     )
-    token = _override.set(_validated(chosen, device))
-    try:
-        yield chosen
-    finally:
-        _override.reset(token)
+    return _Block(_validated(chosen, device))
 
 
 @functools.cache

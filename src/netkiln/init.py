@@ -7,6 +7,7 @@ A weight's last axis counts as its outputs, the one before as its inputs, and th
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -174,6 +175,14 @@ NAMED: dict[str, Initializer] = {
 def resolve(init: Init) -> Initializer:
     if isinstance(init, type):
         raise UsageError(f"Expected an initializer, but got its class. Write {init.__name__}(...).")
+    if inspect.isfunction(init):
+        try:
+            inspect.signature(init).bind("rng", "shape")
+        except TypeError:
+            raise UsageError(
+                f"An initializer is a function of (rng, shape), but {init.__name__} takes "
+                f"{inspect.signature(init)}."
+            ) from None
     if callable(init):
         return init
     if isinstance(init, Real):

@@ -138,3 +138,49 @@ def test_a_weight_cannot_appear_after_the_model_is_built():
     names[0] = "late"
     with pytest.raises(nk.UsageError, match="'late' was not asked for when the model was built"):
         model.predict([1, 2])
+
+
+@dataclass(frozen=True)
+class Holder(nk.Layer):
+    value: object
+
+
+@dataclass(frozen=True)
+class HoldingPlugin(nk.optim.Plugin):
+    value: object
+
+
+@dataclass
+class Options:
+    value: object
+
+
+class Undeclared(nk.Layer):
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("kind", [Holder, HoldingPlugin, Undeclared])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.array([np.nan, n]),
+        lambda n: np.zeros((n, 2 // n)),
+        lambda n: np.array([None, [n]], object),
+        lambda n: {"sizes": [np.full(2, n)]},
+        lambda n: {n},
+        lambda n: bytearray([n]),
+        lambda n: Options(np.full(2, n)),
+        lambda n: Holder(np.full(2, n)),
+    ],
+)
+def test_layers_and_plugins_compare_and_hash_by_whatever_they_hold(kind, make):
+    first, twin, other = kind(make(1)), kind(make(1)), kind(make(2))
+    assert first == twin and hash(first) == hash(twin)
+    assert first != other and len({first, twin, other}) == 2
+
+
+def test_equality_goes_by_class_and_name_too_and_a_model_by_identity():
+    assert Holder(1) != Holder(1, name="a") and Holder(1) != Manhattan(1)
+    model = nk.Sequential(nk.Input(C=1))
+    assert Holder(model) == Holder(model) != Holder(model.copy())

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from netkiln.arguments import matching
+from netkiln.arguments import Choices, matching
 from netkiln.errors import UsageError
 from netkiln.graph import blueprint
+from netkiln.graph.habits import Signposts
 from netkiln.graph.inputs import Input, Port, in_order
 from netkiln.graph.prediction import BATCH_SIZE, Predictor
 from netkiln.graph.transfer import Transfer, load_by_name, move_toward
@@ -32,7 +33,7 @@ from netkiln.tensor.types import BATCH, dtype_name
 from netkiln.tensor.variables import Variable
 
 
-class Model(Layer):
+class Model(Signposts, Layer):
     """The layers between `inputs` and `outputs` (each a node, list or dict), with their weights.
 
     `seed` fixes the first weights. `dtype` is float32, unless an input or a nested model is
@@ -203,7 +204,7 @@ class Model(Layer):
         """The layers by name, in running order."""
         from netkiln.graph.cutting import visible_layers
 
-        return MappingProxyType(visible_layers(self, self._store))
+        return MappingProxyType(Choices("layer", visible_layers(self, self._store)))
 
     def cut(self, name: str) -> Model:
         """The model up to a layer, on the same weights, and with just the inputs that it needs.

@@ -18,6 +18,7 @@ from netkiln.arguments import whole_number
 from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
 from netkiln.ir.graph import next_serial
+from netkiln.layers.equality import ByValue
 from netkiln.layers.labels import labelled
 from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
 from netkiln.layers.store import Declared, Key, Store, blank, hollow, joined
@@ -33,7 +34,7 @@ _signatures: WeakKeyDictionary[type, inspect.Signature] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(ByValue):
     """A frozen dataclass with one `forward`. Calling it on nodes gives a node.
 
     Layers compare by value, but share by identity: one object used twice in a model has one set
@@ -43,6 +44,7 @@ class Layer:
     name: str | None = field(default=None, kw_only=True)
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         # A dataclass makes its own repr unless the class itself has one.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
@@ -160,6 +162,8 @@ class Scope:
 
     def weight(self, name: str, init: Init = "glorot_uniform", **sizes: int) -> Weight:
         """The layer's weight of this name, with these axes. It is made on first use."""
+        if "shape" in sizes or (isinstance(init, tuple) and not sizes):
+            raise UsageError(f"A weight takes its sizes by axis name: weight({name!r}, C=3, K=8).")
         return self._declare(Weight, name, init, self.dtype, sizes)
 
     def state(self, name: str, init: Init = 0, *, dtype: Any = None, **sizes: int) -> Variable:
@@ -272,7 +276,8 @@ def checked_layer(layer: object) -> Layer:
     if isinstance(layer, type) and issubclass(layer, Layer):
         raise UsageError(f"Expected a layer, but got its class. Write {layer.__name__}(...).")
     if not isinstance(layer, Layer):
-        raise UsageError(f"Expected a layer, but got {layer!r}.")
+        way_out = " A function on tensors goes into nk.Lambda." * inspect.isroutine(layer)
+        raise UsageError(f"Expected a layer, but got {layer!r}.{way_out}")
     return layer
 
 
@@ -283,8 +288,13 @@ def _check_inputs(layer: Layer, inputs: Sequence[object]) -> None:
     try:
         signature.bind(None, *inputs)
     except TypeError:
-        wanted = ", ".join(list(signature.parameters)[1:])
-        raise UsageError(f"It takes the inputs ({wanted}), but got {len(inputs)}.") from None
+        names = list(signature.parameters)
+        message = f"It takes the inputs ({', '.join(names[1:])}), but got {len(inputs)}."
+        if len(names) == len(inputs) and "scope" not in names:
+            message = (
+                f"Its forward lacks the scope. Write forward(self, scope, {', '.join(names)})."
+            )
+        raise UsageError(message) from None
     for x in inputs:
         if not isinstance(x, Tensor):
             raise UsageError(f"A sub-layer is called on tensors, but got a {type(x).__name__}.")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from netkiln.errors import Error
 from netkiln.ir.graph import origin
+from netkiln.tensor.operands import explaining_tensors
 
 
 @contextmanager
@@ -24,5 +25,5 @@ def blaming(label: str) -> Iterator[None]:
 @contextmanager
 def labelled(label: str) -> Iterator[None]:
     """Put a label on the errors of a block, and on the kernels and checks traced in it."""
-    with blaming(label), origin(label):
+    with blaming(label), origin(label), explaining_tensors():
         yield

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from netkiln.errors import UsageError
 from netkiln.ir import build
 from netkiln.ir.sizes import Shape, Size
 from netkiln.tensor.core import Tensor, placeholder
@@ -31,6 +32,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"Node({self.type})"
+
+    def _has_no_operators(self, *operands: Any) -> NoReturn:
+        raise UsageError(
+            f"{self} is a place in a graph, which only layers take. Write nk.Add()(a, b), or "
+            "compute on tensors: nk.Lambda(lambda x: 2 * x)(a)."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _has_no_operators
+    __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __abs__ = _has_no_operators
 
     def _placeholder(self) -> Tensor:
         """A tensor of its type, whose variable sizes are formulas of those of the inputs."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
+from netkiln.layers.equality import ByValue
 from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.types import Axes, axis_names
 from netkiln.tensor.variables import Variable, Weight
@@ -19,7 +20,7 @@ COUNT = ":count"
 
 
 @dataclass(frozen=True)
-class Plugin:
+class Plugin(ByValue):
     """One stage of an optimizer: a frozen dataclass that overrides `delta`, or else `deltas`."""
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.errors import DataError
+from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import DTYPES, Array
 from netkiln.tensor.frames import as_python, has_nulls, is_null, mixed_columns
 
 _NEAREST = {"float16": "float32", "int8": "int32", "int16": "int32", "uint16": "int32"}
+_TEXT = (
+    "text. For features, give nk.Input their categories=. For labels, number them: "
+    "classes, y = np.unique(y, return_inverse=True)"
+)
 _MAX_RANK = 64
 """NumPy's own limit. It also ends the walk through a list that holds itself."""
 
@@ -29,7 +33,7 @@ def numeric(value: Any, what: str, *, nulls: bool = False) -> Array:
         return array
     if array.dtype.kind == "V" and np.can_cast(array.dtype, "float32"):  # bfloat16 and the like
         return array.astype("float32")
-    found = "text" if array.dtype.kind in "SUT" else f"{array.dtype} values"
+    found = _TEXT if array.dtype.kind in "SUT" else f"{array.dtype} values"
     raise DataError(f"{what} must hold real numbers, but holds {found}.")
 
 
@@ -116,12 +120,14 @@ def _unboxed(item: Any, what: str, nulls: bool, depth: int = 0) -> Any:
         return numeric(item, what, nulls=nulls)
     if isinstance(item, Real) or (isinstance(item, Number) and not isinstance(item, Complex)):
         return _rectangular(what, float, item)  # a Decimal is the latter
-    found = "text" if isinstance(item, str | bytes) else f"a {type(item).__name__}"
+    found = _TEXT if isinstance(item, str | bytes) else f"a {type(item).__name__}"
     raise DataError(f"{what} must hold real numbers, but holds {found}.")
 
 
 def _rectangular(what: str, convert: Any, *arguments: Any) -> Array:
     try:
         return convert(*arguments)  # type: ignore[no-any-return]
+    except UsageError:  # of a tensor that is being traced
+        raise
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise DataError(f"{what} is not a rectangular array of numbers: {error}") from None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -32,6 +34,20 @@ def on_tensors(function: Function) -> Function:
         return function(*values, **named)
 
     return cast(Function, checking)
+
+
+@contextmanager
+def explaining_tensors() -> Iterator[None]:
+    """Around users' code, which may treat a tensor as one of NumPy or PyTorch."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        if not re.search(r"\b(Tensor|Weight|Variable)\b", str(error)):
+            raise
+        raise UsageError(
+            f"{error}. An nk.Tensor has named axes, and no value while it is traced. Compute with "
+            'nk.ops in place of NumPy or PyTorch, and name the axes: x.sum("C"), x.size("C").'
+        ) from error
 
 
 def check_fill(fill: float, x: Named) -> None:

@@ -20,6 +20,7 @@ from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
+from netkiln.tensor.operands import explaining_tensors
 from netkiln.tensor.padded import Padded, as_padded
 from netkiln.tensor.random import call_key
 from netkiln.tensor.trace import is_tracing
@@ -293,7 +294,8 @@ def compile(*, seed: int | None = None, **axes: str) -> Callable[[Callable[..., 
             )
         names = [name for name in parameters if name in axes]
         arguments = [Argument.parse(name, axes[name]) for name in names]
-        step = Step(lambda *tensors: function(**dict(zip(names, tensors))), arguments, seed)
+        explained = explaining_tensors()(function)
+        step = Step(lambda *tensors: explained(**dict(zip(names, tensors))), arguments, seed)
         functools.update_wrapper(step, function, updated=())
         return step
 

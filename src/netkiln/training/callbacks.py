@@ -222,6 +222,8 @@ def _direction(callback: EarlyStopping | Checkpoint, trainer: Trainer) -> int:
     """The factor that makes the monitored score a cost."""
     with blaming(type(callback).__name__):
         name = str(callback.monitor)
+        if name not in trainer.history and name.removeprefix("val_") in trainer.history:
+            raise UsageError(f"Unknown score {name!r}. It needs validation= in fit.")
         look_up("score", name, trainer.history)
         mode = callback.mode or trainer._objective.mode(name)
         if mode is None:

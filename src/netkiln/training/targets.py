@@ -81,9 +81,10 @@ class Target:
         return kind(values, self.argument.axes, batch.masks)
 
     def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
+        way_out = " For one target a sequence, add nk.LastStep() or a global pool to the model."
         return ShapeError(
             f"{self.label} must have the axes of the output {self.output}, with or without C, "
-            f"but has the shape {shape}."
+            f"but has the shape {shape}." + way_out * ("T" in self.positions[len(shape) :])
         )
 
 

@@ -56,8 +56,8 @@ class Trainer:
             raise UsageError(f"A trainer needs an nk.Model or nk.Sequential, but got {model!r}.")
         if not isinstance(optimizer, Optimizer | str):
             raise UsageError(
-                "optimizer is a chain, such as nk.optim.adam(1e-3) or "
-                f"nk.optim.Optimizer(*plugins), but got {optimizer!r}."
+                f"optimizer is a chain, such as nk.optim.adam(1e-3), but got {optimizer!r}. A "
+                "capitalized plugin is only one stage, as in Optimizer(Adam(), LearningRate(1e-3))."
             )
         if isinstance(optimizer, str):
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
