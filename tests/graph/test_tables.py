@@ -222,3 +222,40 @@ def test_a_table_that_does_not_fit_is_refused(x, message):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(nk.UsageError, match=message):
         nk.Input(**settings)
+
+
+def test_filling_keeps_the_order_of_the_axes():
+    steps = nk.Input(T=None, columns=["a", "b"], missing=[7, 9])
+    x, filled = [[[1, np.nan], [np.nan, 4], [5, 6]]], [[[1, 9], [7, 4], [5, 6]]]
+    assert nk.Sequential(steps).predict(np.array(x)).tolist() == filled
+    fixed = nk.Input(T=3, columns=["a", "b"], missing=[7, 9])
+    assert nk.Sequential(fixed, nk.Flatten()).predict(np.array(x)).tolist() == [[1, 9, 7, 4, 5, 6]]
+
+
+def test_the_medians_of_polars_fill_by_name():
+    medians = pl.DataFrame({"b": [8, 10], "a": [7, 7]}).median()
+    model = nk.Sequential(nk.Input(columns=["a", "b"], missing=medians))
+    assert model.predict({"a": None, "b": None}).tolist() == [7, 9]
+
+
+def test_a_named_tuple_goes_by_name():
+    rows = list(pd.DataFrame(DATA)[["rooms", "area", "city"]].itertuples(index=False))
+    assert features().predict(rows[0]).tolist() == EXPECTED[0]
+    numbers = nk.Sequential(nk.Input(columns=["area", "rooms"]))
+    assert numbers.predict(rows).tolist() == NUMBERS.tolist()
+
+
+def test_a_stand_in_hides_no_slip():
+    codes = nk.Sequential(nk.Input(name="zip", categories=[150, 151, "other"], unknown="other"))
+    assert codes.predict([151, 7, "other"]).tolist() == [1, 2, 2]
+    with pytest.raises(nk.DataError, match="the str '150', but its categories are 150"):
+        codes.predict(["150"])
+    with pytest.raises(nk.DataError, match="not their ids"):
+        lenient().predict([NUMBERS, IDS])
+    words = nk.Sequential(nk.Input(T=None, name="text", categories=["a", "?"], unknown="?"))
+    assert words.predict(["a", "a b"]).tolist() == [0, 1]
+    assert words.predict(["b", "c d"]).tolist() == [1, 1]
+    with pytest.raises(nk.DataError, match="Split each text"):
+        words.predict(pd.DataFrame({"text": ["b", "a b"]}))
+    with pytest.raises(nk.UsageError, match="is a list, whose order counts"):
+        nk.Input(categories={"a": 1, "b": 0})

@@ -98,6 +98,8 @@ class Port:
 
     def read(self, value: Any) -> Any:
         """The value with its columns picked and its categories as ids. Do it only once."""
+        if self.reader and self._example:
+            self.reader.check_split(value, self.label)
         return self.reader.read(value, self.label, self.type.dtype) if self.reader else value
 
     def read_from(self, record: Record) -> Any:
@@ -222,7 +224,7 @@ def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
     if (columns := column_names(values)) is not None:
         return Record(values, columns).take(names, f"The {kind}")
     if not isinstance(values, list | tuple) or len(values) != len(names):
-        count = len(values) if isinstance(values, list | tuple) else 1
+        count = len(values) if isinstance(values, list | tuple) else f"1 {type(values).__name__}"
         raise UsageError(
             f"Expected the {len(names)} {kind}s {listing(names)}, but got {count}. Pass a dict by "
             "name, or a list in this order."

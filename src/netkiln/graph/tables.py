@@ -22,20 +22,22 @@ from netkiln.tensor.padded import Masked, is_list
 
 
 class Record:
-    """Values by name: a frame, a dict, a row of a pandas frame, or a list of dicts."""
+    """Values by name: a frame, a dict, a Series, a named tuple, or a list of dicts."""
 
     def __init__(self, source: Any, names: Iterable[Any]) -> None:
         self._source, self.names = source, Counter(iter(names))
 
     @staticmethod
     def of(value: Any, wanted: Iterable[Any]) -> Record | None:
-        """None for what has no names. The labels of a Series count if any of them is `wanted`."""
+        """None for what has no names. Those of a Series or a tuple count if any is `wanted`."""
         if isinstance(value, Mapping):
             return Record(value, value.keys())
         if (names := column_names(value)) is not None:
             return Record(value, names)
         if hasattr(type(value), "iloc") and any(name in value.index for name in wanted):
             return Record(value, value.index)
+        if isinstance(value, tuple) and any(x in getattr(value, "_fields", ()) for x in wanted):
+            return Record.of(value._asdict(), ())  # type: ignore[attr-defined]
         if isinstance(value, list | tuple) and value and all(isinstance(x, Mapping) for x in value):
             return Record(value, {name for row in value for name in row})
         return None
@@ -65,6 +67,8 @@ class Reader:
         self.categories = () if categories is None else _distinct("categories", categories)
         self.missing, self.unknown = as_python(missing), as_python(unknown)
         self._ids = {category: number for number, category in enumerate(self.categories)}
+        usual = [x for x in self.categories if x not in (self.missing, self.unknown)]
+        self._is_text = {isinstance(x, str) for x in usual or self.categories}
         if self.categories:
             for setting, value in (("missing", self.missing), ("unknown", self.unknown)):
                 if value is not None and value not in self.categories:
@@ -92,7 +96,7 @@ class Reader:
 
     def filled(self, x: Tensor) -> Tensor:
         """NaN is replaced in the program, so that exports and users' own steps do it too."""
-        return ops.where(ops.isnan(x), ops.constant(self.missing, "C", x.dtype), x)
+        return ops.where(~ops.isnan(x), x, ops.constant(self.missing, "C", x.dtype))
 
     def read(self, value: Any, what: str, dtype: str) -> Any:
         """An array, a list of examples or `Masked`, of numbers alone."""
@@ -178,7 +182,25 @@ class Reader:
                 f"{what} has {found}. Its categories are {listing(self.categories)}. To let one "
                 f"of them stand in, give it to nk.Input as {setting}=."
             )
+        if not is_missing and item not in self._ids and isinstance(item, str) not in self._is_text:
+            raise DataError(
+                f"{what} has the {type(item).__name__} {reprlib.repr(item)}, but its categories "
+                f"are {listing(self.categories)}. No value of that type could be known. Convert "
+                "the column, and pass the categories themselves, not their ids."
+            )
         return self._ids[stand_in]
+
+    def check_split(self, value: Any, what: str) -> None:
+        """Whole sentences, where steps belong, would pass for one sequence of unknown words."""
+        if self.columns or self.unknown is None or not isinstance(items := as_python(value), list):
+            return
+        if all(isinstance(x, str) and x not in self._ids for x in items):
+            for text in items:
+                if len(words := text.split()) > 1 and any(word in self._ids for word in words):
+                    raise DataError(
+                        f"{what} takes a list of words for each example, but got the text "
+                        f"{reprlib.repr(text)}. Split each text into its words."
+                    )
 
 
 def _each(read: Any, examples: Any, what: str, *settings: Any) -> list[Any]:
@@ -195,7 +217,7 @@ def _is_nested(row: Any) -> bool:
 
 
 def _distinct(setting: str, given: Any) -> tuple[Any, ...]:
-    if isinstance(given, str | bytes | Set) or not isinstance(given, Iterable):
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
         raise UsageError(
             f"{setting} of Input is a list, whose order counts, but got {reprlib.repr(given)}."
         )
@@ -214,9 +236,10 @@ def _distinct(setting: str, given: Any) -> tuple[Any, ...]:
 
 
 def _fills(given: Any, columns: tuple[Any, ...]) -> tuple[float, ...]:
-    """A number for each column, from one for all, a list, or those of a dict or a Series."""
-    if hasattr(given, "items"):
-        given = Record(by_name := dict(given.items()), by_name).take(columns, "missing of Input")
+    """A number for each column, from one for all, a list, a dict, a Series or a one-row frame."""
+    if record := Record.of(dict(given.items()) if hasattr(given, "items") else given, columns):
+        found = map(as_python, record.take(columns, "missing of Input"))
+        given = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in found]
     values = as_python(given)
     if not isinstance(values, list | tuple):
         values = [values] * len(columns)
