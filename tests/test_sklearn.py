@@ -195,6 +195,11 @@ def test_the_dtype_follows_the_data_unless_it_is_given():
         ({"layers": [nk.ReLU]}, r"Write ReLU\(\.\.\.\)"),
         ({"layers": [0]}, "units of Dense"),
         ({"layers": [nk.Input(C=4)]}, "Expected a layer"),
+        ({"layers": [True]}, "units of Dense"),
+        ({"layers": [nk.Dense(3, activation="softmax")]}, "Leave out the output layer"),
+        ({"layers": [nk.Unflatten(T=4, C=1), nk.GRU(2)]}, "one vector for each row"),
+        ({"layers": [nk.Unflatten(T=4), nk.OneHot(9), nk.Flatten()]}, "standardize=False"),
+        ({"standardize": "no"}, "True or False"),
         ({"optimizer": "adm"}, "Did you mean 'adam'"),
         ({"learning_rate": "constant"}, "learning_rate must be a finite number"),
         ({"l2": -1}, "l2 must be"),
@@ -231,3 +236,28 @@ def test_without_scikit_learn_the_import_says_what_to_install():
     code = "import sys; sys.modules['sklearn'] = None; import netkiln.sklearn"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install "netkiln[sklearn]"' in done.stderr
+
+
+def test_the_model_of_a_fit_on_a_frame_takes_columns_by_name():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    fitted = Classifier(**QUICK).fit(frame, LABELS)
+    for x in (frame[list("dcba")], X):
+        assert_close(fitted.model_.predict(x), fitted.predict_proba(frame))
+
+
+def test_going_on_refuses_settings_that_it_would_ignore():
+    fitted = Classifier([4], **QUICK, warm_start=True).fit(X, LABELS)
+    fitted = pickle.loads(pickle.dumps(fitted)).set_params(layers=(4,), learning_rate=0.01)
+    assert len(fitted.fit(X, LABELS).loss_curve_) == 20
+    for method in (fitted.set_params(layers=[5]).fit, fitted.partial_fit):
+        with pytest.raises(nk.UsageError, match="'layers' cannot change"):
+            method(X, LABELS)
+    assert len(fitted.set_params(warm_start=False).fit(X, LABELS).loss_curve_) == 10
+
+
+def test_class_weights_may_be_a_series():
+    weights = {"virginica": 3, "setosa": 2, "versicolor": 1}
+    fits = [
+        Classifier(**QUICK, class_weight=x).fit(X, LABELS) for x in (weights, pd.Series(weights))
+    ]
+    assert fits[0].loss_curve_ == fits[1].loss_curve_

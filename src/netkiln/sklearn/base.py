@@ -19,14 +19,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from netkiln import optim
-from netkiln.arguments import look_up, real_number, whole_number
-from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.arguments import listing, look_up, real_number, whole_number
+from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
+from netkiln.layers.activations import LogSoftmax, Softmax
 from netkiln.layers.base import Layer, checked_layer
 from netkiln.layers.dense import Dense
+from netkiln.layers.equality import comparable
 from netkiln.layers.standardize import Standardize
 from netkiln.optim.recipes import NAMED
 from netkiln.sklearn.rows import Rows, Scaling, SparseBatches
@@ -36,6 +38,8 @@ from netkiln.training.trainer import Trainer
 FLOATS = np.float64, np.float32
 """As everywhere in scikit-learn, float32 stays and all else becomes float64."""
 DEFAULT_RATE = 3e-3
+BUILT_FROM = "layers", "optimizer", "l2", "loss", "standardize", "dtype"
+"""The settings that only a first fit reads."""
 STREAM_ROWS = 50_000
 """How many rows the automatic penalty of `partial_fit` expects."""
 
@@ -100,7 +104,8 @@ class Network(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         network = self.trainer_.model
         before = [Standardize(*self._scaling)] if self._scaling else []
-        return Sequential(Input(C=self.n_features_in_), *before, network, *self._after())
+        features = Input(C=self.n_features_in_, columns=getattr(self, "feature_names_in_", None))
+        return Sequential(features, *before, network, *self._after())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "trainer_")
@@ -142,6 +147,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         classes: Any = None,
         is_stream: bool = False,
     ) -> Rows:
+        self._check_settings(is_first)
         x, y = validate_data(
             self, X, y, reset=is_first, accept_sparse="csr", dtype=FLOATS, multi_output=True
         )
@@ -159,12 +165,32 @@ class Network(BaseEstimator):  # type: ignore[misc]
             self.trainer_.rate = real_number("learning_rate", self.learning_rate, 0)
         return replace(rows, x=self._scaled(rows.dense().x)) if self._scaling else rows
 
+    def _check_settings(self, is_first: bool) -> None:
+        for name in ("early_stopping", "standardize", "warm_start"):
+            flag = getattr(self, name)
+            if flag not in (True, False):
+                raise UsageError(f"{name} must be True or False, but is {flag!r}.")
+        now = {name: getattr(self, name, None) for name in BUILT_FROM}
+        if is_first:
+            self._built_from = now
+        before = self._built_from
+        if changed := [x for x in now if comparable(now[x]) != comparable(before[x])]:
+            raise UsageError(
+                f"{listing(changed)} cannot change while training goes on from an earlier fit. To "
+                "start anew, call fit with warm_start=False."
+            )
+
     def _trainer(self, rows: Rows, count: float) -> Trainer:
         outputs, loss = self._head()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         layers = [*self._hidden(), Dense(outputs, name="output")]
         dtype = self.dtype or rows.x.dtype
         model = Sequential(Input(C=rows.x.shape[1]), *layers, seed=seed, dtype=dtype)
+        if (output := model._output_types).axes != ("N", "C"):
+            raise ShapeError(
+                f"The layers must give one vector for each row, but lead to {output}. End them "
+                "with nk.LastStep(), a global pool or nk.Flatten()."
+            )
         chain = optim.adam(DEFAULT_RATE) if self.optimizer is None else self.optimizer
         if not isinstance(chain, optim.Optimizer):
             chain = look_up("optimizer", chain, NAMED)()
@@ -174,10 +200,18 @@ class Network(BaseEstimator):  # type: ignore[misc]
 
     def _hidden(self) -> list[Layer]:
         given = copy.deepcopy(self.layers)  # a model among them must keep its own weights
-        return [
-            Dense(int(x), activation="relu") if isinstance(x, Integral) else checked_layer(x)
-            for x in (given if isinstance(given, list | tuple | np.ndarray) else [given])
+        layers = [
+            Dense(x, activation="relu") if isinstance(x, Integral) else checked_layer(x)  # type: ignore[arg-type]
+            for x in (given if isinstance(given, list | tuple | range | np.ndarray) else [given])
         ]
+        for last in layers[-1:]:
+            end = getattr(last, "activation", None) or last
+            if isinstance(end, Softmax | LogSoftmax) or end in ("softmax", "log_softmax"):
+                raise UsageError(
+                    f"layers are the hidden ones, but end in {last}. Leave out the output layer "
+                    "and its softmax, which are added."
+                )
+        return layers
 
     def _split(self, rows: Rows) -> tuple[Rows, Rows]:
         fraction = real_number("validation_fraction", self.validation_fraction, 0, below=1)
@@ -223,7 +257,12 @@ class Network(BaseEstimator):  # type: ignore[misc]
             data = {"x": rows.x, "y": rows.y, "sample_weight": rows.weights, "batch_size": size}
             data["validation"] = validation and validation.arrays()
         callbacks = [stopping] if stopping else []
-        history = trainer.fit(**data, epochs=epochs, callbacks=callbacks, progress=self.verbose)
+        try:
+            history = trainer.fit(**data, epochs=epochs, callbacks=callbacks, progress=self.verbose)
+        except DataError as error:
+            if self._scaling and not isinstance(error, Diverged):
+                error.args = (f"{error} For ids or 0/1 targets, pass standardize=False.",)
+            raise
         self.n_iter_ = len(history["loss"])
         self.loss_curve_ += history["loss"]
         self.validation_loss_curve_ += history.get("val_loss", [])

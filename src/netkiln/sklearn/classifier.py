@@ -134,7 +134,8 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
             return weights
         if self._is_multilabel:
             raise UsageError("class_weight needs one label for each row. Pass sample_weight.")
-        if isinstance(given, Mapping):
+        if hasattr(given, "items"):  # also a Series
+            given = dict(given.items())
             # A fold may lack a class, so a strange key is a slip only if some class has no weight.
             if (strange := given.keys() - labels) and labels - given.keys():
                 raise UsageError(
