@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from netkiln.spark.task import RESULT, Task
 from netkiln.training.parallel.messages import described_failure
 
 SECONDS_FOR_EXECUTORS = 30
+_JAVA_FRAME = re.compile(r"\s+(at \S+\(.*\)|\.\.\. \d+ more)$", re.MULTILINE)
 
 
 def pickled(value: object) -> bytes:
@@ -80,4 +82,4 @@ def joined(rows: Sequence[Any]) -> bytes:
 
 def _cause(error: Exception) -> str:
     text = str(error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else error)
-    return "\n".join(line for line in text.splitlines() if not line.startswith("\t")).strip()
+    return _JAVA_FRAME.sub("", text).strip()

@@ -78,7 +78,7 @@ class ParallelFit(Fit):
     def _agree_to_stop(self) -> bool:
         """The first worker's variables count, whatever a callback or another CPU has done."""
         trainer, group = self._trainer, self._group
-        own = replicas.learned(trainer, frozen=False)
+        own = replicas.learned(trainer)
         stops, checksums = zip(*group.values([trainer._stopping, own.checksum()]))
         if len(set(checksums)) > 1:
             first = group.from_first(lambda: own)

@@ -29,9 +29,9 @@ def variables_of(trainer: Trainer, *, frozen: bool = True) -> dict[str, Variable
     }
 
 
-def learned(trainer: Trainer, *, frozen: bool = True) -> Message:
+def learned(trainer: Trainer) -> Message:
     """The variables, and which are frozen."""
-    arrays = arrays_of(variables_of(trainer, frozen=frozen))
+    arrays = arrays_of(variables_of(trainer))
     return Message(
         {"frozen": frozen_names(trainer.model.variables)}, prefixed("variables/", arrays)
     )
