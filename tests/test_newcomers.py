@@ -43,7 +43,7 @@ class Sign(nk.optim.Plugin):
 
 
 SLIPS = [
-    (lambda: model().fit(X, Y), r"no 'fit'\. nk\.Trainer"),
+    (lambda: model().fit(X, Y), r"no 'fit'\. An nk\.Trainer"),
     (lambda: model().save("model.nk"), r"nk\.save\(model, path\)"),
     (lambda: setattr(model(), "trainable", False), r"model\.freeze\(\)"),
     (lambda: model().layers[-1], "Unknown layer -1.*'dense'"),
@@ -64,6 +64,7 @@ SLIPS = [
     (lambda: trainer(metrics=["acc"]), "Did you mean 'accuracy'"),
     (lambda: nk.Trainer(model(), "sparse_categorical_crossentropy"), "mean 'cross_entropy'"),
     (lambda: trainer(nk.optim.Adam(1e-3)), r"adam\(1e-3\).*only one stage"),
+    (lambda: trainer().fit(X, Y, class_weight={"cat": 2}), "key 'cat', but the classes are 0..1"),
     (lambda: trainer().fit(X, list("abab")), r"holds text.*np\.unique"),
     (lambda: trainer().fit(X, Y, callbacks=nk.callbacks.EarlyStopping()), "needs validation="),
     (lambda: nk.Trainer(model(nk.GRU(2), T=3), "mse").fit(np.ones((4, 3, 2)), Y), "LastStep"),

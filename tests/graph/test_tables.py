@@ -241,6 +241,7 @@ def test_the_medians_of_polars_fill_by_name():
 def test_a_named_tuple_goes_by_name():
     rows = list(pd.DataFrame(DATA)[["rooms", "area", "city"]].itertuples(index=False))
     assert features().predict(rows[0]).tolist() == EXPECTED[0]
+    assert features().predict(rows).tolist() == EXPECTED
     numbers = nk.Sequential(nk.Input(columns=["area", "rooms"]))
     assert numbers.predict(rows).tolist() == NUMBERS.tolist()
 
@@ -259,3 +260,19 @@ def test_a_stand_in_hides_no_slip():
         words.predict(pd.DataFrame({"text": ["b", "a b"]}))
     with pytest.raises(nk.UsageError, match="is a list, whose order counts"):
         nk.Input(categories={"a": 1, "b": 0})
+
+
+@pytest.mark.parametrize("setting", ["columns", "categories"])
+def test_a_nested_model_gets_its_own_order(setting):
+    inner = nk.Sequential(nk.Input(**{setting: ["a", "b"]}))
+    assert inner(nk.Input(**{setting: ["other a", "other b"]})).type == inner.inputs[0].type
+    with pytest.raises(nk.UsageError, match="same order"):
+        inner(nk.Input(**{setting: ["b", "a"]}))
+
+
+def test_a_large_id_is_not_rounded_by_a_float_beside_it():
+    model, large = nk.Sequential(nk.Input(C=2, dtype="int64")), 2**53 + 1
+    assert model.predict(pd.DataFrame({"a": [large], "b": [2]})).tolist() == [[large, 2]]
+    for x in (pd.DataFrame({"a": [large], "b": [2.0]}), [[large, 2.0]]):
+        with pytest.raises(nk.DataError, match="may have been rounded"):
+            model.predict(x)

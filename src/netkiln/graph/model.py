@@ -135,6 +135,9 @@ class Model(Signposts, Layer):
             inputs = tuple(in_order(inputs[0], [port.name for port in self._ports], "input"))
         values = leaves(inputs[0]) if len(inputs) == 1 else inputs
         if not all(isinstance(x, Tensor) for x in values):
+            for port, x in zip(self._ports, values):
+                if port.reader and isinstance(x, Input) and x._reader:
+                    port.reader.check_order(x._reader, port.label)
             return connect(self, values)
         if inside_forward.get():
             raise UsageError(

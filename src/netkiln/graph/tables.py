@@ -36,8 +36,10 @@ class Record:
             return Record(value, names)
         if hasattr(type(value), "iloc") and any(name in value.index for name in wanted):
             return Record(value, value.index)
-        if isinstance(value, tuple) and any(x in getattr(value, "_fields", ()) for x in wanted):
-            return Record.of(value._asdict(), ())  # type: ignore[attr-defined]
+        if _has_fields(value, wanted):
+            return Record.of(value._asdict(), ())
+        if isinstance(value, list) and value and all(_has_fields(x, wanted) for x in value):
+            return Record.of([row._asdict() for row in value], ())
         if isinstance(value, list | tuple) and value and all(isinstance(x, Mapping) for x in value):
             return Record(value, {name for row in value for name in row})
         return None
@@ -93,6 +95,16 @@ class Reader:
     @property
     def fills(self) -> bool:
         return self.missing is not None and not self.categories
+
+    def check_order(self, outer: Reader, what: str) -> None:
+        """A model within another takes tensors by place, which `outer` has put in its order."""
+        for setting in ("columns", "categories"):
+            own, given = getattr(self, setting), getattr(outer, setting)
+            if own != given and set(own) == set(given):
+                raise UsageError(
+                    f"{what} has the {setting} {listing(own)}, but is called on an Input with "
+                    f"{listing(given)}. List them in the same order."
+                )
 
     def filled(self, x: Tensor) -> Tensor:
         """NaN is replaced in the program, so that exports and users' own steps do it too."""
@@ -201,6 +213,10 @@ class Reader:
                         f"{what} takes a list of words for each example, but got the text "
                         f"{reprlib.repr(text)}. Split each text into its words."
                     )
+
+
+def _has_fields(row: Any, wanted: Iterable[Any]) -> bool:
+    return hasattr(type(row), "_fields") and any(name in row._fields for name in wanted)
 
 
 def _each(read: Any, examples: Any, what: str, *settings: Any) -> list[Any]:

@@ -33,7 +33,7 @@ class _Unhashed:
     value: Any = field(hash=False)
 
 
-def comparable(value: Any) -> Hashable:
+def comparable(value: Any) -> Any:
     """What is equal, and hashes alike, for equal values."""
     if isinstance(value, list | tuple):
         return tuple(map(comparable, value))
@@ -49,12 +49,12 @@ def comparable(value: Any) -> Hashable:
         array = np.asarray(value)
         content = comparable(array.tolist()) if array.dtype.hasobject else array.tobytes()
         return array.dtype, array.shape, content
-    if is_dataclass(value) and value.__dataclass_params__.eq:  # type: ignore[attr-defined]
+    if is_dataclass(value) and value.__dataclass_params__.eq:  # type: ignore[union-attr]
         return _settings(value)
     return value if isinstance(value, Hashable) else _Unhashed(value)
 
 
-def _settings(value: Any) -> Hashable:
+def _settings(value: Any) -> Any:
     """Its fields, and the attributes of a subclass that is no dataclass itself."""
     declared = [getattr(value, x.name, None) for x in fields(value) if x.compare]
     undeclared = {} if "__dataclass_fields__" in vars(type(value)) else vars(value)

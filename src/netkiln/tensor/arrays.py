@@ -56,6 +56,11 @@ def clean(value: Any, what: str, dtype: str | None = None) -> Array:
         changed = converted != array
         if changed.any():
             raise _unfit(array[changed][:1], what, dtype)
+        if array.dtype.kind == "f" and dtype == "int64" and (abs(converted) >= 2**53).any():
+            raise DataError(
+                f"{what} must hold int64 values, but holds floats from 2^53 up, which may have "
+                "been rounded. Make all of its numbers, or all columns, integers."
+            )
     return converted if converted.flags.aligned else converted.copy()
 
 

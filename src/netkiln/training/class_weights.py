@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,7 +51,7 @@ def tables(
 ) -> dict[int, Array]:
     """A weight for each class, by the number of the target. `count` finds the classes' sizes."""
     numbers = {target.name: index for index, target in enumerate(targets)}
-    if isinstance(given, Mapping) and given and all(isinstance(key, str) for key in given):
+    if isinstance(given, Mapping) and _is_by_output(given, len(targets)):
         chosen = {look_up("trained output", name, numbers): x for name, x in given.items()}
     elif given is not None and len(targets) > 1:
         raise UsageError("With several trained outputs, class_weight is a dict by output name.")
@@ -62,6 +63,11 @@ def tables(
         else _table(weights, classes[index])
         for index, weights in sorted(chosen.items())
     }
+
+
+def _is_by_output(given: Mapping[Any, Any], outputs: int) -> bool:
+    is_by_label = outputs == 1 and all(isinstance(x, Real) for x in given.values())
+    return bool(given) and all(isinstance(key, str) for key in given) and not is_by_label
 
 
 def _balanced(counts: Array) -> Array:
