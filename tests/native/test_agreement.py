@@ -10,7 +10,7 @@ from netkiln import engines
 from netkiln.config import Settings
 from netkiln.engines.base import Cell
 from netkiln.engines.native import runner, target
-from netkiln.engines.native.codegen.module import Slots, generate_module
+from netkiln.engines.native.codegen.module import generate_module
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.executable import bucket_of
@@ -62,8 +62,6 @@ def test_on_the_vectors_and_tiles_of_every_target(seed, name, monkeypatch):
 def test_other_targets_compile(seed, name, machine):
     program, _, state, sizes = generated(seed)
     bucket = Bucket(bucket_of(sizes))
-    text = generate_module(
-        plan(program, target.TARGETS[name], bucket), Slots(list(sizes), len(state))
-    )
+    text = generate_module(plan(program, target.TARGETS[name], bucket), list(sizes), len(state))
     code = jit.compile_object(text, target.TARGETS[name])
     assert code[:4] == b"\x7fELF" and code[18] == machine

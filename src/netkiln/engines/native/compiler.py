@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from netkiln.engines.base import KernelProfile
-from netkiln.engines.native.codegen.module import Slots, generate_module
+from netkiln.engines.native.codegen.module import generate_module
 from netkiln.engines.native.interface import SMALLER
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.planning.report import report
@@ -22,7 +22,7 @@ def compile_program(program: Program, target: Target, ranges: Mapping[str, Range
     planned = plan(program, target, Bucket(ranges))
     if sum(planned.bucket.most(place.size) for place in planned.arena.values()) > 2**62:
         raise UsageError(f"The workspace of this call is larger than any memory. {SMALLER}")
-    text = generate_module(planned, Slots(list(ranges), len(program.state)))
+    text = generate_module(planned, list(ranges), len(program.state))
     facts = {"buffers": len(planned.arena), "is_shared": bool(planned.pieces)}
     return Entry(jit.compile_object(text, target), facts)
 

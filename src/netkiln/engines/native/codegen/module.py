@@ -3,67 +3,43 @@
     i64 run(ptr calls, i64 count, ptr bindings, ptr workspace, ptr team, ptr ticks)
 
 `calls` is a Python tuple of `count` tuples, each of the NumPy arguments and results of one run of
-the program. `bindings` holds the function that yields the core, the sizes, the offsets of the
-arena's buffers, the addresses of the state, and those of the constants. `workspace` is the calling
-thread's scratch memory followed by the arena.
-`team` and `ticks` (a counter for each kernel) may be null. The result is 0 if all went well. If
-check c failed in call i, which ends the series, it is (c + 1) * count + i.
-
-    i64 place(ptr bindings)
-
-works out the offsets from the sizes, and gives the bytes of workspace that `run` then needs.
+the program. `bindings.py` describes the bindings. `workspace` is the calling thread's scratch
+memory followed by the arena. `team` and `ticks` (a counter for each kernel) may be null. The result
+is 0 if all went well. If check c failed in call i, which ends the series, it is
+(c + 1) * count + i.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from netkiln.engines.native.codegen import support
+from netkiln.engines.native.codegen.bindings import GIVE_WAY, BoundBuilder, Slots, generate_place
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.denormals import mode_functions
-from netkiln.engines.native.codegen.integers import IndexBuilder
-from netkiln.engines.native.codegen.kernel import (
-    SIGNATURE,
-    KernelCode,
-    generate_kernel,
-)
+from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
 from netkiln.engines.native.codegen.teamwork import THREADS
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.planning.plan import Plan
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section, Share
 from netkiln.ir.sizes import Size, symbol
 
 
-class Slots(NamedTuple):
-    """Where things lie in `bindings`."""
-
-    sizes: Sequence[str]
-    states: int
-
-
-def generate_module(plan: Plan, slots: Slots) -> str:
+def generate_module(plan: Plan, sizes: Sequence[str], states: int) -> str:
+    slots = Slots(sizes, plan.arena, states)
     module = _Module(plan, slots)
     driver = _Driver(module, "%workspace")
     driver.sequence(plan.items)
-    head = "internal i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
+    head = "i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
     module.definitions[driver.definition(head, "ret i64 0")] = None
-    placer = _Driver(module, "null")
-    module.definitions[placer.definition("i64 @place(ptr %bindings)", f"ret {placer.place()}")] = (
-        None
-    )
-    return "\n".join(
-        [*module.definitions, support.DISPATCH, mode_functions(plan.target), support.RUN]
-    )
+    fixed = support.DISPATCH, mode_functions(plan.target), support.RUN
+    return "\n".join([*module.definitions, generate_place(plan.arena, slots), *fixed])
 
 
 class _Module:
     def __init__(self, plan: Plan, slots: Slots) -> None:
         self.plan, self.slots = plan, slots
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
-        self.offset_slots = {x: n for n, x in enumerate(plan.arena, 1 + len(slots.sizes))}
         self.codes: dict[Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
         self.definitions: dict[str, None] = {}
@@ -89,47 +65,21 @@ class _Module:
         return self.names[code.body]
 
 
-class _Driver(IndexBuilder):
+class _Driver(BoundBuilder):
     """A function that calls kernels: the whole program's, or those of one thread's share."""
 
     def __init__(self, module: _Module, scratch: str) -> None:
-        super().__init__()
-        self.module, self.plan, self.slots = module, module.plan, module.slots
-        self.scratch = scratch
+        super().__init__(module.slots)
+        self.module, self.plan, self.scratch = module, module.plan, scratch
         self.most_arguments = 1
 
     def definition(self, head: str, last: str, first: str = "") -> str:
         # It only moves addresses, and compiles fastest without optimisation.
         return (
-            f"define {head} noinline optnone {{\ntop:\n"
+            f"define internal {head} noinline optnone {{\ntop:\n"
             f"%list = alloca i64, i64 {self.most_arguments}, align 64\n{first}\n"
             f"br label %entry\n{self.text()}\n{last}\n}}"
         )
-
-    def binding(self, slot: int) -> Value:
-        return self.byte(Value("%bindings", "pointer"), 8 * slot)
-
-    def unbound(self, name: str) -> Value:
-        slot = self.offset(
-            Value("%bindings", "pointer"), "int64", constant(1 + self.slots.sizes.index(name))
-        )
-        return self.pure(f"load i64, {slot}", "int64", 1)
-
-    def place(self) -> Value:
-        """Stack the arena's buffers, and give where the highest ends."""
-
-        def highest(values: Iterable[Value]) -> Value:
-            return functools.reduce(
-                functools.partial(self.intrinsic, "smax"), [*values] or [constant(SCRATCH_BYTES)]
-            )
-
-        ends: dict[Buffer, Value] = {}
-        for buffer, (size, below) in self.plan.arena.items():
-            start = highest(ends[other] for other in below)
-            self.do(f"store {start}, {self.binding(self.module.offset_slots[buffer])}")
-            ends[buffer] = self.binary("add", start, self.integer(size))
-        covered = {other for _, below in self.plan.arena.values() for other in below}
-        return highest(end for buffer, end in ends.items() if buffer not in covered)
 
     def sequence(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -145,7 +95,8 @@ class _Driver(IndexBuilder):
                 self.gate(item)
 
     def locked(self, section: Section) -> None:
-        lock, give_way = self.locate(section.lock), self.follow(Value("%bindings", "pointer"), 0)
+        lock = self.locate(section.lock)
+        give_way = self.follow(Value("%bindings", "pointer"), 8 * GIVE_WAY)
         self.module.definitions[support.ACQUIRE] = None
         self.do(f"call void @acquire({lock}, {give_way})")
         self.sequence(section.body)
@@ -190,7 +141,7 @@ class _Driver(IndexBuilder):
         inner.sequence(share.body)
         name = f"@share.{share.first}"
         self.module.definitions[
-            inner.definition(f"internal void {name}{SIGNATURE}", "ret void", support.UNPACK)
+            inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
         ] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
         team, nobody = Value("%team", "pointer"), Value("null", "pointer")
@@ -218,16 +169,14 @@ class _Driver(IndexBuilder):
         )
 
     def locate(self, buffer: Buffer) -> Value:
-        if buffer.home == "arena":
-            slot = self.binding(self.module.offset_slots[buffer])
-            offset = self.effect(f"load i64, {slot}", "int64")
-            return self.offset(Value("%workspace", "pointer"), "uint8", offset)
         if buffer.home == "array":
             array = self.follow(Value("%arrays", "pointer"), support.TUPLE_ITEMS + 8 * buffer.slot)
             return self.follow(array, support.ARRAY_DATA)
-        first = 1 + len(self.slots.sizes) + len(self.plan.arena)
-        first += (buffer.home == "constant") * self.slots.states
-        return self.follow(Value("%bindings", "pointer"), 8 * (first + buffer.slot))
+        bound = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(buffer))
+        if buffer.home != "arena":
+            return bound
+        offset = self.convert("ptrtoint", bound, "int64")
+        return self.offset(Value("%workspace", "pointer"), "uint8", offset)
 
     def byte(self, base: Value, offset: int) -> Value:
         return self.effect(f"getelementptr i8, {base}, i64 {offset}", "pointer")

@@ -82,7 +82,8 @@ class _Block:
         nodes, readers = ordered(roots), self.indexer.readers
         places = dict.fromkeys(section_inputs(nodes, guarded))
         places |= {self.prepared[x]: place for x, place in homes.items()}
-        stored, contiguous = stored_nodes(nodes, roots, places), flattened(nodes)
+        contiguous = flattened(nodes)
+        stored = stored_nodes(nodes, roots, [*places, *contiguous])
         readers.update(given)
         for node in nodes:
             if isinstance(node.op, p.Scan):

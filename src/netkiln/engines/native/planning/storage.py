@@ -26,7 +26,7 @@ def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[
     from, as a pairwise difference is, or costs less to work out than to load.
     """
     inflated = _inflated(nodes)
-    stored = {*forced, *flattened(nodes)}
+    stored = set(forced)
     uses = Counter(roots)
     depths: Counter[Node] = Counter()
     reread: set[Node] = set()
