@@ -11,7 +11,7 @@ import pytest
 
 import netkiln as nk
 from netkiln.formats.dl4j import archive, network, source
-from netkiln.layers.node import leaves
+from netkiln.tensor.trees import members
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "dl4j"
 MODELS = sorted(path.parent.name for path in CORPUS.glob("*/model.zip"))
@@ -92,9 +92,9 @@ def test_recorded_outputs(name):
 def test_a_model_survives_nk_and_onnx(name, tmp_path, numpy_engine):
     model, _ = opened(name)
     x = example(name, model).astype(model.dtype)
-    outputs = leaves(model.predict(x))
+    outputs = members(model.predict(x))
     nk.save(model, tmp_path / "model.nk")
-    for found, expected in zip(leaves(nk.load(tmp_path / "model.nk").predict(x)), outputs):
+    for found, expected in zip(members(nk.load(tmp_path / "model.nk").predict(x)), outputs):
         assert np.isfinite(expected).all()
         np.testing.assert_array_equal(found, expected)
     nk.save(model, tmp_path / "model.onnx")

@@ -13,10 +13,11 @@ from netkiln.errors import FormatError
 from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Layer, checked_layer, checked_name, connect
-from netkiln.layers.node import Call, Node, leaves, map_leaves
+from netkiln.layers.node import Call, Node
 from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, joined
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.step import checked_seed
+from netkiln.tensor.trees import map_members, members
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable
 
@@ -66,7 +67,7 @@ def blueprint(model: Model) -> dict[str, Any]:
             }
             for call in model._calls
         ),
-        "outputs": map_leaves(place, model.outputs),
+        "outputs": map_members(place, model.outputs),
         "tied": {path: name for path, name in names.items() if path != name},
     }
 
@@ -156,11 +157,11 @@ def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
         key = unnamed.setdefault(id(layer._owner()), source) if key is None else checked_name(key)
         given = [look_up("node", place, nodes) for place in saved["inputs"]]
         with hollow():
-            results = leaves(connect(layer, given, saved["key"] or ""))
+            results = members(connect(layer, given, saved["key"] or ""))
         nodes |= {f"{source}:{index}": node for index, node in enumerate(results)}
         keys[results[0].call] = key
     model = object.__new__(cls)
-    ends = map_leaves(lambda place: look_up("node", place, nodes), outputs)
+    ends = map_members(lambda place: look_up("node", place, nodes), outputs)
     model._wire(ports, ends, dtype, name)
     model._keys = {call: keys[call] for call in model._calls}
     model._build({}, checked_seed(None))

@@ -11,8 +11,8 @@ from netkiln.graph.wiring import calls_between
 from netkiln.layers.base import Layer, connect
 from netkiln.layers.composite import Compose, Recompute
 from netkiln.layers.naming import name_layers
-from netkiln.layers.node import leaves
 from netkiln.layers.store import Key, Store, joined
+from netkiln.tensor.trees import members
 
 
 def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
@@ -98,7 +98,7 @@ def _cut_model(
     if isinstance(whole, Model) and isinstance(layer, Model):
         operands = [x for x, wanted in zip(operands, whole.inputs) if wanted in layer.inputs]
     outputs = connect(layer, operands)
-    used = {x for call in calls_between(model.inputs, leaves(outputs)) for x in call.inputs}
+    used = {x for call in calls_between(model.inputs, members(outputs)) for x in call.inputs}
     ports = zip(model._ports, model.inputs)
     inputs = {port.name: x for port, x in ports if x in used or not drop_inputs}
 

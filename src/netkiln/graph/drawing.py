@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from netkiln.errors import UsageError
 from netkiln.graph.text import described, printable
-from netkiln.layers.node import Call, Node, leaves
+from netkiln.layers.node import Call, Node
 from netkiln.layers.store import joined
+from netkiln.tensor.trees import members
 
 if TYPE_CHECKING:
     from netkiln.graph.model import Model
@@ -75,7 +76,7 @@ class _Drawing:
                 boxes[call] = self.box(frame, [name, described(call.layer)], "box")
                 for x in sources:
                     self.arrow(x, boxes[call])
-        return [source(node) for node in leaves(model.outputs)]
+        return [source(node) for node in members(model.outputs)]
 
     def box(self, frame: Any, lines: Sequence[str], shape: str) -> str:
         box = str(next(self.numbers))

@@ -22,13 +22,14 @@ from netkiln.ir.sizes import symbol
 from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, inside_forward
 from netkiln.layers.composite import stores_within
 from netkiln.layers.naming import name_layers
-from netkiln.layers.node import Call, Node, leaves, map_leaves
+from netkiln.layers.node import Call, Node
 from netkiln.layers.shaping import OUTER
 from netkiln.layers.store import Key, Store, is_hollow
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.step import checked_seed, release_steps_on
 from netkiln.tensor.trace import tracing
+from netkiln.tensor.trees import map_members, members
 from netkiln.tensor.types import BATCH, dtype_name
 from netkiln.tensor.variables import Variable
 
@@ -57,7 +58,7 @@ class Model(Signposts, Layer):
     def _wire(self, inputs: Any, outputs: Any, dtype: Any, name: str | None) -> None:
         super().__init__(name=name)
         self.inputs: tuple[Input, ...] = tuple(_all_of(Input, "inputs", inputs))
-        self.outputs = map_leaves(lambda node: node, outputs)
+        self.outputs = map_members(lambda node: node, outputs)
         self._calls = calls_between(self.inputs, _all_of(Node, "outputs", outputs))
         keys = name_layers(call.layer for call in self._calls)
         self._keys = {call: keys[id(call.layer)] for call in self._calls}
@@ -79,8 +80,8 @@ class Model(Signposts, Layer):
         self._training_outputs = outputs = self._dry_run(run)
         if run.asked_mode:
             outputs = self._dry_run(Run(stores=run.stores))
-        self._output_types = map_leaves(lambda y: y.type, outputs)
-        self._by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in leaves(outputs))
+        self._output_types = map_members(lambda y: y.type, outputs)
+        self._by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))
         new = [store for _, store in self._store.walk() if not store.sealed]
         for store in new:
             store.sealed = True
@@ -126,14 +127,14 @@ class Model(Signposts, Layer):
 
         for call in self._calls:
             inner = scope._child(self._keys[call], call.layer)
-            results[call] = leaves(inner._apply(call.layer, *map(value, call.inputs)))
-        return map_leaves(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
+            results[call] = members(inner._apply(call.layer, *map(value, call.inputs)))
+        return map_members(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
 
     def __call__(self, *inputs: Any, training: bool = False) -> Any:
         """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             inputs = tuple(in_order(inputs[0], [port.name for port in self._ports], "input"))
-        values = leaves(inputs[0]) if len(inputs) == 1 else inputs
+        values = members(inputs[0]) if len(inputs) == 1 else inputs
         if not all(isinstance(x, Tensor) for x in values):
             for port, x in zip(self._ports, values):
                 if port.reader and isinstance(x, Input) and x._reader:
@@ -193,7 +194,7 @@ class Model(Signposts, Layer):
         from netkiln.graph.summary import summary  # rich is slow to import
 
         run = Run()
-        outputs = leaves(self._dry_run(run))
+        outputs = members(self._dry_run(run))
         return summary(self._ports, run.visits, outputs, sizes)
 
     def draw(self) -> Any:
@@ -330,12 +331,12 @@ class Sequential(Model):
         outputs: Any = inputs if chain else first
         for layer in chain:
             key = keys[id(layer)]
-            outputs = connect(layer, leaves(outputs), key if isinstance(key, str) else "")
+            outputs = connect(layer, members(outputs), key if isinstance(key, str) else "")
         super().__init__(inputs, outputs, seed=seed, dtype=dtype, name=name)
 
 
 def _all_of(kind: type, what: str, given: Any) -> list[Any]:
-    parts = leaves(given)
+    parts = members(given)
     if not parts or not all(isinstance(part, kind) for part in parts):
         raise UsageError(
             f"The {what} of a model are an nk.{kind.__name__}, or a list or dict of them, but got "

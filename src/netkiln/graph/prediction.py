@@ -11,12 +11,12 @@ import numpy as np
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
-from netkiln.layers.node import arranged, leaves, map_leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.padded import Masked, Padded, Ragged
 from netkiln.tensor.step import Step
 from netkiln.tensor.traced import WithMask
+from netkiln.tensor.trees import arranged, map_members, members
 from netkiln.tensor.types import BATCH
 
 BATCH_SIZE = 256
@@ -31,7 +31,7 @@ class Predictor:
     def __init__(self, function: Callable[..., Any], ports: Sequence[Port], by_row: bool) -> None:
         arguments = [port.argument for port in ports]
         self.step = Step(function, arguments, seed=0)
-        self.list_step = Step(lambda *x: map_leaves(_ragged, function(*x)), arguments, seed=0)
+        self.list_step = Step(lambda *x: map_members(_ragged, function(*x)), arguments, seed=0)
         """For lists of sequences: it gives a mask with each output that has a variable axis."""
         self.ports, self.by_row = ports, by_row
         self._dtype = np.dtype(ports[0].type.dtype)
@@ -48,7 +48,7 @@ class Predictor:
             outputs = self.step(*map(Port.converted, self.ports, batches))
             if type(outputs) is np.ndarray and self.by_row:
                 return outputs[0]
-            return map_leaves(lambda y: y[0], outputs) if self.by_row else outputs
+            return map_members(lambda y: y[0], outputs) if self.by_row else outputs
         count = common_length(self.ports, batches)
         if batch_size is not BATCH_SIZE:
             batch_size = count if batch_size is None else whole_number("batch_size", batch_size)
@@ -56,7 +56,7 @@ class Predictor:
             return self._in_pieces(batches, batch_size, is_list)
         if is_list:
             outputs = self.list_step(*map(Port.converted, self.ports, map(_whole, batches)))
-            return map_leaves(_unpadded, outputs)
+            return map_members(_unpadded, outputs)
         return self.step(*map(Port.converted, self.ports, batches))
 
     def explain(self, x: Any) -> Explanation:
@@ -96,7 +96,7 @@ class Predictor:
         for start in range(0, count, batch_size):
             rows = slice(start, start + batch_size)
             outputs = step(*(port.converted(x[rows]) for port, x in zip(self.ports, batches)))
-            parts = list(map(_unpadded, leaves(outputs)))
+            parts = list(map(_unpadded, members(outputs)))
             results = results or [
                 [] if isinstance(y, list) else np.empty((count, *y.shape[1:]), y.dtype)
                 for y in parts

@@ -14,13 +14,13 @@ from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
 from netkiln.layers.memory import remembering
-from netkiln.layers.node import arranged, leaves
 from netkiln.tensor.arrays import numeric
 from netkiln.tensor.core import Tensor, placeholder, spread
 from netkiln.tensor.padded import Masked, Padded
 from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.traced import WithMask
+from netkiln.tensor.trees import arranged, members
 from netkiln.tensor.types import BATCH
 
 
@@ -43,7 +43,7 @@ class Stream:
             )
         with tracing() as trace, remembering() as memory:
             self._outputs = model(*(placeholder(port.type) for port in self._ports))
-            check_streamable(leaves(self._outputs), memory.last.values(), trace)
+            check_streamable(members(self._outputs), memory.last.values(), trace)
         self._carried = [_state_argument(name, x) for name, x in memory.last.items()]
         inputs = [port.argument for port in self._ports]
         self._begin = Step(self._advance, inputs, seed=0)
@@ -97,7 +97,7 @@ class Stream:
     def _advance(self, *tensors: Tensor) -> tuple[list[WithMask], list[Tensor]]:
         inputs, states = tensors[: len(self._ports)], tensors[len(self._ports) :]
         with remembering({x.name: state for x, state in zip(self._carried, states)}) as memory:
-            outputs = leaves(self._model(*inputs))
+            outputs = members(self._model(*inputs))
         rows = {BATCH: inputs[0].extents[BATCH]}
         last = [_for_each_row(memory.last[x.name], rows).transpose(*x.axes) for x in self._carried]
         return list(map(WithMask, outputs)), last

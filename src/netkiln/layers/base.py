@@ -20,10 +20,11 @@ from netkiln.init import Init, resolve
 from netkiln.ir.graph import next_serial
 from netkiln.layers.equality import ByValue
 from netkiln.layers.labels import labelled
-from netkiln.layers.node import Call, Folds, Node, arranged, leaves, map_leaves
+from netkiln.layers.node import Call, Folds, Node
 from netkiln.layers.store import Declared, Key, Store, blank, hollow, joined
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active, tracing
+from netkiln.tensor.trees import arranged, map_members, members
 from netkiln.tensor.types import TensorType, checked_type, dtype_name
 from netkiln.tensor.variables import Variable, Weight
 
@@ -65,7 +66,7 @@ class Layer(ByValue):
         raise UsageError(f"{type(self).__name__} must define forward(self, scope, x).")
 
     def __call__(self, *inputs: Any) -> Any:
-        return connect(self, leaves(inputs[0]) if len(inputs) == 1 else inputs)
+        return connect(self, members(inputs[0]) if len(inputs) == 1 else inputs)
 
     def __repr__(self) -> str:
         shown = []
@@ -82,7 +83,7 @@ class Layer(ByValue):
         for x in nodes:
             if not isinstance(x, Node):
                 raise UsageError(f"output_type takes an nk.TensorType or an nk.Input, not {x!r}.")
-        return map_leaves(lambda node: node.type, connect(self, nodes))
+        return map_members(lambda node: node.type, connect(self, nodes))
 
     def to_json(self) -> str:
         """Its class and settings as text that any later release reads. It holds no weights."""
@@ -231,7 +232,7 @@ class Scope:
             with labelled(self._path):
                 _check_inputs(layer._owner(), inputs)
                 outputs = layer.forward(self, *(finder.entering(inputs) if finder else inputs))
-                parts = leaves(outputs)
+                parts = members(outputs)
                 if not parts or not all(isinstance(x, Tensor) for x in parts):
                     raise UsageError(
                         f"forward must return a tensor, or a tuple or dict of them: {outputs!r}."
@@ -262,7 +263,7 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
     with tracing():
         outputs = Scope(store, run, label)._apply(layer, *(x._placeholder() for x in inputs))
         call = Call(layer, tuple(inputs), run.folds)
-        nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(leaves(outputs))]
+        nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(members(outputs))]
     return arranged(outputs, nodes)
 
 

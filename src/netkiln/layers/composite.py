@@ -9,9 +9,9 @@ from typing import Any
 from netkiln import ops
 from netkiln.layers.base import Layer, Scope, checked_layer
 from netkiln.layers.naming import name_layers
-from netkiln.layers.node import leaves
 from netkiln.layers.store import Store
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trees import members
 
 
 @dataclass(frozen=True, init=False)
@@ -39,7 +39,7 @@ class Compose(Layer):
         keys = name_layers(self.layers)
         outputs: Any = inputs[0] if len(inputs) == 1 else inputs
         for layer in self.layers:
-            outputs = scope._child(keys[id(layer)], layer)._apply(layer, *leaves(outputs))
+            outputs = scope._child(keys[id(layer)], layer)._apply(layer, *members(outputs))
         return outputs
 
 

@@ -11,9 +11,9 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import extreme
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import OUT, Affine
-from netkiln.layers.node import leaves
 from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trees import members
 from netkiln.tensor.windows import Padding, PerAxis, per_axis, tap_axis
 
 GROUP = "C_group"
@@ -126,8 +126,8 @@ class ConvTranspose(Filters):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        extras = leaves(self.output_padding)
-        limits = [1] if self.padding in ("same", "causal") else leaves(self.stride)
+        extras = members(self.output_padding)
+        limits = [1] if self.padding in ("same", "causal") else members(self.stride)
         if len({1, len(extras), len(limits)}) > 2:
             raise UsageError(
                 f"output_padding of ConvTranspose needs one value for each of the stride "
@@ -178,9 +178,9 @@ class Pool(Layer):
         patches = ops.windows(
             x, sizes, stride=self._stride, dilation=self.dilation, padding=self.padding, fill=fill
         )
-        margins = leaves(self.padding) * (1 if isinstance(self.padding, tuple) else len(sizes))
+        margins = members(self.padding) * (1 if isinstance(self.padding, tuple) else len(sizes))
         for (axis, size), margin in zip(sizes.items(), margins):
-            if not isinstance(margin, str) and max(leaves(margin)) >= size:
+            if not isinstance(margin, str) and max(members(margin)) >= size:
                 raise ShapeError(
                     f"A padding of {margin} along {axis} would fill whole windows of {size}. "
                     "Keep it smaller than the window."
@@ -232,5 +232,5 @@ def _with_channels(scope: Scope, x: Tensor) -> Tensor:
 
 def _check_counts(layer: Layer, **settings: PerAxis) -> None:
     for name, values in settings.items():
-        for value in leaves(values):
+        for value in members(values):
             whole_number(f"{name} of {type(layer).__name__}", value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -57,23 +56,3 @@ class Call:
     inputs: tuple[Node, ...]
     folds: Folds = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serials))
-
-
-def leaves(outputs: Any) -> list[Any]:
-    """The parts of one value, a tuple or list of them, or a dict of them."""
-    if isinstance(outputs, Mapping):
-        return list(outputs.values())
-    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-
-
-def arranged(like: Any, parts: Sequence[Any]) -> Any:
-    """The inverse of `leaves`."""
-    if isinstance(like, Mapping):
-        return dict(zip(like, parts))
-    if isinstance(like, list | tuple):
-        return list(parts) if isinstance(like, list) else tuple(parts)
-    return parts[0]
-
-
-def map_leaves(function: Callable[[Any], Any], outputs: Any) -> Any:
-    return arranged(outputs, [function(x) for x in leaves(outputs)])

@@ -11,10 +11,10 @@ from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
 from netkiln.layers.base import Preprocessor, Scope
-from netkiln.layers.node import leaves
 from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.resizing import repeated
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import axis_names
 from netkiln.tensor.windows import per_axis
 
@@ -73,7 +73,7 @@ class Upsample(Preprocessor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for factor in leaves(self.factor):
+        for factor in members(self.factor):
             whole_number("factor of Upsample", factor)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
@@ -107,15 +107,15 @@ class Slice(Preprocessor):
 
 
 def _check_margins(what: str, margins: Margins) -> None:
-    for margin in leaves(margins):
-        if len(leaves(margin)) not in (1, 2):
+    for margin in members(margins):
+        if len(members(margin)) not in (1, 2):
             raise UsageError(f"{what} are numbers or (before, after) pairs, but hold {margin!r}.")
-        for number in leaves(margin):
+        for number in members(margin):
             whole_number(what, number, 0)
 
 
 def _margins(x: Tensor, axes: str | None, margins: Margins) -> dict[str, tuple[int, int]]:
     names = space_or_time(x, axes)
-    is_one_pair = len(names) == 1 and [type(margin) for margin in leaves(margins)] == [int, int]
-    pairs = map(leaves, per_axis("margins", (margins,) if is_one_pair else margins, names))
+    is_one_pair = len(names) == 1 and [type(margin) for margin in members(margins)] == [int, int]
+    pairs = map(members, per_axis("margins", (margins,) if is_one_pair else margins, names))
     return {axis: (pair[0], pair[-1]) for axis, pair in zip(names, pairs)}

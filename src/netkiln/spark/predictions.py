@@ -17,10 +17,10 @@ from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
-from netkiln.layers.node import leaves
 from netkiln.spark.fields import Field, leave_categories_to_fields
 from netkiln.spark.rows import Decoder
 from netkiln.spark.task import task_settings
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import TensorType
 from netkiln.training.objective import Objective
 
@@ -94,9 +94,9 @@ def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: boo
     if not model._by_row:
         raise UsageError(f"On Spark each output must have a row for every example, but: {model}.")
     outputs = model._output_types
-    names = ["output", *(f"output_{index}" for index in range(1, len(leaves(outputs))))]
+    names = ["output", *(f"output_{index}" for index in range(1, len(members(outputs))))]
     names = list(outputs) if isinstance(outputs, Mapping) else names
-    heads = [Head(name, x, scores.get(name)) for name, x in zip(names, leaves(outputs))]
+    heads = [Head(name, x, scores.get(name)) for name, x in zip(names, members(outputs))]
     (_, output, kind), *others = heads
     has_them = not others and kind not in (None, "margins") and set(output.axes) <= {"N", "C"}
     if with_probabilities and not has_them:
@@ -145,7 +145,7 @@ class Prediction:
         for port, decoder, column in zip(model._ports, decoders, given):
             inputs[port.name] = _filled_up(decoder(column).examples(decoder.shape))
         found, is_one = model.predict(inputs), isinstance(model._output_types, TensorType)
-        ys = [y[:count] for y in ([found] if is_one else leaves(found))]
+        ys = [y[:count] for y in ([found] if is_one else members(found))]
         arrays = list(map(Head.column, self.heads, ys))
         if arrays[1:]:
             arrays = [pyarrow.StructArray.from_arrays(arrays, [head.name for head in self.heads])]

@@ -1,9 +1,33 @@
-"""Values nested in tuples, lists and dicts, in which None stands for nothing."""
+"""Values held in tuples, lists and dicts.
+
+`members` looks one level deep, as the inputs and outputs of layers go. `leaves` looks through any
+nesting, in which None stands for nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+
+def members(values: Any) -> list[Any]:
+    """One value by itself, or those of a tuple, a list or a dict."""
+    if isinstance(values, Mapping):
+        return list(values.values())
+    return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def arranged(original: Any, parts: Sequence[Any]) -> Any:
+    """The inverse of `members`."""
+    if isinstance(original, Mapping):
+        return dict(zip(original, parts))
+    if isinstance(original, list | tuple):
+        return list(parts) if isinstance(original, list) else tuple(parts)
+    return parts[0]
+
+
+def map_members(function: Callable[[Any], Any], values: Any) -> Any:
+    return arranged(values, [function(x) for x in members(values)])
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from netkiln.arguments import look_up
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Port, common_length, in_order, read_inputs
-from netkiln.layers.node import map_leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.padded import Masked, Padded, is_list
 from netkiln.tensor.step import Argument, Step
+from netkiln.tensor.trees import map_members
 from netkiln.training.targets import Listed, SampleWeight, Target, has_steps, is_ragged, rank_of
 
 AnyPort: TypeAlias = Port | Target | SampleWeight
@@ -59,7 +59,7 @@ class Feed:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
         values = [*read_inputs(x, self.inputs), *in_order(y, self._targets, "target")]
         if may_be_bare and all(map(Port.is_bare, self.inputs, values)):
-            values, sample_weight = map_leaves(_as_batch, values), _as_batch(sample_weight)
+            values, sample_weight = map_members(_as_batch, values), _as_batch(sample_weight)
         ports = self.ports
         if sample_weight is not None:
             weights = self._weights(sample_weight, values[0])
@@ -127,7 +127,7 @@ class Variants:
 
 def _as_batch(example: Any) -> Any:
     if isinstance(example, Mapping):
-        return map_leaves(_as_batch, example)
+        return map_members(_as_batch, example)
     if isinstance(example, Masked):
         return Masked(example.values[None], example.valid[None])
     return None if example is None else [example]

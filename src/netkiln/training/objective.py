@@ -10,7 +10,6 @@ from netkiln.arguments import look_up, real_number
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import labelled
-from netkiln.layers.node import leaves
 from netkiln.losses.logits import check_binary_logits, check_class_logits
 from netkiln.losses.targets import Score, covers_classes, resized
 from netkiln.metrics.base import Comparison, Mean, Metric
@@ -18,6 +17,7 @@ from netkiln.metrics.classification import Accuracy
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.named import joint_extents
+from netkiln.tensor.trees import members
 from netkiln.training.history import VALIDATION
 from netkiln.training.targets import Target, check_lengths
 
@@ -42,7 +42,7 @@ class Objective:
         chosen: Metrics,
         loss_weights: Mapping[str, float] | None,
     ) -> None:
-        types = leaves(output_types)
+        types = members(output_types)
         names = ["output", *(f"output_{index}" for index in range(1, len(types)))]
         names = list(output_types) if isinstance(output_types, Mapping) else names
         positions = {name: index for index, name in enumerate(names)}
@@ -65,7 +65,7 @@ class Objective:
         per_output = chosen if isinstance(chosen, Mapping) else dict.fromkeys(trained, chosen)
         for output, group in per_output.items():
             index = look_up("trained output", output, trained)
-            self.metrics_of[output] = [_metric(x) for x in leaves(group or ())]
+            self.metrics_of[output] = [_metric(x) for x in members(group or ())]
             for metric in self.metrics_of[output]:
                 name = prefixes[output] + metric.name
                 if name in ("loss", *self.scores):
@@ -96,7 +96,7 @@ class Objective:
         ]
 
     def trained(self, outputs: Any) -> list[Tensor]:
-        return [leaves(outputs)[position] for position in self._positions]
+        return [members(outputs)[position] for position in self._positions]
 
     def check(self, outputs: Any) -> None:
         """Refuse, before any data has come, an output that its loss could never take."""

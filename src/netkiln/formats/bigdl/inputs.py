@@ -10,7 +10,7 @@ from netkiln.formats.bigdl.builder import usual_axes
 from netkiln.formats.bigdl.modules import WRAPPER, Module
 from netkiln.formats.importing import Described, Inputs, Sizes, example_sizes
 from netkiln.graph.inputs import Input
-from netkiln.layers.node import leaves
+from netkiln.tensor.trees import members
 
 _KEEP_SHAPE = (*values.UNCHANGED, *values.ELEMENTWISE, "Mul", "Reverse")
 _FEATURES = ("Linear", "Euclidean", "Cosine", "Add", "BatchNormalization")
@@ -27,8 +27,8 @@ def inputs_of(root: Module, given: Inputs, channels_last: bool) -> dict[str, Inp
                 'it, as in nk.load(path, inputs="N T C=3"), or a list of such for several inputs.'
             )
         return [Input(**sizes) for sizes in found]  # type: ignore[arg-type]
-    known = [*found, *[{}] * len(leaves(given))]
-    inputs = list(map(_input, leaves(given), known))
+    known = [*found, *[{}] * len(members(given))]
+    inputs = list(map(_input, members(given), known))
     return dict(zip(given, inputs)) if isinstance(given, Mapping) else inputs
 
 

@@ -12,9 +12,10 @@ from netkiln.formats.bigdl.inputs import inputs_of
 from netkiln.formats.bigdl.modules import WRAPPER, Module, read
 from netkiln.formats.importing import Inputs, give_weights, warn_of_left_out
 from netkiln.graph.model import Model
-from netkiln.layers.node import Node, leaves
+from netkiln.layers.node import Node
 from netkiln.layers.store import hollow
 from netkiln.serialization import reading
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 RULES = containers.RULES | recurrent.RULES | shapes.RULES | values.RULES | windows.RULES
@@ -30,7 +31,7 @@ def load_bigdl(path: Path, inputs: Inputs = None) -> Model:
         b = Builder(root, RULES)
         ports = inputs_of(root, inputs, b.channels_last)
         with hollow():
-            nodes = leaves(ports)
+            nodes = members(ports)
             results = containers.flattened(b.apply(root, nodes if len(nodes) > 1 else nodes[0]))
             outputs = [_as_output(b, y) for y in results]
             model = Model(ports, outputs if len(outputs) > 1 else outputs[0], dtype=dtype)

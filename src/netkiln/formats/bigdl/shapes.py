@@ -11,10 +11,11 @@ from netkiln.formats.bigdl.layers import Reshape, Select
 from netkiln.formats.bigdl.modules import Module
 from netkiln.layers.base import Layer
 from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
-from netkiln.layers.node import Node, leaves
+from netkiln.layers.node import Node
 from netkiln.layers.resizing import Pad, Slice, Upsample
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
 from netkiln.layers.time import LastStep
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 WITHOUT_BATCH = 1
@@ -107,7 +108,7 @@ def _new_axis(x: Activity, dimension: int) -> Unflatten:
 
 
 def _unsqueeze(b: Builder, m: Module, x: Activity) -> Activity:
-    numbers, example_rank = leaves(m.get("pos", kind=list[int] | int)), m.get("numInputDims")
+    numbers, example_rank = members(m.get("pos", kind=list[int] | int)), m.get("numInputDims")
     if len(numbers) != 1 or numbers[0] <= 0:
         raise FormatError(f"Only one position from 1 up is supported, but it has {numbers}.")
     shift = len(tensor(x).type.axes) - example_rank if example_rank > 0 else 0

@@ -17,8 +17,9 @@ from netkiln.layers.embedding import Embedding
 from netkiln.layers.global_pools import GlobalSumPool
 from netkiln.layers.merging import Concat
 from netkiln.layers.naming import claim
-from netkiln.layers.node import Node, leaves
+from netkiln.layers.node import Node
 from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, UnfoldTime
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 
@@ -84,7 +85,7 @@ class Wiring:
     def call(self, layer: Layer, name: str, label: str, *flows: Flow, piece: int = 0) -> Flow:
         key = claim(f"{name}_{label}".lstrip("_"), self._taken) if label else name
         nodes = connect(replace(layer, name=key), [flow.node for flow in flows], key)
-        return flows[0]._replace(node=leaves(nodes)[piece])
+        return flows[0]._replace(node=members(nodes)[piece])
 
     def vertex(self, vertex: Vertex, flows: Sequence[Flow]) -> Flow:
         own = [index for index, step in enumerate(vertex.steps) if not step.label]

@@ -16,9 +16,9 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Node, ordered
 from netkiln.ir.sizes import Shape, symbol, symbols_of
 from netkiln.layers.naming import claim
-from netkiln.layers.node import leaves
 from netkiln.tensor.core import placeholder
 from netkiln.tensor.trace import tracing
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 
@@ -134,7 +134,7 @@ def mixes_examples(model: Model) -> bool:
     """Whether it sums or loops along N, which then is no batch, as in a time-major model."""
     with tracing():
         outputs = model._infer(*(placeholder(port.type) for port in model._ports))
-    nodes = ordered(y.node for y in leaves(outputs))
+    nodes = ordered(y.node for y in members(outputs))
     return any(BATCH in symbols_of(*_consumed(node)) for node in nodes)
 
 

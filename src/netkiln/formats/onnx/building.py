@@ -18,8 +18,9 @@ from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape, symbol
 from netkiln.layers.base import connect
 from netkiln.layers.naming import claim
-from netkiln.layers.node import Node, leaves
+from netkiln.layers.node import Node
 from netkiln.layers.normalization import BatchNorm
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 
@@ -96,13 +97,13 @@ class Builder:
             name=name,
         )
         # The names of the axes follow from the shapes, so the layer is first tried without them.
-        shapes = [_onnx_shape(node) for node in leaves(connect(layer, inputs))]
+        shapes = [_onnx_shape(node) for node in members(connect(layer, inputs))]
         axes = [self.axes(step, shape, flowing) for shape in shapes]
         specified = (" ".join(x) for x in axes)
         layer = replace(layer, outputs=tuple(x and next(specified) for x in layer.outputs))
         is_inner = bool(weights or body[0]) or step.kind.startswith("Reduce")
         is_inner |= any(x.is_inner for x in flowing)
-        nodes = leaves(connect(layer, inputs))
+        nodes = members(connect(layer, inputs))
         results = (Flowing(*row, is_inner) for row in zip(nodes, axes, shapes))
         return [next(results) if output else None for output in step.outputs]
 

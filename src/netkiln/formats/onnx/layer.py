@@ -16,9 +16,9 @@ from netkiln.init import Init
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
 from netkiln.layers.base import Layer, Scope
-from netkiln.layers.node import leaves
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.core import Tensor, bare
+from netkiln.tensor.trees import members
 
 UNIT = "1"
 """In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
@@ -118,7 +118,7 @@ class OnnxNode(Layer):
             return values[source][output]
 
         for layer, places in calls:
-            values.append(leaves(scope.layer(layer.name, layer)(*(value(*at) for at in places))))
+            values.append(members(scope.layer(layer.name, layer)(*(value(*at) for at in places))))
         return [_entering(value(*at), axes.split()) for at, axes in results]
 
 

@@ -17,9 +17,9 @@ from netkiln.formats.onnx.reading import read
 from netkiln.formats.onnx.source import Flowing, Graph
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
-from netkiln.layers.node import leaves
 from netkiln.layers.store import hollow
 from netkiln.serialization import reading
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 
 
@@ -53,7 +53,7 @@ def _model(
         nodes = {name: y.node for name, y in outputs.items()}
         model = Model(
             {name: x.node for name, x in inputs.items() if isinstance(x.node, Input)},
-            nodes if len(nodes) > 1 else leaves(nodes)[0],
+            nodes if len(nodes) > 1 else members(nodes)[0],
             dtype="float64" if is_wide else None,
         )
     give_weights(model, {k: x for k, x in builder.arrays.items() if k in model.variables})

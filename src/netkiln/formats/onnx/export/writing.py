@@ -22,12 +22,12 @@ from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Type
 from netkiln.ir.sizes import Size, symbol
-from netkiln.layers.node import leaves
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.masks import valid
 from netkiln.tensor.padded import Layout
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.traced import Signature, Traced
+from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Weight
 
@@ -129,7 +129,7 @@ def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
         owners: list[int] = []
 
         def predict(*inputs: Tensor) -> list[Tensor]:
-            outputs = leaves(model._infer(*inputs))
+            outputs = members(model._infer(*inputs))
             masks = [valid(y) for y in outputs]
             owners.extend(i for i, mask in enumerate(masks) if masked and set(mask.axes) - {BATCH})
             return [*outputs, *(masks[index] for index in owners)]
@@ -159,7 +159,7 @@ def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
 def _output_names(outputs: Any) -> list[str]:
     if isinstance(outputs, Mapping):
         return [str(name) or "output" for name in outputs]
-    count = len(leaves(outputs))
+    count = len(members(outputs))
     return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
 
 

@@ -17,9 +17,9 @@ from netkiln.errors import FormatError
 from netkiln.formats.onnx.positional import from_array, numbered
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Formula
-from netkiln.layers.node import leaves
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trees import members
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -89,7 +89,7 @@ class Operator:
         self.check(operands, attributes)
         arguments = [self._argument(index, x) for index, x in enumerate(operands)]
         extra = {"node": context} if self._takes_context else {}
-        results = leaves(self.function(*arguments, **attributes, **extra))
+        results = members(self.function(*arguments, **attributes, **extra))
         if len(results) < context.outputs:
             raise FormatError(f"Only its first {len(results)} of {context.outputs} outputs exist.")
         return [numbered(y) for y in results[: context.outputs]]
