@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint pytest pytest-jax test-jax wheel bench bench-gpu
 
-demo: $(VENV)/demo.installed
+# scikit-learn has the digits that stand in where Fashion-MNIST is missing.
+demo: $(VENV)/sklearn.installed
 	$(BIN)/python -m examples.classify_images $(ARGS)
 
 test: lint pytest pytest-jax

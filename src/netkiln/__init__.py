@@ -76,6 +76,7 @@ else:
         return __all__
 
 
+__version__ = "0.1.0"
 __all__ = [
     "ELU",
     "GELU",
