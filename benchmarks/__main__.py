@@ -9,7 +9,6 @@ from pathlib import Path
 
 from benchmarks import BenchmarkError, chart, machine, measure, report
 from benchmarks.libraries import LIBRARIES
-from benchmarks.libraries.netkiln import can_build
 from benchmarks.random_networks import random_workloads
 from benchmarks.workloads import WORKLOADS
 
@@ -47,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=WORKLOADS,
         metavar="NAME",
-        default=[name for name, workload in WORKLOADS.items() if can_build(workload)],
-        help="of %(choices)s (default: all that netkiln can build)",
+        default=list(WORKLOADS),
+        help="of %(choices)s (default: all)",
     )
     add(
         "--libraries",

@@ -108,20 +108,15 @@ COMPARISONS: dict[str, list[Probe]] = {
 
 
 def main() -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+    from benchmarks import report  # not above, where every probe would import it
 
-    from benchmarks import machine
-
-    table = Table("comparison", "first", "second", "ratio", box=box.MARKDOWN, header_style="")
+    rows = []
     for title, probes in COMPARISONS.items():
         rounds = [[probe.run() for probe in probes] for _ in range(ROUNDS)]
         first, second = map(statistics.median, zip(*rounds))
-        table.add_row(title, f"{first:.3g}", f"{second:.3g}", f"{first / second:.2f}")
+        rows.append([title, f"{first:.3g}", f"{second:.3g}", f"{first / second:.2f}"])
     idle = f"CPU time in the second after a step: {Probe(idle_milliseconds).run():.1f} ms."
-    console = Console(width=200, markup=False, highlight=False)
-    console.print(table, idle, f"Hardware: {machine.description()}.", sep="\n")
+    report.show_rows(["comparison", "first", "second", "ratio"], rows, idle)
 
 
 if __name__ == "__main__":

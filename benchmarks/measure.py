@@ -17,7 +17,6 @@ import numpy as np
 
 from benchmarks import BenchmarkError, machine
 from benchmarks.libraries import LIBRARIES
-from benchmarks.libraries.netkiln import can_build
 from benchmarks.worker import Worker
 from benchmarks.workloads import Array, Workload
 
@@ -65,11 +64,10 @@ class Results:
 def steady(plan: Plan, task: str) -> Results:
     """Time a train step or an inference, in processes that last for the whole run."""
     results, loop = Results(), machine.FmaLoop()
-    with _workers(plan.libraries, plan.environment) as everyone:
-        results.versions = {worker.library: worker.ask("version") for worker in everyone}
+    with _workers(plan.libraries, plan.environment) as workers:
+        results.versions = {worker.library: worker.ask("version") for worker in workers}
         for workload in plan.workloads:
             print(f"{workload.name}: building", file=sys.stderr)
-            workers = [worker for worker in everyone if _takes_part(worker.library, workload)]
             for worker in workers:  # Building is not timed here, so all may compile at once.
                 worker.send("load", task, workload)
             check_agreement(workload, {worker.label: worker.receive()[1] for worker in workers})
@@ -94,12 +92,11 @@ def startup(plan: Plan) -> Results:
     """Time from building a model to the end of its first step, in a new process each time."""
     results = Results()
     for workload in plan.workloads:
-        libraries = [library for library in plan.libraries if _takes_part(library, workload)]
         samples: dict[str, dict[str, list[float]]] = {
             state: defaultdict(list) for state in ("empty", "warm")
         }
         losses = {}
-        for library in _alternate(libraries, plan.rounds):
+        for library in _alternate(plan.libraries, plan.rounds):
             print(f"{workload.name}: {LIBRARIES[library].title}", file=sys.stderr)
             with tempfile.TemporaryDirectory() as folder:
                 environment = {**plan.environment, **_caches_in(folder)}
@@ -111,7 +108,7 @@ def startup(plan: Plan) -> Results:
                     losses[f"{worker.label}, {state} cache"] = first
             check_agreement(workload, losses)
         for state, times in samples.items():
-            medians = {library: statistics.median(times[library]) for library in libraries}
+            medians = {library: statistics.median(times[library]) for library in plan.libraries}
             results.rows.append(Row(f"{workload.name}, {state} cache", medians))
     return results
 
@@ -150,10 +147,6 @@ def _workers(libraries: Iterable[str], environment: Mapping[str, str]) -> Iterat
                 {1, everything} if LIBRARIES[library].tries_one_thread else {everything}
             )
         ]
-
-
-def _takes_part(library: str, workload: Workload) -> bool:
-    return library != "netkiln" or can_build(workload)
 
 
 def _alternate(players: Sequence[T], rounds: int) -> Iterator[T]:

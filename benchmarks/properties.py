@@ -13,12 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 import netkiln as nk
-from benchmarks import machine
+from benchmarks import report
 from benchmarks.workloads import Array
 
 ROUNDS = 15
@@ -106,11 +103,7 @@ def comparisons() -> Iterator[tuple[str, str]]:
 
 
 def main() -> None:
-    table = Table("comparison", "ratio of times", box=box.MARKDOWN, header_style="")
-    for row in comparisons():
-        table.add_row(*row)
-    console = Console(width=200, markup=False, highlight=False)
-    console.print(table, f"Hardware: {machine.description()}.")
+    report.show_rows(["comparison", "ratio of times"], comparisons())
 
 
 if __name__ == "__main__":

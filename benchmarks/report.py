@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -13,14 +14,22 @@ from benchmarks.libraries import LIBRARIES
 from benchmarks.measure import Results, Row
 
 MISSING = "-"
+# Wide enough that no cell is ever cut short, whatever the terminal.
+_CONSOLE = Console(width=200, markup=False, highlight=False, soft_wrap=True)
 
 
 def show(title: str, results: Results, *, markdown: bool) -> None:
-    # Wide enough that no cell is ever cut short, whatever the terminal.
-    console = Console(width=200, markup=False, highlight=False, soft_wrap=True)
-    console.print(f"{title} The ratio is the fastest peer's time over netkiln's.")
-    console.print(_table(results, box.MARKDOWN if markdown else box.SIMPLE))
-    console.print("\n\n".join(_notes(results)))
+    _CONSOLE.print(f"{title} The ratio is the fastest peer's time over netkiln's.")
+    _CONSOLE.print(_table(results, box.MARKDOWN if markdown else box.SIMPLE))
+    _CONSOLE.print("\n\n".join(_notes(results)))
+
+
+def show_rows(headers: Sequence[str], rows: Iterable[Sequence[str]], *notes: str) -> None:
+    """Any other measurements as Markdown, with the hardware under them."""
+    table = Table(*headers, box=box.MARKDOWN, header_style="")
+    for row in rows:
+        table.add_row(*row)
+    _CONSOLE.print(table, *notes, f"Hardware: {machine.description()}.", sep="\n")
 
 
 def ratio(row: Row) -> float | None:

@@ -19,7 +19,6 @@ from benchmarks.layers import (
     Rescale,
     TransformerBlock,
 )
-from benchmarks.libraries.netkiln import can_build
 from benchmarks.worker import Runner
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -51,8 +50,7 @@ def test_the_libraries_agree_on_every_kind_of_layer(task, libraries, monkeypatch
     monkeypatch.setattr(measure, "PAUSE", 0)
     plan = measure.Plan([IMAGES, TOKENS], libraries, rounds=1, seconds=0.001)
     images, tokens = measure.steady(plan, task).rows
-    assert list(images.seconds) == libraries
-    assert list(tokens.seconds) == (libraries if can_build(TOKENS) else libraries[1:])
+    assert list(images.seconds) == list(tokens.seconds) == libraries
 
 
 def test_start_up_is_measured_with_an_empty_and_a_warm_cache(capsys):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 import netkiln as nk
 from benchmarks import layers
 from benchmarks.libraries import Call
-from benchmarks.workloads import LEARNING_RATE, Problem, Weights, Workload
+from benchmarks.workloads import LEARNING_RATE, Problem, Weights
 
 
 def _transformer_block(layer: layers.TransformerBlock, given: Weights) -> tuple[nk.Layer, Weights]:
@@ -57,14 +56,10 @@ _TRANSLATIONS: dict[type[layers.Layer], Callable[[Any, Weights], tuple[nk.Layer,
 }
 
 
-def can_build(workload: Workload) -> bool:
-    return all(type(layer) in _TRANSLATIONS for layer in workload.layers)
-
-
 def version() -> str:
     with nk.settings() as now:
         chosen = f"engine={now.engine}, threads={now.threads}, target={now.target}"
-    return f"{metadata.version('netkiln')} ({chosen})"
+    return f"{nk.__version__} ({chosen})"
 
 
 def train(problem: Problem) -> Call:
