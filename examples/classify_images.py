@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import time
 
 import netkiln as nk
 from examples import datasets
+from examples.options import length_and_seed
 
 
 def lenet(data: datasets.Dataset, seed: int) -> nk.Model:
@@ -44,16 +44,10 @@ def train(data: datasets.Dataset, epochs: int, seed: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=8, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if options.epochs < 1 or options.seed < 0:
-        parser.error("--epochs must be at least 1, and --seed at least 0")
-
+    epochs, seed = length_and_seed(__doc__, arguments, "epochs", default=8)
     data = datasets.best_available()
-    print(f"Training on {data.name}: {len(data.train.labels):,} images, epochs: {options.epochs}")
-    train(data, options.epochs, options.seed)
+    print(f"Training on {data.name}: {len(data.train.labels):,} images, epochs: {epochs}")
+    train(data, epochs, seed)
 
 
 if __name__ == "__main__":

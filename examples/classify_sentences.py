@@ -5,7 +5,6 @@ The sentences have 4 to 40 words. They go in as a list, and no code here deals w
 
 from __future__ import annotations
 
-import argparse
 import ast
 import collections
 import re
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import netkiln as nk
+from examples.options import length_and_seed
 
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "unittest", "xml")
 UNKNOWN = 0
@@ -75,13 +75,8 @@ def train(epochs: int, seed: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=6, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if options.epochs < 1 or options.seed < 0:
-        parser.error("--epochs must be at least 1, and --seed at least 0")
-    train(options.epochs, options.seed)
+    epochs, seed = length_and_seed(__doc__, arguments, "epochs", default=6)
+    train(epochs, seed)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import math
 import re
 from pydoc_data.topics import topics
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import netkiln as nk
+from examples.options import length_and_seed
 
 CONTEXT, WIDTH, BATCH = 48, 64, 16
 CHARACTERS = 128
@@ -80,13 +80,8 @@ def train(steps: int, seed: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3000, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if options.steps < 1 or options.seed < 0:
-        parser.error("--steps must be at least 1, and --seed at least 0")
-    train(options.steps, options.seed)
+    steps, seed = length_and_seed(__doc__, arguments, "steps", default=3000)
+    train(steps, seed)
 
 
 if __name__ == "__main__":

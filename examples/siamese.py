@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
-
 import numpy as np
 from numpy.typing import NDArray
 
 import netkiln as nk
 from examples import datasets
+from examples.options import length_and_seed
 
 THRESHOLD = 0.5  # half of the margin of the contrastive loss
 
@@ -72,16 +71,10 @@ def train(data: datasets.Dataset, epochs: int, seed: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if options.epochs < 1 or options.seed < 0:
-        parser.error("--epochs must be at least 1, and --seed at least 0")
-
+    epochs, seed = length_and_seed(__doc__, arguments, "epochs", default=4)
     data = datasets.best_available()
     print(f"Training on {data.name}: {len(data.train.labels):,} new pairs in each epoch")
-    train(data, options.epochs, options.seed)
+    train(data, epochs, seed)
 
 
 if __name__ == "__main__":

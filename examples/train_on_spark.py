@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 import netkiln as nk
 from examples import datasets
 from examples.classify_images import lenet
+from examples.options import length_and_seed
 from netkiln.spark import Estimator
 
 
@@ -45,17 +45,13 @@ def accuracies(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-
+    epochs, seed = length_and_seed(__doc__, arguments, "epochs", default=3)
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
     data = datasets.best_available()
     with builder.getOrCreate() as spark, tempfile.TemporaryDirectory() as folder:
-        together, alone = accuracies(spark, data, Path(folder), options.epochs, options.seed)
+        together, alone = accuracies(spark, data, Path(folder), epochs, seed)
     print(f"Test accuracy on {data.name}: {together:.2%} on Spark, {alone:.2%} in one process")
 
 
