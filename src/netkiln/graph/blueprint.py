@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from netkiln.arguments import look_up
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
+from netkiln.graph.base import Graph
 from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Layer, checked_layer, checked_name, connect
@@ -21,10 +21,7 @@ from netkiln.tensor.trees import map_members, members
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable
 
-if TYPE_CHECKING:
-    from netkiln.graph.model import Model
-
-M = TypeVar("M", bound="Model")
+G = TypeVar("G", bound=Graph)
 
 _TEXT = str | None
 _FORM = {
@@ -37,7 +34,7 @@ _FORM = {
 }
 
 
-def blueprint(model: Model) -> dict[str, Any]:
+def blueprint(model: Graph) -> dict[str, Any]:
     """A node is "<source>:<output>", where the sources count the inputs and then the calls."""
     sources = {x: number for number, x in enumerate([*model.inputs, *model._calls])}
 
@@ -72,7 +69,7 @@ def blueprint(model: Model) -> dict[str, Any]:
     }
 
 
-def built(cls: type[M], /, **graph: Any) -> M:
+def built(cls: type[G], /, **graph: Any) -> G:
     """The inverse of `blueprint`, with fresh weights."""
     tied = checked("The model", graph, _FORM)["tied"]
     if unknown := graph.keys() - _FORM.keys():
@@ -96,32 +93,31 @@ def built(cls: type[M], /, **graph: Any) -> M:
     for store in stores:
         own = store.layer._own_store()
         if own and own not in stores and live.isdisjoint(x for _, x in _by_every_name(own)):
-            cast("Model", store.layer)._attach(store)
+            cast(Graph, store.layer)._attach(store)
     return model
 
 
-def fill(model: Model, arrays: Mapping[str, Array]) -> None:
+def fill(model: Graph, arrays: Mapping[str, Array]) -> None:
     """Give memory and values to the variables of a model that was built `hollow`."""
-    for name, variable in model.variables.items():
+    for name, variable in model._variables.items():
         variable.cell = Cell(arrays[name])
 
 
-def nested_models(model: Model) -> set[Layer]:
+def nested_models(model: Graph) -> set[Layer]:
     """The model, and those whose weights are among its own."""
     return {store.layer for _, store in model._store.walk() if store.layer._own_store()}
 
 
-def pickled(model: Model) -> tuple[Any, ...]:
+def pickled(model: Graph) -> tuple[Any, ...]:
     """Layers and variables travel as objects, so that what two pickled models share stays shared.
 
     A graph of any length needs no recursion, and what `forward` makes need not be picklable.
     """
     graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
-    added = {key: x for key, x in vars(model).items() if key not in _own_attributes()}
-    return _unpickled, (type(model), graph, dict(_by_every_name(model._store))), added or None
+    return _unpickled, (type(model), graph, dict(_by_every_name(model._store)))
 
 
-def _unpickled(cls: type[M], graph: Mapping[str, Any], variables: Mapping[str, Variable]) -> M:
+def _unpickled(cls: type[G], graph: Mapping[str, Any], variables: Mapping[str, Variable]) -> G:
     with hollow():
         model = _wired(cls, **graph)
     if variables.keys() != dict(_by_every_name(model._store)).keys():
@@ -130,16 +126,7 @@ def _unpickled(cls: type[M], graph: Mapping[str, Any], variables: Mapping[str, V
     return model
 
 
-@functools.cache
-def _own_attributes() -> set[str]:
-    """All others were added by a user or a subclass."""
-    from netkiln.graph.model import Model
-
-    x = Input()
-    return {*vars(Model(x, x)), *vars(Model)}
-
-
-def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
+def _wired(cls: type[G], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> G:
     ports = {
         checked_name(x["key"]): Input(
             dtype=x["dtype"],
@@ -176,7 +163,7 @@ def _by_every_name(store: Store, path: str = "") -> Iterator[tuple[str, Variable
         yield from _by_every_name(child, joined(path, name))
 
 
-def _rebind(model: Model, variables: Mapping[str, Variable]) -> None:
+def _rebind(model: Graph, variables: Mapping[str, Variable]) -> None:
     """Put the model on these variables. Stores are replaced, as other models may hold them."""
     known: dict[tuple[int, ...], Store] = {}
 

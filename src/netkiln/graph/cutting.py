@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from netkiln.arguments import look_up
-from netkiln.graph.model import Model
+from netkiln.graph.base import Graph
 from netkiln.graph.wiring import calls_between
 from netkiln.layers.base import Layer, connect
 from netkiln.layers.composite import Compose, Recompute
 from netkiln.layers.naming import name_layers
 from netkiln.layers.store import Key, Store, joined
 from netkiln.tensor.trees import members
+
+G = TypeVar("G", bound=Graph)
 
 
 def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
@@ -26,7 +29,7 @@ def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
 
 def _on(store: Store, layer: Layer) -> Layer:
     """The layer with any models in it on the weights of this store, which in a copy are others."""
-    if isinstance(layer, Model):
+    if isinstance(layer, Graph):
         is_own = layer._store.children == store.children
         return layer if is_own else layer._on(replace(store))
     if isinstance(layer, Recompute):
@@ -40,15 +43,16 @@ def _on(store: Store, layer: Layer) -> Layer:
     return layer
 
 
-def cut(model: Model, name: str) -> Model:
+def cut(model: Graph, name: str, kind: type[G]) -> G:
+    """`kind` is the class of the result, and of the nested models that are cut on the way."""
     route = look_up("layer", name, dict(_routes(model)))
-    return _cut_model(model, model._store, route, None, drop_inputs=True)
+    return _cut_model(kind, model, model._store, route, None, drop_inputs=True)
 
 
 def _parts(layer: Layer) -> dict[Key, Layer]:
     """What a model or a `Compose` is made of, in running order."""
     owner, parts = layer._owner(), dict[Key, Layer]()
-    if isinstance(owner, Model):
+    if isinstance(owner, Graph):
         for call, key in owner._keys.items():
             parts.setdefault(key, call.layer)
     elif isinstance(owner, Compose):
@@ -68,20 +72,20 @@ def _routes(layer: Layer, path: str = "") -> Iterator[tuple[str, list[Key]]]:
 
 
 def _ending_at(
-    route: list[Key], layer: Layer, store: Store, drop_inputs: bool
+    kind: type[Graph], route: list[Key], layer: Layer, store: Store, drop_inputs: bool
 ) -> tuple[Layer, Store]:
     """The store is passed along, since in a copy of a model a nested one's is not its own."""
     owner, name = layer._owner(), layer._given_name()
     if not route:
         return layer, store
-    if isinstance(owner, Model):
-        model = _cut_model(owner, store, route, name, drop_inputs)
+    if isinstance(owner, Graph):
+        model = _cut_model(kind, owner, store, route, name, drop_inputs)
         return model, model._store
     assert isinstance(owner, Compose)
     keys = name_layers(owner.layers)
     count = [keys[id(part)] for part in owner.layers].index(route[0])
     parts = [(part, store.children[keys[id(part)]]) for part in owner.layers[: count + 1]]
-    parts[-1] = _ending_at(route[1:], *parts[-1], drop_inputs=False)
+    parts[-1] = _ending_at(kind, route[1:], *parts[-1], drop_inputs=False)
     compose = Compose(*(part for part, _ in parts), name=name)
     keys = name_layers(compose.layers)
     children = {keys[id(part)]: child for part, child in parts}
@@ -89,20 +93,20 @@ def _ending_at(
 
 
 def _cut_model(
-    model: Model, store: Store, route: list[Key], name: str | None, drop_inputs: bool
-) -> Model:
+    kind: type[G], model: Graph, store: Store, route: list[Key], name: str | None, drop_inputs: bool
+) -> G:
     key, *rest = route
     last = next(call for call in model._calls if model._keys[call] == key)
-    layer, last_store = _ending_at(rest, last.layer, store.children[key], drop_inputs=True)
+    layer, last_store = _ending_at(kind, rest, last.layer, store.children[key], drop_inputs=True)
     operands, whole = list(last.inputs), last.layer._owner()
-    if isinstance(whole, Model) and isinstance(layer, Model):
+    if isinstance(whole, Graph) and isinstance(layer, Graph):
         operands = [x for x, wanted in zip(operands, whole.inputs) if wanted in layer.inputs]
     outputs = connect(layer, operands)
     used = {x for call in calls_between(model.inputs, members(outputs)) for x in call.inputs}
     ports = zip(model._ports, model.inputs)
     inputs = {port.name: x for port, x in ports if x in used or not drop_inputs}
 
-    part = object.__new__(Model)
+    part = object.__new__(kind)
     part._wire(inputs, outputs, model.dtype, name)
     part._keys = {call: model._keys.get(call, key) for call in part._calls}  # dense_1 stays so
     stores = {**store.children, key: last_store}

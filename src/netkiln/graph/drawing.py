@@ -5,16 +5,14 @@ from __future__ import annotations
 import html
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from netkiln.errors import UsageError
+from netkiln.graph.base import Graph
 from netkiln.graph.text import described, printable
 from netkiln.layers.node import Call, Node
 from netkiln.layers.store import joined
 from netkiln.tensor.trees import members
-
-if TYPE_CHECKING:
-    from netkiln.graph.model import Model
 
 _TEXT = {"fontname": "Helvetica", "fontsize": "10"}
 
@@ -26,7 +24,7 @@ class _Source(NamedTuple):
     type: str
 
 
-def draw(model: Model) -> Any:
+def draw(model: Graph) -> Any:
     try:
         import graphviz
     except ImportError:
@@ -51,7 +49,7 @@ class _Drawing:
         self.graph, self.numbers = graph, itertools.count()
 
     def layers(
-        self, frame: Any, model: Model, inputs: Sequence[_Source], path: str
+        self, frame: Any, model: Graph, inputs: Sequence[_Source], path: str
     ) -> list[_Source]:
         """A box for each use of a layer, and a frame around those of a nested model."""
         given: dict[Node, _Source] = dict(zip(model.inputs, inputs))
@@ -70,7 +68,7 @@ class _Drawing:
             if call.layer._own_store():
                 with frame.subgraph(name=f"cluster{next(self.numbers)}") as inner:
                     inner.attr(label=_label(name) if name != path else "", labeljust="l")
-                    nested = cast("Model", call.layer._owner())
+                    nested = cast(Graph, call.layer._owner())
                     results[call] = self.layers(inner, nested, sources, name)
             else:
                 boxes[call] = self.box(frame, [name, described(call.layer)], "box")

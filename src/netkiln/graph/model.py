@@ -2,46 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
-import numpy as np
-
 from netkiln.arguments import Choices, matching
 from netkiln.errors import UsageError
 from netkiln.graph import blueprint
+from netkiln.graph.base import Graph
+from netkiln.graph.cutting import cut, visible_layers
+from netkiln.graph.drawing import draw
 from netkiln.graph.habits import Signposts
-from netkiln.graph.inputs import Input, Port, in_order
-from netkiln.graph.prediction import BATCH_SIZE, Predictor
+from netkiln.graph.inputs import Input
+from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.graph.transfer import Transfer, load_by_name, move_toward
 from netkiln.graph.weights import Weights
-from netkiln.graph.wiring import calls_between, name_inputs
-from netkiln.ir.graph import FLOATS
-from netkiln.ir.sizes import symbol
-from netkiln.layers.base import Layer, Run, Scope, checked_layer, connect, inside_forward
-from netkiln.layers.composite import stores_within
+from netkiln.layers.base import Layer, Run, checked_layer, connect
 from netkiln.layers.naming import name_layers
-from netkiln.layers.node import Call, Node
-from netkiln.layers.shaping import OUTER
-from netkiln.layers.store import Key, Store, is_hollow
-from netkiln.tensor.core import Tensor, placeholder
+from netkiln.layers.node import Node
+from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.step import checked_seed, release_steps_on
-from netkiln.tensor.trace import tracing
-from netkiln.tensor.trees import map_members, members
-from netkiln.tensor.types import BATCH, dtype_name
+from netkiln.tensor.trees import members
 from netkiln.tensor.variables import Variable
 
 
-class Model(Signposts, Layer):
+class Model(Signposts, Graph):
     """The layers between `inputs` and `outputs` (each a node, list or dict), with their weights.
 
     `seed` fixes the first weights. `dtype` is float32, unless an input or a nested model is
     float64. As a layer of another model, a model shares its weights with it.
     """
-
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
         self,
@@ -54,102 +46,6 @@ class Model(Signposts, Layer):
     ) -> None:
         self._wire(inputs, outputs, dtype, name)
         self._build({}, checked_seed(seed))
-
-    def _wire(self, inputs: Any, outputs: Any, dtype: Any, name: str | None) -> None:
-        super().__init__(name=name)
-        self.inputs: tuple[Input, ...] = tuple(_all_of(Input, "inputs", inputs))
-        self.outputs = map_members(lambda node: node, outputs)
-        self._calls = calls_between(self.inputs, _all_of(Node, "outputs", outputs))
-        keys = name_layers(call.layer for call in self._calls)
-        self._keys = {call: keys[id(call.layer)] for call in self._calls}
-        found = [x.dtype for x in self.inputs] + [store.dtype for store in self._nested_stores()]
-        self.dtype = dtype_name(dtype or ("float64" if "float64" in found else "float32"))
-        if self.dtype not in FLOATS:
-            raise UsageError(f"The dtype of a model is float32 or float64, not {self.dtype}.")
-        names = inputs if isinstance(inputs, Mapping) else name_inputs(self.inputs)
-        self._ports = [Port(name, x, self.dtype) for name, x in zip(names, self.inputs)]
-
-    def _nested_stores(self) -> list[Store]:
-        return stores_within(call.layer for call in self._calls)
-
-    def _build(self, given: dict[Key, Store], seed: int) -> None:
-        """Run in both modes, so that the layers ask for all of their weights, then draw those."""
-        self._store, run = Store(self, self.dtype, children=given), Run(training=True)
-        for store in self._nested_stores():
-            run.adopt(store)
-        self._training_outputs = outputs = self._dry_run(run)
-        if run.asked_mode:
-            outputs = self._dry_run(Run(stores=run.stores))
-        self._output_types = map_members(lambda y: y.type, outputs)
-        self._by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))
-        new = [store for _, store in self._store.walk() if not store.sealed]
-        for store in new:
-            store.sealed = True
-        self._attach(self._store)
-        if not is_hollow():
-            self._draw(seed, {x for store in new for x, _ in store.declared.values()})
-
-    def _attach(self, store: Store) -> None:
-        self._store, store.layer = store, self
-        self._variables = {name: x for name, (x, _) in store.by_name().items()}
-        self._predictor = Predictor(self._infer, self._ports, self._by_row)
-
-    def _dry_run(self, run: Run) -> Any:
-        with tracing():
-            return self._run(run, *(placeholder(port.type) for port in self._ports))
-
-    def _run(self, run: Run, *inputs: Tensor) -> Any:
-        return self.forward(Scope(self._store, run), *inputs)
-
-    def _infer(self, *inputs: Tensor) -> Any:
-        return self._run(Run(), *inputs)
-
-    def _own_store(self) -> Store:
-        return self._store
-
-    def forward(self, scope: Scope, *inputs: Tensor) -> Any:
-        ports = self._ports
-        if len(inputs) != len(ports):
-            wanted = ", ".join(port.name for port in ports)
-            raise UsageError(f"The model takes the inputs ({wanted}), but got {len(inputs)}.")
-        # Further axes are repeated over, so layers that pick axes by default must not see them.
-        own = {"C", *(axis for port in ports for axis in port.type.axes)}
-        hidden = {axis: axis + OUTER for x in inputs for axis in x.axes if axis not in own}
-        shown = {new: old for old, new in hidden.items()}
-        given: dict[Node, Tensor] = {
-            node: _renamed(port.tensor(x, scope.dtype), hidden)
-            for node, port, x in zip(self.inputs, ports, inputs)
-        }
-        results: dict[Call, list[Tensor]] = {}
-
-        def value(node: Node) -> Tensor:
-            return results[node.call][node.index] if node.call else given[node]
-
-        for call in self._calls:
-            inner = scope._child(self._keys[call], call.layer)
-            results[call] = members(inner._apply(call.layer, *map(value, call.inputs)))
-        return map_members(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
-
-    def __call__(self, *inputs: Any, training: bool = False) -> Any:
-        """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs = tuple(in_order(inputs[0], [port.name for port in self._ports], "input"))
-        values = members(inputs[0]) if len(inputs) == 1 else inputs
-        if not all(isinstance(x, Tensor) for x in values):
-            for port, x in zip(self._ports, values):
-                if port.reader and isinstance(x, Input) and x._reader:
-                    port.reader.check_order(x._reader, port.label)
-            return connect(self, values)
-        if inside_forward.get():
-            raise UsageError(
-                'Inside a layer, call a model as scope.layer("name", model)(x), so that its '
-                "weights are trained and saved with the rest."
-            )
-        return self._run(Run(training), *values)
-
-    def __repr__(self) -> str:
-        types = ", ".join(repr(port.type) for port in self._ports)
-        return f"{type(self).__name__}({types} -> {self._output_types})"
 
     def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
         """The outputs for an array, or for a dict or list of them. One bare example is allowed.
@@ -199,15 +95,11 @@ class Model(Signposts, Layer):
 
     def draw(self) -> Any:
         """The graph as a `graphviz.Digraph`. A notebook shows it, and `render` writes a file."""
-        from netkiln.graph.drawing import draw
-
         return draw(self)
 
     @property
     def layers(self) -> Mapping[str, Layer]:
         """The layers by name, in running order."""
-        from netkiln.graph.cutting import visible_layers
-
         return MappingProxyType(Choices("layer", visible_layers(self, self._store)))
 
     def cut(self, name: str) -> Model:
@@ -216,9 +108,7 @@ class Model(Signposts, Layer):
         A name such as "encoder.dense" reaches into a nested model or a `Compose`. A layer that is
         used several times is cut at its first use.
         """
-        from netkiln.graph.cutting import cut
-
-        return cut(self, name)
+        return cut(self, name, Model)
 
     @property
     def weights(self) -> Weights:
@@ -249,14 +139,9 @@ class Model(Signposts, Layer):
         """The same model on weights of its own, with the same values."""
         return self._on(self._store.copy())
 
-    def _on(self, store: Store) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._attach(store)
-        return twin
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return blueprint.pickled(self)
+        added = {key: x for key, x in vars(self).items() if key not in _own_attributes()}
+        return *blueprint.pickled(self), added or None
 
     def _saved(self) -> tuple[type, dict[str, Any]]:
         if type(self).forward is not Model.forward:
@@ -273,15 +158,6 @@ class Model(Signposts, Layer):
     def reset(self, seed: int | None = None) -> None:
         """Draw all weights anew, as a model built with this seed has them."""
         self._draw(checked_seed(seed), set(self._variables.values()))
-
-    def _draw(self, seed: int, chosen: set[Variable]) -> None:
-        self.weights.update(
-            {
-                name: init(np.random.default_rng([seed, index]), x.cell.shape)
-                for index, (name, (x, init)) in enumerate(self._store.by_name().items())
-                if x in chosen
-            }
-        )
 
     def move_toward(self, source: Model, rate: float | Tensor) -> None:
         """Set each weight to (1 - rate) * its own + rate * the source's, in or outside a step.
@@ -335,20 +211,8 @@ class Sequential(Model):
         super().__init__(inputs, outputs, seed=seed, dtype=dtype, name=name)
 
 
-def _all_of(kind: type, what: str, given: Any) -> list[Any]:
-    parts = members(given)
-    if not parts or not all(isinstance(part, kind) for part in parts):
-        raise UsageError(
-            f"The {what} of a model are an nk.{kind.__name__}, or a list or dict of them, but got "
-            f"{given!r}."
-        )
-    return parts
-
-
-def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:
-    present = {old: new for old, new in names.items() if old in x.axes}
-    return x.rename(**present) if present else x
-
-
-def _batch_first(x: Tensor) -> Tensor:
-    return x.transpose(BATCH, ...) if BATCH in x.axes else x
+@functools.cache
+def _own_attributes() -> set[str]:
+    """All others were added by a user or a subclass."""
+    x = Input()
+    return {*vars(Model(x, x)), *vars(Model), *vars(Graph)}
