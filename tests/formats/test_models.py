@@ -19,6 +19,20 @@ from netkiln.formats.models import Extra, opened, save_model
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 
 
+def test_saving_again_gives_the_same_bytes(tmp_path):
+    model, path, found = (
+        nk.Sequential(nk.Input(C=3), nk.Dense(2, name="größe")),
+        tmp_path / "m.nk",
+        set(),
+    )
+    for _ in range(12):
+        nk.save(model, path)
+        found.add(path.read_bytes())
+        model = nk.load(path)
+    (data,) = found
+    assert int.from_bytes(data[:8], "little") % 8 == 0  # the arrays stay aligned
+
+
 @pytest.fixture(params=["file", "json", "pickle", "deepcopy"])
 def again(request, tmp_path):
     def through_file(model):

@@ -55,7 +55,13 @@ def write(path: Path, parts: Mapping[str, Part]) -> None:
 
 def packed(text: str, arrays: dict[str, Array]) -> bytes:
     metadata = {VERSION_KEY: str(VERSION), PARTS_KEY: text, CHECKSUM_KEY: checksum(text, arrays)}
-    return safetensors.numpy.save(arrays, metadata)
+    data = memoryview(safetensors.numpy.save(arrays, metadata))
+    # safetensors orders the metadata at random, and equal contents should give equal files.
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries = json.loads(bytes(data[8:end])) | {"__metadata__": metadata}
+    header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, data[end:]])
 
 
 def read(path: Path) -> dict[str, Part]:
