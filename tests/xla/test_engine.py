@@ -9,7 +9,6 @@ import threading
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import netkiln as nk
 from netkiln.engines.xla import compiler, devices, runner
@@ -59,11 +58,6 @@ def assert_same_run(one, other):
         np.testing.assert_allclose(weight, other.model.weights[name], atol=2e-5)
 
 
-def contents(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata(), safetensors.numpy.load_file(path)
-
-
 def counted(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
@@ -91,7 +85,7 @@ def test_a_run_moves_between_engines_and_through_a_file(tmp_path):
     with nk.settings(engine="numpy"):
         loaded = nk.Trainer.load(tmp_path / "device.nk")
         loaded.save(tmp_path / "host.nk")
-    np.testing.assert_equal(contents(tmp_path / "host.nk"), contents(tmp_path / "device.nk"))
+    assert (tmp_path / "host.nk").read_bytes() == (tmp_path / "device.nk").read_bytes()
     moving.step(X[:8], Y[:8])
     loaded.step(X[:8], Y[:8])
     assert_same_run(copy.deepcopy(moving), loaded)
@@ -113,6 +107,22 @@ def test_wide_types_work_and_leave_the_configuration_of_jax_alone():
         larger, _ = step(np.array([2**60], "int64"))
     assert larger.tolist() == [2**60 + 1] and count.numpy() == 2 + 2.0**-39
     assert jax.numpy.ones(1).dtype == "float32"
+
+
+@pytest.mark.parametrize("mode", [jax.debug_nans, jax.debug_infs, jax.disable_jit])
+def test_the_debugging_modes_of_jax_lose_no_state(mode):
+    total = nk.Weight(np.zeros(3), "C")
+    step = nk.compile(x="C")(lambda x: total.set(total + x))
+    with mode(True):
+        step(np.array([1, np.nan, np.inf], "float32"))
+    np.testing.assert_array_equal(total.numpy(), [1, np.nan, np.inf])
+
+
+def test_a_step_runs_while_jax_traces_a_function_of_the_user():
+    (step, total), (plain, _), x = noisy_total(), noisy_total(), np.ones(4, "float32")
+    doubled = jax.jit(lambda factor: factor * step(x))(2.0)
+    assert doubled.dtype == "float32" and doubled.tolist() == (2 * plain(x)).tolist()
+    assert step(x).tolist() == total.numpy().tolist() == plain(x).tolist()
 
 
 def test_state_is_donated_and_crosses_to_the_host_only_when_read(monkeypatch):

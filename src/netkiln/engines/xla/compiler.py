@@ -57,8 +57,7 @@ def lowered(job: Job) -> jax.stages.Lowered:
         donate_argnums=0,
         keep_unused=True,
     )
-    with jax.disable_jit(False):
-        return step.lower(*groups, jax.ShapeDtypeStruct((), "int32"))
+    return step.lower(*groups, jax.ShapeDtypeStruct((), "int32"))
 
 
 @functools.lru_cache(MAX_PROGRAMS)

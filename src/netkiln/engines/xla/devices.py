@@ -41,14 +41,23 @@ def describe(device: Device) -> str:
 
 @contextmanager
 def using(device: Device) -> Iterator[None]:
-    """Where JAX may be called. Its 64-bit types are on for this thread and this block alone."""
+    """Where JAX may be called, with 64-bit types, whatever the user's own JAX code has set.
+
+    JAX's checks for NaN would raise after the state was donated, and a trace would get into cells.
+    """
     if os.getpid() != _PROCESS:
         raise UsageError(
             'The engine "jax" cannot be used in a fork of a process that has used it, where JAX '
             'would hang. Start processes with multiprocessing.get_context("spawn").'
         )
     try:
-        with jax.enable_x64(True):
+        with (
+            jax.enable_x64(True),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+            jax.core.eval_context(),
+        ):
             yield
     except jax.errors.JaxRuntimeError as error:
         if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
