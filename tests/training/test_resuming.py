@@ -73,12 +73,24 @@ def test_every_checkpoint_of_a_run_that_stops_early_leads_to_its_end(tmp_path):
         assert_same_run(trainer, whole)
 
 
-def test_a_file_of_version_1_goes_on_within_its_epoch(unbroken):
-    trainer = nk.Trainer.load(TESTS / "training" / "trainer-v1.nk")
+def test_a_file_of_version_1_goes_on_within_its_epoch():
+    """The gradient of a bias before a batch norm is rounding noise, which Adam turns into full
+    steps that differ between CPUs and engines. So both runs hold that bias at the file's value.
+    """
+    trainer, unbroken = nk.Trainer.load(TESTS / "training" / "trainer-v1.nk"), new_trainer()
     assert (trainer.epochs, trainer.steps) == (1, 4)
-    history = trainer.fit(**DATA, epochs=4)
-    for name, values in history.items():  # it was written on some other CPU
-        assert values == pytest.approx(unbroken.history[name][1:], abs=0.02), name
+    noisy = {name: trainer.model.weights[name] for name in ("dense.bias", "batch_norm.mean")}
+
+    class TakeNoise(Callback):
+        def on_step_end(self, trainer, loss):
+            if trainer.steps == 4:
+                trainer.model.weights.update(noisy)
+
+    for each in (trainer, unbroken):
+        each.model.freeze("dense.bias")
+    expected = unbroken.fit(**DATA, epochs=5, callbacks=[TakeNoise()])
+    for name, values in trainer.fit(**DATA, epochs=4).items():
+        assert values == pytest.approx(expected[name][1:], abs=1e-4), name
 
 
 class Interrupter:
