@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import netkiln as nk
-from netkiln.formats.dl4j import archive, network, source
+from netkiln.formats.dl4j import archive, configs, network
 from netkiln.tensor.trees import members
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "dl4j"
@@ -45,7 +45,8 @@ def custom_layer(monkeypatch):
         activations = layer.activation(), layer.activation("secondActivationFunction")
         return TwoActivations(layer["nout"], *activations)
 
-    monkeypatch.setitem(source.CUSTOM, "CustomLayer", build)
+    monkeypatch.setattr(configs, "CUSTOM", {})
+    nk.dl4j.register("CustomLayer")(build)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Training will differ")
         yield

@@ -9,7 +9,7 @@ import pytest
 from dl4j_files import Writer, array, chain, graph, layer, normalizer, of, string
 
 import netkiln as nk
-from netkiln.formats.dl4j import archive, source
+from netkiln.formats.dl4j import archive, configs
 
 DENSE = chain(layer("OutputLayer", 2, 2, lossFn=of("LossL2"), iupdater=of("NoOp")))
 X = np.array([[1.0, 20.0], [3.0, 50.0]])
@@ -152,7 +152,7 @@ def test_noise_that_is_left_out_is_told(file):
 
 @pytest.mark.parametrize("data", [{"@class": "com.acme.Twice", "by": 2}, {"Twice": {"by": 2}}])
 def test_a_registered_class(file, monkeypatch, data):
-    monkeypatch.setattr(source, "CUSTOM", {})
+    monkeypatch.setattr(configs, "CUSTOM", {})
     nk.dl4j.register("com.acme.Twice")(lambda found: nk.Rescale(found["by"]))
     model = file.load(
         chain(layer("ActivationLayer", activation=data), data, preprocessors={1: data})

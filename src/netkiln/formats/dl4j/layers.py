@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from netkiln.arguments import look_up
 from netkiln.formats.dl4j import features, recurrent, sliding
-from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported
+from netkiln.formats.dl4j.configs import Config, Names, Step, Unsupported
 from netkiln.layers.activations import NAMED
 from netkiln.layers.base import checked_layer
 from netkiln.layers.composite import Compose
@@ -21,40 +21,40 @@ from netkiln.layers.time import LastStep, MaskSteps
 MERGES = {"CONCAT": "concat", "ADD": "add", "MUL": "multiply", "AVERAGE": "mean"}
 
 
-def layer_steps(source: Source) -> list[Step]:
+def layer_steps(config: Config) -> list[Step]:
     """The last step without a label is the layer itself."""
-    if custom := source._custom():
-        sizes = {"C": source["nin"]} if source.get("nin") else {}
-        return [*_dropout(source), Step(checked_layer(custom(source)), sizes=sizes)]
-    key = source._key("layer")
+    if custom := config.custom():
+        sizes = {"C": config["nin"]} if config.get("nin") else {}
+        return [*_dropout(config), Step(checked_layer(custom(config)), sizes=sizes)]
+    key = config.key("layer")
     for name in ("weightNoise", "constraints"):
-        if source.get(name):
-            source._findings.left_out.append(name)
+        if config.get(name):
+            config.findings.left_out.append(name)
     if key in WRAPPERS:
-        return WRAPPERS[key](source)
+        return WRAPPERS[key](config)
     if key not in LAYERS:
-        raise Unsupported(source.kind)
+        raise Unsupported(config.kind)
     if key.endswith(("output", "loss")):
-        source._findings.output = source
-    noise = [] if key in WITHOUT_DROPOUT else _dropout(source)
-    return [*noise, *_with_logits(LAYERS[key](source), source)]
+        config.findings.output = config
+    noise = [] if key in WITHOUT_DROPOUT else _dropout(config)
+    return [*noise, *_with_logits(LAYERS[key](config), config)]
 
 
-def _with_logits(step: Step, source: Source) -> list[Step]:
+def _with_logits(step: Step, config: Config) -> list[Step]:
     """An output layer's softmax or sigmoid stands apart, so that a cut at its name gives logits."""
     layer = step.layer
-    if source._findings.output is source and isinstance(layer, Dense):
+    if config.findings.output is config and isinstance(layer, Dense):
         for name in {"softmax", "sigmoid"} & {layer.activation}:
             logits = step._replace(layer=replace(layer, activation=None))
             return [logits, Step(NAMED[name], label=name)]
     return [step]
 
 
-def _dropout(source: Source) -> list[Step]:
+def _dropout(config: Config) -> list[Step]:
     """DL4J gives the probability to keep a value of the layer's input."""
-    keep, findings = source.get("dropOut") or 1, source._findings
-    if source.get("idropout"):
-        dropout = source._child(source["idropout"])
+    keep, findings = config.get("dropOut") or 1, config.findings
+    if config.get("idropout"):
+        dropout = config.child(config["idropout"])
         if dropout.kind != "Dropout" or dropout.get("pschedule") or dropout.get("pSchedule"):
             findings.left_out.append(dropout.kind)
             return []
@@ -65,58 +65,58 @@ def _dropout(source: Source) -> list[Step]:
     return [Step(Dropout(1 - keep), keeps="channels", label="dropout")] if keep != 1 else []
 
 
-def _dropout_layer(source: Source) -> list[Step]:
-    return [x._replace(label="") for x in _dropout(source)] or [Step(Compose(), keeps="channels")]
+def _dropout_layer(config: Config) -> list[Step]:
+    return [x._replace(label="") for x in _dropout(config)] or [Step(Compose(), keeps="channels")]
 
 
-def _bidirectional(source: Source) -> list[Step]:
-    steps = layer_steps(source._child(source["fwd"], "forward."))
-    layer_steps(source._child(source["bwd"], "backward."))
+def _bidirectional(config: Config) -> list[Step]:
+    steps = layer_steps(config.child(config["fwd"], "forward."))
+    layer_steps(config.child(config["bwd"], "backward."))
     if last := isinstance(steps[-1].layer, LastStep):
         steps.pop()
     inner = steps[-1].layer
     if not isinstance(inner, Recurrent):
-        raise Unsupported(f"Bidirectional around {source._child(source['fwd']).kind}")
-    merge = look_up("mode", source.get("mode", "CONCAT"), MERGES)
+        raise Unsupported(f"Bidirectional around {config.child(config['fwd']).kind}")
+    merge = look_up("mode", config.get("mode", "CONCAT"), MERGES)
     both = Bidirectional(inner, merge=merge, last=last)
     return [*steps[:-1], steps[-1]._replace(layer=both, label="")]
 
 
-def _underlying(source: Source) -> list[Step]:
-    return layer_steps(source._child(source.get("underlying") or source["layer"]))
+def _underlying(config: Config) -> list[Step]:
+    return layer_steps(config.child(config.get("underlying") or config["layer"]))
 
 
-def _frozen(source: Source) -> list[Step]:
+def _frozen(config: Config) -> list[Step]:
     """DL4J runs a frozen layer as in prediction, so without its dropout."""
-    source._findings.frozen = True
-    steps = [x for x in _underlying(source) if not isinstance(x.layer, Dropout)]
+    config.findings.frozen = True
+    steps = [x for x in _underlying(config) if not isinstance(x.layer, Dropout)]
     return steps or [Step(Compose(), keeps="channels")]
 
 
-def _last_step(source: Source) -> list[Step]:
-    return [*_underlying(source), Step(LastStep(), label="last")]
+def _last_step(config: Config) -> list[Step]:
+    return [*_underlying(config), Step(LastStep(), label="last")]
 
 
-def _mask_zero(source: Source) -> list[Step]:
-    steps = _underlying(source)
+def _mask_zero(config: Config) -> list[Step]:
+    steps = _underlying(config)
     axes: Names | None = next((x.axes for x in steps if x.axes), None)
     if isinstance(table := steps[0].layer, Embedding):
-        padding = int(source.get("maskingValue", 0))
+        padding = int(config.get("maskingValue", 0))
         return [steps[0]._replace(layer=replace(table, padding=padding)), *steps[1:]]
-    mask = MaskSteps(source.get("maskingValue", 0))
+    mask = MaskSteps(config.get("maskingValue", 0))
     return [Step(mask, axes, keeps="channels", label="mask"), *steps]
 
 
-def _time_distributed(source: Source) -> list[Step]:
-    axes = source._axes(1)
+def _time_distributed(config: Config) -> list[Step]:
+    axes = config.axes(1)
     fold = Step(None, axes, keeps="channels", time="fold", label="steps")
     unfold = Step(Permute(" ".join(axes)), time="unfold", label="order")
-    return [fold, *_underlying(source), unfold]
+    return [fold, *_underlying(config), unfold]
 
 
 LAYERS = features.LAYERS | recurrent.LAYERS | sliding.LAYERS
 
-WRAPPERS: dict[str, Callable[[Source], list[Step]]] = {
+WRAPPERS: dict[str, Callable[[Config], list[Step]]] = {
     "bidirectional": _bidirectional,
     "dropout": _dropout_layer,
     "embeddingsequence": features.embedding_sequence,

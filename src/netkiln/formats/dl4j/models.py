@@ -9,9 +9,9 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.dl4j.archive import NORMALIZER, PARAMETERS, Archive
+from netkiln.formats.dl4j.configs import Unsupported
 from netkiln.formats.dl4j.network import Network, network_of
 from netkiln.formats.dl4j.normalizers import Normalizer, read_normalizer
-from netkiln.formats.dl4j.source import Unsupported
 from netkiln.formats.dl4j.wiring import Flow, Wiring, input_sizes
 from netkiln.formats.importing import Described, Inputs, by_name, example_sizes, give_weights, warn
 from netkiln.formats.variables import set_frozen

@@ -9,10 +9,10 @@ from typing import Any
 
 from netkiln.arguments import listing
 from netkiln.errors import FormatError
+from netkiln.formats.dl4j.configs import Config, Findings, Step, Unsupported
 from netkiln.formats.dl4j.layers import layer_steps
 from netkiln.formats.dl4j.preprocessors import preprocessor_steps
 from netkiln.formats.dl4j.settings import Settings
-from netkiln.formats.dl4j.source import Findings, Source, Step, Unsupported
 from netkiln.formats.dl4j.vertices import vertex_steps
 from netkiln.formats.importing import warn_of_left_out
 from netkiln.layers.labels import blaming
@@ -31,10 +31,10 @@ class Vertex:
     piece: int = 0
     """Which result it takes of a layer that gives several."""
 
-    def add(self, translate: Callable[[Source], list[Step]], data: Any, label: str = "") -> None:
+    def add(self, translate: Callable[[Config], list[Step]], data: Any, label: str = "") -> None:
         try:
             with blaming(self.name):
-                steps = translate(Source(data, self.findings))
+                steps = translate(Config(data, self.findings))
         except Unsupported as part:
             self.findings.unsupported.append(str(part))
         else:
@@ -90,16 +90,16 @@ def _chain(configuration: Settings) -> Network:
     preprocessors = configuration._get("inputPreProcessors", dict, {})
     for index, settings in enumerate(configuration["confs"]):
         findings = Findings(configuration)
-        name = claim(_layer_name(Source(settings.get("layer"), findings)) or f"layer{index}", taken)
+        name = claim(_layer_name(Config(settings.get("layer"), findings)) or f"layer{index}", taken)
         vertices.append(Vertex(name, [x.name for x in vertices[-1:]], findings))
         vertices[-1].add_layer(settings, preprocessors.get(str(index)))
     vertices[0].inputs = [claim("input", taken)]
     return Network(configuration, vertices[0].inputs, vertices, [vertices[-1].name])
 
 
-def _layer_name(source: Source) -> str | None:
-    inner = source.get("underlying") or source.get("layer") or source.get("fwd")
-    return source.get("layerName") or (_layer_name(source._child(inner)) if inner else None)
+def _layer_name(config: Config) -> str | None:
+    inner = config.get("underlying") or config.get("layer") or config.get("fwd")
+    return config.get("layerName") or (_layer_name(config.child(inner)) if inner else None)
 
 
 def _graph(configuration: Settings) -> Network:
@@ -127,8 +127,8 @@ def topological_order(names: Sequence[str], wiring: Mapping[str, Sequence[str]])
     waiting = {name: set(wiring.get(name) or ()) for name in names}
     consumers: dict[str, list[int]] = {}
     for number, name in enumerate(names):
-        for source in waiting[name]:
-            consumers.setdefault(source, []).append(number)
+        for feeder in waiting[name]:
+            consumers.setdefault(feeder, []).append(number)
     queue = [name for name in names if not waiting[name]]
     for name in queue:
         yield name
@@ -142,20 +142,20 @@ def topological_order(names: Sequence[str], wiring: Mapping[str, Sequence[str]])
 
 
 def _translate(vertex: Vertex, data: Any) -> None:
-    source = Source(data, vertex.findings)
-    key = "" if source._custom() else source._key("vertex")
+    config = Config(data, vertex.findings)
+    key = "" if config.custom() else config.key("vertex")
     if key == "frozen":
         vertex.findings.frozen = True
-        _translate(vertex, source["underlying"])
+        _translate(vertex, config["underlying"])
     elif key == "layer":
-        vertex.add_layer(source["layerConf"], source.get("preProcessor"))
+        vertex.add_layer(config["layerConf"], config.get("preProcessor"))
     elif key == "preprocessor":
-        vertex.add(preprocessor_steps, source["preProcessor"])
+        vertex.add(preprocessor_steps, config["preProcessor"])
     else:
         vertex.add(vertex_steps, data)
     if key == "duplicatetotimeseries":
-        vertex.inputs.append(source["inputName"])
+        vertex.inputs.append(config["inputName"])
     if key == "unstack":
-        vertex.piece, count = source["from"], source["stackSize"]
+        vertex.piece, count = config["from"], config["stackSize"]
         if not 0 <= vertex.piece < count:
             raise FormatError(f"It takes piece {vertex.piece} of {count}, counted from 0.")

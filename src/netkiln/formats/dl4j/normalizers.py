@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.dl4j.archive import Entry
-from netkiln.formats.dl4j.source import Unsupported
+from netkiln.formats.dl4j.configs import Unsupported
 from netkiln.ir.graph import Array
 from netkiln.layers.standardize import Standardize
 

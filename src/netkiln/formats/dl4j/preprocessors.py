@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from netkiln.formats.dl4j.configs import Config, Names, Step, Unsupported, axes_at, axes_of, chained
 from netkiln.formats.dl4j.functions import Function
-from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_at, axes_of, chained
 from netkiln.layers.base import Layer, checked_layer
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
 
@@ -15,13 +15,13 @@ _FIELDS = {"C": "numChannels", "D": "inputDepth", "H": "inputHeight", "W": "inpu
 _PLANES = axes_of(2)
 
 
-def preprocessor_steps(source: Source) -> list[Step]:
-    if custom := source._custom():
-        return [Step(checked_layer(custom(source)))]
-    key = source._key("preprocessor").removesuffix("processor")
+def preprocessor_steps(config: Config) -> list[Step]:
+    if custom := config.custom():
+        return [Step(checked_layer(custom(config)))]
+    key = config.key("preprocessor").removesuffix("processor")
     if key not in PREPROCESSORS:
-        raise Unsupported(source.kind)
-    return PREPROCESSORS[key](source)
+        raise Unsupported(config.kind)
+    return PREPROCESSORS[key](config)
 
 
 def reshaped(shape: Sequence[int], order: str = "c", *, last: bool = False) -> Step:
@@ -40,69 +40,69 @@ def reshaped(shape: Sequence[int], order: str = "c", *, last: bool = False) -> S
     return Step(layer, ("C",), {} if -1 in shape else {"C": math.prod(shape)}, strict=False)
 
 
-def _sizes(source: Source, axes: Names) -> dict[str, int]:
-    return {axis: size for axis in axes if (size := source.get(_FIELDS[axis], 0)) > 0}
+def _sizes(config: Config, axes: Names) -> dict[str, int]:
+    return {axis: size for axis in axes if (size := config.get(_FIELDS[axis], 0)) > 0}
 
 
-def _flatten(source: Source, axes: Names, order: Names | None = None) -> Step:
-    return Step(Flatten(" ".join(order or axes)), axes, _sizes(source, axes), passes=1)
+def _flatten(config: Config, axes: Names, order: Names | None = None) -> Step:
+    return Step(Flatten(" ".join(order or axes)), axes, _sizes(config, axes), passes=1)
 
 
-def _unflatten(source: Source, axes: Names) -> Step:
-    sizes = {axis: source[_FIELDS[axis]] for axis in axes}
+def _unflatten(config: Config, axes: Names) -> Step:
+    sizes = {axis: config[_FIELDS[axis]] for axis in axes}
     whole = {"C": math.prod(sizes.values())}
     return Step(Unflatten(sizes=tuple(sizes.items())), ("C",), whole, passes=len(axes))
 
 
-def _fold(source: Source) -> Step:
-    return Step(None, source._axes(1), keeps="channels", time="fold", passes=1)
+def _fold(config: Config) -> Step:
+    return Step(None, config.axes(1), keeps="channels", time="fold", passes=1)
 
 
-def _unfold(source: Source) -> Step:
-    return Step(Permute(" ".join(source._axes(1))), ("C",), keeps="channels", time="unfold")
+def _unfold(config: Config) -> Step:
+    return Step(Permute(" ".join(config.axes(1))), ("C",), keeps="channels", time="unfold")
 
 
-def _composable(source: Source) -> list[Step]:
+def _composable(config: Config) -> list[Step]:
     steps = []
-    for part in map(source._child, source["inputPreProcessors"]):
+    for part in map(config.child, config["inputPreProcessors"]):
         try:
             steps += preprocessor_steps(part)
         except Unsupported as kind:
-            source._findings.unsupported.append(str(kind))
+            config.findings.unsupported.append(str(kind))
     return steps
 
 
-def _functions(*kinds: str) -> Callable[[Source], list[Step]]:
+def _functions(*kinds: str) -> Callable[[Config], list[Step]]:
     return lambda _: [Step(chained(*map(Function, kinds)), keeps="channels")]
 
 
-def _reshape(source: Source) -> list[Step]:
+def _reshape(config: Config) -> list[Step]:
     """That of Keras imports, or that of early releases, which passes arrays of the new rank."""
-    if old := source.get("toShape"):
+    if old := config.get("toShape"):
         return [reshaped(old[1:])._replace(passes=len(old) - 1)]
-    shape = source["targetShape"][bool(source.get("hasMiniBatchDimension")) :]
-    return [reshaped(shape, last=source._axes(1)[-1] == "C")]
+    shape = config["targetShape"][bool(config.get("hasMiniBatchDimension")) :]
+    return [reshaped(shape, last=config.axes(1)[-1] == "C")]
 
 
-def _keras_permute(source: Source) -> list[Step]:
-    order = [index for index in source["permutationIndices"] if index]
+def _keras_permute(config: Config) -> list[Step]:
+    order = [index for index in config["permutationIndices"] if index]
     axes = axes_of(len(order) - 1)
     return [Step(Permute(" ".join(axes_at(axes, order))), axes), Step(None, axes)]
 
 
-def _keras_flatten(source: Source) -> list[Step]:
-    guess = {"C": abs(source["depth"]), "T": abs(source["tsLength"])}
+def _keras_flatten(config: Config) -> list[Step]:
+    guess = {"C": abs(config["depth"]), "T": abs(config["tsLength"])}
     return [Step(lambda axes: Flatten(" ".join(axes)), axes_of(1), guess, strict=False)]
 
 
-def _volume(convert: Callable[[Source, Names], Step], source: Source) -> list[Step]:
-    return [convert(source, source._axes(3))]
+def _volume(convert: Callable[[Config, Names], Step], config: Config) -> list[Step]:
+    return [convert(config, config.axes(3))]
 
 
-PREPROCESSORS: dict[str, Callable[[Source], list[Step]]] = {
+PREPROCESSORS: dict[str, Callable[[Config], list[Step]]] = {
     "binomialsampling": _functions("binomial_sampling"),
     "cnn3dtofeedforward": partial(_volume, _flatten),
-    "cnntofeedforward": lambda x: [_flatten(x, x._axes(2))],
+    "cnntofeedforward": lambda x: [_flatten(x, x.axes(2))],
     "cnntornn": lambda x: [_flatten(x, _PLANES), _unfold(x)],
     "composableinput": _composable,
     "feedforwardtocnn": lambda x: [_unflatten(x, _PLANES)],

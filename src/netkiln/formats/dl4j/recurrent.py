@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from netkiln.formats.dl4j.source import Source, Step, Unsupported
+from netkiln.formats.dl4j.configs import Config, Step, Unsupported
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Layer
 from netkiln.layers.composite import Compose
@@ -16,27 +16,27 @@ from netkiln.layers.shaping import Permute
 from netkiln.layers.time import RepeatTime
 
 
-def _on_steps(source: Source, layer: Layer) -> Step:
-    return Step(layer, source._axes(1), {"C": source["nin"]})
+def _on_steps(config: Config, layer: Layer) -> Step:
+    return Step(layer, config.axes(1), {"C": config["nin"]})
 
 
-def _repeat(source: Source) -> Step:
-    return Step(Compose(RepeatTime(source["n"]), Permute(" ".join(source._axes(1)))), ("C",))
+def _repeat(config: Config) -> Step:
+    return Step(Compose(RepeatTime(config["n"]), Permute(" ".join(config.axes(1)))), ("C",))
 
 
-def _simple_rnn(source: Source) -> Step:
-    if source.get("hasLayerNorm"):
+def _simple_rnn(config: Config) -> Step:
+    if config.get("hasLayerNorm"):
         raise Unsupported("SimpleRnn with layer normalization")
-    units, bias = source["nout"], source.get("useBias", True)
-    source.parameter("kernel", (source["nin"], units), "F")
-    source.parameter("recurrent", (units, units), "F")
+    units, bias = config["nout"], config.get("useBias", True)
+    config.parameter("kernel", (config["nin"], units), "F")
+    config.parameter("recurrent", (units, units), "F")
     if bias:
-        source.parameter("bias", (units,), role="bias")
-    return _on_steps(source, RNN(units, activation=source._activation(), bias=bias))
+        config.parameter("bias", (units,), role="bias")
+    return _on_steps(config, RNN(units, activation=config.named_activation(), bias=bias))
 
 
-def _lstm(source: Source, *, peephole: bool = False) -> Step:
-    units = source["nout"]
+def _lstm(config: Config, *, peephole: bool = False) -> Step:
+    units = config["nout"]
 
     def reordered(x: Array) -> Array:
         candidate, forget, output, input = np.split(x[..., : 4 * units], 4, -1)
@@ -46,22 +46,26 @@ def _lstm(source: Source, *, peephole: bool = False) -> Step:
         names = (f"{gate}_peephole" for gate in ("forget", "output", "input"))
         return {"recurrent": reordered(x), **dict(zip(names, x[:, 4 * units :].T))}
 
-    source.parameter("kernel", (source["nin"], 4 * units), "F", convert=reordered)
-    source._block((units, 4 * units + 3 * peephole), "F", "weight", recurrent)
-    source.parameter("bias", (4 * units,), role="bias", convert=reordered)
-    gate = source._activation("gateActivationFn") if source.get("gateActivationFn") else "sigmoid"
-    layer = LSTM(units, activation=source._activation(), gate_activation=gate, peephole=peephole)
-    return _on_steps(source, layer)
+    config.parameter("kernel", (config["nin"], 4 * units), "F", convert=reordered)
+    config.block((units, 4 * units + 3 * peephole), "F", "weight", recurrent)
+    config.parameter("bias", (4 * units,), role="bias", convert=reordered)
+    gate = (
+        config.named_activation("gateActivationFn") if config.get("gateActivationFn") else "sigmoid"
+    )
+    layer = LSTM(
+        units, activation=config.named_activation(), gate_activation=gate, peephole=peephole
+    )
+    return _on_steps(config, layer)
 
 
-def _graves_bidirectional(source: Source) -> Step:
-    data = {source.kind: source._fields}
-    step, _ = (_lstm(source._child(data, x), peephole=True) for x in ("forward.", "backward."))
+def _graves_bidirectional(config: Config) -> Step:
+    data = {config.kind: config._fields}
+    step, _ = (_lstm(config.child(data, x), peephole=True) for x in ("forward.", "backward."))
     assert isinstance(step.layer, Recurrent)
     return step._replace(layer=Bidirectional(step.layer, merge="add"))
 
 
-LAYERS: dict[str, Callable[[Source], Step]] = {
+LAYERS: dict[str, Callable[[Config], Step]] = {
     "gravesbidirectionallstm": _graves_bidirectional,
     "graveslstm": partial(_lstm, peephole=True),
     "lstm": _lstm,

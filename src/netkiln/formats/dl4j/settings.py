@@ -38,7 +38,7 @@ KINDS = by_key(
         list[float] | dict: "weights",
     }
 )
-"""Objects are not listed, since `Source` checks them."""
+"""Objects are not listed, since `Config` checks them."""
 
 
 class Settings:

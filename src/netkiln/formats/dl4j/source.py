@@ -1,110 +1,35 @@
-"""An object of the configuration, and what is learnt from it: steps and blocks of parameters."""
+"""How users translate Java classes of their own."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
-from netkiln.arguments import whole_number
-from netkiln.errors import FormatError, UsageError
-from netkiln.formats.dl4j.functions import Function
-from netkiln.formats.dl4j.settings import Settings
+from netkiln.errors import UsageError
+from netkiln.formats.dl4j import configs
+from netkiln.formats.dl4j.configs import Config, Role
 from netkiln.ir.graph import Array
-from netkiln.layers import activations
 from netkiln.layers.base import Layer
-from netkiln.layers.composite import Compose
-from netkiln.layers.values import Clip
-from netkiln.tensor.types import BATCH
 
-Names: TypeAlias = tuple[str, ...]
-Role: TypeAlias = Literal["weight", "bias", "scale", "statistic"]
 Builder = TypeVar("Builder", bound=Callable[["Source"], Layer])
 
-CUSTOM: dict[str, Callable[[Source], Layer]] = {}
 
-_FORMAT_KEYS = {
-    1: ("rnnDataFormat", "cnn2dDataFormat", "dataFormat", "format"),
-    2: ("cnn2dDataFormat", "dataFormat", "format"),
-    3: ("dataFormat",),  # a 3D layer also inherits the key of 2D ones, which it ignores
-}
-_PLACES: dict[int, Names] = {0: (), 1: ("T",), 2: ("H", "W"), 3: ("D", "H", "W")}
-
-
-class Unsupported(Exception):
-    """A part that cannot be translated. All of a file's are gathered into one error."""
-
-
-class Step(NamedTuple):
-    """One layer of the new model, with what it needs of its input."""
-
-    layer: Layer | Callable[[Names], Layer | None] | None
-    """A function gets the axes of one example of the input."""
-    axes: Names | None = None
-    """DL4J knows axes by position, and these are their names here."""
-    sizes: Mapping[str, int] = {}
-    keeps: Literal["channels", "rank", "nothing"] = "nothing"
-    """What the steps after it can still tell about the network's input."""
-    time: Literal["fold", "unfold", "rows"] | None = None
-    """Whether it hides T in the batch, brings it back, or needs the batch as DL4J has it."""
-    passes: int | None = None
-    """An input with so many axes to an example goes by untouched."""
-    strict: bool = True
-    """If not, it takes any axes, and `axes` are only a guess for the network's input."""
-    label: str = ""
-    """The end of its name, unless it is the layer itself."""
-
-
-class Block(NamedTuple):
-    """A run of the flat vector of parameters. Updater state is cut and converted the same way."""
-
-    source: Source
-    size: int
-    role: Role
-    arrays: Callable[[Array], Mapping[str, Array]]
-    """By the names of the weights within the layer."""
-    pretraining: bool = False
-
-
-@dataclass
-class Findings:
-    """What the objects of one layer or vertex add up to."""
-
-    network: Settings
-    settings: Settings = field(default_factory=lambda: Settings("vertex", {}))
-    """The NeuralNetConfiguration around the layer."""
-    blocks: list[Block] = field(default_factory=list)
-    unsupported: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    """What would act in training only."""
-    output: Source | None = None
-    frozen: bool = False
-
-
-class Source(Settings):
+class Source:
     """A layer of a DL4J file: `source["nin"]` reads its JSON, and `kind` is its class's name."""
 
-    def __init__(self, data: Any, findings: Findings, prefix: str = "") -> None:
-        if isinstance(data, str):
-            data = {data: {}}
-        if not isinstance(data, dict) or not ("@class" in data or len(data) == 1):
-            raise FormatError(f"Its configuration has {str(data)[:60]} in place of an object.")
-        pair = (data["@class"], data) if "@class" in data else next(iter(data.items()))
-        self._class, self._findings, self._prefix = str(pair[0]), findings, prefix
-        super().__init__(self._class.rpartition(".")[2], pair[1])
-        if self._custom():  # its settings may mean anything
-            self._kinds = {"nin": int, "layerName": str}
+    def __init__(self, config: Config) -> None:
+        self._config, self.kind = config, config.kind
+
+    def __getitem__(self, key: str) -> Any:
+        return self._config[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A setting, or the default if it is absent, null or "NaN"."""
+        return self._config.get(key, default)
 
     def activation(self, key: str = "activationFn") -> Layer | None:
         """The activation under a key, as a layer. The identity is None."""
-        function = self._child(self.get(key) or self.get(key.replace("Fn", "Function"), "identity"))
-        if custom := function._custom():
-            return custom(function)
-        if make := _ACTIVATIONS.get(function._key("activation")):
-            return make(function)
-        self._findings.unsupported.append(f"activation {function.kind}")
-        return None
+        return self._config.activation(key)
 
     def parameter(
         self,
@@ -120,57 +45,7 @@ class Source(Settings):
         It has `shape` and `order` in the file, and `convert` may rearrange it. The `role` picks the
         penalty and the updater. A run without a name is skipped.
         """
-
-        def named(array: Array) -> dict[str, Array]:
-            return {name: convert(array) if convert else array} if name else {}
-
-        self._block(shape, order, role, named, pretraining=name is None and role != "statistic")
-
-    def _activation(self, key: str = "activationFn") -> Layer | str | None:
-        """As a user would write it, by its name if it has one."""
-        layer = self.activation(key)
-        return layer and next((k for k, x in activations.NAMED.items() if x == layer), layer)
-
-    def _block(
-        self,
-        shape: Sequence[int],
-        order: Literal["C", "F"],
-        role: Role,
-        named: Callable[[Array], Mapping[str, Array]],
-        pretraining: bool = False,
-    ) -> None:
-        def arrays(run: Array) -> dict[str, Array]:
-            return {self._prefix + k: x for k, x in named(run.reshape(shape, order=order)).items()}
-
-        size = math.prod(whole_number(f"A size of the {self.kind}", x) for x in shape)
-        self._findings.blocks.append(Block(self, size, role, arrays, pretraining))
-
-    def _child(self, data: Any, prefix: str = "") -> Source:
-        return Source(data, self._findings, self._prefix + prefix)
-
-    def _key(self, affix: str) -> str:
-        """The kind as both styles of JSON spell it. A user's namesake of a class has no key."""
-        if "." in self._class and not self._class.startswith(("org.deeplearning4j.", "org.nd4j.")):
-            return ""
-        return self.kind.lower().removeprefix(affix).removesuffix(affix) or affix
-
-    def _custom(self) -> Callable[[Source], Layer] | None:
-        """Older files know a class by its simple name alone."""
-        if "." in self._class:
-            return CUSTOM.get(self._class) or CUSTOM.get(self.kind)
-        return next((x for k, x in CUSTOM.items() if k.rpartition(".")[2] == self.kind), None)
-
-    @property
-    def _is_early(self) -> bool:
-        """Whether a layer with weights is from before 1.0.0-beta3. No file states its release."""
-        flag = self._findings.network.get("legacyBatchScaledL2")
-        return "regularization" not in self._fields and flag is None
-
-    def _axes(self, places: int) -> Names:
-        """The axes of one example that has so many besides C, in the declared order."""
-        declared = next((x for key in _FORMAT_KEYS[places] if (x := self.get(key))), "")
-        flags = (self.get(key) for key in ("ncdhw", "isNCDHW"))
-        return axes_of(places, last=declared in ("NWC", "NHWC", "NDHWC") or False in flags)
+        self._config.parameter(name, shape, order, role=role, convert=convert)
 
 
 def register(java_class: str) -> Callable[[Builder], Builder]:
@@ -182,58 +57,7 @@ def register(java_class: str) -> Callable[[Builder], Builder]:
         raise UsageError('register takes the name of a Java class: @register("com.acme.MyLayer").')
 
     def keep(builder: Builder) -> Builder:
-        CUSTOM[java_class] = builder
+        configs.CUSTOM[java_class] = lambda config: builder(Source(config))
         return builder
 
     return keep
-
-
-def axes_of(places: int, *, last: bool = False) -> Names:
-    if places not in _PLACES:
-        raise Unsupported(f"arrays of rank {places + 2}")
-    return (*_PLACES[places], "C") if last else ("C", *_PLACES[places])
-
-
-def axes_at(axes: Names, places: Sequence[int]) -> list[str]:
-    """DL4J counts axes from the batch, and `axes` are those of one example."""
-    if not all(-len(axes) <= place <= len(axes) for place in places):
-        raise FormatError(f"It names the axes {list(places)} of (N, {', '.join(axes)}).")
-    return [(BATCH, *axes)[place] for place in places]
-
-
-def chained(*layers: Layer | None) -> Layer:
-    parts = [layer for layer in layers if layer is not None]
-    return parts[0] if len(parts) == 1 else Compose(*parts)
-
-
-def _relu(source: Source) -> Layer:
-    threshold, slope = source.get("threshold", 0), source.get("negativeSlope", 0)
-    below = Function("relu", (threshold, slope)) if threshold or slope else activations.ReLU()
-    return below if source.get("max") is None else chained(below, Clip(high=source["max"]))
-
-
-_ACTIVATIONS: dict[str, Callable[[Source], Layer | None]] = {
-    "identity": lambda _: None,
-    "linear": lambda _: None,
-    "cube": lambda _: Function("cube"),
-    "elu": lambda x: activations.ELU(x.get("alpha", 1.0)),
-    "gelu": lambda x: Function("precise_gelu" if x.get("precise") else "gelu"),
-    "hardsigmoid": lambda _: Function("hard_sigmoid"),
-    "hardtanh": lambda _: Clip(-1, 1),
-    "leakyrelu": lambda _: activations.LeakyReLU(),
-    "lrelu": lambda x: activations.LeakyReLU(x.get("alpha", 0.01)),
-    "mish": lambda _: Function("mish"),
-    "rationaltanh": lambda _: Function("rational_tanh"),
-    "rectifiedtanh": lambda _: Function("rectified_tanh"),
-    "relu": _relu,
-    "relu6": lambda _: Clip(0, 6),
-    "rrelu": lambda x: activations.LeakyReLU((x.get("l", 1 / 8) + x.get("u", 1 / 3)) / 2),
-    "selu": lambda _: Function("selu"),
-    "sigmoid": lambda _: activations.Sigmoid(),
-    "softmax": lambda _: activations.Softmax(),
-    "softplus": lambda _: activations.Softplus(),
-    "softsign": lambda _: Function("softsign"),
-    "swish": lambda _: activations.SiLU(),
-    "tanh": lambda _: activations.Tanh(),
-    "thresholdedrelu": lambda x: Function("thresholded_relu", (x.get("theta", 1.0),)),
-}

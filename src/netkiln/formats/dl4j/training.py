@@ -12,10 +12,10 @@ import numpy as np
 from netkiln.errors import FormatError
 from netkiln.formats.dl4j import plugins
 from netkiln.formats.dl4j.archive import STATE, Archive
+from netkiln.formats.dl4j.configs import Block, Config, Unsupported
 from netkiln.formats.dl4j.loss import LOSSES, Loss
 from netkiln.formats.dl4j.models import Loaded, read_model
 from netkiln.formats.dl4j.network import Network, Vertex
-from netkiln.formats.dl4j.source import Block, Source, Unsupported
 from netkiln.formats.dl4j.updaters import (
     Penalties,
     Rule,
@@ -101,8 +101,8 @@ def _losses(loaded: Loaded) -> dict[str, Loss]:
     for position, name in enumerate(network.outputs):
         if name not in findings or (layer := findings[name].output) is None:
             continue
-        function = layer._child(layer.get("lossFn") or layer["lossFunction"])
-        kind = _LOSS_NAMES.get(function._key("loss").replace("_", ""))
+        function = layer.child(layer.get("lossFn") or layer["lossFunction"])
+        kind = _LOSS_NAMES.get(function.key("loss").replace("_", ""))
         if kind is None:
             findings[name].unsupported.append(f"loss {function.kind}")
             continue
@@ -113,11 +113,11 @@ def _losses(loaded: Loaded) -> dict[str, Loss]:
     return losses
 
 
-def _loss_weights(function: Source) -> tuple[float, ...]:
+def _loss_weights(function: Config) -> tuple[float, ...]:
     """A list, or an object of an array's data as text."""
     weights = function.get("weights", ())
     if isinstance(weights, dict) and not isinstance(weights := weights.get("data"), list):
-        function._findings.unsupported.append(f"the encoding of the weights of {function.kind}")
+        function.findings.unsupported.append(f"the encoding of the weights of {function.kind}")
         return ()
     return tuple(weights)
 
@@ -127,7 +127,7 @@ def _trained(network: Network) -> Iterator[Trained]:
         for block in vertex.findings.blocks:
             try:
                 rule = rule_of(block)
-                parts = penalties_of(block, rule), normalization_of(block.source)
+                parts = penalties_of(block, rule), normalization_of(block.config)
             except Unsupported as part:
                 vertex.findings.unsupported.append(str(part))
             else:
@@ -214,6 +214,6 @@ def _slots(trained: Sequence[Trained], archive: Archive) -> dict[tuple[str, str]
 
 def _run(x: Trained) -> object:
     """Neighbours with equal results store each slot in one piece. Before 0.9 no two did."""
-    if "iupdater" not in x.block.source._fields:
+    if "iupdater" not in x.block.config._fields:
         return id(x.block)
     return x.rule, x.block.pretraining and x.vertex.name

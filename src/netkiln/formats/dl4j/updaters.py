@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from netkiln import optim
 from netkiln.formats.dl4j import plugins
-from netkiln.formats.dl4j.source import Block, Source, Unsupported
+from netkiln.formats.dl4j.configs import Block, Config, Unsupported
 from netkiln.optim.plugin import Plugin
 
 _OLD_FIELDS = {"beta1": "adamMeanDecay", "beta2": "adamVarDecay"}
@@ -40,23 +40,23 @@ class Penalties(NamedTuple):
 
 def divides_last(block: Block) -> bool:
     """Before 1.0.0-beta3, the updater saw the sum over the batch, and its result was divided."""
-    legacy = block.source._findings.network.get("legacyBatchScaledL2", True)
-    return "regularization" not in block.source._fields and bool(legacy)
+    legacy = block.config.findings.network.get("legacyBatchScaledL2", True)
+    return "regularization" not in block.config._fields and bool(legacy)
 
 
 def rule_of(block: Block) -> Rule:
     if block.role == "statistic":
         return Rule()
-    layer, is_bias = block.source, block.role == "bias"
+    layer, is_bias = block.config, block.role == "bias"
     data = (is_bias and layer.get("biasUpdater")) or layer.get("iupdater")
-    updater = layer._child(data or layer.get("updater", "SGD"))
+    updater = layer.child(data or layer.get("updater", "SGD"))
 
     def setting(key: str, default: float) -> Any:
         return updater.get(key, layer.get(_OLD_FIELDS.get(key, key), default))
 
     if updater.get("momentumISchedule") or layer.get("momentumSchedule"):
         raise Unsupported("a schedule of the momentum")
-    match key := updater._key("updater"):
+    match key := updater.key("updater"):
         case "none" | "noop":
             return Rule()
         case "adadelta":
@@ -83,14 +83,14 @@ def rule_of(block: Block) -> Rule:
     return rule._replace(rate=rate, schedule=schedule)
 
 
-def _rate(layer: Source, updater: Source, is_bias: bool) -> tuple[float, Plugin | None]:
+def _rate(layer: Config, updater: Config, is_bias: bool) -> tuple[float, Plugin | None]:
     if updater.get("learningRateSchedule"):
-        return _schedule(updater._child(updater["learningRateSchedule"]))
+        return _schedule(updater.child(updater["learningRateSchedule"]))
     rate = layer.get("learningRate", updater.get("learningRate"))
     rate = layer.get("biasLearningRate", rate) if is_bias else rate
     if rate is None:
         raise Unsupported(f"updater {updater.kind} without a learning rate")
-    policy = layer._findings.settings.get("learningRatePolicy") or "None"
+    policy = layer.findings.settings.get("learningRatePolicy") or "None"
     if policy == "Schedule":
         return _mapped({"0": rate} | layer.get("learningRateSchedule", {}), None)
     if policy != "None":
@@ -98,9 +98,9 @@ def _rate(layer: Source, updater: Source, is_bias: bool) -> tuple[float, Plugin 
     return rate, None
 
 
-def _schedule(schedule: Source) -> tuple[float, Plugin | None]:
-    key, by_epoch = schedule._key("schedule"), schedule.get("scheduleType") == "EPOCH"
-    epoch = schedule._findings.network.get("epochCount", 0) if by_epoch else None
+def _schedule(schedule: Config) -> tuple[float, Plugin | None]:
+    key, by_epoch = schedule.key("schedule"), schedule.get("scheduleType") == "EPOCH"
+    epoch = schedule.findings.network.get("epochCount", 0) if by_epoch else None
     if key == "fixed":
         return schedule["value"], None
     if key == "map":
@@ -118,11 +118,11 @@ def _mapped(rates: Mapping[str, float], epoch: int | None) -> tuple[float, Plugi
 
 
 def penalties_of(block: Block, rule: Rule) -> Penalties:
-    layer, is_bias = block.source, block.role == "bias"
+    layer, is_bias = block.config, block.role == "bias"
     if block.role not in ("weight", "bias"):
         return Penalties()
     if "regularization" not in layer._fields:
-        if not layer._findings.settings.get("useRegularization", True):
+        if not layer.findings.settings.get("useRegularization", True):
             return Penalties()
         l1, l2 = (
             layer.get(f"l{n}Bias", layer.get(f"biasL{n}")) if is_bias else layer.get(f"l{n}")
@@ -131,11 +131,11 @@ def penalties_of(block: Block, rule: Rule) -> Penalties:
         pairs = (optim.L1, l1), (optim.L2, l2)
         return Penalties(last=tuple(kind(strength) for kind, strength in pairs if strength))
     first, scaled, last = [], [], []
-    for term in map(layer._child, layer.get("regularization" + "Bias" * is_bias, ())):
-        key = term._key("regularization")
+    for term in map(layer.child, layer.get("regularization" + "Bias" * is_bias, ())):
+        key = term.key("regularization")
         if key not in ("l1", "l2", "weightdecay"):
             raise Unsupported(term.kind)
-        strength, schedule = _schedule(term._child(term["coeff" if key == "weightdecay" else key]))
+        strength, schedule = _schedule(term.child(term["coeff" if key == "weightdecay" else key]))
         if schedule or (term.get("applyLR") and rule.momentum and rule.schedule):
             raise Unsupported(f"a schedule of {term.kind}")
         if key != "weightdecay":
@@ -148,7 +148,7 @@ def penalties_of(block: Block, rule: Rule) -> Penalties:
     return Penalties(tuple(first), tuple(scaled), tuple(last))
 
 
-def normalization_of(layer: Source) -> tuple[tuple[Plugin, ...], tuple[Plugin, ...]]:
+def normalization_of(layer: Config) -> tuple[tuple[Plugin, ...], tuple[Plugin, ...]]:
     """What acts on the gradients of the whole layer, and what on each weight's."""
     limit = layer.get("gradientNormalizationThreshold", 1.0)
     match kind := layer.get("gradientNormalization", "None"):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from netkiln.formats.dl4j.configs import Config, Names, Step, Unsupported, axes_at, axes_of
 from netkiln.formats.dl4j.functions import Function
 from netkiln.formats.dl4j.preprocessors import reshaped
-from netkiln.formats.dl4j.source import Names, Source, Step, Unsupported, axes_at, axes_of
 from netkiln.layers.base import Layer, checked_layer
 from netkiln.layers.composite import Compose
 from netkiln.layers.global_pools import GlobalSumPool
@@ -19,32 +19,32 @@ from netkiln.layers.values import L2Normalize, Rescale
 ELEMENTWISE = {"Add": Add, "Subtract": Subtract, "Product": Multiply, "Average": Mean, "Max": Max}
 
 
-def vertex_steps(source: Source) -> list[Step]:
-    if custom := source._custom():
-        return [Step(checked_layer(custom(source)))]
-    if source._key("vertex") not in VERTICES:
-        raise Unsupported(source.kind)
-    return VERTICES[source._key("vertex")](source)
+def vertex_steps(config: Config) -> list[Step]:
+    if custom := config.custom():
+        return [Step(checked_layer(custom(config)))]
+    if config.key("vertex") not in VERTICES:
+        raise Unsupported(config.kind)
+    return VERTICES[config.key("vertex")](config)
 
 
-def _merge(source: Source) -> list[Step]:
+def _merge(config: Config) -> list[Step]:
     """An axis beyond the rank, as Keras imports have, means the last."""
-    axis = source.get("mergeAxis", 1)
+    axis = config.get("mergeAxis", 1)
     return [Step(lambda axes: Concat(*axes_at(axes, [min(axis, len(axes))])), keeps="rank")]
 
 
-def _elementwise(source: Source) -> list[Step]:
-    if source["op"] not in ELEMENTWISE:
-        raise Unsupported(f"ElementWiseVertex with {source['op']}")
-    return [Step(ELEMENTWISE[source["op"]](), keeps="channels")]
+def _elementwise(config: Config) -> list[Step]:
+    if config["op"] not in ELEMENTWISE:
+        raise Unsupported(f"ElementWiseVertex with {config['op']}")
+    return [Step(ELEMENTWISE[config["op"]](), keeps="channels")]
 
 
-def _subset(source: Source) -> list[Step]:
-    return [Step(lambda axes: Slice(axes[0], source["from"], source["to"] + 1), keeps="rank")]
+def _subset(config: Config) -> list[Step]:
+    return [Step(lambda axes: Slice(axes[0], config["from"], config["to"] + 1), keeps="rank")]
 
 
-def _l2_normalize(source: Source) -> list[Step]:
-    dimensions, eps = source.get("dimension"), max(source.get("eps", 1e-8), 1e-18)
+def _l2_normalize(config: Config) -> list[Step]:
+    dimensions, eps = config.get("dimension"), max(config.get("eps", 1e-8), 1e-18)
 
     def layer(axes: Names) -> Layer:
         chosen = axes_at(axes, dimensions) if dimensions else axes
@@ -53,7 +53,7 @@ def _l2_normalize(source: Source) -> list[Step]:
     return [Step(layer, keeps="channels")]
 
 
-def _distance(source: Source) -> list[Step]:
+def _distance(config: Config) -> list[Step]:
     def layer(axes: Names) -> Layer:
         square, root = Function("power", (2,)), Function("power", (0.5,))
         flat = Flatten(" ".join(axes)), Unflatten(C=1, All=None)
@@ -62,8 +62,8 @@ def _distance(source: Source) -> list[Step]:
     return [Step(layer, keeps="channels")]
 
 
-def _reshape(source: Source) -> list[Step]:
-    step = reshaped(source["newShape"][1:], source.get("reshapeOrder", "c"))
+def _reshape(config: Config) -> list[Step]:
+    step = reshaped(config["newShape"][1:], config.get("reshapeOrder", "c"))
     return [step._replace(time="rows")]
 
 
@@ -71,7 +71,7 @@ def _on_time(layer: Layer) -> list[Step]:
     return [Step(layer, axes_of(1), keeps="channels", strict=False)]
 
 
-VERTICES: dict[str, Callable[[Source], list[Step]]] = {
+VERTICES: dict[str, Callable[[Config], list[Step]]] = {
     "duplicatetotimeseries": lambda _: [Step(Compose(RepeatTime(), Permute("C T")))],
     "elementwise": _elementwise,
     "l2": _distance,

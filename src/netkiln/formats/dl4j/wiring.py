@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from netkiln.errors import FormatError
+from netkiln.formats.dl4j.configs import Names, Step
 from netkiln.formats.dl4j.functions import Shaped
 from netkiln.formats.dl4j.network import Network, Vertex
-from netkiln.formats.dl4j.source import Names, Step
 from netkiln.formats.dl4j.vertices import ELEMENTWISE
 from netkiln.layers.base import Layer, connect
 from netkiln.layers.composite import Compose
