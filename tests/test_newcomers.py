@@ -65,6 +65,7 @@ SLIPS = [
     (lambda: nk.Trainer(model(), "sparse_categorical_crossentropy"), "mean 'cross_entropy'"),
     (lambda: trainer(nk.optim.Adam(1e-3)), r"adam\(1e-3\).*only one stage"),
     (lambda: trainer().fit(X, Y, class_weight={"cat": 2}), "key 'cat', but the classes are 0..1"),
+    (lambda: trainer().fit(X, Y, shuffle="no"), "shuffle must be True or False"),
     (lambda: trainer().fit(X, list("abab")), r"holds text.*np\.unique"),
     (lambda: trainer().fit(X, Y, callbacks=nk.callbacks.EarlyStopping()), "needs validation="),
     (lambda: nk.Trainer(model(nk.GRU(2), T=3), "mse").fit(np.ones((4, 3, 2)), Y), "LastStep"),

@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import TypeVar
 
+import numpy as np
+
 from netkiln.errors import UsageError
 
 T = TypeVar("T")
@@ -37,6 +39,12 @@ def real_number(
         end = f", below {below}" if below < math.inf else ""
         raise UsageError(f"{what} must be a finite number{start}{end}, but is {value!r}.")
     return number
+
+
+def true_or_false(what: str, value: object) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise UsageError(f"{what} must be True or False, but is {value!r}.")
+    return bool(value)
 
 
 def listing(names: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from netkiln import serialization
-from netkiln.arguments import whole_number
+from netkiln.arguments import true_or_false, whole_number
 from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
 from netkiln.ir.graph import next_serial
@@ -55,11 +55,8 @@ class Layer(ByValue):
         for setting in fields(self):
             value = _hashable(getattr(self, setting.name))
             object.__setattr__(self, setting.name, value)
-            if setting.type in (bool, "bool") and not (isinstance(value, int) and value in (0, 1)):
-                raise UsageError(
-                    f"{setting.name} of {type(self).__name__} must be True or False, but is "
-                    f"{value!r}."
-                )
+            if setting.type in (bool, "bool"):
+                true_or_false(f"{setting.name} of {type(self).__name__}", value)
 
     def forward(self, scope: Scope, *inputs: Any, **unused: Any) -> Any:
         """From tensors to a tensor, or to a tuple or dict of them."""

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from netkiln.arguments import real_number, whole_number
-from netkiln.errors import UsageError
+from netkiln.arguments import real_number, true_or_false, whole_number
 
 
 def reals(plugin: object, *names: str, least: float = 0, below: float = math.inf) -> None:
@@ -22,10 +19,7 @@ def whole(plugin: object, name: str, least: int = 1) -> None:
 
 
 def flag(plugin: object, name: str) -> None:
-    value = getattr(plugin, name)
-    if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{_label(plugin, name)} must be True or False, but is {value!r}.")
-    object.__setattr__(plugin, name, bool(value))
+    object.__setattr__(plugin, name, true_or_false(_label(plugin, name), getattr(plugin, name)))
 
 
 def _label(plugin: object, name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from netkiln import Layer, Model, ShapeError, Tensor, UsageError, ops, save
-from netkiln.arguments import look_up, real_number, whole_number
+from netkiln.arguments import look_up, real_number, true_or_false, whole_number
 from netkiln.optim import Optimizer, Updater
 from netkiln.rl.actions import Actions
 from netkiln.rl.curve import LearningCurve, progress_bar
@@ -61,8 +61,8 @@ class Agent:
         self._rng = np.random.default_rng(self.seed)
         self._check(fractions="gamma", positive="rate", counts="envs" * (self.envs is not None))
         for setting in fields(self):
-            if setting.type == "bool" and (value := getattr(self, setting.name)) not in (0, 1):
-                raise UsageError(f"{setting.name} must be True or False, but is {value!r}.")
+            if setting.type == "bool":
+                true_or_false(setting.name, getattr(self, setting.name))
         self.steps, self.curve = 0, LearningCurve()
         spaces, self.env = self.env if isinstance(self.env, Known) else (None, self.env)
         self._task = Task(self.env, self.envs, self._usual_envs, spaces)

@@ -19,7 +19,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from netkiln import optim
-from netkiln.arguments import listing, look_up, real_number, whole_number
+from netkiln.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
@@ -167,9 +167,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
 
     def _check_settings(self, is_first: bool) -> None:
         for name in ("early_stopping", "standardize", "warm_start"):
-            flag = getattr(self, name)
-            if flag not in (True, False):
-                raise UsageError(f"{name} must be True or False, but is {flag!r}.")
+            true_or_false(name, getattr(self, name))
         now = {name: getattr(self, name, None) for name in BUILT_FROM}
         if is_first:
             self._built_from = now

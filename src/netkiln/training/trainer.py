@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from netkiln.arguments import look_up, whole_number
+from netkiln.arguments import look_up, true_or_false, whole_number
 from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
@@ -169,7 +169,7 @@ class Trainer:
                 whole_number("epochs", epochs, 0),
                 batch_size,
                 validation,
-                shuffle,
+                true_or_false("shuffle", shuffle),
                 class_weight,
                 in_running_order(callbacks),
                 steps_per_epoch,

@@ -118,7 +118,10 @@ class Archive:
     def entry(self, name: str) -> Iterator[Entry]:
         """The block must read all of it, since only then does the zip's checksum count."""
         if not self.has(name):
-            raise FormatError(f"It is a zip archive, but no DL4J model: it has no {name}.")
+            raise FormatError(
+                f"It is a zip archive, but no DL4J model: it has no {name}. If it is from PyTorch "
+                "or Keras, export the model as ONNX there, and load that."
+            )
         found, limit = self._entries[name], MAX_ENTRY.get(name, MAX_INFLATED)
         if found.file_size > limit:
             raise FormatError(
