@@ -16,7 +16,6 @@ from netkiln.errors import (
 )
 from netkiln.formats.checkpoints import restore
 from netkiln.formats.files import load, save
-from netkiln.formats.onnx.layer import OnnxNode
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.streaming import Stream
@@ -132,7 +131,6 @@ __all__ = [
     "Multiply",
     "Node",
     "OneHot",
-    "OnnxNode",
     "PReLU",
     "Pad",
     "PairwiseDistance",

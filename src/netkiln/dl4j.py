@@ -1,28 +1,15 @@
-"""Models of Deeplearning4j: classes of your own, and what imported models and trainers hold."""
+"""Models of Deeplearning4j: loading them, their losses, and Java classes of your own."""
 
 from __future__ import annotations
 
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.dl4j import load_model
-from netkiln.formats.dl4j.functions import Function, Shaped
 from netkiln.formats.dl4j.loss import Loss
-from netkiln.formats.dl4j.plugins import Adam, BatchSize, Renormalize, Schedule
 from netkiln.formats.dl4j.source import Source, register
 from netkiln.formats.importing import Inputs
 from netkiln.graph.model import Model
 
-__all__ = [
-    "Adam",
-    "BatchSize",
-    "Function",
-    "Loss",
-    "Renormalize",
-    "Schedule",
-    "Shaped",
-    "Source",
-    "load",
-    "register",
-]
+__all__ = ["Loss", "Source", "load", "register"]
 
 
 def load(path: PathLike, *, inputs: Inputs = None, normalize: bool = True) -> Model:

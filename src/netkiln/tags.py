@@ -15,8 +15,13 @@ from typing import Any
 
 from netkiln.errors import FormatError
 
-_NAMESPACES = ("", "bigdl.", "dl4j.", "init.", "losses.", "metrics.", "ops.", "optim.", "rl.")
-_PRIVATE_HOMES = {"bigdl.": "formats.bigdl.layers", "rl.": "rl.layers"}
+_PRIVATE_HOMES = {
+    "bigdl.": "formats.bigdl.layers",
+    "dl4j.": "formats.dl4j.saved",
+    "onnx.": "formats.onnx.layer",
+    "rl.": "rl.layers",
+}
+_NAMESPACES = ("", "init.", "losses.", "metrics.", "ops.", "optim.", *_PRIVATE_HOMES)
 _FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
 _EXTENSIBLE = tuple(f"netkiln.{x}" for x in ("init", "layers.", "metrics.", "optim.", "rl."))
 _SCRIPTS = {"__main__", "__mp_main__"}

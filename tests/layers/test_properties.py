@@ -290,7 +290,6 @@ def test_every_public_layer_has_a_case():
     layers -= {nk.Recurrent, nk.Embedding}  # a base, and a layer on ids: see test_sequences.py
     # A base, and layers with ids, several outputs or no gradient: see test_preprocessors.py.
     layers -= {nk.Preprocessor, nk.OneHot, nk.Unstack, nk.StopGradient}
-    layers -= {nk.OnnxNode}  # nk.load makes it: see tests/formats/test_onnx_*.py
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 

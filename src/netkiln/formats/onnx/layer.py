@@ -20,6 +20,8 @@ from netkiln.serialization.kinds import checked
 from netkiln.tensor.core import Tensor, bare
 from netkiln.tensor.trees import members
 
+__all__ = ["OnnxNode"]
+
 UNIT = "1"
 """In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
 
