@@ -54,18 +54,20 @@ def dataset(case: Case) -> list[Any]:
         x, y = load_digits(return_X_y=True)
     else:
         x, y = make_classification(25_000, 30, n_informative=15, n_classes=5, random_state=0)
-    return train_test_split(scale(x).astype(case.dtype), y, test_size=0.2, random_state=0)
+    return list(train_test_split(scale(x).astype(case.dtype), y, test_size=0.2, random_state=0))
 
 
 def estimators(case: Case, seed: int) -> dict[str, Any]:
     """Both run all epochs with Adam. MLPClassifier divides its penalty by the batch size."""
-    common = {"batch_size": case.batch_size, "max_iter": case.epochs, "random_state": seed}
-    own = {"learning_rate": RATE, "l2": ALPHA / case.batch_size, "tol": None, "standardize": False}
+    common: dict[str, Any] = {"batch_size": case.batch_size, "max_iter": case.epochs}
+    common["random_state"] = seed
+    own = common | {"learning_rate": RATE, "l2": ALPHA / case.batch_size}
+    own |= {"tol": None, "standardize": False}
     peer = {"learning_rate_init": RATE, "alpha": ALPHA, "n_iter_no_change": case.epochs}
     return {
-        "cold": Classifier(case.layers, **common, **own),
+        "cold": Classifier(case.layers, **own),
         "peer": MLPClassifier(case.layers, **common, **peer),
-        "warm": Classifier(case.layers, **common, **own),
+        "warm": Classifier(case.layers, **own),
     }
 
 

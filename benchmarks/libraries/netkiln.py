@@ -80,7 +80,8 @@ def model_of(problem: Problem) -> nk.Model:
         layer, weights = _TRANSLATIONS[type(stage.layer)](*stage)
         chain.append(dataclasses.replace(layer, name=f"layer{index}"))
         values |= {f"layer{index}.{name}": array for name, array in weights.items()}
-    example = nk.Input(**problem.axes, dtype=problem.x.dtype.name, name="x")
+    sizes: dict[str, Any] = dict(problem.axes)
+    example = nk.Input(**sizes, dtype=problem.x.dtype.name, name="x")
     model = nk.Sequential(example, *chain, seed=0)
     for name, array in values.items():
         model.weights[name] = array
