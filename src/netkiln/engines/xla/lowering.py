@@ -125,7 +125,7 @@ class Lowering:
             case p.Gather(batch):
                 return _batched(_gather, batch)(*operands)
             case p.ScatterAdd(batch):
-                return _batched(lambda *pair: _scatter_add(*pair, shape[batch:]), batch)(*operands)
+                return _batched(lambda x, at: _scatter_add(x, at, shape[batch:]), batch)(*operands)
             case p.StopGradient():
                 return x
             case p.Barrier():

@@ -26,7 +26,8 @@ class Slots:
     """Where things lie in `bindings`."""
 
     def __init__(self, sizes: Sequence[str], arena: Arena, states: int) -> None:
-        self.numbers: dict[str | Buffer, int] = {x: n for n, x in enumerate([*sizes, *arena], 1)}
+        bound: list[str | Buffer] = [*sizes, *arena]
+        self.numbers = {x: n for n, x in enumerate(bound, 1)}
         self.firsts = {"state": 1 + len(self.numbers), "constant": 1 + len(self.numbers) + states}
 
     def of(self, x: str | Buffer) -> int:
