@@ -59,9 +59,8 @@ def dataset(case: Case) -> list[Any]:
 
 def estimators(case: Case, seed: int) -> dict[str, Any]:
     """Both run all epochs with Adam. MLPClassifier divides its penalty by the batch size."""
-    common: dict[str, Any] = {"batch_size": case.batch_size, "max_iter": case.epochs}
-    common["random_state"] = seed
-    own = common | {"learning_rate": RATE, "l2": ALPHA / case.batch_size}
+    common = {"batch_size": case.batch_size, "max_iter": case.epochs, "random_state": seed}
+    own: dict[str, Any] = {"learning_rate": RATE, "l2": ALPHA / case.batch_size, **common}
     own |= {"tol": None, "standardize": False}
     peer = {"learning_rate_init": RATE, "alpha": ALPHA, "n_iter_no_change": case.epochs}
     return {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
-from examples import classify_images, datasets
+from examples import classify_images, classify_sentences, datasets, generate_text, siamese
 
 needs_fashion_mnist = pytest.mark.skipif(
     not datasets.has_fashion_mnist(), reason="needs Debian's dataset-fashion-mnist"
@@ -42,3 +42,31 @@ def test_the_demo_trains_the_network_that_the_benchmark_times():
     stages = WORKLOADS["lenet"].draw().stages
     expected = [values.shape for stage in stages for values in stage.weights.values()]
     assert [values.shape for values in model.weights.values()] == expected
+
+
+def test_pairs_are_labelled_truly_and_half_are_alike(rng):
+    labels = rng.integers(10, size=2000).astype("uint8")
+    pictures, same = siamese.pairs(datasets.Split(labels.reshape(-1, 1, 1, 1), labels), rng)
+    np.testing.assert_array_equal((pictures["left"] == pictures["right"]).ravel(), same)
+    assert 0.45 < same.mean() < 0.55
+
+
+def test_the_siamese_network_learns_digits(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(datasets, "FASHION_MNIST", tmp_path)
+    siamese.main(["--epochs", "8"])
+    pairs, classes = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert pairs > 90 and classes > 90
+
+
+def test_the_sentence_classifier_beats_the_commonest_class(capsys):
+    classify_sentences.main(["--epochs", "2"])
+    accuracy, commonest = map(float, re.findall(r": ([\d.]+)%", capsys.readouterr().out)[-2:])
+    assert accuracy > commonest + 20
+
+
+def test_the_transformer_beats_the_frequencies_of_characters(capsys):
+    generate_text.main(["--steps", "100"])
+    text = capsys.readouterr().out
+    bits, by_frequency = map(float, re.findall(r": ([\d.]+) bits", text))
+    assert 2 < bits < by_frequency - 0.5  # far fewer bits would mean that it sees the future
+    assert len(text.partition(generate_text.PROMPT)[2]) == 301

@@ -11,6 +11,7 @@ from comparisons import assert_close, randomize
 from layers.test_properties import CASES
 
 import netkiln as nk
+from benchmarks.properties import Manhattan
 
 ops = nk.ops
 
@@ -53,15 +54,6 @@ def assert_matches(model, exported, rng):
         (found,), expected = exported(*xs), model.predict(xs if len(xs) > 1 else xs[0])
         assert found.dtype == expected.dtype
         assert_close(found, expected, model.dtype)
-
-
-@dataclass(frozen=True)
-class Manhattan(nk.Layer):
-    count: int
-
-    def forward(self, scope, x):
-        centers = scope.weight("centers", nk.init.uniform(-1, 1), C=x.size("C"), K=self.count)
-        return abs(x - centers).sum("C").rename(K="C")
 
 
 @dataclass(frozen=True)

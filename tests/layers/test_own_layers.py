@@ -8,15 +8,7 @@ import torch
 from comparisons import assert_close
 
 import netkiln as nk
-
-
-@dataclass(frozen=True)
-class Manhattan(nk.Layer):
-    count: int
-
-    def forward(self, scope, x):
-        centers = scope.weight("centers", nk.init.uniform(-1, 1), C=x.size("C"), K=self.count)
-        return abs(x - centers).sum("C").rename(K="C")
+from benchmarks.properties import Manhattan
 
 
 @dataclass(frozen=True)
