@@ -10,6 +10,7 @@ from netkiln import engines
 pytest.register_assert_rewrite("comparisons")
 os.environ.setdefault("NETKILN_CACHE", str(Path(__file__).parents[1] / ".netkiln_cache"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share a GPU
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")  # tests compare runs' bits
 
 
 def pytest_addoption(parser):
