@@ -101,6 +101,16 @@ def test_the_loss_says_what_a_prediction_is(loss, outputs, predictions, probabil
         np.testing.assert_allclose(head.probabilities(np.array(outputs)), probabilities)
 
 
+@pytest.mark.parametrize(("loss", "width"), [("cross_entropy", 3), ("binary_cross_entropy", 1)])
+def test_an_output_that_is_nan_is_in_no_class(loss, width):
+    model = nk.Sequential(nk.Input(C=2), nk.Dense(width))
+    scores = scores_of(nk.Trainer(model, loss)._objective)
+    (head,) = heads_of(model, scores, with_probabilities=True)
+    outputs = np.array([[np.nan, 5, 0], [-1, -2, -3]])[:, :width]
+    np.testing.assert_array_equal(head.column(outputs), [np.nan, 0])
+    assert np.isnan(head.probabilities(outputs)).all(1).tolist() == [True, False]
+
+
 def test_classes_along_an_inner_axis(rng):
     model = nk.Sequential(nk.Input(C=3, H=2, W=4), nk.Conv(3, 1))
     (head,) = heads_of(model, {"output": "logits"}, with_probabilities=False)

@@ -9,9 +9,10 @@ from typing import Any
 
 from py4j.protocol import Py4JJavaError
 from pyspark import cloudpickle
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, functions
 
 from netkiln.errors import DataError, UsageError, WorkerError
+from netkiln.spark.fields import numbered
 from netkiln.spark.task import RESULT, Task
 from netkiln.training.parallel.messages import described_failure
 
@@ -55,13 +56,18 @@ def worker_count(frame: DataFrame, wanted: int | None) -> int:
 
 
 def run(task: Task, frame: DataFrame, columns: Sequence[Column], workers: int) -> bytes:
-    """The first worker's result. Rows are dealt out in turn, which evens out the partitions."""
+    """The first worker's result. Rows are dealt out in turn, which evens out the partitions.
+
+    They arrive in any order, so each worker sorts its own: a seed, and a checkpoint within an
+    epoch, must mean the same batches every time.
+    """
 
     def function(batches: Any) -> Any:
         return task(batches)
 
-    named = (column.alias(f"_{number}") for number, column in enumerate(columns))
-    stage = frame.select(*named).repartition(workers).mapInArrow(function, RESULT, barrier=True)
+    dealt = frame.select(*numbered(columns)).repartition(workers)
+    ordered = dealt.sortWithinPartitions(functions.xxhash64(*dealt.columns))
+    stage = ordered.mapInArrow(function, RESULT, barrier=True)
     try:
         results = stage.repartition(1).collect()  # Spark never retries a barrier that comes last
     except Exception as error:

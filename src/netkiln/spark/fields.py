@@ -76,6 +76,11 @@ def selected(frame: DataFrame, field: Field) -> Column:
     return functions.struct(*columns) if field.is_record else columns[0]
 
 
+def numbered(columns: Sequence[Column]) -> list[Column]:
+    """Two fields may come from one column, but Arrow needs names that differ."""
+    return [column.alias(f"_{number}") for number, column in enumerate(columns)]
+
+
 def checked_frame(frame: object) -> DataFrame:
     if not isinstance(frame, DataFrame):
         raise UsageError(f"Expected a Spark DataFrame, but got a {type(frame).__name__}.")

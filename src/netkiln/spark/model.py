@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from pathlib import Path
 from typing import Any, Self
 
 from pyspark import ml
 from pyspark.ml.functions import array_to_vector
-from pyspark.sql import DataFrame, types
+from pyspark.sql import DataFrame
 
 from netkiln import config
 from netkiln.errors import UsageError
@@ -61,20 +60,11 @@ class Model(ml.Model, Saved):
             with_probabilities=bool(probability),
             engine=config.current().engine,
         )
-        struct = types.StructType([types.StructField(x.name, x.spark_type()) for x in heads])
-        kinds = struct if heads[1:] else heads[0].spark_type(), types.ArrayType(types.DoubleType())
-        new = [types.StructField(name, kind) for name, kind in zip(added, kinds)]
-
-        # Columns go by their places in between, since any names are allowed, and even twice.
-        wide = frame.select("*", *(selected(frame, field) for field in fields))
-        wide = wide.toDF(*(f"_{number}" for number in range(len(wide.columns))))
-        schema = [copy.copy(field) for field in (*frame.schema, *new)]
-        for number, field in enumerate(schema):
-            field.name = f"_{number}"
-        result = wide.mapInArrow(lambda batches: prediction(batches), types.StructType(schema))
+        found = prediction.of([selected(frame, field) for field in fields])
+        new = [found["prediction"].alias(added[0])]
         if probability:
-            result = result.withColumn(schema[-1].name, array_to_vector(result[schema[-1].name]))
-        return result.toDF(*frame.columns, *added)
+            new.append(array_to_vector(found["probabilities"]).alias(probability))
+        return frame.select("*", *new)
 
     def _store(self, path: Path) -> dict[str, Any]:
         save(self.network, path)

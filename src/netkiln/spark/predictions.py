@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
-from pyspark.sql import types
+from pyspark.sql import Column, functions, types
 
 from netkiln import losses
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
-from netkiln.spark.fields import Field, leave_categories_to_fields
+from netkiln.spark.fields import Field, leave_categories_to_fields, numbered
 from netkiln.spark.rows import Decoder
 from netkiln.spark.task import task_settings
 from netkiln.tensor.trees import members
@@ -75,12 +75,14 @@ class Head(NamedTuple):
         axes = self.output.axes
         channel = axes.index("C") - len(axes) if "C" in axes else None
         if self._competes:
-            y = np.asarray((-y if self.scores == "distances" else y).argmax(channel))
+            best = (-y if self.scores == "distances" else y).argmax(channel)
+            y = np.where(np.isnan(y).any(channel), np.nan, best)
         else:
-            y = y > 0 if self.scores else y
+            y = np.heaviside(y, 0) if self.scores else y  # NaN is in no class
             y = y.squeeze(channel) if channel and self._width == 1 else y
         return np.asarray(y, "float64")
 
+    @np.errstate(invalid="ignore")
     def probabilities(self, y: Array) -> Array:
         y = y.reshape(len(y), -1).astype("float64")
         if self.scores == "binary logits":
@@ -117,7 +119,7 @@ def _unpickled(model: bytes) -> Model:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """Its batches end with a column for each field, in whose place it puts the predictions."""
+    """Only the fields go to Python. Spark keeps the other columns, whatever their types."""
 
     model: bytes
     fields: Sequence[Field]
@@ -125,18 +127,34 @@ class Prediction:
     with_probabilities: bool
     engine: str
 
-    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def of(self, columns: Sequence[Column]) -> Column:
+        """From a column for each field, a struct of the `prediction` and any `probabilities`."""
+
+        def predict(batches: Iterator[pyarrow.Array]) -> Iterator[pyarrow.Array]:
+            return self._stream(batches)
+
+        function = functions.arrow_udf(predict, self._spark_type())
+        return function(functions.struct(*numbered(columns)))
+
+    def _spark_type(self) -> types.StructType:
+        each = [types.StructField(head.name, head.spark_type()) for head in self.heads]
+        prediction = types.StructType(each) if each[1:] else each[0].dataType
+        whole = types.StructType().add("prediction", prediction)
+        if self.with_probabilities:
+            whole.add("probabilities", types.ArrayType(types.DoubleType()))
+        return whole
+
+    def _stream(self, batches: Iterator[Any]) -> Iterator[Any]:
         model, decoders = _unpickled(self.model), list(map(Decoder, self.fields))
-        for batch in batches:
-            kept, given = batch.columns[: -len(decoders)], batch.columns[-len(decoders) :]
+        names = self._spark_type().names
+        for batch in filter(len, batches):
             with task_settings(self.engine):
                 parts = [
-                    self._columns(model, decoders, [x.slice(start, BATCH_SIZE) for x in given])
+                    self._columns(model, decoders, batch.slice(start, BATCH_SIZE).flatten())
                     for start in range(0, len(batch), BATCH_SIZE)
                 ]
-            if parts:
-                columns = [*kept, *map(pyarrow.concat_arrays, zip(*parts))]
-                yield pyarrow.record_batch(columns, [f"_{i}" for i in range(len(columns))])
+            columns = list(map(pyarrow.concat_arrays, zip(*parts)))
+            yield pyarrow.StructArray.from_arrays(columns, names)
 
     def _columns(
         self, model: Model, decoders: Sequence[Decoder], given: Sequence[Any]
