@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tensor.oracles import check_gradients, close, draws, padded, run
+from tensor_oracles import check_gradients, close, draws, padded, run
 
 import netkiln as nk
 from netkiln import ops

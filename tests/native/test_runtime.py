@@ -1,8 +1,8 @@
 """Compiled code in a process: threads, buckets, state, bounds and the floating-point mode."""
 
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,7 +181,7 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
     assert (
         in_a_process(f"""
         import ctypes, mmap, sys, numpy as np
-        sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
+        sys.path.insert(0, {str(Path(__file__).parents[1] / "support")!r})
         from generated_programs import generated
         from netkiln import engines
         from netkiln.config import Settings

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tensor.oracles import compiled
+from tensor_oracles import compiled
 
 import netkiln as nk
 from netkiln import ops

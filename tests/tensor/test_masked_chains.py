@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tensor.oracles import close, compiled, padded
+from tensor_oracles import close, compiled, padded
 
 import netkiln as nk
 from netkiln import ops

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tensor.oracles import close, compiled, draws, padded, run
+from tensor_oracles import close, compiled, draws, padded, run
 
 import netkiln as nk
 from netkiln import ops

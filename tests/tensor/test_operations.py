@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tensor.oracles import close, compiled, draws, run
+from tensor_oracles import close, compiled, draws, run
 
 from netkiln import ops
 

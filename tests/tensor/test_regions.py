@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tensor.oracles import close, draws, padded, run
+from tensor_oracles import close, draws, padded, run
 
 import netkiln as nk
 from netkiln import ops

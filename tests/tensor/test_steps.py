@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tensor.oracles import close, compiled, run
+from tensor_oracles import close, compiled, run
 
 import netkiln as nk
 from netkiln import ops

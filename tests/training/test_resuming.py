@@ -31,7 +31,7 @@ def unbroken():
 
 def in_new_process(code, folder):
     start = "import os, netkiln as nk\nfrom training_runs import *\n"
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": str(TESTS / "support")}
     return subprocess.run([sys.executable, "-c", start + code], cwd=folder, env=environment)
 
 
