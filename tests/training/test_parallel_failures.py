@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -132,6 +133,16 @@ def test_no_data_on_any_worker_is_refused(data):
 def test_a_worker_that_never_arrives_is_named():
     with pytest.raises(nk.WorkerError, match=r"Worker 0, 2 of 3 did not arrive within 0\.1 sec"):
         Group(torch_distributed().HashStore(), 1, 3, 0.1, "127.0.0.1")
+
+
+def test_a_store_that_closes_as_a_worker_leaves_does_not_hide_whose_failure_it_was():
+    """On Spark only that worker reports it."""
+    group = Group(torch_distributed().HashStore(), 0, 1, 5, "127.0.0.1")
+    group._store = mock.Mock(**{"check.side_effect": RuntimeError("Connection was closed")})
+    with pytest.raises(ZeroDivisionError), group:
+        raise ZeroDivisionError
+    assert group._store.check.called
+    assert not group.is_broken
 
 
 def test_a_worker_that_hangs_is_given_up():

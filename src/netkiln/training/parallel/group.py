@@ -52,6 +52,7 @@ class Group:
     ) -> None:
         self.rank, self.size, self.is_first = rank, size, rank == 0
         self._store, self._timeout, self.is_broken = store, timeout, False
+        """Whether it was another worker that ended the run."""
         if missing := self._roll_call("here"):
             raise Lost(
                 f"Worker {', '.join(map(str, missing))} of {size} did not arrive within "
@@ -93,13 +94,15 @@ class Group:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         is_told = error is not None and not isinstance(error, Lost)
+        was_broken = self.is_broken
         with suppress(RuntimeError):  # the store may be gone with the worker that held it
-            if error is not None and not self.is_broken:
+            if error is not None and not was_broken:
                 self._store.compare_set(_FAILURE, "", describe_failure(error, self.rank, self.size))
         self._gloo = None
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, Error):
             if is_told:  # the first worker may hold the store, so it stays until all have read it
                 self._roll_call("told", waits=self.is_first and isinstance(error, Exception))
+        self.is_broken = was_broken  # the first worker may close the store during that call
 
     def _lengths(self, own: int) -> list[int]:
         lengths = np.zeros(self.size, "int64")
