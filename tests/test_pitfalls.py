@@ -3,7 +3,7 @@
 Those of one part of the library stand with its tests: a fully masked row (tensor/test_masks), a
 resumed run (training/test_resuming), distances far from the origin (layers/test_distance), the
 number of compilations, forks and subnormals (native, optim/test_plugins), time limits
-(rl/test_targets), and uneven partitions (training/test_parallel).
+(rl/test_targets), and uneven partitions (training/test_parallel, spark/test_estimator).
 """
 
 import numpy as np

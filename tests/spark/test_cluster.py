@@ -38,9 +38,8 @@ def test_a_killed_worker_costs_only_the_steps_since_the_checkpoint(tmp_path):
 
     # With equal rows any order gives the same batches, so the run must equal an unbroken one.
     x, y = np.tile([1.0, -2, 0.5], (20, 1)), np.full(20, 3.0)
-    settings = {"spark.task.cpus": "2", "spark.executor.memory": "512m"}
     with (
-        session("local-cluster[2,2,512]", tmp_path, **settings) as spark,
+        session("local-cluster[2,2,512]", tmp_path, cores_a_task=2) as spark,
         nk.settings(engine="numpy"),
     ):
         frame = spark.createDataFrame(pyarrow.table({"features": x.tolist(), "label": y}))

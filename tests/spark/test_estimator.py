@@ -73,6 +73,7 @@ def test_two_workers_give_the_weights_of_one_process_from_dense_and_sparse_vecto
 
     predicted = fitted.transform(frame)
     assert predicted.columns == [*frame.columns, "prediction", "p"]
+    assert predicted._jdf.queryExecution().executedPlan().toString().count("predict(") == 1
     assert predicted.schema.fields[:4] == frame.schema.fields
     rows, expected = predicted.collect(), nk.Sequential(trainer.model, nk.Softmax()).predict(X)
     assert [row.features for row in rows] == vectors
@@ -110,6 +111,42 @@ def test_a_cross_validator_finds_the_better_rate_on_a_scalar_column(spark):
     assert found.avgMetrics[1] < 0.05 < found.avgMetrics[0]
     weights = found.bestModel.network.weights
     assert [x.item() for x in weights.values()] == pytest.approx([2, 1], abs=0.02)
+
+
+def test_partitions_of_five_two_and_no_rows_count_by_their_rows(spark):
+    frame = spark.range(1, 16, numPartitions=3).filter("id <= 7")
+    frame = frame.selectExpr("id AS features", "2 * id AS label")
+    places = frame.select(functions.spark_partition_id()).collect()
+    assert [place for (place,) in places] == [0] * 5 + [1] * 2
+    model = nk.Sequential(nk.Input(C=1), nk.Dense(1, bias=False))
+    model.weights["dense.kernel"] = [[0]]
+    fitted = Estimator(nk.Trainer(model, "mse", nk.optim.sgd(0.01)), batchSize=7).fit(frame)
+    assert fitted.network.weights["dense.kernel"].item() == pytest.approx(0.8)
+    assert fitted.history["loss"] == pytest.approx([80])
+
+
+def test_a_seed_gives_the_same_weights_in_whatever_order_the_rows_arrive(spark):
+    class Doubled(nk.Layer):
+        def forward(self, scope, x):
+            return 2 * x
+
+    model = nk.Sequential(nk.Input(C=4), Doubled(), nk.Dropout(0.2), nk.Dense(3), seed=0)
+    estimator = Estimator(nk.Trainer(model, "cross_entropy", seed=0), numWorkers=1, batchSize=8)
+    first, second = (
+        estimator.fit(frame_of(spark, features=X[::way], label=Y[::way])) for way in (1, -1)
+    )
+    assert_same_weights(first.network.weights, second.network.weights)
+    assert (first.network.weights["dense.bias"] != model.weights["dense.bias"]).all()
+
+
+def test_transform_leaves_the_other_columns_to_spark(spark):
+    network = classifier().model
+    frame = spark.range(2).selectExpr("id", "array(id, 1, 2, 3) AS features")
+    frame = frame.selectExpr("*", "make_ym_interval() AS not_for_arrow", "1 / (id - id) AS unused")
+    rows = Model(network).transform(frame).select(frame.id, "prediction").collect()
+    assert [row.id for row in rows] == [0, 1]
+    expected = network.predict([[0, 1, 2, 3], [1, 1, 2, 3]])
+    np.testing.assert_allclose([row.prediction for row in rows], expected, 1e-5)
 
 
 def test_a_worker_without_rows_takes_part(spark):
@@ -152,7 +189,7 @@ def test_transform_compiles_once_in_a_process_and_uses_the_cores_of_its_task(spa
 
         def recording(program, cells, sizes, settings, prepare=engines.prepare):
             with open(log, "a") as file:
-                print(sizes["N"], settings.threads, file=file)
+                print(sizes.get("N"), settings.threads, file=file)
             return prepare(program, cells, sizes, settings)
 
         if TaskContext.get() and engines.prepare.__name__ != "recording":
@@ -181,8 +218,9 @@ def test_a_bad_row_on_one_worker_is_an_error_on_the_driver(spark, features, labe
         Estimator(classifier()).fit(frame)
 
 
-def test_no_rows_at_all_are_an_error(spark):
-    frame = frame_of(spark, features=X, label=Y).filter(functions.rand(0) < 0.000001)
+@pytest.mark.parametrize("condition", ["rand(0) < 0.000001", "false"], ids=["found", "known"])
+def test_no_rows_at_all_are_an_error(spark, condition):
+    frame = frame_of(spark, features=X, label=Y).filter(condition)
     with pytest.raises(nk.DataError, match="nothing to train on"):
         Estimator(classifier()).fit(frame)
 
@@ -236,6 +274,6 @@ def test_a_copy_has_its_own_parameters():
 
 def test_the_example_reaches_the_accuracy_of_one_process(spark, tmp_path):
     with nk.settings(engine="native"):
-        together, alone = train_on_spark.accuracies(spark, datasets.digits(), tmp_path, 15, seed=0)
+        together, alone = train_on_spark.accuracies(spark, datasets.digits(), tmp_path, 25, seed=0)
     assert alone > 0.94
     assert together == pytest.approx(alone, abs=0.02)

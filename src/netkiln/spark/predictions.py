@@ -133,8 +133,9 @@ class Prediction:
         def predict(batches: Iterator[pyarrow.Array]) -> Iterator[pyarrow.Array]:
             return self._stream(batches)
 
-        function = functions.arrow_udf(predict, self._spark_type())
-        return function(functions.struct(*numbered(columns)))
+        arrow_udf = functions.arrow_udf  # type: ignore[attr-defined, unused-ignore]
+        found: Column = arrow_udf(predict, self._spark_type())(functions.struct(*numbered(columns)))
+        return found
 
     def _spark_type(self) -> types.StructType:
         each = [types.StructField(head.name, head.spark_type()) for head in self.heads]
