@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from elementwise_cases import every_function
+from elementwise_cases import edge_values, every_function
 
 from netkiln import engines
 from netkiln.config import Settings
