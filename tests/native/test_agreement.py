@@ -11,9 +11,9 @@ from netkiln.config import Settings
 from netkiln.engines.base import Cell
 from netkiln.engines.native import runner, target
 from netkiln.engines.native.codegen.module import generate_module
+from netkiln.engines.native.executable import bucket_of
 from netkiln.engines.native.planning.plan import plan
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.executable import bucket_of
 from netkiln.engines.native.schedule import Bucket
 
 

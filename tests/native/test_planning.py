@@ -6,9 +6,9 @@ import pytest
 from generated_programs import generated
 
 import netkiln as nk
+from netkiln.engines.native.executable import bucket_of, size_range
 from netkiln.engines.native.planning.arena import lifetimes
 from netkiln.engines.native.planning.plan import plan
-from netkiln.engines.native.runtime.executable import bucket_of, size_range
 from netkiln.engines.native.schedule import Bucket, Gate, Kernel, Packer, Share, kernels
 from netkiln.engines.native.target import TARGETS
 from netkiln.ir import build

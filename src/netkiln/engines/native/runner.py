@@ -11,9 +11,9 @@ import numpy as np
 from netkiln import limits
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, Profile
+from netkiln.engines.native.executable import bucket_of, executable_for
 from netkiln.engines.native.interface import SCRATCH_BYTES, SMALLER
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.executable import bucket_of, executable_for
 from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
