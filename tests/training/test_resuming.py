@@ -1,13 +1,14 @@
 """A run that is saved, killed or interrupted goes on as if it had not been."""
 
 import copy
+import dis
 import itertools
 import os
 import pickle
 import signal
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from training_runs import DATA, X, Y, assert_same_run, new_trainer, state_of
 
 import netkiln as nk
 from netkiln.callbacks import Callback, Checkpoint, EarlyStopping
+from netkiln.engines.base import RESIDENCE
 
 TESTS = Path(__file__).parents[1]
 LIBRARY = str(Path(nk.__file__).parent)
@@ -93,6 +95,19 @@ def test_a_file_of_version_1_goes_on_within_its_epoch():
         assert values == pytest.approx(expected[name][1:], abs=1e-4), name
 
 
+@cache
+def leaving_a_with(code):
+    """The offsets at which a block has ended, and its `__exit__` is yet to be called.
+
+    Python runs no signal handler there. A tracer that did would leave a lock held for good.
+    """
+    steps, found = list(dis.get_instructions(code)), set()
+    for i in range(len(steps)):
+        if [(x.opname, x.argval) for x in steps[i : i + 3]] == [("LOAD_CONST", None)] * 3:
+            found.update(x.offset for x in steps[max(i - 2, 0) : i + 5])
+    return found
+
+
 class Interrupter:
     """Calls `interrupt` before the nth instruction of the library's code."""
 
@@ -103,7 +118,7 @@ class Interrupter:
         if event == "call" and not frame.f_code.co_filename.startswith(LIBRARY):
             return None
         frame.f_trace_opcodes = True
-        self.count += event == "opcode"
+        self.count += event == "opcode" and frame.f_lasti not in leaving_a_with(frame.f_code)
         if self.count == self.number:
             sys.settrace(None)
             self.interrupt()
@@ -131,7 +146,7 @@ def test_ctrl_c_at_any_instruction_leaves_a_run_that_goes_on():
     for number in range(1, counter.count, counter.count // 200):
         with pytest.raises(KeyboardInterrupt):
             run(Interrupter(number, lambda: signal.raise_signal(signal.SIGINT)))
-        assert signal.getsignal(signal.SIGINT) is handler, number
+        assert signal.getsignal(signal.SIGINT) is handler and not RESIDENCE._is_owned(), number
         history = trainer.fit(**DATA, epochs=2 - trainer.epochs, progress=False)
         assert_same_weights(state_of(trainer), expected)
         assert all(x == scores[name][2 - len(x) :] for name, x in history.items()), number

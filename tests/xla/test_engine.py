@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import jax
 import numpy as np
@@ -251,12 +252,12 @@ def test_one_thread_reads_while_another_trains():
                 seen.extend([doubled(), total.numpy()])
 
     doubled()
-    reader = threading.Thread(target=read)
+    reader, deadline = threading.Thread(target=read, daemon=True), time.monotonic() + 60
     reader.start()
-    while reader.is_alive() and len(seen) < 40:
+    while reader.is_alive() and len(seen) < 40 and time.monotonic() < deadline:
         step(np.ones(4, "float32"))
     done.set()
-    reader.join()
+    reader.join(10)
     assert len(seen) >= 40 and all(len(set(values)) == 1 for values in seen)
 
 
