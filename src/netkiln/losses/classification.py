@@ -30,13 +30,15 @@ def cross_entropy(
     with labelled("cross_entropy"):
         expect_tensors(logits, labels)
         check_class_logits(logits)
-        shifted = floating(logits) - ops.stop_gradient(logits).max("C")
+        logits = floating(logits)
+        peak = ops.stop_gradient(logits).max("C")
+        shifted = logits - peak
         log_total = ops.log(ops.exp(shifted).sum("C"))
         if covers_classes(logits, labels):
             losses = _expectation(distribution(logits, labels), -(shifted - log_total))
         else:
             is_label = class_labels(logits, labels) == class_numbers(logits)
-            losses = log_total - ops.where(is_label, shifted, 0).sum("C")
+            losses = log_total - (ops.where(is_label, logits, 0).sum("C") - peak)
         if real_number("smoothing", smoothing, 0, below=1):
             losses = (1 - smoothing) * losses + smoothing * (log_total - shifted.mean("C"))
         return losses.mean() if reduce else losses
