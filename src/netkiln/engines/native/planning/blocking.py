@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.planning.layout import ALIASING_BYTES
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB
@@ -54,7 +55,7 @@ def _stored_span(tiling: Tiling) -> int:
 
 
 def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
-    """A tile that takes a few elements from each of many lines soon loses them from cache."""
+    """A tile that takes a few elements from each of many colliding lines soon loses them."""
     if len(tiling.rows) != 1 or tiling.along_terms or survey.terms < 64:
         return ()
     found = tuple(
@@ -62,11 +63,15 @@ def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
         for x in survey.in_term
         if x.step(tiling.rows[0]) == 1
         and not x.moves_with([tiling.column])
-        and survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize >= 256
+        and _collides(survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize)
         and survey.always_in_bounds(x)
     )
     size = len(found) * survey.terms * tiling.tile_rows * survey.itemsize
     return found if size <= STRIP_BYTES else ()
+
+
+def _collides(stride_bytes: int) -> bool:
+    return stride_bytes > 0 and stride_bytes % ALIASING_BYTES == 0
 
 
 def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
