@@ -11,6 +11,7 @@ import pytest
 
 import netkiln as nk
 from netkiln.formats.dl4j import archive, configs, network
+from netkiln.formats.dl4j.plugins import BatchSize
 from netkiln.tensor.trees import members
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "dl4j"
@@ -123,7 +124,7 @@ def penalty(trainer, batch):
     }
     l1, l2 = plugins.get(nk.optim.L1, 0), plugins.get(nk.optim.L2, 0)
     total = sum(l1 * abs(x).sum() + l2 / 2 * (x.astype("float64") ** 2).sum() for x in kernels)
-    return total / batch if plugins.BatchSize() in trainer.updater.optimizer.plugins else total
+    return total / batch if BatchSize() in trainer.updater.optimizer.plugins else total
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if name.endswith("_training")])
