@@ -241,3 +241,19 @@ def test_the_workspace_follows_the_true_batch_and_not_its_bucket():
     assert [float(step(x)[0]) for x in arrays] == [4.5, 8, 5]
     small, large, _ = (step.explain(x).workspace_bytes for x in arrays)
     assert small / large == pytest.approx(288 / 512, rel=0.01)
+
+
+def test_a_check_at_the_end_of_a_long_program_still_gates_its_writes():
+    total, turn = nk.Weight(np.zeros(3), "C"), np.roll(np.eye(3), 1, axis=1)
+
+    @nk.compile(x="N C", w="C K")
+    def step(x, w):
+        for _ in range(151):
+            x = nk.ops.dot(x, w, "C").rename(K="C")
+        nk.ops.check(x >= 0, "It is negative.")
+        total.assign(total + x.sum("N"))
+
+    step([[1.0, 2.0, 3.0]], turn)
+    with pytest.raises(nk.Error, match="It is negative"):
+        step([[1.0, -2.0, 3.0]], turn)
+    assert total.numpy().tolist() == [3, 1, 2]

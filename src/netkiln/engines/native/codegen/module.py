@@ -24,16 +24,26 @@ from netkiln.engines.native.planning.plan import Plan
 from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section, Share
 from netkiln.ir.sizes import Size, symbol
 
+ITEMS_A_DRIVER = 64
+"""Allocating a function's registers takes quadratic time, so a long program is a chain of them."""
+
 
 def generate_module(plan: Plan, sizes: Sequence[str], states: int) -> str:
     slots = Slots(sizes, plan.arena, states)
     module = _Module(plan, slots)
-    driver = _Driver(module, "%workspace")
-    driver.sequence(plan.items)
-    head = "i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
-    module.definitions[driver.definition(head, "ret i64 0")] = None
+    starts = range(0, max(len(plan.items), 1), ITEMS_A_DRIVER)
+    for start in starts:
+        driver, end = _Driver(module, "%workspace"), start + ITEMS_A_DRIVER
+        driver.sequence(plan.items[start:end])
+        rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
+        module.definitions[driver.definition(_drive(start), f"ret {rest}")] = None
     fixed = support.DISPATCH, mode_functions(plan.target), support.RUN
     return "\n".join([*module.definitions, generate_place(plan.arena, slots), *fixed])
+
+
+def _drive(start: int) -> str:
+    """The function that runs the items from this one on."""
+    return f"i64 @drive{start}(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
 
 
 class _Module:

@@ -89,7 +89,7 @@ next:
   %done = phi i64 [0, %entry], [%more, %passed]
   %item = getelementptr ptr, ptr %items, i64 %done
   %arrays = load ptr, ptr %item
-  %failed = call i64 @drive(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)
+  %failed = call i64 @drive0(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)
   %holds = icmp eq i64 %failed, 0
   br i1 %holds, label %passed, label %leave
 passed:
