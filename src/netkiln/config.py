@@ -10,6 +10,7 @@ from contextvars import ContextVar, Token
 from typing import NamedTuple
 
 from netkiln import forks, limits
+from netkiln.arguments import true_or_false
 from netkiln.errors import UsageError
 
 ENGINES = ("native", "numpy", "jax")
@@ -124,8 +125,7 @@ def _validated(chosen: Settings, asked_device: str | None) -> Settings:
             f'The device "gpu" needs the engine "jax", but the engine is {chosen.engine!r}. Set '
             'engine="jax" or NETKILN_ENGINE=jax too.'
         )
-    if chosen.debug_nans not in (True, False):
-        raise UsageError(f"debug_nans must be True or False, but is {chosen.debug_nans!r}.")
+    true_or_false("debug_nans", chosen.debug_nans)
     if not isinstance(chosen.threads, int) or not 1 <= chosen.threads <= MAX_THREADS:
         raise UsageError(
             f"threads must be a whole number from 1 to {MAX_THREADS}, but is {chosen.threads!r}."

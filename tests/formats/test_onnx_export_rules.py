@@ -55,7 +55,7 @@ def test_every_primitive_and_function_has_an_export_rule():
 
 
 UNARY = "negative abs sign sqrt exp expm1 log log1p relu tanh sigmoid erf sin cos floor round not"
-UNARY += " twice_sign"
+UNARY += " root twice_sign"
 
 
 @pytest.mark.parametrize("function", p.ELEMENTWISE)

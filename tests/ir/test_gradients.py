@@ -31,7 +31,7 @@ def test_every_elementwise_function():
     def function(a, b):
         results = [ops.where(a < b, a, b * b), a * a]
         for name, partials in PARTIALS.items():
-            first = abs(a) if name in ("sqrt", "log", "log1p", "power") else a
+            first = abs(a) if name in ("sqrt", "root", "log", "log1p", "power") else a
             if name != "where":
                 results.append(elementwise(name, *(first, b)[: len(partials)]))
         return score(*results)

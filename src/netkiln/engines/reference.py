@@ -25,6 +25,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shift_left": lambda a, b: a << (b & (8 * a.itemsize - 1)),
     "shift_right": lambda a, b: a >> (b & (8 * a.itemsize - 1)),
     "relu": lambda x: np.maximum(x, 0),
+    "root": np.sqrt,
     "twice_sign": lambda x: np.where(x == 0, 0, np.copysign(2, x)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf, otypes=[float]),

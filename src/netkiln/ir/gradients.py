@@ -47,6 +47,12 @@ def _abs(g: Node, y: Node, x: Node) -> Node:
     return _times(g, 0.5, apply("twice_sign", x))
 
 
+def _root(g: Node, y: Node, x: Node) -> Node:
+    """Two comparisons, since one that is used twice would be kept from the forward pass."""
+    slope = apply("divide", _times(g, 0.5), apply("where", apply("not_equal", y, 0), y, 1))
+    return apply("where", apply("equal", y, 0), 0, slope)
+
+
 def _erf(g: Node, y: Node, x: Node) -> Node:
     return _times(g, 2 / math.sqrt(math.pi), apply("exp", apply("negative", _times(x, x))))
 
@@ -79,6 +85,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "abs": (_abs,),
     "relu": (lambda g, y, x: _where_less(0, y, g),),
     "sqrt": (lambda g, y, x: apply("divide", _times(g, 0.5), y),),
+    "root": (_root,),
     "exp": (lambda g, y, x: _times(g, y),),
     "expm1": (lambda g, y, x: _times(g, apply("add", y, 1)),),
     "log": (lambda g, y, x: apply("divide", g, x),),

@@ -17,6 +17,7 @@ ELEMENTWISE: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["floor_divide", "shift_left", "shift_right"], INTEGERS),
     **dict.fromkeys(["divide", "power", "sqrt", "exp", "expm1", "log", "log1p"], FLOATS),
     **dict.fromkeys(["relu", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "round"], FLOATS),
+    "root": FLOATS,  # as "sqrt", but with a gradient of zero at zero
     "twice_sign": FLOATS,  # 0 at zero, else 2 with the sign bit of its operand
     **dict.fromkeys(["and", "or", "xor", "not"], BITS),
     **dict.fromkeys(["maximum", "minimum", "where"], DTYPES),

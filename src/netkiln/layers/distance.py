@@ -12,7 +12,7 @@ from netkiln.init import Init, resolve, uniform
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import OUT
 from netkiln.layers.shaping import as_float
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Tensor, elementwise
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,8 @@ def paired_distance(a: Tensor, b: Tensor, p: float = 2) -> Tensor:
 
 def root(x: Tensor, degree: float = 2) -> Tensor:
     """x^(1 / degree), with a gradient of zero at zero in place of an infinite one."""
+    if degree == 2:
+        return elementwise("root", x)  # its gradient keeps no array but the result
     is_zero = x == 0
     return ops.where(is_zero, 0, ops.where(is_zero, 1, x) ** (1 / degree))
 

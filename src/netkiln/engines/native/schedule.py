@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
 from netkiln.ir.primitives import identity
-from netkiln.ir.sizes import Range, Shape, Size, bounds, symbols_of
+from netkiln.ir.sizes import Range, Shape, Size, bounds, product, symbols_of
 
 
 class Store(NamedTuple):
@@ -211,6 +211,10 @@ class Bucket(dict[str, Range]):
 
     def most(self, size: Size) -> int:
         return self._bounds(size)[1]
+
+    def most_bytes(self, buffer: Buffer) -> int:
+        """Without any padding of its rows."""
+        return self.most(product(buffer.shape)) * buffer.itemsize
 
     def _bounds(self, size: Size) -> Range:
         # Loop indices, which the extent of a last chunk depends on, are not negative.

@@ -31,6 +31,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "multiply": lax.mul,
     "divide": lax.div,
     "negative": lax.neg,
+    "root": lax.sqrt,
     "twice_sign": lambda x: jnp.where(x == 0, 0, jnp.copysign(2, x)),
     "abs": lambda x: lax.abs(x) if _is_signed(x) else x,
     "floor_divide": _floor_divide,

@@ -27,6 +27,7 @@ _OPCODES = {
 }
 _INTRINSICS = {
     "sqrt": "sqrt",
+    "root": "sqrt",
     "floor": "floor",
     "round": "rint",
     "sin": "sin",

@@ -25,7 +25,11 @@ TYPES = {
 }
 
 # Or LLVM would take a more deeply nested epilogue for hotter, and spill accumulators for its sake.
-_MANY_TURNS = ', !prof !{!"branch_weights", i32 100000, i32 1}'
+_HOT_LOOP = ", !prof !0, !llvm.loop !1"
+METADATA = """
+!0 = !{!"branch_weights", i32 100000, i32 1}
+!1 = distinct !{!1, !{!"llvm.loop.align", i32 64}} ; a short loop pays for each line that it spans
+"""
 
 
 def type_text(dtype: str, width: int = 1) -> str:
@@ -185,7 +189,7 @@ class Builder:
                 for x, first, then in zip((index, *phis), (start, *carried), (following, *results))
             ),
             *inner.lines,
-            f"br {more}, label %{label}, label %{label}.end{_MANY_TURNS * is_hot}",
+            f"br {more}, label %{label}, label %{label}.end{_HOT_LOOP * is_hot}",
             f"{label}.end:",
         ]
         self.block = f"{label}.end"

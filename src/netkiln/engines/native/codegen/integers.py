@@ -30,6 +30,10 @@ class IndexBuilder(Builder):
             return size
         return self.named(self.integer(size))
 
+    def rounded_down(self, length: Size, step: int) -> Size:
+        rest = length % step
+        return length - rest if isinstance(rest, int) else self.fixed(length - rest)
+
     def integer(self, size: Size) -> Value:
         parts = self.parts(size)
         result = parts[0]
@@ -142,10 +146,9 @@ class IndexBuilder(Builder):
                 values = body(first + copy, values)
             return values
 
-        rest = length % copies
-        if rest == 0:
+        if length % copies == 0:
             return self.count(0, length, several, carried, copies)
-        whole = length - rest if isinstance(rest, int) else self.fixed(length - rest)
+        whole = self.rounded_down(length, copies)
         carried = self.count_if_any(0, whole, several, carried, copies)
         return self.count_if_any(whole, length, body, carried)
 
@@ -160,8 +163,7 @@ class IndexBuilder(Builder):
 
         That is one narrower vector if its size is known, else a loop over single elements.
         """
-        rest = length % width
-        whole = length - rest if isinstance(rest, int) else self.fixed(length - rest)
+        whole, rest = self.rounded_down(length, width), length % width
         carried = self.count_if_any(0, whole, lambda at, xs: body(at, width, xs), carried, width)
         if isinstance(rest, int):
             return (body(whole, rest, carried) or ()) if rest else carried

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from netkiln.engines.native.codegen import support
 from netkiln.engines.native.codegen.bindings import GIVE_WAY, BoundBuilder, Slots, generate_place
-from netkiln.engines.native.codegen.builder import Value, Values, constant
+from netkiln.engines.native.codegen.builder import METADATA, Value, Values, constant
 from netkiln.engines.native.codegen.denormals import mode_functions
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
 from netkiln.engines.native.codegen.teamwork import THREADS
@@ -37,7 +37,7 @@ def generate_module(plan: Plan, sizes: Sequence[str], states: int) -> str:
         driver.sequence(plan.items[start:end])
         rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
         module.definitions[driver.definition(_drive(start), f"ret {rest}")] = None
-    fixed = support.DISPATCH, mode_functions(plan.target), support.RUN
+    fixed = support.DISPATCH, mode_functions(plan.target), support.RUN, METADATA
     return "\n".join([*module.definitions, generate_place(plan.arena, slots), *fixed])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen.builder import Value, Values
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder
@@ -13,6 +14,7 @@ from netkiln.engines.native.schedule import Bucket
 from netkiln.ir.sizes import Size, coefficient, minimum, product, row_major, substitute, total
 
 PREFETCH_TERMS = 8
+STRIP_TERMS_A_TURN = 4
 
 
 class Packed:
@@ -71,8 +73,19 @@ class Strip(Packed):
         (self.axis,), self.rows = tiling.rows, tiling.tile_rows
 
     def fill(self, at: Mapping[str, Size], first_row: Size) -> None:
-        rows = {**at, self.axis: in_lanes(first_row)}
-        self.over(list(self.terms), rows, lambda at: self.copy(at, self.rows, self.position(at)))
+        *outer, innermost = self.terms
+        next_line = first_row + CACHE_LINE // self.load.buffer.itemsize
+
+        def one_run(at: Mapping[str, Size]) -> None:
+            def one_term(term: Size, _: Values) -> Values:
+                here = {**at, innermost: term}
+                self.copy(here | {self.axis: in_lanes(first_row)}, self.rows, self.position(here))
+                self.b.prefetch(self.load, here | {self.axis: next_line}, self.axis, 1)
+                return ()
+
+            self.b.unrolled(substitute(self.terms[innermost], at), STRIP_TERMS_A_TURN, one_term, ())
+
+        self.over(outer, at, one_run)
 
     def value(self, at: Mapping[str, Size], row: int) -> Value:
         return self.b.load(self.region, self.position(at) + row)
@@ -126,7 +139,7 @@ class Panel(Packed):
 
         def transposed(at: Mapping[str, Size], tile: Size) -> None:
             lanes, length = self.tiling.lanes, substitute(self.terms[self.innermost], at)
-            whole = b.fixed(length - length % lanes)
+            whole = b.rounded_down(length, lanes)
 
             def squares(first: Size, _: Values) -> None:
                 self.transpose({**at, self.innermost: first}, tile, first_column(tile))

@@ -12,7 +12,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Share, kernels, map_kernels
 from netkiln.engines.native.target import Target
-from netkiln.ir.sizes import Size, product, symbol
+from netkiln.ir.sizes import Size, symbol
 
 
 def share_loops(items: Sequence[Item], target: Target, bucket: Bucket) -> list[Item]:
@@ -31,7 +31,7 @@ def _batch_of(loop: Loop, target: Target, bucket: Bucket, unit: int) -> Size | N
     written = set(loop.writes)
     for batch in dict.fromkeys(size for b in loop.writes if b.carried for size in b.shape[1:2]):
         weights = {b for b in loop.reads if batch not in b.shape}
-        size = sum(bucket.most(product(b.shape)) * b.itemsize for b in weights) / target.panel_bytes
+        size = sum(map(bucket.most_bytes, weights)) / target.panel_bytes
         # Each thread reads all the weights at each step. The more they outgrow its cache, the more
         # examples it needs to make up for that.
         units = bucket.least(batch) // unit

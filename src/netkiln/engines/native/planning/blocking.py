@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.planning.layout import ALIASING_BYTES
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB
@@ -25,9 +25,10 @@ def blocked(survey: Survey, tiling: Tiling) -> Tiling:
     operands = max(1, len(survey.column_operands(tiling.column)))
     tile_bytes = operands * survey.terms * max(tiling.span, _stored_span(tiling)) * survey.itemsize
     widest = MAX_BLOCK if tiling.rows else 4 * survey.lanes
-    blocks = -(
-        -tiles // max(1, min(survey.target.panel_bytes // tile_bytes, widest // tiling.span))
-    )
+    room = survey.target.panel_bytes
+    if rows * survey.terms * survey.itemsize <= room // 2:
+        room //= 2  # the rows' operand then stays in the cache too, so more blocks cost nothing
+    blocks = -(-tiles // max(1, min(room // tile_bytes, widest // tiling.span)))
 
     # Each group packs the panels again, which costs little if it has more rows than they do.
     groups = min(max(1, rows // max(MIN_GROUP_ROWS, survey.terms)), MAX_GROUPS)
@@ -55,7 +56,7 @@ def _stored_span(tiling: Tiling) -> int:
 
 
 def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
-    """A tile that takes a few elements from each of many colliding lines soon loses them."""
+    """A tile that takes a few elements from each of many lines soon loses them."""
     if len(tiling.rows) != 1 or tiling.along_terms or survey.terms < 64:
         return ()
     found = tuple(
@@ -63,15 +64,11 @@ def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
         for x in survey.in_term
         if x.step(tiling.rows[0]) == 1
         and not x.moves_with([tiling.column])
-        and _collides(survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize)
+        and survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize >= CACHE_LINE
         and survey.always_in_bounds(x)
     )
     size = len(found) * survey.terms * tiling.tile_rows * survey.itemsize
     return found if size <= STRIP_BYTES else ()
-
-
-def _collides(stride_bytes: int) -> bool:
-    return stride_bytes > 0 and stride_bytes % ALIASING_BYTES == 0
 
 
 def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:

@@ -19,7 +19,7 @@ FAR_LINE = 5
 """Cycles for a line from beyond that cache, where no hardware prefetcher follows the stride."""
 
 _INSTRUCTIONS = {
-    **dict.fromkeys(["divide", "sqrt"], 10),
+    **dict.fromkeys(["divide", "sqrt", "root"], 10),
     **dict.fromkeys(["exp", "expm1", "log", "log1p"], 24),
     **dict.fromkeys(["tanh", "sigmoid", "erf"], 36),
     **dict.fromkeys(["sin", "cos", "power", "floor_divide"], 300),

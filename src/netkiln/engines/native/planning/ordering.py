@@ -6,9 +6,7 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.schedule import Bucket, Item, Section
-from netkiln.ir.sizes import product
 
 NEGLIGIBLE_BYTES = 4096
 
@@ -23,12 +21,9 @@ def in_running_order(needs: Mapping[Item, Collection[Item]], bucket: Bucket) -> 
     reads = {item: {b for b in item.reads if b.home == "arena"} for item in items}
     readers = Counter(buffer for buffers in reads.values() for buffer in buffers)
 
-    def size(buffer: Buffer) -> int:
-        return bucket.most(product(buffer.shape)) * buffer.itemsize
-
     def can_wait(item: Item) -> bool:
-        taken = sum(size(buffer) for buffer in set(item.writes) if buffer in readers)
-        freed = sum(size(buffer) for buffer in reads[item] if readers[buffer] == 1)
+        taken = sum(bucket.most_bytes(buffer) for buffer in set(item.writes) if buffer in readers)
+        freed = sum(bucket.most_bytes(buffer) for buffer in reads[item] if readers[buffer] == 1)
         return isinstance(item, Section) or taken > freed + NEGLIGIBLE_BYTES
 
     followers: dict[Item, list[int]] = {item: [] for item in items}

@@ -12,6 +12,7 @@ from netkiln.engines.native.planning.fusion import fuse
 from netkiln.engines.native.planning.hoisting import Tiler
 from netkiln.engines.native.planning.layout import lay_out
 from netkiln.engines.native.planning.lowering import lower
+from netkiln.engines.native.planning.overwriting import overwrite_inputs
 from netkiln.engines.native.planning.splitting import split_reductions
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Nest, Share, kernels
@@ -45,7 +46,8 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     bucket = Bucket(bucket)
     items = share_loops(fuse(lower(program), bucket), target, bucket)
     tiler = Tiler(target, bucket)
-    items = tiler.tile(split_reductions(lay_out(items, bucket), bucket))
+    items = split_reductions(lay_out(items, bucket), bucket)
+    items = tiler.tile(overwrite_inputs(items, bucket))
     tilings = {kernel: tiler.tilings[kernel] for kernel in kernels(items)}
     pieces: dict[Item, int] = {}
     # A product with one row moves almost nothing between cores, and gains a second cache.

@@ -47,7 +47,9 @@ def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
     wanted = min(max(CHUNK_TERMS, side), MAX_TERMS) if terms > MAX_TERMS else terms
     if _sums_outer_products(kernel, reduction, bucket):
         short = max(OUTER_PRODUCT_TERMS, side)
-        wanted = min(wanted, short) if terms > 2 * short else wanted
+        if terms > 2 * short:
+            # Where there are chunks enough, longer ones halve the partial results.
+            wanted = min(wanted, 2 * short if terms >= ENOUGH_CHUNKS * short else short)
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         wanted = min(wanted, max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
     if wanted >= terms:

@@ -14,6 +14,8 @@ WORTH_UNROLLING = 10_000
 """Cycles."""
 LONG_CHAIN = 24
 """Instructions that each wait for the last, as a polynomial's do."""
+LONG_LOOP = 32
+"""Terms. A shorter loop is unrolled so that none is left over."""
 
 
 def unrolled(survey: Survey, tiling: Tiling) -> Tiling:
@@ -36,8 +38,11 @@ def _terms_a_turn(survey: Survey, tiling: Tiling) -> int:
     if not is_product or survey.innermost in symbols_of(*survey.conditions):
         return 1
     length = reduction.axes[survey.innermost]
-    otherwise = 2 if survey.reduced[survey.innermost] >= 16 else 1
-    return next((copies for copies in (4, 3, 2) if length % copies == 0), otherwise)
+    most = survey.reduced[survey.innermost]
+    if most >= LONG_LOOP:
+        return 4
+    otherwise = 2 if most >= LONG_LOOP // 2 else 1
+    return next((copies for copies in (4, 3, 5, 7, 2) if length % copies == 0), otherwise)
 
 
 def _vectors_at_once(survey: Survey, tiling: Tiling) -> int:

@@ -63,6 +63,13 @@ def _sign(g: Graph, dtype: str, x: str) -> str:
     return g.op("Sub", g.cast(above, "bool", dtype), g.cast(below, "bool", dtype))
 
 
+def _root(g: Graph, dtype: str, x: str) -> str:
+    """Guarded, so that whoever trains the file gets the same gradient at zero."""
+    zero, one = (g.constant(number, dtype) for number in (0, 1))
+    is_zero = g.op("Equal", x, zero)
+    return g.op("Where", is_zero, zero, g.op("Sqrt", g.op("Where", is_zero, one, x)))
+
+
 def _twice_sign(g: Graph, dtype: str, x: str) -> str:
     zero, two, minus_two = (g.constant(number, dtype) for number in (0, 2, -2))
     signed = g.op("Where", g.op("Less", x, zero), minus_two, two)
@@ -134,6 +141,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": functools.partial(_extreme, "Max", "Greater"),
     "minimum": functools.partial(_extreme, "Min", "Less"),
     "sign": _sign,
+    "root": _root,
     "twice_sign": _twice_sign,
     "floor_divide": _floor_divide,
     "shift_left": functools.partial(_shift, "LEFT"),
