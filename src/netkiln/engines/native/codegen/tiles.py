@@ -19,6 +19,8 @@ from netkiln.ir.graph import FLOATS
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Size, substitute, symbols_of
 
+PREFETCH_BYTES = 256
+
 Position = Mapping[str, Size]
 
 
@@ -77,6 +79,9 @@ class TileGenerator:
             )
 
         def step(at: Position, width: int, totals: Values) -> Values:
+            for x in tiling.streamed:
+                ahead = {str(tiling.column): column + PREFETCH_BYTES // x.buffer.itemsize}
+                b.prefetch(x, {**at, **rows[0], **ahead}, str(tiling.column), tiling.span)
             vectors = range(len(tiling.offsets))
             shared = [
                 {p.load: p.value(at, tile, vector) for p in self.panels} for vector in vectors

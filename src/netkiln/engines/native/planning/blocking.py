@@ -8,7 +8,7 @@ from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB
+from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB, STREAMED_BYTES
 
 MAX_BLOCK = 512
 MIN_GROUP_ROWS, MAX_GROUPS = 128, 16
@@ -47,6 +47,7 @@ def blocked(survey: Survey, tiling: Tiling) -> Tiling:
         groups=groups if blocks > 1 else 1,
         strips=_strips(survey, tiling) if per_block > 2 else (),
         prefetched=_prefetched(survey, tiling),
+        streamed=_streamed(survey, tiling),
     )
 
 
@@ -71,9 +72,25 @@ def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
     return found if size <= STRIP_BYTES else ()
 
 
-def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
-    if survey.points * survey.itemsize < survey.target.panel_bytes // 2 or survey.terms < 16:
+def _streamed(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
+    """A tile takes a slice from each of more rows than a hardware prefetcher can follow."""
+    if tiling.along_terms or survey.count([tiling.column]) * survey.itemsize < KIB:
         return ()
-    direct = (x for x in survey.in_epilogue if not x.indirect)
+    return tuple(
+        x.load
+        for x in survey.column_operands(tiling.column)
+        if x.load not in tiling.panels
+        and x.step(tiling.column) == 1
+        and not x.indirect
+        and survey.bucket.most_bytes(x.load.buffer) > STREAMED_BYTES
+    )
+
+
+def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
+    if survey.terms < 16:
+        return ()
+    least = survey.target.panel_bytes // 2
+    large = (x for x in survey.in_epilogue if survey.bucket.most_bytes(x.load.buffer) >= least)
+    direct = (x for x in large if not x.indirect)
     streams = (x for x in direct if x.step(tiling.column) == 1 and x.moves_with(tiling.rows))
     return tuple(dict.fromkeys(x.load for x in streams))

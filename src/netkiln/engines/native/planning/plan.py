@@ -22,7 +22,8 @@ from netkiln.ir.sizes import product
 
 # Handing out a kernel costs about a microsecond, and moving its data between cores some more.
 PROGRAM_WORTH_SHARING = 150_000
-KERNEL_WORTH_SHARING = 12_000
+STREAM_WORTH_SHARING = 24_000
+KERNEL_WORTH_SHARING = 8_000
 LOOP_STEP_WORTH_SHARING = 40_000
 PIECE_CYCLES = 3_000
 MAX_PIECES = 64
@@ -53,7 +54,7 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     # A product with one row moves almost nothing between cores, and gains a second cache.
     streaming = (t.cycles for k, t in tilings.items() if k.reduction and not t.rows)
     if (
-        max(streaming, default=0) >= 2 * KERNEL_WORTH_SHARING
+        max(streaming, default=0) >= STREAM_WORTH_SHARING
         or _cycles(items, tilings, bucket) >= PROGRAM_WORTH_SHARING
     ):
         pieces = dict(_pieces(items, tilings, bucket, KERNEL_WORTH_SHARING))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, Reduction, Store, map_kernels
+from netkiln.engines.native.target import STREAMED_BYTES
 from netkiln.ir.sizes import Size, ceil_div, coefficient, minimum, product, row_major, symbol, total
 
 MAX_TERMS = 2048
@@ -23,10 +24,28 @@ FEW_OUTPUTS = 512
 WORTH_SHARING = 2**20
 """Terms over all outputs."""
 ENOUGH_CHUNKS = 16
+FEW_ROWS = 16
 
 
 def split_reductions(items: Sequence[Item], bucket: Bucket) -> list[Item]:
-    return map_kernels(items, lambda kernel: _split(kernel, bucket))
+    # In a loop a matrix is packed once instead, into the order in which it is read.
+    streaming = {x for x in items if isinstance(x, Kernel) and _streams_a_matrix(x, bucket)}
+    return map_kernels(items, lambda kernel: _split(kernel, bucket, kernel in streaming))
+
+
+def _streams_a_matrix(kernel: Kernel, bucket: Bucket) -> bool:
+    """As one example's product does. In short chunks, each thread reads whole rows of it."""
+    if kernel.reduction is None or len(kernel.reduction.axes) > 1:
+        return False
+    (axis,) = kernel.reduction.axes
+    return any(
+        bucket.most_bytes(x.buffer) > STREAMED_BYTES
+        and bucket.most(coefficient(x.indices[0], axis) or 0) > 1
+        and math.prod(bucket.most(n) for a, n in kernel.axes.items() if a not in x.symbols)
+        <= FEW_ROWS
+        for x in e.loads(kernel.terms)
+        if x.buffer.home != "arena"
+    )
 
 
 def _sums_outer_products(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> bool:
@@ -36,7 +55,7 @@ def _sums_outer_products(kernel: Kernel, reduction: Reduction, bucket: Bucket) -
     return sum(step is not None and bucket.most(step) > 1 for step in steps) > 1
 
 
-def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
+def _split(kernel: Kernel, bucket: Bucket, is_streaming: bool = False) -> list[Item]:
     reduction = kernel.reduction
     if reduction is None:
         return [kernel]
@@ -52,6 +71,8 @@ def _split(kernel: Kernel, bucket: Bucket) -> list[Item]:
             wanted = min(wanted, 2 * short if terms >= ENOUGH_CHUNKS * short else short)
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         wanted = min(wanted, max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
+    if is_streaming and terms > 2 * MIN_CHUNK_TERMS:
+        wanted = MIN_CHUNK_TERMS
     if wanted >= terms:
         return [kernel]
 

@@ -41,6 +41,8 @@ class Tiling:
     """Loads that are copied likewise for a tile of rows."""
     prefetched: tuple[Expr, ...] = ()
     """Loads and stores of the epilogue that would otherwise wait for memory."""
+    streamed: tuple[Expr, ...] = ()
+    """Loads of the term that come from memory as they lie, and are prefetched for a later tile."""
     unroll: int = 1
     """Terms in one turn of the innermost loop."""
     interleave: int = 1
