@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from generated_programs import generated
 
+import netkiln as nk
 from netkiln import engines
 from netkiln.config import Settings
 from netkiln.engines.base import Cell
@@ -23,7 +24,7 @@ def outcome(case, engine, threads=1, name="host"):
     run = engines.prepare(program, cells, sizes, Settings(engine, threads, name))
     if engine == "native":  # so that reading what nothing wrote gives NaN
         workspace = run.executable.take_workspace(run.workspace_bytes)
-        workspace.memory[:] = 255
+        workspace[:] = 255
         run.executable.idle.append(workspace)
     return run(arguments) + [cell.read() for cell in cells]
 
@@ -65,3 +66,11 @@ def test_other_targets_compile(seed, name, machine):
     text = generate_module(plan(program, target.TARGETS[name], bucket), list(sizes), len(state))
     code = jit.compile_object(text, target.TARGETS[name])
     assert code[:4] == b"\x7fELF" and code[18] == machine
+
+
+@pytest.mark.parametrize("batch", [1, 3, 11])
+def test_few_examples_through_a_matrix_beyond_the_cache(batch):
+    random = np.random.default_rng(batch)
+    x, w = (random.standard_normal(shape, "float32") for shape in [(batch, 601), (601, 413)])
+    step = nk.compile(x="N C", w="C K")(lambda x, w: nk.ops.dot(x, w, "C"))
+    np.testing.assert_allclose(step(x, w), x.astype(float) @ w, rtol=0, atol=1e-4)

@@ -15,6 +15,7 @@ from netkiln.ir import build
 from netkiln.ir.graph import Program
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate, symbol
+from netkiln.layers.distance import root
 from netkiln.tensor.trace import tracing
 
 ops = nk.ops
@@ -273,3 +274,46 @@ def test_only_kernels_that_run_long_are_unrolled(width, is_unrolled):
     x, w = tensor(N=1, C=width), tensor(C=width, K=2 * width)
     (tiling,) = planned([ops.tanh(ops.dot(x, w, "C"))], [x, w]).tilings.values()
     assert (tiling.unroll > 1, tiling.interleave > 1) == (is_unrolled, is_unrolled)
+
+
+def test_a_softmax_works_in_the_memory_of_its_scores():
+    x, w, v = tensor(N=1, C=30), tensor(C=30, K=200), tensor(K=200, O=3)
+    result = planned([ops.dot(ops.softmax(ops.dot(x, w, "C"), "K"), v, "K")], [x, w, v])
+    assert arena_bytes(result) < 1.1 * 64 * 200 * 4
+
+
+@pytest.mark.parametrize(
+    ("results", "overwrites"),
+    [
+        (lambda z, y: [y.sum("K"), y.max("C")], True),
+        (lambda z, y: [y.sum("K"), (z * y.max("C")).sum("C")], False),
+        (lambda z, y: [(s := y + z.rename(K="C", C="K")).sum("K"), s.max("C")], False),
+    ],
+    ids=["spent", "read later", "read by other points"],
+)
+def test_only_a_spent_input_is_overwritten(results, overwrites):
+    x, w = tensor(N=1, C=40, J=30), tensor(J=30, K=40)
+    z = ops.dot(x, w, "J")
+    items = planned(results(z, ops.exp(z - z.max("K"))), [x, w]).items
+    assert any(set(kernel.reads) & set(kernel.writes) for kernel in items) == overwrites
+
+
+def test_the_gradient_of_a_distance_keeps_only_the_distance():
+    x, centers = tensor(N=1, C=20), tensor(C=20, K=200)
+    distances = root(((x - centers) ** 2).sum("C"))
+    loss = ops.logsumexp(distances, "K").sum()
+    assert len(planned(nk.grad(loss, [x, centers]), [x, centers]).items[0].stores) == 1
+
+
+@pytest.mark.parametrize(("batch", "is_streamed"), [(1, True), (8, True), (256, False)])
+def test_few_examples_stream_a_large_matrix_in_short_chunks(batch, is_streamed):
+    x, w = tensor(N=1, C=900), tensor(C=900, K=1500)
+    result = planned([ops.dot(x, w, "C")], [x, w], batch=batch)
+    kernel, tiling = next(iter(result.tilings.items()))
+    assert ("chunk" in kernel.axes, bool(tiling.streamed)) == (is_streamed, is_streamed)
+
+
+def test_a_weights_gradient_reads_both_its_operands_from_copies():
+    x, g = tensor(N=1, C=100), tensor(N=1, K=300)
+    (tiling,) = planned([ops.dot(x, g, "N")], [x, g], batch=256).tilings.values()
+    assert len(tiling.panels) == len(tiling.strips) == 1

@@ -223,8 +223,8 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
                 offsets = [(x.ctypes.data - workspace.ctypes.data) % 2**64 for x in buffers]
                 run.bindings[1 + len(sizes) :][: len(offsets)] = np.array(offsets, "uint64")
                 arrays = tuple(fenced(x, at_end) for x in arrays)
-                addresses = run.bindings_address, workspace.ctypes.data, None, None
-                assert run.executable.run((arrays,), 1, *addresses) == 0
+                frame = None, run.bindings, workspace, None, None, (arrays,)
+                assert run.executable.run(frame) == 0
         print("fenced")
     """)
         == "fenced"

@@ -54,7 +54,7 @@ class Model(Signposts, Graph):
         has a variable axis is a list too. It works through `batch_size` examples at a time, or
         through all at once for None. Any number of threads may call it at once.
         """
-        return self._predictor(x, batch_size)
+        return self._predictor.predict(x, batch_size)
 
     def warmup(
         self,

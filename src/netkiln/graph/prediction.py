@@ -38,7 +38,7 @@ class Predictor:
         self._is_plain = len(ports) == 1 and not ports[0].reader
         self._example = (self._is_plain and ports[0].type.shape[1:]) or None
 
-    def __call__(self, x: Any, batch_size: int | None) -> Any:
+    def predict(self, x: Any, batch_size: int | None) -> Any:
         is_clean = type(x) is np.ndarray and x.dtype is self._dtype and batch_size is BATCH_SIZE
         if is_clean and x.shape[1:] == self._example and 0 < len(x) <= BATCH_SIZE:
             return self.step(x)  # on a small network, the checks below take longer than the call

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from netkiln import limits
@@ -20,7 +19,7 @@ from netkiln.ir.validity import size_conditions
 
 LARGEST_EXACT_SIZE = 4
 
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, *[ctypes.c_void_p] * 4)
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
 _PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
 
@@ -52,11 +51,6 @@ def executable_for(program: Program, target: Target, sizes: Mapping[str, int]) -
         return known[key]
 
 
-class Workspace(NamedTuple):
-    address: int
-    memory: Array
-
-
 class Executable:
     def __init__(self, program: Program, target: Target, entry: Entry) -> None:
         self.library = jit.Library(entry.code, target)
@@ -66,17 +60,16 @@ class Executable:
         self.is_shared: bool = entry.facts["is_shared"]
         self.constants = [op.value.copy() for op in array_constants(program.roots)]
         self.conditions = size_conditions(program.roots)
-        self.idle: list[Workspace] = []
+        self.idle: list[Array] = []
         """Each running call holds one."""
 
-    def take_workspace(self, size: int) -> Workspace:
+    def take_workspace(self, size: int) -> Array:
         try:
             workspace = self.idle.pop()
-            if workspace.memory.size >= size:
+            if len(workspace) >= size:
                 return workspace
             del workspace  # before a larger one is made
         except IndexError:
             pass
         with limits.room_for(size, "The workspace of this call", SMALLER):
-            memory = aligned_empty((size,), "uint8")
-        return Workspace(memory.ctypes.data, memory)
+            return aligned_empty((size,), "uint8")

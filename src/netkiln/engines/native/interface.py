@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, ordered
+
+T = TypeVar("T")
 
 SCRATCH_BYTES = 2**20
 """Each thread's memory for packed operands and a tile's results."""
@@ -13,6 +16,20 @@ SCRATCH_BYTES = 2**20
 ONE_PIECE_A_THREAD = 0
 
 SMALLER = "Use a smaller batch or shorter sequences."
+
+
+def in_binding_order(
+    give_way: T,
+    sizes: Iterable[T],
+    offsets: Iterable[T],
+    state: Iterable[T],
+    constants: Iterable[T],
+) -> list[T]:
+    """The words that a caller binds to compiled code.
+
+    `give_way` is the function that yields the core, and `offsets` are those of the arena's buffers.
+    """
+    return [give_way, *sizes, *offsets, *state, *constants]
 
 
 def array_constants(roots: Sequence[Node]) -> list[p.Constant]:

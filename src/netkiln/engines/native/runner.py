@@ -12,7 +12,7 @@ from netkiln import limits
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, Profile
 from netkiln.engines.native.executable import bucket_of, executable_for
-from netkiln.engines.native.interface import SCRATCH_BYTES, SMALLER
+from netkiln.engines.native.interface import SCRATCH_BYTES, SMALLER, in_binding_order
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.team import team_of, yield_address
 from netkiln.engines.native.target import resolve
@@ -39,15 +39,20 @@ class NativeRunner:
         ]
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
         limits.require_memory(size, "The result of this call", SMALLER)
-        arrays = [*(cell.array for cell in state), *self.executable.constants]
-        words = [sizes[name] for name in sorted(sizes)] + [0] * self.executable.buffers
-        words += [x.ctypes.data for x in arrays]
-        self.bindings = np.array([yield_address(), *words], "uint64")
-        self.bindings_address = self.bindings.ctypes.data
-        self.workspace_bytes: int = self.executable.place(self.bindings_address)
+        words = in_binding_order(
+            yield_address(),
+            (sizes[name] for name in sorted(sizes)),
+            [0] * self.executable.buffers,
+            (cell.array.ctypes.data for cell in state),
+            (x.ctypes.data for x in self.executable.constants),
+        )
+        self.bindings = np.array(words, "uint64")
+        self.workspace_bytes: int = self.executable.place(self.bindings.ctypes.data)
 
-    def __call__(self, arguments: Sequence[Array], ticks: int | None = None) -> list[Array]:
-        results = [np.empty(*result) for result in self.results]
+    def __call__(self, arguments: Sequence[Array], ticks: Array | None = None) -> list[Array]:
+        results = []
+        for shape, dtype in self.results:  # a comprehension would be one more call
+            results.append(np.empty(shape, dtype))
         self.run(((*arguments, *results),), ticks)
         return results
 
@@ -55,22 +60,22 @@ class NativeRunner:
         results = [np.empty(*result) for result in self.results]
         self.run(tuple([(*arguments, *results) for arguments in calls]), None)
 
-    def run(self, calls: tuple[tuple[Array, ...], ...], ticks: int | None) -> None:
-        executable, count, bindings = self.executable, len(calls), self.bindings_address
+    def run(self, calls: tuple[tuple[Array, ...], ...], ticks: Array | None) -> None:
+        executable, bindings = self.executable, self.bindings
         workspace = executable.take_workspace(self.workspace_bytes)
         team = team_of(self.threads) if self.threads > 1 else None
         if team and team.lock.acquire(False):
             try:
                 team.wake()
-                status = executable.run(calls, count, bindings, workspace[0], team.address, ticks)
+                status = executable.run((None, bindings, workspace, team.memory, ticks, calls))
             finally:
                 team.rest()
                 team.lock.release()
         else:
-            status = executable.run(calls, count, bindings, workspace[0], None, ticks)
+            status = executable.run((None, bindings, workspace, None, ticks, calls))
         executable.idle.append(workspace)
         if status:
-            raise CheckFailed(*divmod(status - count, count))
+            raise CheckFailed(*divmod(status - len(calls), len(calls)))
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""
@@ -88,8 +93,8 @@ class NativeRunner:
             for index in changed:
                 copies[index].write(self.state[index].array)
             samples.append(np.zeros(len(kernels), "int64"))
-            address, start = samples[-1].ctypes.data, time.perf_counter()
-            runner(arguments, address)
+            start = time.perf_counter()
+            runner(arguments, samples[-1])
             durations.append(time.perf_counter() - start)
         ticks, seconds = np.median(samples, axis=0), float(np.median(durations))
         shares = ticks / max(ticks.sum(), 1)

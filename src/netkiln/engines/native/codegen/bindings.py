@@ -1,8 +1,5 @@
 """The words that a caller binds to compiled code, and the function that completes them.
 
-In order: the function that yields the core, the sizes, the offsets of the arena's buffers, the
-addresses of the state, and those of the constants.
-
     i64 place(ptr bindings)
 
 works out the offsets from the sizes, and gives the bytes of workspace that a run then needs.
@@ -11,28 +8,28 @@ works out the offsets from the sizes, and gives the bytes of workspace that a ru
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from netkiln.engines.native.codegen.builder import Value, constant
 from netkiln.engines.native.codegen.integers import IndexBuilder
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.interface import SCRATCH_BYTES
+from netkiln.engines.native.interface import SCRATCH_BYTES, in_binding_order
 from netkiln.engines.native.planning.arena import Arena
 
-GIVE_WAY = 0
+GIVE_WAY = "give way"
 
 
 class Slots:
     """Where things lie in `bindings`."""
 
     def __init__(self, sizes: Sequence[str], arena: Arena, states: int) -> None:
-        bound: list[str | Buffer] = [*sizes, *arena]
-        self.numbers = {x: n for n, x in enumerate(bound, 1)}
-        self.firsts = {"state": 1 + len(self.numbers), "constant": 1 + len(self.numbers) + states}
+        state, constants = [("state", n) for n in range(states)], [("constant", 0)]
+        bound: list[Hashable] = in_binding_order(GIVE_WAY, sizes, arena, state, constants)
+        self.numbers = {x: number for number, x in enumerate(bound)}
 
     def of(self, x: str | Buffer) -> int:
         if isinstance(x, Buffer) and x.home != "arena":
-            return self.firsts[x.home] + x.slot
+            return self.numbers[x.home, 0] + x.slot
         return self.numbers[x]
 
 

@@ -1,12 +1,12 @@
 """A whole program as one module: its kernels, and the function `run` that calls them in order.
 
-    i64 run(ptr calls, i64 count, ptr bindings, ptr workspace, ptr team, ptr ticks)
+    i64 run((None, bindings, workspace, team, ticks, calls))
 
-`calls` is a Python tuple of `count` tuples, each of the NumPy arguments and results of one run of
-the program. `bindings.py` describes the bindings. `workspace` is the calling thread's scratch
-memory followed by the arena. `team` and `ticks` (a counter for each kernel) may be null. The result
-is 0 if all went well. If check c failed in call i, which ends the series, it is
-(c + 1) * count + i.
+It takes one Python tuple, since ctypes is slow to convert each argument. `calls` is a tuple of
+`count` tuples, each of the arguments and results of one run of the program. All else is a NumPy
+array. `interface.py` describes the bindings. `workspace` is the calling thread's scratch memory
+followed by the arena. `team` and `ticks` (a counter for each kernel) may be None. The result is 0
+if all went well. If check c failed in call i, which ends the series, it is (c + 1) * count + i.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class _Driver(BoundBuilder):
 
     def locked(self, section: Section) -> None:
         lock = self.locate(section.lock)
-        give_way = self.follow(Value("%bindings", "pointer"), 8 * GIVE_WAY)
+        give_way = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(GIVE_WAY))
         self.module.definitions[support.ACQUIRE] = None
         self.do(f"call void @acquire({lock}, {give_way})")
         self.sequence(section.body)

@@ -2,6 +2,7 @@
 
 # Reading an array's address here takes a nanosecond; asking Python for it takes a microsecond.
 TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+TUPLE_LENGTH = object.__basicsize__
 
 DISPATCH = """
 define internal void @dispatch(ptr %kernel, ptr %arguments, i64 %units, i64 %pieces,
@@ -80,8 +81,33 @@ UNPACK = """
 """
 
 RUN = f"""
-define i64 @run(ptr %calls, i64 %count, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks) {{
+; The data of an array in the frame, or null where it has None, as it has in its first place.
+define internal ptr @data(ptr %frame, i64 %place) noinline {{
 entry:
+  %items = getelementptr i8, ptr %frame, i64 {TUPLE_ITEMS}
+  %none = load ptr, ptr %items
+  %item = getelementptr ptr, ptr %items, i64 %place
+  %array = load ptr, ptr %item
+  %is.none = icmp eq ptr %array, %none
+  br i1 %is.none, label %absent, label %present
+absent:
+  ret ptr null
+present:
+  %data.at = getelementptr i8, ptr %array, i64 {ARRAY_DATA}
+  %data = load ptr, ptr %data.at
+  ret ptr %data
+}}
+
+define i64 @run(ptr %frame) {{
+entry:
+  %bindings = call ptr @data(ptr %frame, i64 1)
+  %workspace = call ptr @data(ptr %frame, i64 2)
+  %team = call ptr @data(ptr %frame, i64 3)
+  %ticks = call ptr @data(ptr %frame, i64 4)
+  %calls.at = getelementptr i8, ptr %frame, i64 {TUPLE_ITEMS + 5 * 8}
+  %calls = load ptr, ptr %calls.at
+  %count.at = getelementptr i8, ptr %calls, i64 {TUPLE_LENGTH}
+  %count = load i64, ptr %count.at
   %mode = call i64 @flush_denormals()
   %items = getelementptr i8, ptr %calls, i64 {TUPLE_ITEMS}
   br label %next

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.planning.layout import ALIASING_BYTES
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB, STREAMED_BYTES
@@ -45,7 +46,7 @@ def blocked(survey: Survey, tiling: Tiling) -> Tiling:
         tiling,
         block=per_block * tiling.span,
         groups=groups if blocks > 1 else 1,
-        strips=_strips(survey, tiling) if per_block > 2 else (),
+        strips=_strips(survey, tiling, per_block),
         prefetched=_prefetched(survey, tiling),
         streamed=_streamed(survey, tiling),
     )
@@ -56,7 +57,7 @@ def _stored_span(tiling: Tiling) -> int:
     return 0 if tiling.along_terms else len(tiling.offsets) * tiling.width
 
 
-def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
+def _strips(survey: Survey, tiling: Tiling, tiles: int) -> tuple[Expr, ...]:
     """A tile that takes a few elements from each of many lines soon loses them."""
     if len(tiling.rows) != 1 or tiling.along_terms or survey.terms < 64:
         return ()
@@ -65,11 +66,18 @@ def _strips(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
         for x in survey.in_term
         if x.step(tiling.rows[0]) == 1
         and not x.moves_with([tiling.column])
-        and survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize >= CACHE_LINE
+        and _repays_a_copy(
+            survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize, tiles
+        )
         and survey.always_in_bounds(x)
     )
     size = len(found) * survey.terms * tiling.tile_rows * survey.itemsize
     return found if size <= STRIP_BYTES else ()
+
+
+def _repays_a_copy(stride_bytes: int, tiles: int) -> bool:
+    """Lines that collide are lost sooner."""
+    return stride_bytes >= CACHE_LINE and tiles > (4 if stride_bytes % ALIASING_BYTES else 2)
 
 
 def _streamed(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:

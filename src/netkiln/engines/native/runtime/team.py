@@ -56,7 +56,7 @@ class Team:
         words[:] = 0
         words[teamwork.LAUNCH] = _library().address("launch")
         words[teamwork.THREADS], words[teamwork.YIELD] = threads, yield_address()
-        self.words, self.address = words.data, words.ctypes.data
+        self.memory, self.words = words, words.data
         self.work = _WORK(_library().address("work"))
         self.sleepers: list[threading.Lock] = []
         # Where no more threads can start, the caller takes the shares of the missing workers.
@@ -77,7 +77,7 @@ class Team:
         scratch, alarm = aligned_empty((SCRATCH_BYTES,), "uint8"), threading.Lock()
         alarm.acquire()
         while True:
-            self.work(self.address, index, scratch.ctypes.data)
+            self.work(self.memory.ctypes.data, index, scratch.ctypes.data)
             # Missing a wake-up here is harmless: the others take this worker's share for one call.
             if not self.words[teamwork.BUSY]:
                 self.sleepers.append(alarm)
