@@ -26,10 +26,8 @@ def blocked(survey: Survey, tiling: Tiling) -> Tiling:
     operands = max(1, len(survey.column_operands(tiling.column)))
     tile_bytes = operands * survey.terms * max(tiling.span, _stored_span(tiling)) * survey.itemsize
     widest = MAX_BLOCK if tiling.rows else 4 * survey.lanes
-    room = survey.target.panel_bytes
-    if rows * survey.terms * survey.itemsize <= room // 2:
-        room //= 2  # the rows' operand then stays in the cache too, so more blocks cost nothing
-    blocks = -(-tiles // max(1, min(room // tile_bytes, widest // tiling.span)))
+    fitting = min(survey.target.panel_bytes // tile_bytes, widest // tiling.span)
+    blocks = -(-tiles // max(1, fitting))
 
     # Each group packs the panels again, which costs little if it has more rows than they do.
     groups = min(max(1, rows // max(MIN_GROUP_ROWS, survey.terms)), MAX_GROUPS)
