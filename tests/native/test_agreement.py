@@ -74,3 +74,16 @@ def test_few_examples_through_a_matrix_beyond_the_cache(batch):
     x, w = (random.standard_normal(shape, "float32") for shape in [(batch, 601), (601, 413)])
     step = nk.compile(x="N C", w="C K")(lambda x, w: nk.ops.dot(x, w, "C"))
     np.testing.assert_allclose(step(x, w), x.astype(float) @ w, rtol=0, atol=1e-4)
+
+
+def test_large_arrays_behind_an_index_that_is_the_same_everywhere():
+    @nk.compile(x="N C", head="", w="E C K", b="E N K")
+    def step(x, head, w, b):
+        return nk.ops.dot(x, nk.ops.take(w, head, "E"), "C") + nk.ops.take(b, head, "E")
+
+    random = np.random.default_rng(0)
+    x, w, b = (
+        random.standard_normal(s, "float32") for s in [(64, 200), (4, 200, 512), (4, 64, 512)]
+    )
+    expected = x.astype(float) @ w[2] + b[2]
+    np.testing.assert_allclose(step(x, np.array(2), w, b), expected, rtol=0, atol=1e-4)

@@ -87,7 +87,7 @@ def _streamed(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
         for x in survey.column_operands(tiling.column)
         if x.load not in tiling.panels
         and x.step(tiling.column) == 1
-        and not x.indirect
+        and not x.is_looked_up
         and survey.bucket.most_bytes(x.load.buffer) > STREAMED_BYTES
     )
 
@@ -97,6 +97,6 @@ def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
         return ()
     least = survey.target.panel_bytes // 2
     large = (x for x in survey.in_epilogue if survey.bucket.most_bytes(x.load.buffer) >= least)
-    direct = (x for x in large if not x.indirect)
+    direct = (x for x in large if not x.is_looked_up)
     streams = (x for x in direct if x.step(tiling.column) == 1 and x.moves_with(tiling.rows))
     return tuple(dict.fromkeys(x.load for x in streams))

@@ -20,6 +20,8 @@ class Access(NamedTuple):
 
     load: Expr
     indirect: frozenset[str]
+    is_looked_up: bool
+    """Even an index that moves with no axis is known only inside its lookup."""
 
     def step(self, axis: str | None) -> Size | None:
         """How far it moves with one step along an axis; None where that varies."""
@@ -34,7 +36,11 @@ class Access(NamedTuple):
 def accesses(roots: Sequence[Expr]) -> list[Access]:
     lookups = {x.detail: x.operands[0].symbols for x in e.walk(roots) if x.op == "lookup"}
     return [
-        Access(x, frozenset().union(*(lookups.get(name, ()) for name in x.symbols)))
+        Access(
+            x,
+            frozenset().union(*(lookups.get(name, ()) for name in x.symbols)),
+            not x.symbols.isdisjoint(lookups),
+        )
         for x in e.loads(roots)
     ]
 
