@@ -87,3 +87,34 @@ def test_large_arrays_behind_an_index_that_is_the_same_everywhere():
     )
     expected = x.astype(float) @ w[2] + b[2]
     np.testing.assert_allclose(step(x, np.array(2), w, b), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("function", ["sum", "max"])
+def test_chunks_that_run_in_turn(function):
+    step = nk.compile(x="N C", w="C K")(lambda x, w: getattr(x * w, function)("C"))
+    random = np.random.default_rng(0)
+    x, w = -random.random((260, 2100), "float32"), random.random((2100, 256), "float32")
+    expected = [getattr(row[:, None].astype(float) * w, function)(0) for row in x[::37]]
+    np.testing.assert_allclose(step(x, w)[::37], expected, rtol=1e-5)
+    assert "3 times" in step.explain(x, w).kernels[0].schedule
+
+
+@pytest.mark.parametrize(("batch", "units"), [(70, 8), (1100, 64)], ids=["side by side", "in turn"])
+def test_chunks_inside_a_loop_that_threads_share_by_example(batch, units):
+    @nk.compile(x="N T C", up="C K", down="K C")
+    def step(x, up, down):
+        def cell(h, x):
+            h = nk.ops.tanh(nk.ops.dot(nk.ops.dot(h + x, up, "C"), down, "K") / 200)
+            return h, h
+
+        return nk.ops.scan(cell, nk.ops.full_like(x.sum("T"), 0), x)[0]
+
+    random = np.random.default_rng(0)
+    shapes = (batch, 2, units), (units, 2100), (2100, units)
+    x, up, down = (random.standard_normal(shape, "float32") for shape in shapes)
+    h, both = 0, up.astype(float) @ down / 200
+    for column in x.swapaxes(0, 1):
+        h = np.tanh((h + column) @ both)
+    with nk.settings(threads=3):
+        np.testing.assert_allclose(step(x, up, down), h, rtol=0, atol=1e-4)
+        assert any("rows" in x.schedule for x in step.explain(x, up, down).kernels)

@@ -116,9 +116,9 @@ def test_long_reductions_are_cut_into_chunks_that_threads_share():
     )
 
 
-def test_the_partial_results_of_a_large_product_take_no_more_room_than_its_operands():
+def test_the_chunks_of_a_large_product_add_up_in_one_array():
     x, w = tensor(N=1, C=30_000), tensor(C=30_000, K=2048)
-    assert arena_bytes(planned([ops.dot(x, w, "C")], [x, w], batch=2048)) < 2 * 2048 * 30_000 * 4
+    assert arena_bytes(planned([ops.dot(x, w, "C")], [x, w], batch=2048)) == 2048 * 2048 * 4
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
@@ -181,12 +182,18 @@ class Gate:
 Item: TypeAlias = Kernel | Nest | Gate
 
 
-def kernels(items: Sequence[Item]) -> Iterator[Kernel]:
+def with_loops(items: Sequence[Item]) -> Iterator[tuple[Kernel, dict[str, Size]]]:
+    """Each kernel, with the counters and counts of the loops around it."""
     for item in items:
         if isinstance(item, Nest):
-            yield from kernels(item.body)
+            own = {item.counter: item.count} if isinstance(item, Loop) else {}
+            yield from ((kernel, own | inner) for kernel, inner in with_loops(item.body))
         elif isinstance(item, Kernel):
-            yield item
+            yield item, {}
+
+
+def kernels(items: Sequence[Item]) -> Iterator[Kernel]:
+    return (kernel for kernel, _ in with_loops(items))
 
 
 def map_kernels(items: Sequence[Item], change: Callable[[Kernel], Sequence[Item]]) -> list[Item]:
@@ -211,6 +218,10 @@ class Bucket(dict[str, Range]):
 
     def most(self, size: Size) -> int:
         return self._bounds(size)[1]
+
+    def points(self, axes: Mapping[str, Size]) -> int:
+        """The most that these loops run through."""
+        return math.prod(map(self.most, axes.values()))
 
     def most_bytes(self, buffer: Buffer) -> int:
         """Without any padding of its rows."""

@@ -15,7 +15,16 @@ from netkiln.engines.native.planning.lowering import lower
 from netkiln.engines.native.planning.overwriting import overwrite_inputs
 from netkiln.engines.native.planning.splitting import split_reductions
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Item, Kernel, Loop, Nest, Share, kernels
+from netkiln.engines.native.schedule import (
+    Bucket,
+    Item,
+    Kernel,
+    Loop,
+    Nest,
+    Share,
+    kernels,
+    with_loops,
+)
 from netkiln.engines.native.target import Target
 from netkiln.ir.graph import Program
 from netkiln.ir.sizes import product
@@ -61,18 +70,8 @@ def plan(program: Program, target: Target, bucket: Bucket) -> Plan:
     return Plan(target, bucket, items, tilings, tiler.originals, pieces, plan_arena(items, bucket))
 
 
-def repeats(items: Sequence[Item], bucket: Bucket) -> Iterator[tuple[Kernel, int]]:
-    """Each kernel, with the most times that one call runs it."""
-    for item in items:
-        if isinstance(item, Nest):
-            count = bucket.most(item.count) if isinstance(item, Loop) else 1
-            yield from ((kernel, count * inner) for kernel, inner in repeats(item.body, bucket))
-        elif isinstance(item, Kernel):
-            yield item, 1
-
-
 def _cycles(items: Sequence[Item], tilings: Mapping[Kernel, Tiling], bucket: Bucket) -> float:
-    return sum(tilings[kernel].cycles * count for kernel, count in repeats(items, bucket))
+    return sum(tilings[kernel].cycles * bucket.points(loops) for kernel, loops in with_loops(items))
 
 
 def _pieces(

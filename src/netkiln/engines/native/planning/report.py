@@ -11,9 +11,18 @@ from collections.abc import Mapping
 from netkiln.engines.base import KernelProfile
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.planning.plan import Plan, repeats
+from netkiln.engines.native.planning.plan import Plan
+from netkiln.engines.native.planning.splitting import CHUNK
 from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Kernel, Packer, Reduction, Share, kernels
+from netkiln.engines.native.schedule import (
+    Bucket,
+    Kernel,
+    Packer,
+    Reduction,
+    Share,
+    kernels,
+    with_loops,
+)
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
 
 SAMPLES = 200
@@ -35,13 +44,17 @@ def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
         KernelProfile(
             " + ".join(kernel.origins),
             _work(kernel),
-            _schedule(kernel, plan.tilings[kernel]) + (f", {count} times" if count > 1 else ""),
-            count * _flops(kernel, sizes),
+            _schedule(kernel, plan.tilings[kernel]) + _times(exact.points(loops)),
+            exact.points(loops) * _flops(kernel, loops, sizes),
             pieces.get(kernel, 1),
             seconds=0,
         )
-        for kernel, count in repeats(plan.items, exact)
+        for kernel, loops in with_loops(plan.items)
     ]
+
+
+def _times(count: int) -> str:
+    return f", {count} times" if count > 1 else ""
 
 
 def _functions(roots: list[Expr]) -> Counter[str]:
@@ -68,26 +81,27 @@ def _schedule(kernel: Kernel, tiling: Tiling) -> str:
 
 
 def _extent(size: Size) -> str:
-    if "chunk" in str(size):
-        return "chunk"
+    if CHUNK in symbols_of(size):
+        return CHUNK
     text = re.sub(r"rows\d+", "rows", str(size))
     return text if len(terms_of(size)) == 1 else f"({text})"
 
 
-def _flops(kernel: Kernel, sizes: Mapping[str, int]) -> int:
+def _flops(kernel: Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]) -> int:
     each: float = _functions(kernel.epilogue).total()
     if kernel.reduction:
         operations = 1 + _functions([kernel.reduction.unguarded()[1]]).total()
-        each += operations * _mean_terms(kernel, kernel.reduction, sizes)
+        each += operations * _mean_terms(kernel.reduction, {**loops, **kernel.axes}, sizes)
     return round(each * evaluate(product(kernel.axes.values()), sizes))
 
 
-def _mean_terms(kernel: Kernel, reduction: Reduction, sizes: Mapping[str, int]) -> float:
+def _mean_terms(reduction: Reduction, axes: Mapping[str, Size], sizes: Mapping[str, int]) -> float:
     """The terms that count at one point; an estimate where that differs from point to point."""
     conditions, rng, found = reduction.unguarded()[0], random.Random(0), []
-    for _ in range(SAMPLES if kernel.steering_axes or conditions else 1):
+    varies = conditions or not symbols_of(*reduction.axes.values()).isdisjoint(axes)
+    for _ in range(SAMPLES if varies else 1):
         at = dict.fromkeys(symbols_of(*conditions), 0) | dict(sizes)
-        for axis, extent in {**kernel.axes, **reduction.axes}.items():
+        for axis, extent in {**axes, **reduction.axes}.items():
             at[axis] = rng.randrange(evaluate(extent, at))
         counts = all(evaluate(condition, at) >= 0 for condition in conditions)
         found.append(counts * evaluate(product(reduction.axes.values()), at))

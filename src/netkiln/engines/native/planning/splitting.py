@@ -1,4 +1,4 @@
-"""Cut long reductions into chunks, and add a kernel that combines the chunks' results.
+"""Cut long reductions into chunks, and combine the chunks' results.
 
 This one rewrite keeps a chunk's operands in cache, gives threads work where there are few outputs,
 and keeps the rounding error of long sums small.
@@ -6,77 +6,112 @@ and keeps the rounding error of long sums small.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.schedule import Bucket, Item, Kernel, Reduction, Store, map_kernels
-from netkiln.engines.native.target import STREAMED_BYTES
-from netkiln.ir.sizes import Size, ceil_div, coefficient, minimum, product, row_major, symbol, total
+from netkiln.engines.native.planning.chunks import MANY_OUTPUTS, chunk_terms
+from netkiln.engines.native.schedule import (
+    Bucket,
+    Item,
+    Kernel,
+    Loop,
+    Nest,
+    Reduction,
+    Share,
+    Store,
+)
+from netkiln.ir.primitives import identity
+from netkiln.ir.sizes import (
+    Size,
+    ceil_div,
+    minimum,
+    product,
+    row_major,
+    substitute,
+    symbol,
+    symbols_of,
+    total,
+)
 
-MAX_TERMS = 2048
-CHUNK_TERMS = 768
-OUTER_PRODUCT_TERMS = 256
-MIN_CHUNK_TERMS = 128
-FEW_OUTPUTS = 512
-WORTH_SHARING = 2**20
-"""Terms over all outputs."""
-ENOUGH_CHUNKS = 16
-FEW_ROWS = 16
+CHUNK = "chunk"
+
+Axes: TypeAlias = dict[str, Size]
 
 
 def split_reductions(items: Sequence[Item], bucket: Bucket) -> list[Item]:
-    # In a loop a matrix is packed once instead, into the order in which it is read.
-    streaming = {x for x in items if isinstance(x, Kernel) and _streams_a_matrix(x, bucket)}
-    return map_kernels(items, lambda kernel: _split(kernel, bucket, kernel in streaming))
+    return _Splitter(bucket).block(items)
 
 
-def _streams_a_matrix(kernel: Kernel, bucket: Bucket) -> bool:
-    """As one example's product does. In short chunks, each thread reads whole rows of it."""
-    if kernel.reduction is None or len(kernel.reduction.axes) > 1:
-        return False
-    (axis,) = kernel.reduction.axes
-    return any(
-        bucket.most_bytes(x.buffer) > STREAMED_BYTES
-        and bucket.most(coefficient(x.indices[0], axis) or 0) > 1
-        and math.prod(bucket.most(n) for a, n in kernel.axes.items() if a not in x.symbols)
-        <= FEW_ROWS
-        for x in e.loads(kernel.terms)
-        if x.buffer.home != "arena"
-    )
+@dataclass(frozen=True)
+class _Splitter:
+    bucket: Bucket
+    is_in_loop: bool = False
+    share: Share | None = None
+
+    def block(self, items: Sequence[Item]) -> list[Item]:
+        result: list[Item] = []
+        for item in items:
+            if isinstance(item, Nest):
+                inner = replace(
+                    self,
+                    is_in_loop=self.is_in_loop or isinstance(item, Loop),
+                    share=item if isinstance(item, Share) else self.share,
+                )
+                item = replace(item, body=inner.block(item.body))
+            result += self.split(item) if isinstance(item, Kernel) else [item]
+        return result
+
+    def split(self, kernel: Kernel) -> list[Item]:
+        wanted = chunk_terms(kernel, self.bucket, self.is_in_loop)
+        if kernel.reduction is None or wanted is None:
+            return [kernel]
+        has_many_outputs = self.bucket.points(kernel.axes) >= MANY_OUTPUTS
+        combine = self.in_turn if has_many_outputs else self.side_by_side
+        return combine(kernel, *_cut(kernel.reduction, wanted, self.bucket))
+
+    def in_turn(self, kernel: Kernel, chunks: Axes, one: Reduction) -> list[Item]:
+        """A loop that adds each chunk's results to those before."""
+        reduced = Expr("reduced", one.term.dtype)
+        so_far = self.new_array(kernel.axes, reduced.dtype)
+        nothing = e.literal(identity(one.function, reduced.dtype), reduced.dtype)
+        before = e.guard([total(map(symbol, chunks)) - 1], so_far, nothing)
+        store = Store(so_far, e.apply(one.function, before, reduced))
+        loop: Item = Kernel(kernel.axes, (store,), one, kernel.origins)
+        for counter, count in reversed(chunks.items()):
+            loop = Loop([loop], counter, count)
+        rest = replace(kernel, reduction=None).changed(lambda x: so_far if x is reduced else x)
+        return [loop, rest]
+
+    def side_by_side(self, kernel: Kernel, chunks: Axes, one: Reduction) -> list[Item]:
+        """A kernel that stores the results of all chunks, and one that reduces those."""
+        axes, parts = {**chunks, **kernel.axes}, {"part": product(chunks.values())}
+        partial = self.new_array(axes, one.term.dtype)
+        first = Kernel(axes, (Store(partial, Expr("reduced", partial.dtype)),), one, kernel.origins)
+        offset = self.new_array({**parts, **kernel.axes}, partial.dtype).indices
+        part = e.load(partial.buffer, offset)
+        return [first, *self.split(replace(kernel, reduction=Reduction(one.function, parts, part)))]
+
+    def new_array(self, axes: Mapping[str, Size], dtype: str) -> Expr:
+        """The place of each point in a buffer of their own, which holds all threads' examples."""
+        shape, position = tuple(axes.values()), list[Size](map(symbol, axes))
+        if share := self.share:
+            for index, size in enumerate(shape):
+                if share.rows in symbols_of(size):
+                    position[index] += substitute(size, {share.rows: symbol(share.first)})
+            shape = tuple(substitute(size, {share.rows: share.batch}) for size in shape)
+        strides = row_major(shape)
+        offset = total(index * stride for index, stride in zip(position, strides))
+        return e.load(Buffer(shape, dtype, strides=strides), [offset])
 
 
-def _sums_outer_products(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> bool:
-    """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
-    innermost = list(reduction.axes)[-1]
-    steps = [coefficient(x.indices[0], innermost) for x in e.loads(kernel.terms)]
-    return sum(step is not None and bucket.most(step) > 1 for step in steps) > 1
+def _cut(reduction: Reduction, wanted: int, bucket: Bucket) -> tuple[Axes, Reduction]:
+    """The axes that count the chunks, and the reduction over one.
 
-
-def _split(kernel: Kernel, bucket: Bucket, is_streaming: bool = False) -> list[Item]:
-    reduction = kernel.reduction
-    if reduction is None:
-        return [kernel]
-    terms = math.prod(map(bucket.most, reduction.axes.values()))
-    outputs = math.prod(map(bucket.most, kernel.axes.values()))
-    # With chunks of this length, the partial results take about as much memory as the operands.
-    side = math.isqrt(outputs)
-    wanted = min(max(CHUNK_TERMS, side), MAX_TERMS) if terms > MAX_TERMS else terms
-    if _sums_outer_products(kernel, reduction, bucket):
-        short = max(OUTER_PRODUCT_TERMS, side)
-        if terms > 2 * short:
-            # Where there are chunks enough, longer ones halve the partial results.
-            wanted = min(wanted, 2 * short if terms >= ENOUGH_CHUNKS * short else short)
-    if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
-        wanted = min(wanted, max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
-    if is_streaming and terms > 2 * MIN_CHUNK_TERMS:
-        wanted = MIN_CHUNK_TERMS
-    if wanted >= terms:
-        return [kernel]
-
-    # Inner axes stay whole, one is cut, and each step of the outer ones is a chunk of its own.
+    Inner axes stay whole, one is cut, and each step of the outer ones is a chunk of its own.
+    """
     outer, inner = dict(reduction.axes), dict[str, Size]()
     while True:
         axis, extent = outer.popitem()
@@ -87,22 +122,9 @@ def _split(kernel: Kernel, bucket: Bucket, is_streaming: bool = False) -> list[I
     length = ceil_div(bucket.most(extent), ceil_div(bucket.most(extent), wanted))
     if not inner and bucket.most(length) > 64:
         length = ceil_div(length, 16) * 16  # whole vectors
-    start = symbol("chunk") * length
+    start = symbol(CHUNK) * length
     if length != 1:
         inner = {axis: length if extent % length == 0 else minimum(length, extent - start)} | inner
-    chunks = outer | {"chunk": ceil_div(extent, length)}
     change = e.substitution({axis: start + (symbol(axis) if length != 1 else 0)})
     term = e.transformed([reduction.term], change)[reduction.term]
-
-    axes = chunks | dict(kernel.axes)
-    shape = tuple(axes.values())
-    partial = Buffer(shape, term.dtype, strides=row_major(shape))
-    offsets = {name: symbol(name) * stride for name, stride in zip(axes, row_major(shape))}
-    store = Store(e.load(partial, [total(offsets.values())]), Expr("reduced", term.dtype))
-    first = Kernel(axes, (store,), Reduction(reduction.function, inner, term), kernel.origins)
-
-    offset = symbol("part") * product(kernel.axes.values()) + total(offsets[a] for a in kernel.axes)
-    parts = Reduction(
-        reduction.function, {"part": product(chunks.values())}, e.load(partial, [offset])
-    )
-    return [first, *_split(replace(kernel, reduction=parts), bucket)]
+    return outer | {CHUNK: ceil_div(extent, length)}, Reduction(reduction.function, inner, term)

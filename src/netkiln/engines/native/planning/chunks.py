@@ -1,0 +1,63 @@
+"""How many terms of a reduction go into one chunk."""
+
+from __future__ import annotations
+
+import math
+
+from netkiln.engines.native import expression as e
+from netkiln.engines.native.schedule import Bucket, Kernel, Reduction
+from netkiln.engines.native.target import STREAMED_BYTES
+from netkiln.ir.sizes import coefficient
+
+MAX_TERMS = 2048
+CHUNK_TERMS = 768
+OUTER_PRODUCT_TERMS = 256
+MIN_CHUNK_TERMS = 128
+FEW_OUTPUTS = 512
+MANY_OUTPUTS = 2**17
+"""One chunk then keeps all threads busy, and a result for each would take much memory."""
+WORTH_SHARING = 2**20
+"""Terms over all outputs."""
+ENOUGH_CHUNKS = 16
+FEW_ROWS = 16
+
+
+def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
+    """None leaves the reduction whole."""
+    reduction = kernel.reduction
+    if reduction is None:
+        return None
+    terms, outputs = bucket.points(reduction.axes), bucket.points(kernel.axes)
+    lengths = [CHUNK_TERMS if terms > MAX_TERMS else terms]
+    # With chunks of this length, partial results take no more memory than the operands do.
+    short = max(OUTER_PRODUCT_TERMS, math.isqrt(outputs))
+    if _sums_outer_products(reduction, bucket) and terms > 2 * short:
+        has_enough = outputs >= MANY_OUTPUTS or terms >= ENOUGH_CHUNKS * short
+        lengths.append(2 * OUTER_PRODUCT_TERMS if has_enough else short)
+    if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
+        lengths.append(max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
+    # A loop packs its matrix once instead, into the order in which it is read.
+    if not is_in_loop and terms > 2 * MIN_CHUNK_TERMS and _streams(kernel, reduction, bucket):
+        lengths.append(MIN_CHUNK_TERMS)
+    return min(lengths) if min(lengths) < terms else None
+
+
+def _sums_outer_products(reduction: Reduction, bucket: Bucket) -> bool:
+    """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
+    return len(_leaping_loads(reduction, bucket)) > 1
+
+
+def _streams(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> bool:
+    """As a few examples through a large matrix do. In short chunks, threads read whole rows."""
+    return len(reduction.axes) == 1 and any(
+        x.buffer.home != "arena"
+        and bucket.most_bytes(x.buffer) > STREAMED_BYTES
+        and bucket.points({a: n for a, n in kernel.axes.items() if a not in x.symbols}) <= FEW_ROWS
+        for x in _leaping_loads(reduction, bucket)
+    )
+
+
+def _leaping_loads(reduction: Reduction, bucket: Bucket) -> list[e.Expr]:
+    """Those whose terms are not neighbours in memory."""
+    innermost, found = list(reduction.axes)[-1], e.loads([reduction.term])
+    return [x for x in found if bucket.most(coefficient(x.indices[0], innermost) or 0) > 1]
