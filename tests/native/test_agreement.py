@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from generated_programs import generated
+from small_limits import shrink_limits
 
 import netkiln as nk
 from netkiln import engines
@@ -56,6 +57,12 @@ def test_on_the_vectors_and_tiles_of_every_target(seed, name, monkeypatch):
         )
         monkeypatch.setattr(runner, "resolve", lambda _: stand_in)
     check(seed, name)
+
+
+@pytest.mark.parametrize("seed", range(400, 430))
+def test_on_the_paths_of_large_programs(seed, monkeypatch):
+    shrink_limits(monkeypatch)
+    check(seed)
 
 
 @pytest.mark.parametrize("seed", range(300, 308))

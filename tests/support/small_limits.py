@@ -1,0 +1,50 @@
+"""The planner's limits, scaled down so that small programs take the paths of large ones."""
+
+from dataclasses import replace
+
+from netkiln.engines.native import runner, target
+from netkiln.engines.native.planning import (
+    blocking,
+    chunks,
+    costs,
+    overwriting,
+    plan,
+    splitting,
+    survey,
+    tile_search,
+    unrolling,
+)
+
+LIMITS = {
+    "MAX_TERMS": 200,
+    "CHUNK_TERMS": 90,
+    "OUTER_PRODUCT_TERMS": 70,
+    "MIN_CHUNK_TERMS": 6,
+    "MANY_OUTPUTS": 300,
+    "STREAMED_BYTES": 200,
+    "FIRST_CACHE_BYTES": 512,
+    "KIB": 64,
+    "NEGLIGIBLE_BYTES": 0,
+    "MAX_BLOCK": 96,
+    "MAX_ELEMENTWISE_BLOCK": 48,
+    "MIN_GROUP_ROWS": 8,
+    "LARGE_CYCLES": 1000,
+    "WORTH_UNROLLING": 0,
+    "PROGRAM_WORTH_SHARING": 0,
+    "KERNEL_WORTH_SHARING": 100,
+    "LOOP_STEP_WORTH_SHARING": 100,
+    "PIECE_CYCLES": 30,
+}
+
+
+def shrink_limits(monkeypatch):
+    modules = blocking, chunks, costs, overwriting, plan, splitting, survey, tile_search, unrolling
+    for name, value in LIMITS.items():
+        users = [module for module in modules if hasattr(module, name)]
+        assert users, name
+        for module in users:
+            monkeypatch.setattr(module, name, value)
+    # Another target also keeps this code apart in the cache.
+    monkeypatch.setattr(
+        runner, "resolve", lambda name: replace(target.resolve(name), panel_bytes=16_384)
+    )
