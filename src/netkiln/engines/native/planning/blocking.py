@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.planning.layout import ALIASING_BYTES
 from netkiln.engines.native.planning.survey import Survey
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.target import FIRST_CACHE_BYTES, KIB, STREAMED_BYTES
@@ -74,8 +73,8 @@ def _strips(survey: Survey, tiling: Tiling, tiles: int) -> tuple[Expr, ...]:
 
 
 def _repays_a_copy(stride_bytes: int, tiles: int) -> bool:
-    """Lines that collide are lost sooner."""
-    return stride_bytes >= CACHE_LINE and tiles > (4 if stride_bytes % ALIASING_BYTES else 2)
+    """Lines that lie far apart are lost sooner: they collide, or take a page each."""
+    return stride_bytes >= CACHE_LINE and tiles > (4 if stride_bytes < KIB else 2)
 
 
 def _streamed(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.schedule import Bucket, Kernel, Reduction
 from netkiln.engines.native.target import STREAMED_BYTES
@@ -29,11 +27,10 @@ def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
         return None
     terms, outputs = bucket.points(reduction.axes), bucket.points(kernel.axes)
     lengths = [CHUNK_TERMS if terms > MAX_TERMS else terms]
-    # With chunks of this length, partial results take no more memory than the operands do.
-    short = max(OUTER_PRODUCT_TERMS, math.isqrt(outputs))
-    if _sums_outer_products(reduction, bucket) and terms > 2 * short:
-        has_enough = outputs >= MANY_OUTPUTS or terms >= ENOUGH_CHUNKS * short
-        lengths.append(2 * OUTER_PRODUCT_TERMS if has_enough else short)
+    if _sums_outer_products(reduction, bucket) and terms > 2 * OUTER_PRODUCT_TERMS:
+        # Where threads have work enough, longer chunks halve the traffic of partial results.
+        has_enough = outputs >= MANY_OUTPUTS or terms >= ENOUGH_CHUNKS * OUTER_PRODUCT_TERMS
+        lengths.append(OUTER_PRODUCT_TERMS * (2 if has_enough else 1))
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         lengths.append(max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
     # A loop packs its matrix once instead, into the order in which it is read.

@@ -31,9 +31,9 @@ from netkiln.ir.sizes import product
 
 # Handing out a kernel costs about a microsecond, and moving its data between cores some more.
 PROGRAM_WORTH_SHARING = 150_000
-STREAM_WORTH_SHARING = 24_000
+STREAM_WORTH_SHARING = 20_000
 KERNEL_WORTH_SHARING = 8_000
-LOOP_STEP_WORTH_SHARING = 40_000
+LOOP_STEP_WORTH_SHARING = 20_000
 PIECE_CYCLES = 3_000
 MAX_PIECES = 64
 
