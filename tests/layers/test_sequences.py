@@ -144,6 +144,20 @@ def test_cross_attention_has_a_mask_for_each_input(causal, rng):
             assert_close(y[row, asks[row]], alone)
 
 
+def test_attention_to_an_empty_context_adds_nothing(rng, reference_engine):
+    x, context = nk.Input(T=None, C=4), nk.Input(T=None, C=3)
+    model = nk.Model([x, context], nk.Attention(2, bias=False)(x, context), seed=0)
+
+    @nk.compile(a="N T? C", b="N T? C")
+    def step(a, b):
+        y = model(a, b)
+        return y, nk.grad(y.sum(), a)
+
+    keys = nk.Masked(rng.normal(size=(2, 3, 3)), [[1, 1, 0], [0, 0, 0]])
+    for result in step(rng.normal(size=(2, 5, 4)), keys):
+        assert result[0].all() and not result[1].any()
+
+
 def test_attention_computes_no_mask_over_examples_queries_and_keys(prepared, reference_engine):
     model = build(nk.Attention(2, causal=True))
     step = nk.compile(x="N T C")(lambda x: nk.grad(model(x).sum(), x))

@@ -17,6 +17,7 @@ from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.functions import relative_exp
 
 KEYS = "T_key"
 ROTARY_BASE = 10000.0
@@ -85,8 +86,11 @@ class Attention(_Attending):
         scores = scores.transpose(..., "Head", "T", KEYS)
         if self.causal:
             scores = ops.where(_is_past(x, context), scores, -math.inf)
-        weights = self._dropped(scope, ops.softmax(scores, KEYS))
-        mixed = ops.dot(weights, value.rename(T=KEYS), KEYS).transpose(..., "Head", "C")
+        # The softmax's division comes last, where there is less to divide.
+        weights = relative_exp(scores, KEYS)
+        total = weights.sum(KEYS)
+        mixed = ops.dot(self._dropped(scope, weights), value.rename(T=KEYS), KEYS)
+        mixed = (mixed * (1 / ops.where(total == 0, 1, total))).transpose(..., "Head", "C")
         y = self._dense(scope, "output", mixed.merge(C="Head C"), x.size("C"))
         return y.transpose(..., *x.axes)
 

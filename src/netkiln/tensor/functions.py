@@ -113,8 +113,13 @@ def log_softmax(x: Tensor, axis: str = "C") -> Tensor:
 @on_tensors
 def softmax(x: Tensor, axis: str = "C") -> Tensor:
     """exp(x), scaled to sum to one over an axis."""
-    powers = exp(x - _finite_peak(x, axis))
+    powers = relative_exp(x, axis)
     return powers * (1 / powers.sum(axis))
+
+
+def relative_exp(x: Tensor, axis: str) -> Tensor:
+    """exp(x), scaled so that the largest along an axis is one."""
+    return exp(x - _finite_peak(x, axis))
 
 
 def _finite_peak(x: Tensor, axis: str) -> Tensor:
