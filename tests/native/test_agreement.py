@@ -125,3 +125,11 @@ def test_chunks_inside_a_loop_that_threads_share_by_example(batch, units):
     with nk.settings(threads=3):
         np.testing.assert_allclose(step(x, up, down), h, rtol=0, atol=1e-4)
         assert any("rows" in x.schedule for x in step.explain(x, up, down).kernels)
+
+
+def test_chunks_in_turn_with_an_operand_that_is_the_same_in_each():
+    step = nk.compile(x="N J C", w="K C")(lambda x, w: abs(x - w).sum("J C").transpose("N K"))
+    random = np.random.default_rng(0)
+    x, w = random.random((260, 131, 17), "float32"), random.random((256, 17), "float32")
+    expected = abs(x[::37, :, None] - w.astype(float)).sum((1, 3))
+    np.testing.assert_allclose(step(x, w)[::37], expected, rtol=1e-5)

@@ -20,7 +20,7 @@ from netkiln.engines.native.schedule import (
     map_kernels,
 )
 from netkiln.engines.native.target import Target
-from netkiln.ir.sizes import ceil_div, product
+from netkiln.ir.sizes import ceil_div, product, symbols_of
 
 
 class Tiler:
@@ -48,14 +48,10 @@ class Tiler:
         written = set(loop.writes)
 
         def tile(kernel: Kernel) -> list[Item]:
-            known = {
-                *kernel.axes,
-                *(kernel.reduction.axes if kernel.reduction else ()),
-                *self.bucket,
-            }
-            steady = [
-                x for x in e.loads(kernel.terms) if x.buffer not in written and x.symbols <= known
-            ]
+            reduced = kernel.reduction.axes if kernel.reduction else {}
+            known, extents = {*kernel.axes, *reduced, *self.bucket}, symbols_of(*reduced.values())
+            unwritten = (x for x in e.loads(kernel.terms) if x.buffer not in written)
+            steady = [x for x in unwritten if x.symbols | extents <= known]
             tiling = choose_tiling(kernel, self.target, self.bucket, steady)
             if tiling.packs_once:
                 kernel = replace(
