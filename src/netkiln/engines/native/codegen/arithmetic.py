@@ -95,12 +95,9 @@ def twice_sign_between(b: KernelBuilder, x: Value, y: Value) -> Value:
     if not (b.target.has_avx2 and x.dtype == "float32" and max(x.width, y.width) == 8):
         return apply(b, "twice_sign", apply(b, "subtract", x, y))
     # The difference must not be -0. The operand that changes less often sees to that.
-    zero = constant(0, x.dtype)
-    if x.depth <= y.depth:
-        difference = apply(b, "subtract", apply(b, "add", x, zero), y)
-    else:
-        difference = apply(b, "add", x, apply(b, "subtract", zero, y))
-    bits = (b.convert("bitcast", z, "int32") for z in (constant(2, x.dtype, 8), difference))
+    moving, steady, two = (x, y, 2) if x.depth > y.depth else (y, x, -2)
+    difference = apply(b, "add", moving, apply(b, "subtract", constant(0, x.dtype), steady))
+    bits = (b.convert("bitcast", z, "int32") for z in (constant(two, x.dtype, 8), difference))
     return b.convert("bitcast", b.intrinsic("x86.avx2.psign.d", *bits), x.dtype)
 
 

@@ -13,6 +13,7 @@ from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.evaluation import Point, in_lanes
 from netkiln.engines.native.codegen.memory import KernelBuilder
 from netkiln.engines.native.codegen.packing import Panel, Strip
+from netkiln.engines.native.expression import walk
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel
 from netkiln.ir.graph import FLOATS
@@ -42,10 +43,8 @@ class TileGenerator:
         self.start = constant(
             identity(self.function, self.term.dtype), self.term.dtype, tiling.width
         )
-        is_product = (self.function, self.term.detail) == ("add", "multiply")
-        self.factors = (
-            self.term.operands if is_product and self.term.dtype in FLOATS else [self.term]
-        )
+        self.is_float_sum = self.function == "add" and self.term.dtype in FLOATS
+        self.subtracts = any(x.detail == "subtract" for x in walk([self.term]))
 
     def reduce(self, at: Position, rows: Sequence[Position], column: Size, tile: Size) -> Values:
         """One result for each row and each of the tiling's offsets, from `column` on."""
@@ -107,7 +106,7 @@ class TileGenerator:
     def add_term(self, point: Point, total: Value) -> Value:
         b = self.b
         if point.width == total.width:
-            return arithmetic.accumulate(b, self.function, total, *map(point.value, self.factors))
+            return arithmetic.accumulate(b, self.function, total, *self.factors(point))
         # The end of a dot product fills only some lanes.
         term, lanes = b.splat(point.value(self.term), point.width), range(total.width)
         if point.width == 1:
@@ -116,3 +115,13 @@ class TileGenerator:
             start = constant(identity(self.function, term.dtype), term.dtype, term.width)
             widened = b.shuffle(term, start, [min(lane, term.width) for lane in lanes])
         return arithmetic.accumulate(b, self.function, total, widened)
+
+    def factors(self, point: Point) -> Values:
+        """The term, or two values whose product it is."""
+        if self.is_float_sum and self.term.detail == "multiply":
+            return [*map(point.value, self.term.operands)]
+        if self.is_float_sum and self.subtracts and self.b.target.has_avx2:
+            # The adders are busy with the term, so the multipliers sum it, with the same bits.
+            one = self.b.intrinsic("arithmetic.fence", constant(1, self.term.dtype))
+            return [point.value(self.term), one]
+        return [point.value(self.term)]

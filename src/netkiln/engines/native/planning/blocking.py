@@ -63,9 +63,7 @@ def _strips(survey: Survey, tiling: Tiling, tiles: int) -> tuple[Expr, ...]:
         for x in survey.in_term
         if x.step(tiling.rows[0]) == 1
         and not x.moves_with([tiling.column])
-        and _repays_a_copy(
-            survey.bucket.most(x.step(survey.innermost) or 0) * survey.itemsize, tiles
-        )
+        and _repays_a_copy(survey.leap_bytes(x), tiles)
         and survey.always_in_bounds(x)
     )
     size = len(found) * survey.terms * tiling.tile_rows * survey.itemsize

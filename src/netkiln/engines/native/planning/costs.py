@@ -118,7 +118,8 @@ class TileCosts:
         if survey.terms * vectors * vector_bytes * len(form.panels) > survey.target.panel_bytes:
             return None
 
-        step = max(arithmetic / ARITHMETIC_PORTS, slots / LOAD_PORTS, LATENCY) + 0.03 * slots + 0.2
+        step = max(arithmetic / ARITHMETIC_PORTS, slots / LOAD_PORTS, LATENCY) + 0.03 * slots
+        step += 0.2 if survey.has_short_term else 1  # the counters; a short term's loop is unrolled
         if survey.terms * self.columns * survey.itemsize > FIRST_CACHE_BYTES:
             step = max(step, self.slots[Each.COLUMN] * vectors * vector_bytes / L2_BYTES)
             # A narrow slice of each long row makes poor use of the caches.

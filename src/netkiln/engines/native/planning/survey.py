@@ -64,13 +64,18 @@ class Survey:
             self.reduced = {axis: bucket.most(size) for axis, size in kernel.reduction.axes.items()}
             self.terms, self.innermost = math.prod(self.reduced.values()), list(self.reduced)[-1]
             self.in_term = accesses([self.term])
+            self.has_short_term = all(x.op == "load" for x in self.term.operands)
 
     def count(self, axes: Iterable[str | None]) -> int:
         return math.prod(self.extents[axis] for axis in axes if axis)
 
+    def leap_bytes(self, access: Access) -> int:
+        """From one term to the next."""
+        return self.bucket.most(access.step(self.innermost) or 0) * access.load.buffer.itemsize
+
     def leaps_through_memory(self, access: Access) -> bool:
         """Whether each term lies far from the last, over more than the cache holds."""
-        leap = self.bucket.most(access.step(self.innermost) or 0) * access.load.buffer.itemsize
+        leap = self.leap_bytes(access)
         return leap >= KIB and leap * self.reduced[self.innermost] > self.target.panel_bytes
 
     def column_operands(self, column: str | None) -> list[Access]:

@@ -34,8 +34,7 @@ def _terms_a_turn(survey: Survey, tiling: Tiling) -> int:
     reduction = survey.kernel.reduction
     if not reduction or tiling.along_terms or tiling.tile_rows == 1 or tiling.width < tiling.lanes:
         return 1
-    is_product = all(x.op == "load" for x in survey.term.operands)
-    if not is_product or survey.innermost in symbols_of(*survey.conditions):
+    if not survey.has_short_term or survey.innermost in symbols_of(*survey.conditions):
         return 1
     length = reduction.axes[survey.innermost]
     most = survey.reduced[survey.innermost]
