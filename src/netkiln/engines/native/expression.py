@@ -34,6 +34,13 @@ class Buffer:
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
 
+    @property
+    def span_bytes(self) -> Size:
+        """From its first element to the end of its last, once it is laid out."""
+        assert self.strides is not None
+        last = sizes.total((size - 1) * step for size, step in zip(self.shape, self.strides))
+        return (last + 1) * self.itemsize
+
 
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 

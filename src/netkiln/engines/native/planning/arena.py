@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.schedule import Bucket, Item, Nest, Share
-from netkiln.ir.sizes import Size, ceil_div, total
+from netkiln.ir.sizes import Size, ceil_div
 
 
 class Place(NamedTuple):
@@ -38,7 +38,7 @@ def plan_arena(items: Sequence[Item], bucket: Bucket) -> Arena:
     live: list[_Block] = []  # lowest first
     for buffer, (birth, death) in sorted(spans.items(), key=lambda entry: entry[1][0]):
         live = [block for block in live if block.death >= birth]
-        size = buffer_bytes(buffer)
+        size = ceil_div(buffer.span_bytes, CACHE_LINE) * CACHE_LINE
         needed, gaps = bucket.most(size), [0, *(block.end for block in live)]
         fits = (n for n, block in enumerate(live) if block.start - gaps[n] >= needed)
         rank = next(fits, len(live))
@@ -48,12 +48,6 @@ def plan_arena(items: Sequence[Item], bucket: Bucket) -> Arena:
         starts[buffer] = gaps[rank]
         live.insert(rank, _Block(gaps[rank], gaps[rank] + needed, death, buffer))
     return {buffer: arena[buffer] for buffer in sorted(arena, key=starts.__getitem__)}
-
-
-def buffer_bytes(buffer: Buffer) -> Size:
-    assert buffer.strides is not None
-    last = total((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides))
-    return ceil_div((last + 1) * buffer.itemsize, CACHE_LINE) * CACHE_LINE
 
 
 def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:

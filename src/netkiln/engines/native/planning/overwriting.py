@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.planning.arena import buffer_bytes
 from netkiln.engines.native.planning.ordering import NEGLIGIBLE_BYTES
 from netkiln.engines.native.schedule import Bucket, Item, Kernel, map_kernels
 
@@ -48,5 +47,5 @@ def _can_share(old: Expr, new: Expr) -> bool:
     return (
         (old.dtype, old.indices) == (new.dtype, new.indices)
         and all(x.buffer.home == "arena" and not x.buffer.carried for x in (old, new))
-        and buffer_bytes(old.buffer) == buffer_bytes(new.buffer)
+        and old.buffer.span_bytes == new.buffer.span_bytes
     )
