@@ -317,3 +317,10 @@ def test_a_weights_gradient_reads_both_its_operands_from_copies():
     x, g = tensor(N=1, C=100), tensor(N=1, K=300)
     (tiling,) = planned([ops.dot(x, g, "N")], [x, g], batch=256).tilings.values()
     assert len(tiling.panels) == len(tiling.strips) == 1
+
+
+def test_large_weights_are_fetched_a_tile_before_their_update():
+    x, g, w = tensor(N=1, C=300), tensor(N=1, K=500), tensor(C=300, K=500)
+    result = planned([], [x, g], [w], [w - ops.dot(x, g, "N")], batch=8)
+    ((kernel, tiling),) = result.tilings.items()
+    assert [x.buffer for x in tiling.prefetched_early] == kernel.writes

@@ -142,7 +142,8 @@ class _Generator:
 
         def one_row(row: Size, _: Values) -> None:
             position = {**at, **row_position(first_row + row)}
-            self.finish_row(position, first, row * self.pitch + self.margin)
+            later = {**at, **row_position(first_row + row + tiling.tile_rows)}
+            self.finish_row(position, first, row * self.pitch + self.margin, later)
 
         for panel in self.tiles.panels:
             panel.move_to(digits["block"])
@@ -172,8 +173,14 @@ class _Generator:
         b.store(wanted, header, 0)
         return b.binary("icmp ne", held, wanted)
 
-    def finish_row(self, at: Mapping[str, Size], first: Size, results: Size | None = None) -> None:
-        """Evaluate the stores along one row of a block."""
+    def finish_row(
+        self,
+        at: Mapping[str, Size],
+        first: Size,
+        results: Size | None = None,
+        later: Mapping[str, Size] | None = None,
+    ) -> None:
+        """Evaluate the stores along one row of a block, and prefetch for the row `later`."""
         b, tiling = self.b, self.tiling
 
         def vector(start: Size, width: int, _: Values) -> None:
@@ -181,6 +188,9 @@ class _Generator:
             given = {}
             if results is not None:
                 given[self.reduced] = b.load(self.results, in_lanes(results + start), width)
+            if later is not None and tiling.column:
+                for x in tiling.prefetched_early:
+                    b.prefetch(x, {**later, tiling.column: first + start}, tiling.column, width)
             point = Point(b, here, width, given)
             values = [point.value(store.value) for store in self.kernel.stores]
             for store, value in zip(self.kernel.stores, values):

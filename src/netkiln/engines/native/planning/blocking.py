@@ -39,12 +39,16 @@ def blocked(survey: Survey, tiling: Tiling) -> Tiling:
     if tiling.cycles >= LARGE_CYCLES:
         row_tiles = -(-survey.points // columns // tiling.tile_rows)
         per_block = max(1, min(per_block, tiles // -(-ENOUGH_UNITS // row_tiles)))
+    streams = _epilogue_streams(survey, tiling)
+    # An optimizer's epilogue is long and divides, so memory has time to deliver during it.
+    state = tuple(x for x in streams if x.buffer.home == "state")
     return replace(
         tiling,
         block=per_block * tiling.span,
         groups=groups if blocks > 1 else 1,
         strips=_strips(survey, tiling, per_block),
-        prefetched=_prefetched(survey, tiling),
+        prefetched=tuple(x for x in streams if x not in state and survey.terms >= 16),
+        prefetched_early=state,
         streamed=_streamed(survey, tiling),
     )
 
@@ -89,9 +93,7 @@ def _streamed(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
     )
 
 
-def _prefetched(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
-    if survey.terms < 16:
-        return ()
+def _epilogue_streams(survey: Survey, tiling: Tiling) -> tuple[Expr, ...]:
     least = survey.target.panel_bytes // 2
     large = (x for x in survey.in_epilogue if survey.bucket.most_bytes(x.load.buffer) >= least)
     direct = (x for x in large if not x.is_looked_up)

@@ -41,6 +41,8 @@ class Tiling:
     """Loads that are copied likewise for a tile of rows."""
     prefetched: tuple[Expr, ...] = ()
     """Loads and stores of the epilogue that would otherwise wait for memory."""
+    prefetched_early: tuple[Expr, ...] = ()
+    """Those that the epilogue of the tile above fetches instead."""
     streamed: tuple[Expr, ...] = ()
     """Loads of the term that come from memory as they lie, and are prefetched for a later tile."""
     unroll: int = 1
