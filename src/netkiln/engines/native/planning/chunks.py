@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.schedule import Bucket, Kernel, Reduction
 from netkiln.engines.native.target import STREAMED_BYTES
@@ -34,27 +35,32 @@ def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
     if outputs < FEW_OUTPUTS and terms * outputs >= WORTH_SHARING:
         lengths.append(max(MIN_CHUNK_TERMS, terms // ENOUGH_CHUNKS))
     # A loop packs its matrix once instead, into the order in which it is read.
-    if not is_in_loop and terms > 2 * MIN_CHUNK_TERMS and _streams(kernel, reduction, bucket):
-        lengths.append(MIN_CHUNK_TERMS)
+    if not is_in_loop and terms > 2 * MIN_CHUNK_TERMS:
+        for pitch in _streamed_pitches(kernel, reduction, bucket):
+            # A line that two tiles share must stay in the first-level cache between them.
+            lengths.append(MIN_CHUNK_TERMS // (2 if pitch % CACHE_LINE else 1))
     return min(lengths) if min(lengths) < terms else None
 
 
 def _sums_outer_products(reduction: Reduction, bucket: Bucket) -> bool:
     """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
-    return len(_leaping_loads(reduction, bucket)) > 1
+    return len(_leaps(reduction, bucket)) > 1
 
 
-def _streams(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> bool:
-    """As a few examples through a large matrix do. In short chunks, threads read whole rows."""
-    return len(reduction.axes) == 1 and any(
-        x.buffer.home != "arena"
+def _streamed_pitches(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> list[int]:
+    """Of the large matrices that few examples pass through. Short chunks read their rows whole."""
+    return [
+        leap * x.buffer.itemsize
+        for x, leap in _leaps(reduction, bucket).items()
+        if len(reduction.axes) == 1
+        and x.buffer.home != "arena"
         and bucket.most_bytes(x.buffer) > STREAMED_BYTES
         and bucket.points({a: n for a, n in kernel.axes.items() if a not in x.symbols}) <= FEW_ROWS
-        for x in _leaping_loads(reduction, bucket)
-    )
+    ]
 
 
-def _leaping_loads(reduction: Reduction, bucket: Bucket) -> list[e.Expr]:
-    """Those whose terms are not neighbours in memory."""
+def _leaps(reduction: Reduction, bucket: Bucket) -> dict[e.Expr, int]:
+    """The loads whose terms are not neighbours in memory, and how far apart those are."""
     innermost, found = list(reduction.axes)[-1], e.loads([reduction.term])
-    return [x for x in found if bucket.most(coefficient(x.indices[0], innermost) or 0) > 1]
+    steps = {x: bucket.most(coefficient(x.indices[0], innermost) or 0) for x in found}
+    return {x: step for x, step in steps.items() if step > 1}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from netkiln.engines.native.interface import ONE_PIECE_A_THREAD
 from netkiln.engines.native.planning.arena import Arena, plan_arena
 from netkiln.engines.native.planning.batching import share_loops
+from netkiln.engines.native.planning.blocking import ENOUGH_UNITS
 from netkiln.engines.native.planning.fusion import fuse
 from netkiln.engines.native.planning.hoisting import Tiler
 from netkiln.engines.native.planning.layout import lay_out
@@ -34,7 +35,8 @@ PROGRAM_WORTH_SHARING = 150_000
 STREAM_WORTH_SHARING = 20_000
 KERNEL_WORTH_SHARING = 8_000
 LOOP_STEP_WORTH_SHARING = 20_000
-PIECE_CYCLES = 3_000
+# Claiming a piece is an atomic instruction, which waits for all loads under way.
+PIECE_CYCLES, LEAST_PIECE_CYCLES = 15_000, 3_000
 MAX_PIECES = 64
 
 
@@ -88,4 +90,5 @@ def _pieces(
             yield from _pieces(item.body, tilings, bucket, inner)
         elif isinstance(item, Kernel) and not item.scatters:
             units = bucket.most(product(tilings[item].digits(item).values()))
-            yield item, min(units, int(cycles / PIECE_CYCLES), MAX_PIECES)
+            wanted = max(ENOUGH_UNITS, int(cycles / PIECE_CYCLES))
+            yield item, min(units, wanted, int(cycles / LEAST_PIECE_CYCLES), MAX_PIECES)
