@@ -24,7 +24,8 @@ TYPES = {
     "pointer": "ptr",
 }
 
-# Or LLVM would take a more deeply nested epilogue for hotter, and spill accumulators for its sake.
+# Without the weights, LLVM would take a more deeply nested epilogue for hotter, and spill
+# accumulators for its sake.
 _HOT_LOOP = ", !prof !0, !llvm.loop !1"
 METADATA = """
 !0 = !{!"branch_weights", i32 100000, i32 1}

@@ -40,21 +40,19 @@ def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
         **{x.first: 0 for x in shares},
     }
     exact = Bucket({name: (size, size) for name, size in sizes.items()})
-    return [
-        KernelProfile(
+
+    def profile(kernel: Kernel, loops: Mapping[str, Size]) -> KernelProfile:
+        count = exact.points(loops)
+        return KernelProfile(
             " + ".join(kernel.origins),
             _work(kernel),
-            _schedule(kernel, plan.tilings[kernel]) + _times(exact.points(loops)),
-            exact.points(loops) * _flops(kernel, loops, sizes),
+            _schedule(kernel, plan.tilings[kernel]) + (f", {count} times" if count > 1 else ""),
+            count * _flops(kernel, loops, sizes),
             pieces.get(kernel, 1),
             seconds=0,
         )
-        for kernel, loops in with_loops(plan.items)
-    ]
 
-
-def _times(count: int) -> str:
-    return f", {count} times" if count > 1 else ""
+    return [profile(kernel, loops) for kernel, loops in with_loops(plan.items)]
 
 
 def _functions(roots: list[Expr]) -> Counter[str]:

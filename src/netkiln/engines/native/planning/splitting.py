@@ -25,6 +25,7 @@ from netkiln.engines.native.schedule import (
 )
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import (
+    Shape,
     Size,
     ceil_div,
     minimum,
@@ -90,21 +91,26 @@ class _Splitter:
         axes, parts = {**chunks, **kernel.axes}, {"part": product(chunks.values())}
         partial = self.new_array(axes, one.term.dtype)
         first = Kernel(axes, (Store(partial, Expr("reduced", partial.dtype)),), one, kernel.origins)
-        offset = self.new_array({**parts, **kernel.axes}, partial.dtype).indices
-        part = e.load(partial.buffer, offset)
+        part = e.load(partial.buffer, [self.offset({**parts, **kernel.axes})])
         return [first, *self.split(replace(kernel, reduction=Reduction(one.function, parts, part)))]
 
     def new_array(self, axes: Mapping[str, Size], dtype: str) -> Expr:
-        """The place of each point in a buffer of their own, which holds all threads' examples."""
-        shape, position = tuple(axes.values()), list[Size](map(symbol, axes))
-        if share := self.share:
-            for index, size in enumerate(shape):
-                if share.rows in symbols_of(size):
-                    position[index] += substitute(size, {share.rows: symbol(share.first)})
-            shape = tuple(substitute(size, {share.rows: share.batch}) for size in shape)
-        strides = row_major(shape)
-        offset = total(index * stride for index, stride in zip(position, strides))
-        return e.load(Buffer(shape, dtype, strides=strides), [offset])
+        """The place of each point in a buffer of their own."""
+        shape = self.whole_shape(axes)
+        return e.load(Buffer(shape, dtype, strides=row_major(shape)), [self.offset(axes)])
+
+    def whole_shape(self, axes: Mapping[str, Size]) -> Shape:
+        """With room for all threads' examples."""
+        whole = {self.share.rows: self.share.batch} if self.share else {}
+        return tuple(substitute(size, whole) for size in axes.values())
+
+    def offset(self, axes: Mapping[str, Size]) -> Size:
+        position = list[Size](map(symbol, axes))
+        for index, size in enumerate(axes.values()):
+            if self.share and self.share.rows in symbols_of(size):
+                position[index] += substitute(size, {self.share.rows: symbol(self.share.first)})
+        strides = row_major(self.whole_shape(axes))
+        return total(index * stride for index, stride in zip(position, strides))
 
 
 def _cut(reduction: Reduction, wanted: int, bucket: Bucket) -> tuple[Axes, Reduction]:

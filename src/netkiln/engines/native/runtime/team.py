@@ -76,8 +76,9 @@ class Team:
     def serve(self, index: int) -> None:
         scratch, alarm = aligned_empty((SCRATCH_BYTES,), "uint8"), threading.Lock()
         alarm.acquire()
+        arguments = self.memory.ctypes.data, index, scratch.ctypes.data
         while True:
-            self.work(self.memory.ctypes.data, index, scratch.ctypes.data)
+            self.work(*arguments)
             # Missing a wake-up here is harmless: the others take this worker's share for one call.
             if not self.words[teamwork.BUSY]:
                 self.sleepers.append(alarm)
