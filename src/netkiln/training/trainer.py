@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from netkiln.arguments import look_up, true_or_false, whole_number
+from netkiln.attributes import Guarded
 from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
@@ -31,8 +32,10 @@ from netkiln.training.request import Request
 from netkiln.training.saving import load_trainer, save_trainer
 from netkiln.training.sources import source_of
 
+_ANOTHER = "Make another nk.Trainer(model, loss, optimizer). The model keeps what it has learned"
 
-class Trainer:
+
+class Trainer(Guarded):
     """Trains a model in place.
 
     A loss or a metric is a name, or a function of the tensors (output, target). With several
@@ -41,6 +44,19 @@ class Trainer:
 
     `updater` is the optimizer with its state, and `history` holds the scores of the latest `fit`.
     """
+
+    _settable = "history"
+    _fixed: ClassVar = {
+        "model updater": _ANOTHER,
+        "epochs steps": "It counts what was done. To train for longer, pass epochs= to fit",
+    }
+    _elsewhere: ClassVar = {
+        "lr learning_rate": "Write trainer.rate = 1e-4",
+        "loss loss_weights metrics optimizer": _ANOTHER,
+        "batch_size validation shuffle sample_weight class_weight callbacks steps_per_epoch "
+        "truncate workers parallel progress": "It is an argument of fit",
+        "stop_training should_stop": "Write trainer.stop()",
+    }
 
     def __init__(
         self,
@@ -61,7 +77,7 @@ class Trainer:
             )
         if isinstance(optimizer, str):
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
-        self.model, self.seed, self.history = model, checked_seed(seed), History()
+        self.model, self._seed, self.history = model, checked_seed(seed), History()
         self._objective = Objective(model._output_types, loss, metrics, loss_weights)
         self._objective.check(model._training_outputs)
         self.updater = optimizer.bind(model)
@@ -96,6 +112,16 @@ class Trainer:
     def epochs(self) -> int:
         """The number of epochs finished so far."""
         return self._position.epoch.finished
+
+    @property
+    def seed(self) -> int:
+        """It fixes the shuffling and the layers' draws. Another holds from the next call on."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, value: int | None) -> None:
+        self._seed = checked_seed(value)
+        self._prepare()
 
     @property
     def rate(self) -> float:
