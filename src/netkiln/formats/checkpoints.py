@@ -16,6 +16,7 @@ from netkiln.formats.container import Part
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.models import MODEL
 from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
+from netkiln.graph.blueprint import array_for
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.layers.store import hollow
@@ -167,7 +168,7 @@ def _change(name: str, x: Any, saved: Part) -> Callable[[], None]:
 
     def set_variables() -> None:
         for key, variable in variables.items():
-            variable.assign(arrays[key])
+            variable.assign(array_for(key, variable, arrays))
         set_frozen(variables, frozen)
 
     return set_variables

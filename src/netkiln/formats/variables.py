@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
+from netkiln.layers.store import is_private
 from netkiln.tensor.variables import Variable
 
 
@@ -39,7 +40,7 @@ def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], ow
     wanted = {name: _described(x.cell) for name, x in variables.items()}
     found = {name: _described(array) for name, array in arrays.items()}
     for name in wanted | found:
-        if wanted.get(name) != found.get(name):
+        if wanted.get(name) != found.get(name) and (name in found or not is_private(name)):
             raise FormatError(
                 f"{name!r} is {wanted.get(name, 'missing')} in {owner}, but "
                 f"{found.get(name, 'missing')} among the file's arrays."

@@ -19,7 +19,7 @@ from netkiln.layers.composite import stores_within
 from netkiln.layers.naming import name_layers
 from netkiln.layers.node import Call, Node
 from netkiln.layers.shaping import OUTER
-from netkiln.layers.store import Key, Store, is_hollow
+from netkiln.layers.store import Key, Store, is_hollow, is_private
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.trees import map_members, members
@@ -138,10 +138,11 @@ class Graph(Layer):
         return twin
 
     def _draw(self, seed: int, chosen: set[Variable]) -> None:
+        declared = sorted(self._store.by_name().items(), key=lambda item: is_private(item[0]))
         Weights(self._variables).update(
             {
                 name: init(np.random.default_rng([seed, index]), x.cell.shape)
-                for index, (name, (x, init)) in enumerate(self._store.by_name().items())
+                for index, (name, (x, init)) in enumerate(declared)
                 if x in chosen
             }
         )

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from netkiln.arguments import look_up
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
@@ -14,7 +16,7 @@ from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Layer, checked_layer, checked_name, connect
 from netkiln.layers.node import Call, Node
-from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, joined
+from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, is_private, joined
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.step import checked_seed
 from netkiln.tensor.trees import map_members, members
@@ -78,6 +80,9 @@ def built(cls: type[G], /, **graph: Any) -> G:
     found = dict(_by_every_name(model._store))
     if not {*tied, *tied.values()} <= found.keys() or not tied.keys().isdisjoint(tied.values()):
         raise FormatError("It ties weights together that the model does not have.")
+    for name in filter(is_private, found):  # it goes with the variable that it is a note on
+        subject, _, note = name.rpartition("#")
+        tied = tied | {name: f"{tied[subject]}#{note}"} if subject in tied else tied
     # The graph alone does not settle what is shared: two cuts of one model are rebuilt apart, and
     # a model and its copy are rebuilt on the same nested models.
     variables: dict[str, Variable] = {}
@@ -100,7 +105,12 @@ def built(cls: type[G], /, **graph: Any) -> G:
 def fill(model: Graph, arrays: Mapping[str, Array]) -> None:
     """Give memory and values to the variables of a model that was built `hollow`."""
     for name, variable in model._variables.items():
-        variable.cell = Cell(arrays[name])
+        variable.cell = Cell(array_for(name, variable, arrays))
+
+
+def array_for(name: str, variable: Variable, arrays: Mapping[str, Array]) -> Array:
+    """Private state that a file lacks is zero."""
+    return arrays[name] if name in arrays else np.zeros(variable.cell.shape, variable.dtype)
 
 
 def nested_models(model: Graph) -> set[Layer]:

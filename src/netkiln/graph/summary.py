@@ -20,7 +20,7 @@ from netkiln.graph.text import described, printable
 from netkiln.ir.flops import flops
 from netkiln.layers.base import Visit
 from netkiln.layers.dense import Dense
-from netkiln.layers.store import Store
+from netkiln.layers.store import Store, is_private
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Weight
@@ -82,7 +82,7 @@ def summary(
     counts = _flops_by_visit(visits, outputs, {**sizes, BATCH: 1})
     for visit, count in zip(visits, counts):
         store = visit.store
-        variables = [declared.variable for declared in store.declared.values()]
+        variables = [x.variable for key, x in store.declared.items() if not is_private(key)]
         lengths = [math.prod(x.cell.shape) for x in variables]
         for x, size in zip(variables * (store not in seen), lengths):
             kind = "state" if not isinstance(x, Weight) else "frozen" if x.frozen else "trainable"

@@ -9,6 +9,7 @@ from netkiln.arguments import listing, real_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.weights import Weights
 from netkiln.ir.graph import FLOATS, Array
+from netkiln.layers.store import is_private
 from netkiln.tensor.arrays import numeric
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import is_tracing
@@ -40,14 +41,16 @@ def load_by_name(own: Mapping[str, Variable], source: Mapping[str, Any], strict:
             found = other.type if is_variable else array.shape
             skipped[name] = f"{variable.type} here, but {found} in the source"
     skipped |= {name: "only in the source" for name in source if name not in own}
-    if skipped and (strict or not values):
+    skipped = {name: reason for name, reason in skipped.items() if not is_private(name)}
+    loaded = [name for name in values if not is_private(name)]
+    if skipped and (strict or not loaded):
         reasons = listing(f"{name}: {reason}" for name, reason in skipped.items())
         raise ShapeError(
-            f"load_weights changed nothing, as {'not every' if values else 'no'} weight fits: "
+            f"load_weights changed nothing, as {'not every' if loaded else 'no'} weight fits: "
             f"{reasons}. Weights go by name, so give the layers the same names in both."
         )
     weights.update(values)
-    return Transfer(list(values), skipped)
+    return Transfer(loaded, skipped)
 
 
 def move_toward(

@@ -8,6 +8,7 @@ from typing import Any
 from netkiln.arguments import look_up
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import Array
+from netkiln.layers.store import is_private
 from netkiln.tensor.arrays import clean
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable
@@ -34,13 +35,13 @@ class Weights(Mapping[str, Array]):
         return name in self._variables
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
+        return (name for name in self._variables if not is_private(name))
 
     def __len__(self) -> int:
-        return len(self._variables)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
-        return repr({name: variable.type for name, variable in self._variables.items()})
+        return repr({name: self._variables[name].type for name in self})
 
     def update(self, values: Mapping[str, Any]) -> None:
         """Set several weights: all of them, or none if one does not fit."""

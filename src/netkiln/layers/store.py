@@ -24,6 +24,8 @@ Key: TypeAlias = str | int
 
 V = TypeVar("V", bound=Variable)
 
+PRIVATE = "#own", "#mass", "#drift", "#spare"
+
 _hollow: ContextVar[bool] = ContextVar("netkiln.hollow", default=False)
 
 
@@ -56,6 +58,14 @@ def joined(path: str, key: Key) -> str:
     if isinstance(key, int):
         return path
     return f"{path}.{key}" if path else key
+
+
+def is_private(name: str) -> bool:
+    """Whether it is a layer's own note on a variable, as "mean#mass" is on "mean".
+
+    Such state is saved and copied, but not listed. It is zero at first, and where a file lacks it.
+    """
+    return name.endswith(PRIVATE)
 
 
 class Declared(NamedTuple):
