@@ -124,7 +124,7 @@ class BatchNorm(Norm):
         running_mean = scope.state("mean", 0, C=x.size("C"))
         running_variance = scope.state("variance", 1, C=x.size("C"))
         if not scope.training or running_mean.frozen or running_variance.frozen:
-            return self._affine(scope, self._standardized(x - running_mean, running_variance))
+            return self._affine(scope, self._by_running(x - running_mean, running_variance))
         if not others:
             raise UsageError(f"Batch statistics need an axis besides C, but the input is {x}.")
 
@@ -132,11 +132,18 @@ class BatchNorm(Norm):
         centered = x - mean
         variance = (centered**2).mean(*others)
         count = x.count(*others).astype(x.dtype)
-        unbiased = variance * (count / ops.maximum(count - 1, 1))
+        unbiased = self._tracked(variance, count)
         for running, new, needed in (running_mean, mean, 1), (running_variance, unbiased, 2):
             moved = (1 - self.momentum) * running + self.momentum * new
             running.set(ops.where(count >= needed, moved, running))
         return self._affine(scope, self._standardized(centered, variance))
+
+    def _tracked(self, variance: Tensor, count: Tensor) -> Tensor:
+        """What the running variance moves toward, from the batch's biased one."""
+        return variance * (count / ops.maximum(count - 1, 1))
+
+    def _by_running(self, centered: Tensor, variance: Tensor) -> Tensor:
+        return self._standardized(centered, variance)
 
 
 @dataclass(frozen=True)
