@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensor_oracles
 import torch
 import torch.nn.functional as F
 from comparisons import assert_close, assert_same_weights
@@ -83,13 +84,56 @@ def test_the_gradient_behind_a_window_is_the_count_weighted_mean():
     expected.backward()
     assert_close(trainer.gradients(XS, ys)["conv.kernel"], kernel.grad)
     assert_close(trainer.step(padded(XS, np.nan), padded(ys, -1).values), expected.item())
-    with pytest.raises(nk.ShapeError, match="output has 5 along T, but the target has 8"):
+    with pytest.raises(nk.ShapeError, match="output of 5 along T, but a target of 8"):
         trainer.step(XS, YS)
 
 
-def test_a_list_of_targets_is_refused_for_inputs_that_are_padded_on_the_left():
-    with pytest.raises(nk.UsageError, match="would not line up"):
-        tagger(nk.Dense(3)).step(padded(XS, 0.0, left=True), YS)
+def anywhere(rows, side, room=9, seed=0):
+    rows = [np.asarray(row, float) for row in rows]
+    return rows if side == "list" else tensor_oracles.padded(rows, room, side, seed=seed)
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("side", ["list", "right", "left", "holes"])
+def test_targets_and_weights_go_with_their_steps_wherever_the_padding_lies(side, window):
+    trainer = tagger(nk.Conv(4, window), nk.GRU(3), metrics=["accuracy", scalar_or_not])
+    ys = [y[window - 1 :] for y in YS]
+    weights = [np.linspace(1, 2, len(y)) for y in ys]
+    with nk.settings(engine="numpy"):
+        expected = trainer.evaluate(XS, ys, sample_weight=weights)
+        for own, other in (
+            ("list", "left"),
+            ("right", "holes"),
+            ("left", "list"),
+            ("holes", "right"),
+        ):
+            x, y, w = anywhere(XS, side), anywhere(ys, own, seed=1), anywhere(weights, other, 8, 2)
+            assert trainer.evaluate(x, y, sample_weight=w, batch_size=3) == pytest.approx(expected)
+
+
+def scalar_or_not(output, target):
+    return abs(output.sum("C") - target)
+
+
+@pytest.mark.parametrize("side", ["right", "left", "holes"])
+def test_a_target_may_leave_out_some_steps(side):
+    trainer, x, y = tagger(nk.Dense(3)), anywhere(XS, side), anywhere(YS, side)
+    chosen = np.random.default_rng(1).random(x.valid.shape) < 0.6
+    both = chosen & x.valid
+    expected = trainer.evaluate(x.values[both][None], y.values[both][None])
+    for valid in (both, chosen) if side == "right" else (both,):
+        assert trainer.evaluate(x, nk.Masked(y.values, valid)) == pytest.approx(expected)
+
+
+def test_targets_whose_steps_cannot_be_told_are_refused():
+    x, ys = padded(XS, 0.0, left=True), [y[3:] for y in YS]
+    with nk.settings(engine="numpy"):
+        with pytest.raises(nk.ShapeError, match="output of 3 along T, but a target of 2"):
+            tagger(nk.Dense(3)).step(x, padded([YS[0], YS[1][:2], *YS[2:]], 0))
+        with pytest.raises(nk.ShapeError, match="output of 8 along T, but a target of 3"):
+            tagger(nk.Dense(3)).step(x.values, YS)
+        with pytest.raises(nk.ShapeError, match="unknown where those of the target lie"):
+            tagger(nk.Conv(3, 4)).step(x, padded(ys, 0, left=True).values)
 
 
 def test_an_empty_sequence_has_no_loss_and_its_label_is_not_read():

@@ -14,6 +14,7 @@ from netkiln.layers.activations import Activation, activate, check_activation
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.masks import mark_padding
 
 STANDARD_NORMAL = normal(0, 1)
 
@@ -52,7 +53,7 @@ class Embedding(Layer):
                 )
             ids = ids.squeeze("C")
         if self.padding is not None:
-            ids = ops.mask(ids, ids != self.padding)
+            ids = mark_padding(ids, ids != self.padding)
         table = scope.weight("table", self.init, Vocabulary=self.count, C=self.units)
         y = ops.take(table, ids, "Vocabulary")
         y = y + scope.weight("bias", 0, C=self.units) if self.bias else y

@@ -10,6 +10,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.layers.base import Layer, Scope
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import eliminated
+from netkiln.tensor.masks import mark_padding
 from netkiln.tensor.types import BATCH
 
 
@@ -72,7 +73,7 @@ class MaskSteps(Layer):
         x.index("T")
         features = [axis for axis in x.axes if axis not in (BATCH, "T")]
         differs = x != self.value
-        return ops.mask(x, differs.any(*features) if features else differs)
+        return mark_padding(x, differs.any(*features) if features else differs)
 
 
 def step_at(x: Tensor, index: int) -> Tensor:

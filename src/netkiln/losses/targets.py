@@ -9,6 +9,7 @@ from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
+from netkiln.tensor.pairing import paired_target
 from netkiln.tensor.structure import check_range
 from netkiln.tensor.trace import require
 
@@ -20,8 +21,9 @@ SUM_TOLERANCE = 0.02
 
 
 def resized(target: Tensor, output: Tensor, what: str = "target") -> Tensor:
-    """The target with the output's formula for each size that only a call can compare."""
+    """The target with its steps where the output has them, and with the output's sizes."""
     expect_tensors(output, target)
+    target = paired_target(target, output, what)
     for axis, given in target.extents.items():
         wanted = output.extents.get(axis, given)
         if given != wanted and not (isinstance(given, int) and isinstance(wanted, int)):

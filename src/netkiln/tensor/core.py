@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
@@ -27,6 +27,7 @@ from netkiln.tensor.trace import require
 from netkiln.tensor.types import Axes, TensorType, axis_names, checked_size, dtype_name
 
 Operand: TypeAlias = "Tensor | float"
+AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
 
 def _operator(function: str, *, swap: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -39,8 +40,8 @@ def _operator(function: str, *, swap: bool = False) -> Callable[[Tensor, Operand
 class Tensor(Named):
     """A value inside a layer or a compiled step. Operators broadcast by axis name.
 
-    The result of an operator has the left operand's axes, then the right one's new axes. It is
-    masked wherever an operand is, and reductions skip masked positions.
+    The result of an operator has the left operand's axes, then the right one's new axes. Each
+    row's steps pair up wherever its padding lies, and reductions skip masked positions.
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
@@ -320,6 +321,17 @@ def fitted(x: Operand, dtype: str, extents: Mapping[str, Size], factors: Factors
     return node
 
 
+def lined_up(operands: Sequence[AnyOperand], but: Collection[str] = ()) -> Sequence[AnyOperand]:
+    """The operands with each row's steps in the same places. Masks along `but` take no part."""
+    masked = [x for x in operands if isinstance(x, Tensor) and x.factors]
+    if all(x.factors == masked[0].factors for x in masked[1:]):
+        return operands
+    from netkiln.tensor.pairing import paired  # which is itself written with operators
+
+    moved: Iterator[Any] = iter(paired(masked, but))
+    return [next(moved) if isinstance(x, Tensor) and x.factors else x for x in operands]
+
+
 def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor:
     """With `swap` the function takes the operands last to first, but the axes keep their order."""
     dtype, takes = common_dtype(*operands), p.ELEMENTWISE[function]
@@ -327,6 +339,7 @@ def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor
         if dtype in FLOATS:
             raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
         dtype = "int32" if "int32" in takes else "float32"
+    operands = tuple(lined_up(operands))
     tensors = [x for x in operands if isinstance(x, Tensor)]
     extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
     nodes = tuple([fitted(x, dtype, extents, factors) for x in operands])

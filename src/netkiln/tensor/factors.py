@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from netkiln.ir import build
@@ -18,6 +19,18 @@ FIXED_AXES = frozenset({BATCH, "C"})
 """Examples and features are told apart by their place, so masked ones never close ranks."""
 
 Factors: TypeAlias = "tuple[Factor, ...]"
+
+
+class Role(IntEnum):
+    """What the masked places are, which decides how the steps of two tensors pair up."""
+
+    HOLES = 0
+    """Steps that `ops.mask` left out. The others keep their places."""
+    MARKS = 1
+    """Padding that a layer knew by its values."""
+    PADDING = 2
+    LIST = 3
+    """The padding of a target that was a list, which can leave no step out."""
 
 
 class Fold(NamedTuple):
@@ -43,6 +56,7 @@ class Factor:
     home: Factor | None = field(default=None, compare=False)
     """The mask that this one was derived from, which says where the steps first lay."""
     fold: Fold | None = field(default=None, compare=False)
+    role: Role = field(default=Role.HOLES, compare=False)
 
     @property
     def extents(self) -> dict[str, Size]:
@@ -65,9 +79,8 @@ class Factor:
     def remade(self, node: Node, axes: Iterable[str]) -> Factor:
         """This factor after a change that left the order within each row as it was."""
         axes = tuple(axes)
-        if self.packed in axes:
-            return Factor(node, axes, self.steps.intersection(axes), self.packed, self.room)
-        return Factor(node, axes, self.steps.intersection(axes))
+        packed, room = (self.packed, self.room) if self.packed in axes else (None, None)
+        return Factor(node, axes, self.steps.intersection(axes), packed, room, role=self.role)
 
     def any(self, axes: Collection[str]) -> Factor:
         """Whether any position along the axes is valid."""
@@ -95,6 +108,7 @@ class Factor:
             self.room if stays_packed else None,
             self.home.merged(parts, name) if self.home and stays_packed else None,
             Fold(self, (*others, *parts), tuple(parts.values())),
+            self.role,
         )
 
     def split(self, axis: str, parts: Mapping[str, Size]) -> Factor:
@@ -114,12 +128,24 @@ class Factor:
             self.packed if stays_packed else None,
             self.room if stays_packed else None,
             self.home.split(axis, parts) if self.home and stays_packed else None,
+            role=self.role,
         )
 
 
-def new_factor(node: Node, axes: Iterable[str], packed: str | None = None) -> Factor:
+def new_factor(
+    node: Node, axes: Iterable[str], packed: str | None = None, role: Role = Role.PADDING
+) -> Factor:
     axes = tuple(axes)
-    return Factor(node, axes, frozenset(axes) - FIXED_AXES, packed)
+    has_rows = "C" not in axes  # a mask for each feature marks missing values
+    return Factor(
+        node, axes, frozenset(axes) - FIXED_AXES, packed, role=role if has_rows else Role.HOLES
+    )
+
+
+def joint_role(factors: Iterable[Factor]) -> Role:
+    """Padding with holes in it is no longer as long as the row that came in."""
+    roles = {factor.role for factor in factors if factor.steps} or {Role.HOLES}
+    return max(min(roles), min(max(roles), Role.MARKS))
 
 
 def union(factors: Iterable[Factor]) -> Factors:
@@ -141,11 +167,13 @@ def partition(factors: Factors, axes: Collection[str]) -> tuple[Factors, Factors
     return touching, tuple(factor for factor in factors if factor not in touching)
 
 
-@once_per_trace
 def joined(factors: Factors) -> Factor:
     """One factor that holds where all of these do."""
-    if len(factors) == 1:
-        return factors[0]
+    return factors[0] if len(factors) == 1 else _joined(factors)
+
+
+@once_per_trace
+def _joined(factors: Factors) -> Factor:
     extents = {axis: size for factor in factors for axis, size in factor.extents.items()}
     node = functools.reduce(p.Elementwise("and"), (factor.spread(extents) for factor in factors))
     steps = frozenset().union(*(factor.steps for factor in factors))
@@ -154,7 +182,8 @@ def joined(factors: Factors) -> Factor:
     homes = tuple(dict.fromkeys(factor.home or factor for factor in factors))
     sizes = {item for home in homes for item in home.extents.items()}
     has_home = homes != factors and len(sizes) == len(dict(sizes))
-    return Factor(node, tuple(extents), steps, packed, room, joined(homes) if has_home else None)
+    home = joined(homes) if has_home else None
+    return Factor(node, tuple(extents), steps, packed, room, home, role=joint_role(factors))
 
 
 def eliminated(factors: Factors, axes: Collection[str]) -> Factors:

@@ -9,7 +9,16 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS
-from netkiln.tensor.core import Operand, Tensor, as_tensor, elementwise, fitted, floating, spread
+from netkiln.tensor.core import (
+    Operand,
+    Tensor,
+    as_tensor,
+    elementwise,
+    fitted,
+    floating,
+    lined_up,
+    spread,
+)
 from netkiln.tensor.factors import union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.operands import on_tensors
@@ -55,7 +64,8 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     if not isinstance(condition, Tensor) or condition.dtype != "bool":
         raise ShapeError(f"The condition of where must be a bool tensor, but is {condition!r}.")
     dtype = common_dtype(a, b)
-    choices = as_tensor(a, dtype), as_tensor(b, dtype)
+    a, b, lined = lined_up([a, b, condition])
+    condition, choices = as_tensor(lined, "bool"), (as_tensor(a, dtype), as_tensor(b, dtype))
     extents = joint_extents(*choices, condition)
     if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
         extents = condition.extents

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from netkiln.errors import ShapeError
 from netkiln.ir import build
-from netkiln.tensor.core import Operand, Tensor, as_tensor, filled, masked_by, spread
-from netkiln.tensor.factors import joined, new_factor, selected
+from netkiln.ir.graph import Node
+from netkiln.tensor.core import Operand, Tensor, as_tensor, filled, lined_up, masked_by, spread
+from netkiln.tensor.factors import Factors, Role, joined, new_factor, selected
 from netkiln.tensor.operands import check_fill, on_tensors
+from netkiln.tensor.trace import once_per_trace
+
+
+@once_per_trace
+def _masks_read() -> dict[tuple[Node, tuple[str, ...]], Factors]:
+    """What each result of `valid` stands for, so that padding that is put back is padding."""
+    return {}
 
 
 @on_tensors
@@ -14,12 +22,20 @@ def mask(x: Tensor, valid: Tensor) -> Tensor:
     """x, masked also wherever `valid` is false. `valid` has some of the axes of x."""
     if not isinstance(valid, Tensor) or valid.dtype != "bool":
         raise ShapeError(f"A mask must be a bool tensor, but is {valid!r}.")
+    x, valid = lined_up([x, valid])
     if not valid.extents.items() <= x.extents.items():
         raise ShapeError(
             f"The mask {valid} does not fit {x}: each of its axes must be an axis of the tensor, "
             "with the same size."
         )
-    return masked_by(x, (*valid.factors, new_factor(valid.node, valid.axes)))
+    read = None if x.factors else _masks_read().get((valid.node, valid.axes))
+    holes = new_factor(valid.node, valid.axes, role=Role.HOLES)
+    return masked_by(x, (*valid.factors, *(read or [holes])))
+
+
+def mark_padding(x: Tensor, is_step: Tensor) -> Tensor:
+    """As `mask`, for places that are padding: x then pairs up with others by its own steps."""
+    return masked_by(x, (*is_step.factors, new_factor(is_step.node, is_step.axes, role=Role.MARKS)))
 
 
 @on_tensors
@@ -29,7 +45,9 @@ def valid(x: Tensor) -> Tensor:
         return Tensor(build.full((), True, "bool"), ())
     factor = joined(x.factors)
     extents = {axis: size for axis, size in x.extents.items() if axis in factor.axes}
-    return Tensor(factor.spread(extents), tuple(extents))
+    node = factor.spread(extents)
+    _masks_read()[node, tuple(extents)] = x.factors
+    return Tensor(node, tuple(extents))
 
 
 @on_tensors

@@ -11,7 +11,7 @@ import numpy as np
 from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import Array
 from netkiln.tensor.arrays import clean, numeric
-from netkiln.tensor.factors import FIXED_AXES
+from netkiln.tensor.factors import FIXED_AXES, Role
 from netkiln.tensor.frames import holds_lists
 from netkiln.tensor.types import BATCH
 
@@ -53,6 +53,7 @@ class Layout(NamedTuple):
 
     axes: tuple[str, ...]
     packed: str | None
+    role: Role = Role.PADDING
 
 
 @dataclass(eq=False, slots=True)
@@ -198,6 +199,10 @@ def _from_masked(
             f"{what} has the axes ({', '.join(axes)}) and the shape {values.shape}, so its mask "
             f"must have the shape {expected}, for ({', '.join(own)}), but has {valid.shape}."
         )
+    if "C" in own and set(own) - FIXED_AXES:
+        whole_steps = valid.all(own.index("C"))
+        if np.array_equal(whole_steps, valid.any(own.index("C"))):
+            valid, own = np.ascontiguousarray(whole_steps), tuple(a for a in own if a != "C")
     steps = [index for index, axis in enumerate(own) if axis not in FIXED_AXES]
     if len(steps) > 1:
         # Images of several sizes: a factor for each axis lets windows treat them one by one.

@@ -12,7 +12,7 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Node, Region, dependents, next_serial, ordered, rewrite
 from netkiln.tensor import trees
-from netkiln.tensor.core import Tensor, as_tensor, masked_by, spread
+from netkiln.tensor.core import Tensor, as_tensor, lined_up, masked_by, spread
 from netkiln.tensor.factors import Factor, Factors, partition, selected, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.random import step_key
@@ -38,7 +38,7 @@ def scan(
     which the cell is traced again. A masked step leaves the carry as it is, and the last carry of
     a row without steps is masked. The cell may read weights, check and draw, but not write.
     """
-    loop = _Loop(_tensors(sequences, "The sequences of scan"), axis)
+    loop = _Loop(lined_up(_tensors(sequences, "The sequences of scan")), axis)
     carries = [loop.by_row(x) for x in trees.leaves(initial)]
     while True:
         start, parameters = next_serial(), [build.parameter(*x.node.type) for x in carries]
@@ -48,7 +48,8 @@ def scan(
         ]
         with _inside(active("nk.ops.scan"), loop.number) as checks:
             returned = cell(trees.like(initial, inner), trees.like(sequences, loop.steps))
-        new, outputs = _carry_and_output(returned, initial)
+            new, outputs = _carry_and_output(returned, initial)
+            new = [lined_up(pair)[1] for pair in zip(inner, new)]
         step = _Step(start, parameters, new, _tensors(outputs, "The output of a cell"), checks)
         widened = [loop.widened(x, y, step) for x, y in zip(carries, new)]
         if list(map(_form, widened)) == list(map(_form, carries)):
@@ -153,7 +154,7 @@ class _Loop:
             if factor in lasting or factor in self.sources:
                 return self.sources.get(factor, factor)
             axes = (self.axis, *factor.axes)
-            return Factor(stacks[factor.node], axes, factor.steps | {self.axis})
+            return Factor(stacks[factor.node], axes, factor.steps | {self.axis}, role=factor.role)
 
         axes = axis_names([self.axis, *x.axes])
         stack = Tensor(stacks[x.node], axes, union(map(over_all_steps, x.factors)))

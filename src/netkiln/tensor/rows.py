@@ -10,7 +10,7 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import INTEGERS
 from netkiln.ir.sizes import Size, bounds, maximum, symbols_of
 from netkiln.tensor.core import Tensor, as_tensor, bare, filled, masked_by, spread
-from netkiln.tensor.factors import Factor, joined, partition, ranks, union
+from netkiln.tensor.factors import Factor, joined, joint_role, partition, ranks, union
 from netkiln.tensor.functions import where
 from netkiln.tensor.named import joint_extents
 
@@ -122,7 +122,7 @@ class Rows:
         Once an axis is back at its first size, the steps return to their first places, so that
         they line up with the tensors that never left them.
         """
-        axis, steps = self.axis, self.factor.steps
+        axis, steps, role = self.axis, self.factor.steps, self.factor.role
         front = iota(axis, values.extents[axis])
         count, home = where(self.count > 0, count, 0), self.factor.home or self.factor
         is_back = axis in home.axes and home.extents.items() <= values.extents.items()
@@ -131,10 +131,10 @@ class Rows:
             numbers = where(fits, _ranks(home, axis), front)
             valid = (count > numbers) & (holds(home) | ~fits)
             values = gather(values, numbers, axis)
-            factor = Factor(valid.node, valid.axes, steps, home=home)
+            factor = Factor(valid.node, valid.axes, steps, home=home, role=role)
         else:
             valid = count > front
-            factor = Factor(valid.node, valid.axes, steps, axis, room, home)
+            factor = Factor(valid.node, valid.axes, steps, axis, room, home, role=role)
         return masked_by(values, union([*self._others, factor]))
 
 
@@ -162,12 +162,14 @@ def concatenated(parts: list[Tensor], axis: str) -> Tensor:
         pieces.append(joined(factors).spread(extents) if factors else everywhere)
     node = p.Concat(axes.index(axis))(*pieces)
     steps = frozenset().union(*(factor.steps for factor in wholes))
+    role = joint_role(wholes)
     if axis not in steps:
         packed = wholes[0].packed if len({factor.packed for factor in wholes}) == 1 else None
-        return masked_by(values, union([*others, Factor(node, tuple(axes), steps, packed)]))
+        factor = Factor(node, tuple(axes), steps, packed, role=role)
+        return masked_by(values, union([*others, factor]))
 
     # Side by side, the steps are in order already. Closing the gaps lines them up with others.
-    factor = Factor(node, tuple(axes), steps, home=wholes[0].home or wholes[0])
+    factor = Factor(node, tuple(axes), steps, home=wholes[0].home or wholes[0], role=role)
     rows = Rows(Tensor(values.node, values.axes, (*others, factor)), axis)
     room: Size = 0
     for x in parts:

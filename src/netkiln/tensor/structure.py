@@ -14,7 +14,7 @@ from netkiln.ir.sizes import Size, ceil_div, substitute, symbol
 from netkiln.tensor import functions
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.control import check
-from netkiln.tensor.core import Tensor, bare, filled, masked_by, numbered
+from netkiln.tensor.core import Tensor, bare, filled, lined_up, masked_by, numbered
 from netkiln.tensor.factors import eliminated, missing, partition, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.operands import check_fill, on_tensors
@@ -159,6 +159,7 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
         or not all(isinstance(x, Tensor) for x in parts)
     ):
         raise ShapeError(f"concat needs a list of at least one tensor, but got {parts!r}.")
+    parts = lined_up(parts, but=[axis])
     first, dtype = parts[0], common_dtype(*parts)
     first.index(axis)
     for x in parts:
@@ -184,6 +185,7 @@ def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     dtype = "int32" if dtype == "uint8" else dtype  # as `sum` counts bytes
     for axis in summed:
         a.index(axis), b.index(axis)
+    a, b = lined_up([a, b])
     labels = list(joint_extents(a, b))
     axes = [axis for axis in labels if axis not in summed]
     op = p.Contract(*(tuple(map(labels.index, names)) for names in (a.axes, b.axes, axes)))
@@ -207,6 +209,7 @@ def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     masked axis, indices count each row's own steps.
     """
     what = f"An index into {axis}"
+    x, indices = lined_up([x, indices], but=[axis])
     if not has_steps(x, axis):
         check_range(indices, x.node.shape[x.index(axis)], what)
         found = moved(x, axis, lambda y, _: gather(y, bare(indices), axis))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from netkiln.attributes import Guarded
 from netkiln.engines.base import Assumptions, Cell
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Array, Node
@@ -19,11 +20,24 @@ from netkiln.tensor.trace import active, is_tracing
 from netkiln.tensor.types import Axes, axis_names, dtype_name
 
 
-class Variable(Tensor):
+class Variable(Guarded, Tensor):
     """State that steps read and write, and that no optimizer touches.
 
     Inside a step it is a tensor of its latest value. Floats are float32 unless `dtype` says more.
     """
+
+    _settable = "name lock cell"
+    _fixed: ClassVar = {
+        "axes": "Make another weight",
+        "value": "Write weight.assign(array), or weight.set(tensor) inside a step",
+    }
+    _elsewhere: ClassVar = {
+        "requires_grad trainable": "Write weight.frozen = True",
+        "data": "Write weight.assign(array)",
+        "grad": "nk.grad gives gradients, and updater.apply takes them",
+    }
+    _trained_on: tuple[Any, ...] = ()
+    """What training has shown it, as `graph.trained` records it."""
 
     def __init__(self, value: Any, axes: Axes = "", *, dtype: Any = None, name: str = "") -> None:
         self.name, self.axes = name or type(self).__name__.lower(), axis_names(axes)

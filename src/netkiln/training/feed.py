@@ -14,7 +14,7 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.padded import Masked, Padded, is_list
 from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.trees import map_members
-from netkiln.training.targets import Listed, SampleWeight, Target, has_steps, is_ragged, rank_of
+from netkiln.training.targets import SampleWeight, Target, rank_of
 
 AnyPort: TypeAlias = Port | Target | SampleWeight
 Batch: TypeAlias = Sequence[Any]
@@ -42,7 +42,7 @@ class Feed:
     def batch(self, x: Any, y: Any, sample_weight: Any = None) -> Batch:
         if self._is_plain and sample_weight is None and type(x) is type(y) is np.ndarray:
             source, target = self.ports  # the usual call, kept short
-            if x.ndim == len(source.argument.axes):
+            if x.ndim == len(source.argument.axes) and x.dtype.names is None is y.dtype.names:
                 batch = source.converted(source.rows(x)), target.rows(y)
                 if len(x) == len(y):
                     return batch
@@ -65,7 +65,6 @@ class Feed:
             weights = self._weights(sample_weight, values[0])
             ranks = [rank_of(weight, "sample_weight") for weight in weights]
             ports, values = [*ports, *map(SampleWeight, self.targets, ranks)], values + weights
-        self._check_lists_line_up(ports, values)
         return ports, values
 
     def _weights(self, given: Any, first_input: Any) -> list[Any]:
@@ -75,16 +74,6 @@ class Feed:
             look_up("trained output", name, dict.fromkeys(self._targets))
         ones = np.broadcast_to(1.0, _length(first_input))
         return [given.get(name, ones) for name in self._targets]
-
-    def _check_lists_line_up(self, ports: Sequence[AnyPort], values: Sequence[Any]) -> None:
-        """Outputs and targets pair up by place, and a list has its steps at the front."""
-        masks = [x.valid for x in values[: len(self.inputs)] if isinstance(x, Masked)]
-        for port, value in list(zip(ports, values))[len(self.inputs) :] if masks else ():
-            if is_ragged(value, port.argument) and any(map(_has_gaps, masks)):
-                raise UsageError(
-                    f"{port.label} is a list, but an input has padding before some of its steps, "
-                    "so the two would not line up. Pad it as the output is, or pass both as lists."
-                )
 
 
 class Variants:
@@ -101,26 +90,23 @@ class Variants:
         states: Sequence[Argument] = (),
     ) -> None:
         self._function, self._feed, self._seed, self._states = function, feed, seed, states
-        self._plain, self._count = self._step((), [False] * len(feed.targets)), len(feed.ports)
-        self._has_steps = any(has_steps(target.argument) for target in feed.targets)
-        self._steps: dict[tuple[Any, ...], Step] = {}
+        self._plain, self._count = self._step(()), len(feed.ports)
+        self._steps: dict[tuple[int, ...], Step] = {}
 
     def step_for(self, batch: Batch) -> Step:
-        if len(batch) == self._count and not self._has_steps:
+        if len(batch) == self._count:
             return self._plain
         ranks = tuple([values_of(weight).ndim for weight in batch[self._count :]])
-        lists = [type(x) is Listed for x in batch[len(self._feed.inputs) :]]
-        key = ranks, *lists
-        return self._steps.get(key) or self._steps.setdefault(key, self._step(ranks, lists))
+        return self._steps.get(ranks) or self._steps.setdefault(ranks, self._step(ranks))
 
-    def _step(self, ranks: Sequence[int], lists: Sequence[bool]) -> Step:
+    def _step(self, ranks: Sequence[int]) -> Step:
         feed, function, names = self._feed, self._function, [x.name for x in self._states]
         ports = [*feed.ports, *map(SampleWeight, feed.targets, ranks)]
         a, b, c = len(feed.inputs), len(feed.ports), len(ports)
 
         def traced(*given: Tensor) -> Any:
             states = dict(zip(names, given[c:]))
-            return function(Tensors(given[:a], given[a:b], given[b:c], lists, states))
+            return function(Tensors(given[:a], given[a:b], given[b:c], [False] * (c - a), states))
 
         return Step(traced, [*(port.argument for port in ports), *self._states], self._seed)
 
@@ -131,10 +117,6 @@ def _as_batch(example: Any) -> Any:
     if isinstance(example, Masked):
         return Masked(example.values[None], example.valid[None])
     return None if example is None else [example]
-
-
-def _has_gaps(valid: Any) -> bool:
-    return valid.ndim == 2 and bool((valid[:, 1:] > valid[:, :-1]).any())
 
 
 def _length(value: Any) -> int:

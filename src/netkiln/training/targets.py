@@ -6,20 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import ops
 from netkiln.errors import ShapeError
 from netkiln.ir.graph import FLOATS
 from netkiln.losses.targets import resized
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.factors import joined
+from netkiln.tensor.factors import Role
 from netkiln.tensor.padded import Masked, Padded, Ragged, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType
-
-
-class Listed(Padded):
-    """A target or a weight that was a list. Unlike a mask, its lengths must be the output's."""
 
 
 class Target:
@@ -44,7 +39,7 @@ class Target:
         if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
             if isinstance(value, Masked):
                 batch = as_padded(value, self._axes_of(value), self.argument.variable, self.label)
-                return self._with_channel(batch, Padded)
+                return self._with_channel(batch)
             if is_ragged(value, self.argument):
                 return self.listed(self.sequences(value)[:])
             value = numeric(value, self.label)
@@ -58,7 +53,7 @@ class Target:
         return Ragged(value, self._axes_of(value), self.argument.variable, self.label)
 
     def listed(self, batch: Padded) -> Padded:
-        return self._with_channel(batch, Listed)
+        return self._with_channel(_as_list(batch))
 
     def converted(self, rows: Any) -> Any:
         return rows
@@ -74,11 +69,11 @@ class Target:
         is_flat = rank_of(value, self.label) == self._rank - 1
         return self.positions if is_flat else self.argument.axes
 
-    def _with_channel(self, batch: Padded, kind: type[Padded]) -> Padded:
+    def _with_channel(self, batch: Padded) -> Padded:
         if batch.values.ndim != len(batch.axes):
             raise self._misfit(batch.values.shape)
         values = batch.values if "C" in batch.axes else batch.values[self._add_channel]
-        return kind(values, self.argument.axes, batch.masks)
+        return Padded(values, self.argument.axes, batch.masks)
 
     def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
         way_out = " For one target a sequence, add nk.LastStep() or a global pool to the model."
@@ -119,35 +114,19 @@ class SampleWeight:
         return Ragged(value, self.argument.axes, self.argument.variable, self.label)
 
     def listed(self, batch: Padded) -> Padded:
-        return Listed(batch.values, batch.axes, batch.masks)
+        return _as_list(batch)
 
     def converted(self, rows: Any) -> Any:
         return rows if isinstance(rows, Padded) else clean(rows, self.label, "float64")
 
 
 def check_lengths(listed: Tensor, output: Tensor, what: str) -> None:
-    """A list has no padding, so each of its rows must be as long as that row of the output.
-
-    The factors that are packed give those lengths. Any others mask steps within a row.
-    """
-    factors = tuple(x for x in output.factors if x.packed in listed.axes)
-    if not factors:
-        return
-    factor = joined(factors)
-    wanted, given = Tensor(factor.node, factor.axes), ops.valid(listed)
-    message = (
-        "An example has an output of {wanted} along {axis}, but a {what} of {given}. Give each "
-        "step its value, or leave steps out with nk.Masked."
-    )
-    for axis in dict.fromkeys(str(x.packed) for x in factors):
-        lengths = {"wanted": _length(wanted, axis), "given": _length(given, axis)}
-        text = message.replace("{axis}", axis).replace("{what}", what)
-        ops.check(lengths["wanted"] == lengths["given"], text, ShapeError, **lengths)
+    """`resized` has done it."""
 
 
-def _length(valid: Tensor, axis: str) -> Tensor:
-    others = [name for name in valid.axes if name not in (BATCH, axis)]
-    return (valid.any(*others) if others else valid).astype("int32").sum(axis)
+def _as_list(batch: Padded) -> Padded:
+    masks = {layout._replace(role=Role.LIST): valid for layout, valid in batch.masks.items()}
+    return Padded(batch.values, batch.axes, masks)
 
 
 def is_ragged(value: Any, argument: Argument) -> bool:
