@@ -1,5 +1,6 @@
 """Networks exported from PyTorch, against ONNX Runtime."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -192,6 +193,52 @@ def test_pytorchs_own_encoder_and_lstm_with_a_fixed_batch(path, rng):
     model = nk.load(export(network, path, {"x": x[:1]}, variable=()))
     assert_close(model.predict(x), network(torch.from_numpy(x)).detach(), "float32")
     assert_fine_tunes(model, x, np.arange(3) % 2)
+
+
+def packed(is_sorted, layer, x, lengths):
+    first = x[:, :1, :3].transpose(0, 1).repeat(layer.num_layers * (1 + layer.bidirectional), 1, 1)
+    steps = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=is_sorted)
+    y, last = layer(steps, (first, -first) if isinstance(layer, nn.LSTM) else first)
+    last = torch.cat(last) if isinstance(layer, nn.LSTM) else last
+    return nn.utils.rnn.pad_packed_sequence(y, True)[0], last.transpose(0, 1)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.usefixtures("on_numpy")
+def test_packed_sequences_end_at_their_lengths(kind, is_sorted, path, rng):
+    layer = kind(4, 3, 2, batch_first=True, bidirectional=is_sorted or kind is nn.LSTM)
+    network = Formula(functools.partial(packed, is_sorted), layer)
+    example = {**floats(rng, 2, 5, 4), "lengths": np.array([5, 2])}
+    model = nk.load(export(network, path, example, outputs=("y", "last")))
+    x, lengths = floats(rng, 4, 5, 4)["x"], np.array([5, 3, 3, 1] if is_sorted else [3, 1, 5, 3])
+    y, last = network(torch.from_numpy(x), torch.from_numpy(lengths))
+    x[np.arange(5) >= lengths[:, None]] = np.nan
+    found = model.predict({"x": x, "lengths": lengths})
+    assert_close(found["y"], y.detach(), "float32")
+    assert_close(found["last"], last.detach(), "float32")
+
+    @nk.compile(x="N T C", lengths="N")
+    def gradients(x, lengths):
+        outputs = model(x, lengths)
+        return nk.grad(outputs["y"].sum() + outputs["last"].sum(), list(model.variables.values()))
+
+    (y.sum() + last.sum()).backward()
+    expected = sum(weight.grad.square().sum().item() for weight in network.parameters())
+    assert sum((g**2).sum() for g in gradients(x, lengths)) == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(nk.DataError, match=r"sequence_lens must be in 0\.\.5, but is 6"):
+        model.predict({"x": x, "lengths": lengths + 1})
+
+
+def test_a_sorting_that_shows_in_the_result_is_not_dropped(path, rng):
+    def sorted_by_hand(layer, x, lengths):
+        lengths, order = lengths.sort(descending=True)
+        return packed(True, layer, x[order], lengths)
+
+    example = {**floats(rng, 2, 5, 4), "lengths": np.array([2, 5])}
+    network = Formula(sorted_by_hand, nn.GRU(4, 3, batch_first=True))
+    with pytest.raises(nk.FormatError, match="TopK"):
+        nk.load(export(network, path, example, outputs=("y", "last")))
 
 
 @pytest.mark.usefixtures("on_numpy")

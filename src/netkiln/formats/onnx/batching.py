@@ -68,7 +68,14 @@ def candidates(graph: Graph, names: Mapping[str, tuple[str, ...]]) -> list[Batch
     """The ways to try, best first."""
     sizes = {x.name: batch_size(x, names) for x in graph.inputs}
     insists = any(BATCH in axes for axes in names.values())
-    if len(set(sizes.values())) == 1 and 0 not in sizes.values():
+    firsts = {x.sizes[0] for x in graph.inputs if x.sizes and isinstance(x.sizes[0], str)} - {""}
+    # As with (steps, rows, ...) and (rows,): one input's first axis is another's later one.
+    disagree = (
+        not insists
+        and len(firsts) > 1
+        and any(size in firsts for x in graph.inputs for size in (x.sizes or [])[1:])
+    )
+    if len(set(sizes.values())) == 1 and 0 not in sizes.values() and not disagree:
         best = Batching.UNIT if 1 in sizes.values() else Batching.AXIS
         return [best] if insists else [best, Batching.NONE]
     if insists:

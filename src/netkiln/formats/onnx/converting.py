@@ -205,6 +205,8 @@ def _normalized(step: Step, operands: Sequence[Any]) -> Step:
     attributes = _plain(step.attributes)
     if step.kind == "Range":
         attributes["dtype"] = operands[0].dtype
+    if step.kind == "BatchNormalization" and len(step.outputs) > 1:
+        attributes.setdefault("training_mode", 1)  # until opset 14, its further outputs said so
     outputs = list(step.outputs)
     while not outputs[-1] and step.kind != "Split":
         outputs.pop()

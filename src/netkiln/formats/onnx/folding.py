@@ -105,14 +105,16 @@ def _equal(a: Size, b: Size) -> bool | None:
 
 
 def _quotient(a: Size, b: Size) -> Size | None:
-    """ONNX rounds toward zero. A symbolic size is taken not to be negative unless it always is."""
+    """ONNX rounds toward zero. A symbolic divisor is a size, and positive unless it never is."""
     if b == 0 or _less(b, 0):
         return None
-    return -(-a // b) if _less(a, 0) else a // b
+    if a // b * b == a:
+        return a // b
+    return (a + (b - 1) * smaller(larger(-a, 0), 1)) // b
 
 
 def _mod(a: Array, b: Array, fmod: int = 0) -> Any:
-    return None if fmod else _each(lambda x, y: x % y if y != 0 else None)(a, b)
+    return None if fmod else _each(lambda x, y: None if _less(y, 1) else x % y)(a, b)
 
 
 def _cast(x: Array, to: int, **unused: Any) -> Array | None:

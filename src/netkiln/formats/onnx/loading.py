@@ -13,6 +13,7 @@ from netkiln.formats.onnx.batching import Batching
 from netkiln.formats.onnx.building import Builder
 from netkiln.formats.onnx.converting import Converter
 from netkiln.formats.onnx.layer import UNIT
+from netkiln.formats.onnx.packing import without_sorting
 from netkiln.formats.onnx.reading import read
 from netkiln.formats.onnx.source import Flowing, Graph
 from netkiln.graph.inputs import Input
@@ -26,6 +27,7 @@ from netkiln.tensor.types import BATCH
 def load_onnx(path: Path, inputs: Inputs = None) -> Model:
     with reading(repr(str(path))):
         graph, opset = read(path)
+        graph = without_sorting(graph)
     graph, names = batches.described(graph, inputs)
     *better, last = batches.candidates(graph, names)
     with reading(repr(str(path))):

@@ -7,6 +7,8 @@ import math
 import operator as python
 from collections.abc import Callable
 
+import numpy as np
+
 from netkiln import ops
 from netkiln.formats.onnx.dtypes import dtype_of
 from netkiln.formats.onnx.operators.table import operator
@@ -24,11 +26,16 @@ def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     return ops.where((a < 0) ^ (b < 0), -whole, whole)
 
 
+def _sinh(x: Tensor) -> Tensor:
+    """It overflows before sinh does, so it is given half of the argument."""
+    return (ops.expm1(x) - ops.expm1(-x)) / 2
+
+
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": abs,
     "Ceil": lambda x: -ops.floor(-x),
     "Cos": ops.cos,
-    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "Cosh": lambda x: 2 * _sinh(x / 2) ** 2 + 1,
     "Erf": ops.erf,
     "Erfc": lambda x: 1 - ops.erf(x),  # not in the standard, but Keras writes its GELU with it
     "Exp": ops.exp,
@@ -43,7 +50,7 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Round": ops.round,
     "Sign": ops.sign,
     "Sin": ops.sin,
-    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "Sinh": lambda x: _sinh(x / 2) * (ops.exp(x / 2) + ops.exp(-x / 2)),
     "Sqrt": ops.sqrt,
     "Tan": lambda x: ops.sin(x) / ops.cos(x),
 }
@@ -119,6 +126,9 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    if x.dtype in FLOATS:  # a bound that is left out is the largest finite number
+        largest = float(np.finfo(x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     return ops.clip(x, *(b.squeeze() if isinstance(b, Tensor) else b for b in (min, max)))
 
 

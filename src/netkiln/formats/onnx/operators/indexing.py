@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from netkiln import ops
-from netkiln.errors import ShapeError
+from netkiln.errors import FormatError, ShapeError
 from netkiln.formats.onnx.operators.table import one_of, operator, together
 from netkiln.formats.onnx.positional import (
     constant_value,
@@ -21,7 +21,7 @@ from netkiln.formats.onnx.positional import (
     scalar,
     shape_of,
 )
-from netkiln.ir.sizes import Size, ceil_div
+from netkiln.ir.sizes import Formula, Size, ceil_div
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.rows import gather as clamped_gather
 from netkiln.tensor.rows import larger, smaller
@@ -150,6 +150,8 @@ def pad(
     one_of("mode", mode, "constant", "edge", "reflect", "wrap")
     names = [dim(x, axis) for axis in axes] if axes else dim_names(len(shape_of(x)))
     fill = (value[0] if value and isinstance(value, list) else value) or 0
+    if isinstance(fill, Formula):
+        raise FormatError("Its input 'constant_value' follows from a size, but must be a constant.")
     for axis, before, after in together(
         "axes and pads", names, pads[: len(names)], pads[len(names) :]
     ):

@@ -9,6 +9,7 @@ from netkiln.errors import FormatError
 from netkiln.formats.onnx.operators.table import operator, together
 from netkiln.formats.onnx.positional import (
     dim,
+    dim_names,
     dims,
     expanded,
     matched,
@@ -33,9 +34,13 @@ def scan(
     scan_output_axes: Ints = None,
     scan_output_directions: Ints = None,
 ) -> list[Tensor]:
+    def in_order(x: Tensor) -> Tensor:
+        return x.transpose(..., *dim_names(len(dims(x))))
+
     def cell(carries: list[Tensor], steps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = body([*carries, *steps])
-        kept = [expanded(y, shape_of(x)) for x, y in zip(carries, results)]
+        # The scan may reorder a carry's axes, which go by position here.
+        results = body([*map(in_order, carries), *steps])
+        kept = [expanded(y, shape_of(x)) for x, y in zip(first, results)]
         return kept, list(map(numbered, results[len(carries) :]))
 
     first, given = list(operands[:-num_scan_inputs]), operands[-num_scan_inputs:]
@@ -45,7 +50,7 @@ def scan(
     ]
     sequences = [matched(x, STEP, sequences[0].extents[STEP]) for x in sequences]
     last, stacks = ops.scan(cell, first, _directed(sequences, scan_input_directions), STEP)
-    outputs = [y.transpose(..., *dims(x)) for x, y in zip(first, last)]
+    outputs = list(map(in_order, last))
     for y, at in zip(
         _directed(stacks, scan_output_directions), scan_output_axes or [0] * len(stacks)
     ):

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from netkiln import ops
+from netkiln.formats.onnx.dtypes import dtype_of
 from netkiln.formats.onnx.operators.reductions import REDUCTIONS
 from netkiln.formats.onnx.operators.table import one_of, operator
-from netkiln.formats.onnx.positional import dim, dims, expanded, named, position, shape_of
+from netkiln.formats.onnx.positional import (
+    dim,
+    dims,
+    expanded,
+    joint_size,
+    matched,
+    named,
+    position,
+    shape_of,
+)
 from netkiln.tensor.core import Tensor
 
 AFFINE = {1: "scale", 2: "bias"}
@@ -19,8 +29,11 @@ def _standardized(x: Tensor, axes: list[str], epsilon: float) -> tuple[Tensor, T
     return centered * inverse, mean, inverse
 
 
-def _by_channel(x: Tensor) -> Tensor:
-    return named(x, ["Dim1"])
+def _by_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """x and the vectors, which lie along its channels, with one size for those."""
+    tensors = [x, *(named(vector, ["Dim1"]) for vector in vectors)]
+    size = joint_size(y.extents["Dim1"] for y in tensors)
+    return [matched(y, "Dim1", size) for y in tensors]
 
 
 def _axes_from(x: Tensor, axis: int) -> list[str]:
@@ -42,7 +55,7 @@ def batch_normalization(
 ) -> Tensor:
     one_of("spatial", spatial, 1)
     one_of("training_mode", training_mode, 0)
-    scale, bias, mean, variance = map(_by_channel, (scale, bias, mean, variance))
+    x, scale, bias, mean, variance = _by_channel(x, scale, bias, mean, variance)
     return (x - mean) * (scale * (variance + epsilon) ** -0.5) + bias
 
 
@@ -50,7 +63,8 @@ def batch_normalization(
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    return _standardized(x, dims(x)[2:], epsilon)[0] * _by_channel(scale) + _by_channel(bias)
+    x, scale, bias = _by_channel(x, scale, bias)
+    return _standardized(x, dims(x)[2:], epsilon)[0] * scale + bias
 
 
 @operator("GroupNormalization", weights=AFFINE)
@@ -64,10 +78,13 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Tensor:
     """Before opset 21 the scale and the bias had one value for each group."""
+    by_group = shape_of(scale) == [num_groups]
+    if not by_group:
+        x, scale, bias = _by_channel(x, scale, bias)
     y = _standardized(x.split("Dim1", Group=num_groups, Dim1=None), dims(x)[1:], epsilon)[0]
-    if shape_of(scale) == [num_groups]:
+    if by_group:
         return (y * named(scale, ["Group"]) + named(bias, ["Group"])).merge(Dim1="Group Dim1")
-    return y.merge(Dim1="Group Dim1") * _by_channel(scale) + _by_channel(bias)
+    return y.merge(Dim1="Group Dim1") * scale + bias
 
 
 @operator("LayerNormalization", weights=AFFINE)
@@ -84,7 +101,8 @@ def layer_normalization(
     y, *statistics = _standardized(x, axes, epsilon)
     y = y * expanded(scale, shape_of(x))
     y = y if bias is None else y + expanded(bias, shape_of(x))
-    return [y, *(value.expand(**dict.fromkeys(axes, 1)) for value in statistics)]
+    kept = dict.fromkeys(axes, 1)
+    return [y, *(value.astype(dtype_of(stash_type)).expand(**kept) for value in statistics)]
 
 
 @operator("RMSNormalization", weights=AFFINE)

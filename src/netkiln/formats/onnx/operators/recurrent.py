@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from netkiln import ops
-from netkiln.errors import ShapeError
 from netkiln.formats.onnx.operators.table import OPERATORS, one_of, operator
-from netkiln.formats.onnx.positional import hidden, matched, named, part
-from netkiln.tensor.core import Tensor, filled, spread
+from netkiln.formats.onnx.positional import hidden, matched, named, part, scalar
+from netkiln.tensor.core import Tensor, spread
 
 WEIGHTS = {1: "kernel", 2: "recurrent_kernel", 3: "bias"}
 ACTIVATIONS = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
@@ -100,6 +99,7 @@ def _run(
     x = named(x, ["Row", "Step", "In"] if layout else ["Step", "Row", "In"])
     state_axes = ["Row", "Way", "Unit"] if layout else ["Way", "Row", "Unit"]
     units = recurrent.size("Dim2")
+    one_of("hidden_size", hidden_size, units, None)
 
     def by_way(weight: Tensor, *last: str) -> list[Tensor]:
         weight = matched(named(weight, ["Way", "Gate", *last]), "Way", len(reverse))
@@ -112,18 +112,20 @@ def _run(
     names = activations or defaults.split() * len(reverse)
     functions = _activations(names, activation_alpha, activation_beta)
     rows = hidden(x) | {"Row": x.extents["Row"], "Unit": units}
-    firsts = [
-        [spread(zero, rows)] * len(reverse)
-        if state is None
-        else _rows(matched(named(state, state_axes), "Row", rows["Row"]), "Way")
-        for state in states
-    ]
-    if any(len(first) != len(reverse) for first in firsts):
-        raise ShapeError(f"Its first state must have {len(reverse)} directions.")
+
+    def start(state: Tensor | None) -> list[Tensor]:
+        if state is None:
+            return [spread(zero, rows)] * len(reverse)
+        state = matched(matched(named(state, state_axes), "Row", rows["Row"]), "Unit", units)
+        return _rows(matched(state, "Way", len(reverse)), "Way")
+
+    firsts = list(map(start, states))
     x = matched(x, "In", kernels[0].size("In"))
+    valid = []
     if lengths is not None:
-        valid = ops.positions(x, "Step") < matched(named(lengths, ["Row"]), "Row", rows["Row"])
-        x = ops.mask(spread(x, hidden(valid) | x.extents), valid)
+        lengths = matched(named(lengths, ["Row"]), "Row", rows["Row"])
+        valid = [_within(lengths, x)]
+        x = ops.where(valid[0], x, 0)  # a NaN in the padding would reach the gradients
 
     results = []
     for index, backward in enumerate(reverse):
@@ -136,16 +138,29 @@ def _run(
         projected = ops.dot(x, kernels[index], "In") + part(biases[index], "Gate", 0, gates)
         step = functools.partial(_step, cell, way)
         first = [state[index] for state in firsts]
-        last, outputs = ops.scan(step, first, projected, "Step", reverse=backward)
-        results.append([filled(y).expand(Way=1) for y in (outputs, *last)])
+        last, outputs = ops.scan(step, first, [projected, *valid], "Step", reverse=backward)
+        if lengths is not None:
+            last = [ops.where(lengths > 0, y, 0) for y in last]
+        results.append([y.expand(Way=1) for y in (outputs, *last)])
     outputs, *last = (ops.concat(ways, "Way") for ways in zip(*results))
     order = ["Row", "Step", "Way", "Unit"] if layout else ["Step", *state_axes]
     return [outputs.transpose(..., *order), *(y.transpose(..., *state_axes) for y in last)]
 
 
-def _step(cell: Cell, way: Direction, state: list[Tensor], x: Tensor) -> tuple[Any, Tensor]:
+def _within(lengths: Tensor, x: Tensor) -> Tensor:
+    steps = scalar(x.extents["Step"])
+    message = "A length in sequence_lens must be in 0..{steps}, but is {length}."
+    ops.check((lengths >= 0) & (lengths <= steps), message, steps=steps, length=lengths)
+    return ops.positions(x, "Step") < lengths
+
+
+def _step(cell: Cell, way: Direction, state: list[Tensor], step: list[Tensor]) -> Any:
+    """Beyond its length, a row keeps its state and gives zeros."""
+    x, *valid = step
     new = cell(way, state, x)
-    return new, new[0]
+    if not valid:
+        return new, new[0]
+    return [ops.where(valid[0], a, b) for a, b in zip(new, state)], ops.where(valid[0], new[0], 0)
 
 
 @operator("RNN", weights=WEIGHTS, shared=_run)

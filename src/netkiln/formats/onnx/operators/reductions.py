@@ -14,8 +14,13 @@ REDUCED = "Reduced"
 
 
 def _product(x: Tensor, axes: Sequence[str]) -> Tensor:
-    """By halves, as there is no such primitive."""
+    """By halves, as there is no such primitive, or in a loop where the size varies."""
     x = x.merge(**{REDUCED: axes})
+    if not isinstance(x.extents[REDUCED], int):
+        found: Tensor = ops.scan(
+            lambda a, b: (a * b, None), ops.constant(1, "", x.dtype), x, REDUCED
+        )[0]
+        return found.transpose(*(axis for axis in x.axes if axis != REDUCED))
     while (size := x.size(REDUCED)) > 1:
         x, half = ops.pad(x, REDUCED, 0, size % 2, 1), (size + 1) // 2
         x = part(x, REDUCED, 0, half) * part(x, REDUCED, half, half)

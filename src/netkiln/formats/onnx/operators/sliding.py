@@ -87,6 +87,12 @@ def _taps(x: Tensor) -> list[str]:
     return [tap_axis(axis) for axis in dims(x)[2:]]
 
 
+def _window_of(kernel: Tensor, taps: Sequence[str], stated: Ints) -> list[int]:
+    sizes = list(map(kernel.size, taps))
+    one_of("kernel_shape", list(stated or sizes), sizes)
+    return sizes
+
+
 def _finished(y: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     y = y.merge(Dim1=[axis for axis in ("Group", "Out") if axis in y.axes]).transpose(..., *dims(x))
     return y if bias is None else y + named(bias, ["Dim1"])
@@ -107,7 +113,7 @@ def conv(
 ) -> Tensor:
     taps = _taps(x)
     kernel = named(kernel, ["Out", "Dim1", *taps])
-    slides = _slides(x, list(map(kernel.size, taps)), strides, dilations, pads)
+    slides = _slides(x, _window_of(kernel, taps, kernel_shape), strides, dilations, pads)
     patches = matched(x, "Dim1", kernel.size("Dim1") * group)
     if group > 1:
         patches = patches.split("Dim1", Group=group, Dim1=None)
@@ -133,7 +139,7 @@ def conv_transpose(
 ) -> Tensor:
     one_of("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     kernel = named(kernel, ["Dim1", "Out", *_taps(x)])
-    slides = _slides(x, list(map(kernel.size, _taps(x))), strides, dilations, pads)
+    slides = _slides(x, _window_of(kernel, _taps(x), kernel_shape), strides, dilations, pads)
     y = matched(x, "Dim1", kernel.size("Dim1"))
     if group > 1:
         y, kernel = (t.split("Dim1", Group=group, Dim1=None) for t in (y, kernel))
