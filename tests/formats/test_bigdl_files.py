@@ -45,6 +45,15 @@ def test_a_real_model_predicts_survives_round_trips_and_trains(name, tmp_path):
     assert np.mean(model.predict(x) ** 2) < np.mean(exported**2) - 1e-5
 
 
+@pytest.mark.skipif(not CORPUS.exists(), reason=f"The real files are not in {CORPUS}.")
+def test_a_real_merge_of_two_branches_opens_from_its_folder(rng):
+    model = nk.load(CORPUS / "inclusive")
+    assert [x.type.shape[1:] for x in model.inputs] == [(801, 19), (14,)]
+    assert sum(x.size for x in model.weights.values()) == 12203
+    found = model.predict([rng.normal(size=(2, 801, 19)), rng.normal(size=(2, 14))])
+    np.testing.assert_allclose(found.sum(1), [1, 1], rtol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("names", [("x.bigdl", None), ("x.model", "x.bin"), ("module", "weight")])
@@ -95,6 +104,29 @@ CNN = chain(module("Tanh"), CONV, module("View", sizes=[12]), linear(12, 2))
 def test_inputs_follow_from_the_first_modules(root, inputs, expected, tmp_path):
     model = nk.load(write(root, tmp_path / "x.model"), inputs=inputs)
     assert [dict(x.type.sizes) for x in model.inputs] == [{"N": None, **x} for x in expected]
+
+
+def declaring(m, *shapes):
+    m.shapes = shapes
+    return m
+
+
+def merged(*branches):
+    """A Sequential that starts with a Merge. Both declare the branches' outputs as their inputs."""
+    work = chain(module("ParallelTable", *(x.children[0] for x in branches)), module("CAddTable"))
+    shapes = [(2,)] * len(branches)
+    merge = declaring(keras("Merge", work, layers=list(branches)), *shapes)
+    return declaring(keras("Sequential", chain(merge)), *shapes)
+
+
+def test_the_branches_of_a_merge_tell_its_inputs(rng, tmp_path):
+    a, b = linear(3, 2), linear(4, 2)
+    first, second = (declaring(keras("Dense", m), (size,)) for m, size in ((a, 3), (b, 4)))
+    plain = declaring(keras("Input", module("Identity")), (2,))
+    write(merged(merged(first, plain), second), tmp_path / "x.bigdl")
+    x, y, z = (rng.normal(size=(5, size)) for size in (3, 2, 4))
+    expected = applied(a, t(x)) + t(y) + applied(b, t(z))
+    assert_close(nk.load(tmp_path).predict([x, y, z]), expected)
 
 
 def test_an_image_of_the_wrong_size_is_an_error_and_not_a_larger_batch(tmp_path):

@@ -468,6 +468,43 @@ def test_a_lookup_table_counts_from_one_and_limits_its_rows(tmp_path):
         model.predict([[0]])
 
 
+def trained(root, x, tmp_path):
+    """The model after a step toward larger outputs, and the weights that it had before."""
+    nk.save(nk.load(write(root, tmp_path / "x.model")), tmp_path / "x.nk")
+    model = nk.load(tmp_path / "x.nk")
+    before = {name: array.copy() for name, array in model.weights.items()}
+    nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(1.0)).step(x, model.predict(x) + 9)
+    return model, before
+
+
+@pytest.mark.parametrize("mask", [False, True])
+def test_training_leaves_the_padding_row_alone_and_keeps_rows_short(mask, tmp_path):
+    settings = {"maxNorm": 0.8, "normType": 2.0, "maskZero": mask, "paddingValue": 3.0}
+    m, ids = weighted("LookupTable", (3, 4), name="m", nIndex=3, nOutput=4, **settings), [[1, 2, 3]]
+    model, before = trained(m, np.array(ids), tmp_path)
+    moved = before["m.table"][:2] + 2 * 9 / 12
+    short = 0.8 * moved / np.linalg.norm(moved, axis=1, keepdims=True)
+    np.testing.assert_allclose(model.predict(ids)[0], [*short, before["m.table"][2]], rtol=1e-6)
+
+
+def test_a_layer_that_is_not_trainable_is_frozen(rng, tmp_path):
+    root = chain(keras("Dense", A, name="fixed", trainable=False), keras("Dense", B, name="free"))
+    model, before = trained(root, rng.normal(size=(4, 5)), tmp_path)
+    assert [k for k, x in model.weights.items() if (x != before[k]).any()] == ["free.kernel"]
+
+
+def test_a_batch_norm_without_affine_has_only_statistics_of_its_own(rng, tmp_path):
+    """They are empty in the file until its first batch."""
+    empty = {"runningMean": b"", "runningVar": b""}
+    a, b = (batch_norm("BatchNormalization", 3, False, name=x, **empty)[0] for x in "ab")
+    x = rng.normal(size=(4, 5))
+    model, before = trained(chain(A, a, b), x, tmp_path)
+    assert list(before)[2:] == ["a.mean", "a.variance", "b.mean", "b.variance"]
+    hidden = applied(A, t(x))
+    assert_close(model.weights["a.mean"], 0.1 * hidden.mean(0))
+    assert_close(model.weights["a.variance"], 0.9 + 0.1 * hidden.var(0))
+
+
 def test_every_kind_has_a_case():
     def kinds(m):
         parts = (x for x in (*m.children, *m.attributes.values()) if isinstance(x, Module))

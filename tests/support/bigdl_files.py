@@ -18,6 +18,8 @@ class Module:
     name: str
     sources: list
     attributes: dict
+    shapes: list = field(default_factory=list)
+    """Those that it declares for its inputs, without the batch."""
     id: int = field(default_factory=lambda: next(_ids))
 
 
@@ -74,6 +76,8 @@ class Writer:
                 return wire(9, wire(1, 1) + wire(2, struct.pack("<d", strength)))
             case [str(), *_]:
                 return wire(15, b"".join(wire(7, x) for x in value))
+            case [Module(), *_]:
+                return wire(15, b"".join(wire(13, self.module(x)) for x in value))
             case list():
                 return wire(15, packed(3, value))
             case dict():
@@ -89,6 +93,8 @@ class Writer:
     def module(self, m):
         kind = m.kind if m.kind.startswith("com.") else f"com.intel.analytics.bigdl.nn.{m.kind}"
         numbers = (3, 4) if self.legacy else itertools.repeat(16)
+        shapes = [packed(3, [-1, *shape]) for shape in m.shapes]
+        shapes = [wire(4, shape) for shape in shapes] if shapes[1:] else shapes
         parts = [
             wire(1, m.name),
             *(wire(2, self.module(child)) for child in m.children),
@@ -96,6 +102,7 @@ class Writer:
             wire(7, kind),
             self.entries(8, m.attributes),
             wire(11, f"{m.id:x}"),
+            *[wire(13, b"".join(shapes))] * bool(shapes),
             wire(15, bool(m.parameters) and not self.legacy),
             *(wire(number, self.tensor(x)) for number, x in zip(numbers, m.parameters)),
         ]

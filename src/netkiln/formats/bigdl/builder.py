@@ -35,6 +35,7 @@ def usual_axes(rank: int, channels_last: bool) -> str:
 class Builder:
     def __init__(self, root: Module, rules: Mapping[str, Rule]) -> None:
         self.weights: dict[str, Array] = {}
+        self.frozen: list[str] = []
         self.channels_last = any(module.channels_last for module in root.walk())
         self._rules, self._names = rules, set[str]()
         self._shared: dict[Hashable, Layer] = {}
@@ -49,13 +50,16 @@ class Builder:
 
     def add(self, layer: Layer, *inputs: Activity, **weights: Array) -> Node:
         """The layer that does the work of the current module, and is named after it."""
-        module, key = self._open[-1], (layer, self._open[-1].places() if weights else object())
+        module = self._open[-1]
+        key = layer, (weights and module.places()) or object()
         if key not in self._shared:
             wrapper = self._wrapper()
             is_minor = wrapper and not weights and wrapper.places()
             stem = (wrapper or module).name + (f"_{module.kind}" if is_minor else "")
             self._shared[key] = replace(layer, name=claim(stem, self._names))
             self.weights |= {f"{self._shared[key].name}.{k}": x for k, x in weights.items()}
+        if not all(x.get("trainable", default=True) for x in self._open):
+            self.frozen += (f"{self._shared[key].name}.{k}" for k in weights)
         return self.aid(self._shared[key], *inputs)
 
     def aid(self, layer: Layer, *inputs: Activity) -> Node:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from netkiln.errors import FormatError
 from netkiln.formats.bigdl import containers, recurrent, values, windows
-from netkiln.formats.bigdl.builder import usual_axes
+from netkiln.formats.bigdl.builder import Activity, usual_axes
 from netkiln.formats.bigdl.modules import WRAPPER, Module
 from netkiln.formats.importing import Described, Inputs, Sizes, example_sizes
 from netkiln.graph.inputs import Input
+from netkiln.layers.node import Node
 from netkiln.tensor.trees import members
 
 _KEEP_SHAPE = (*values.UNCHANGED, *values.ELEMENTWISE, "Mul", "Reverse")
@@ -17,9 +19,32 @@ _FEATURES = ("Linear", "Euclidean", "Cosine", "Add", "BatchNormalization")
 _IMAGES = (*windows.CONVOLUTIONS, "SpatialFullConvolution", "SpatialBatchNormalization")
 
 
-def inputs_of(root: Module, given: Inputs, channels_last: bool) -> dict[str, Input] | list[Input]:
+Needs: TypeAlias = "list[Sizes | Needs]"
+"""The sizes of each input. A table among the inputs has a list of its own."""
+
+
+def needs_of(root: Module, channels_last: bool) -> Needs:
+    return _Needs(channels_last).of(root) or [{}]
+
+
+def _each(needs: Needs) -> list[Sizes]:
+    return [x for need in needs for x in (_each(need) if isinstance(need, list) else [need])]
+
+
+def in_tables(needs: Needs, nodes: Sequence[Node]) -> Activity:
+    """A model takes a flat list, where its modules may take tables of tables."""
+    rest = iter(nodes)
+
+    def nested(table: Needs) -> list[Activity]:
+        return [nested(need) if isinstance(need, list) else next(rest) for need in table]
+
+    items = nested(needs) if len(_each(needs)) == len(nodes) else list[Activity](nodes)
+    return items if len(items) > 1 else items[0]
+
+
+def inputs_of(needs: Needs, given: Inputs) -> dict[str, Input] | list[Input]:
     """A file has no names for its inputs, so those of a dict are new, and go by their order."""
-    found = _Needs(channels_last).of(root) or [{}]
+    found = _each(needs)
     if given is None:
         if not all(found):
             raise FormatError(
@@ -48,9 +73,14 @@ class _Needs:
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last
 
-    def of(self, m: Module) -> list[Sizes] | None:
+    def of(self, m: Module) -> Needs | None:
         """The sizes of each of its inputs, or None if it passes on whatever it is given."""
         shape = m.message.input_shape
+        # A Merge, and a Sequential that starts with one, declare what the branches give.
+        if branches := m.branches():
+            return self._side_by_side(branches)
+        if m.kind == WRAPPER and m.java_name == "Sequential" and shape.parts:
+            return self.of(m.children[0])
         if declared := [list(part.sizes) for part in shape.parts or [shape] if part.sizes]:
             return [self._named(sizes[1:]) for sizes in declared]
         if m.kind in _KEEP_SHAPE:
@@ -62,17 +92,21 @@ class _Needs:
         if m.kind in ("Concat", "ConcatTable"):
             return _best(map(self.of, m.children)) or [{}]
         if m.kind == "ParallelTable":
-            return [(self.of(child) or [{}])[0] for child in m.children]
+            return self._side_by_side(m.children)
         if m.kind in containers.GRAPHS:
             return [sizes for name in m.get("inputNames") for sizes in self._of_node(m, name)]
         if m.kind in containers.DISTRIBUTED:
             inner = self.of(containers.parts(m)[0])
-            return inner and [{"T": None, **x} if x and "T" not in x else {} for x in inner]
+            return inner and [{"T": None, **x} if x and "T" not in x else {} for x in _each(inner)]
         if m.kind == "Bilinear":
             return [{"C": m.get("inputSize1")}, {"C": m.get("inputSize2")}]
         return [self._of_leaf(m)]
 
-    def _of_node(self, graph: Module, name: str) -> list[Sizes]:
+    def _side_by_side(self, modules: Sequence[Module]) -> Needs:
+        each = (self.of(module) or [{}] for module in modules)
+        return [needs if len(needs) > 1 else needs[0] for needs in each]
+
+    def _of_node(self, graph: Module, name: str) -> Needs:
         """Follow an input through the nodes that keep its shape."""
         users: dict[str, list[Module]] = {}
         for node in graph.children:
@@ -106,6 +140,6 @@ class _Needs:
         return {axis: size if size > 0 else None for axis, size in zip(axes, sizes)}
 
 
-def _best(answers: Iterator[list[Sizes] | None]) -> list[Sizes] | None:
+def _best(answers: Iterator[Needs | None]) -> Needs | None:
     """Of several modules on one input, what the one that knows most needs."""
     return max(filter(None, answers), key=lambda needs: sum(map(len, needs)), default=None)

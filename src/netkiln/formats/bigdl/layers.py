@@ -14,11 +14,12 @@ from netkiln.ir.sizes import Size, product
 from netkiln.layers.base import Layer, Preprocessor, Scope
 from netkiln.layers.dense import OUT
 from netkiln.layers.distance import root
+from netkiln.layers.embedding import Embedding
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
 
-__all__ = ["Bilinear", "Function", "Rename", "Reshape", "Select", "Weighted"]
+__all__ = ["Bilinear", "Function", "LookupTable", "Rename", "Reshape", "Select", "Weighted"]
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,29 @@ class Bilinear(Layer):
         partial = ops.dot(a, scope.weight("kernel", **sizes), "C")
         y = ops.dot(partial, b.rename(C="C_other"), "C_other").rename(**{OUT: "C"})
         return y + scope.weight("bias", 0, C=self.units) if self.bias else y
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupTable(Embedding):
+    """An embedding whose row `fixed` does not train, and which shortens each row that it reads to
+    `max_norm` in the p-norm. The gradient passes that by."""
+
+    fixed: int | None = None
+    max_norm: float | None = None
+    p: float = 2.0
+
+    def forward(self, scope: Scope, ids: Tensor) -> Tensor:
+        rows = super().forward(scope, ids)
+        values = ops.stop_gradient(rows)
+        if self.fixed is not None:
+            rows = ops.where(ids == self.fixed, values, rows)
+        if self.max_norm is None:
+            return rows
+        norms = root((abs(values) ** self.p).sum("C"), self.p)
+        limited = ops.where(
+            norms > self.max_norm, values * (self.max_norm / (norms + 1e-7)), values
+        )
+        return limited + (rows - values)
 
 
 def _masking(x: Tensor, value: float) -> Tensor:

@@ -55,7 +55,7 @@ class Module:
         keys = (entry.key for entry in message.attributes)
         names = [message.type, message.name, message.postfix, *message.sources, *keys]
         checked("The names in a module", names, list[str])
-        self.message, self._arrays = message, arrays
+        self.message, self._arrays, self._depth = message, arrays, depth
         self.java_name: str = message.type.rpartition(".")[2]
         self.name: str = message.name or self.java_name + message.postfix
         self.children = [Module(child, arrays, depth + 1) for child in message.children]
@@ -113,6 +113,12 @@ class Module:
         is_there = tensor is not None and _has_elements(tensor)
         return storages.view(tensor, self._arrays, repr(self)) if is_there else None
 
+    def branches(self) -> list[Module]:
+        """The Keras-style layers that a Merge runs on its inputs before it joins them."""
+        found = self.get("layers", default=None) if self.java_name == "Merge" else None
+        found = checked(f"The layers of {self}", found or [], [CLASSES["Module"]])
+        return [Module(branch, self._arrays, self._depth + 1) for branch in found]
+
     def walk(self) -> Iterator[Module]:
         """Itself, and every module among its children and attributes."""
         yield self
@@ -125,7 +131,7 @@ class Module:
         found = []
         for module in self.walk():
             state = [module.get(key, default=None) for key in ("runningMean", "runningVar")]
-            tensors = filter(None, [*module.tensors, *state])
+            tensors = filter(_has_elements, filter(None, [*module.tensors, *state]))
             found += [(x.storage.id, x.offset, *x.stride) for x in tensors]
         return tuple(found)
 
@@ -133,7 +139,7 @@ class Module:
 KINDS = by_key(
     {
         bool: """affine biasRes bnorm ceilMode ceil_mode countIncludePad divide globalPooling
-            isSplitInput keepDim maskZero noBias sizeAverage squeeze withBias""",
+            isSplitInput keepDim maskZero noBias sizeAverage squeeze trainable withBias""",
         int: """adjH adjW dH dW dilationH dilationW dim dimension hiddenSize index inputFrameSize
             inputSize inputSize1 inputSize2 kH kW kernelH kernelW length nDim nFeatures nGroup
             nIndex nInputDim nInputDims nInputPlane nOutput nOutputPlane norm numInputDims offset

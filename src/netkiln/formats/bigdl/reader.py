@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from netkiln.errors import FormatError
-from netkiln.formats.bigdl import containers, recurrent, shapes, values, windows
+from netkiln.formats.bigdl import containers, model_in, recurrent, shapes, values, windows
 from netkiln.formats.bigdl.builder import Builder
-from netkiln.formats.bigdl.inputs import inputs_of
+from netkiln.formats.bigdl.inputs import in_tables, inputs_of, needs_of
 from netkiln.formats.bigdl.modules import WRAPPER, Module, read
 from netkiln.formats.importing import Inputs, give_weights, warn_of_left_out
+from netkiln.formats.variables import set_frozen
 from netkiln.graph.model import Model
 from netkiln.layers.node import Node
 from netkiln.layers.store import hollow
@@ -22,20 +23,21 @@ RULES = containers.RULES | recurrent.RULES | shapes.RULES | values.RULES | windo
 
 
 def load_bigdl(path: Path, inputs: Inputs = None) -> Model:
-    """`path` is a model file, or a folder with the files "module" and "weight"."""
-    source = path / "module" if path.is_dir() else path
+    """`path` is a model file, or the folder of one."""
+    source = model_in(path) or path
     with reading(repr(str(source))):
         root, dtype = read(source)
         if unsupported := list(dict.fromkeys(_unsupported(root))):
             raise FormatError(f"These parts are not supported: {', '.join(unsupported)}.")
         b = Builder(root, RULES)
-        ports = inputs_of(root, inputs, b.channels_last)
+        needs = needs_of(root, b.channels_last)
+        ports = inputs_of(needs, inputs)
         with hollow():
-            nodes = members(ports)
-            results = containers.flattened(b.apply(root, nodes if len(nodes) > 1 else nodes[0]))
+            results = containers.flattened(b.apply(root, in_tables(needs, members(ports))))
             outputs = [_as_output(b, y) for y in results]
             model = Model(ports, outputs if len(outputs) > 1 else outputs[0], dtype=dtype)
         give_weights(model, {k: x for k, x in b.weights.items() if k in model.variables})
+        set_frozen(model.variables, b.frozen)
         left_out = ", ".join(dict.fromkeys(_for_training_only(root)))
     warn_of_left_out("BigDL", left_out)
     return model
@@ -58,6 +60,8 @@ def _for_training_only(root: Module) -> Iterator[str]:
             yield f"the regularizer of {m}"
         if m.kind in recurrent.BLOCKS and m.get("p", default=0):
             yield f"the dropout inside {m}"
+        if m.get("shouldScaleGradByFreq", default=False):
+            yield f"the scaling by frequency of {m}"
 
 
 def _as_output(b: Builder, y: Node) -> Node:

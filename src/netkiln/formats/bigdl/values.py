@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.formats.bigdl.builder import Activity, Builder, Rule, axis_at, table, tensor
-from netkiln.formats.bigdl.layers import WEIGHTED, Bilinear, Function, Weighted
+from netkiln.formats.bigdl.layers import WEIGHTED, Bilinear, Function, LookupTable, Weighted
 from netkiln.formats.bigdl.modules import Module
 from netkiln.formats.bigdl.windows import image
 from netkiln.ir.graph import Array
@@ -112,25 +112,30 @@ def _bilinear(b: Builder, m: Module, x: Activity) -> Activity:
 def _batch_norm(b: Builder, m: Module, x: Activity) -> Activity:
     node = image(b, m, x) if m.kind.startswith("Spatial") else _vectors(b, x)
     size, is_affine = node.type.sizes["C"] or 1, m.get("affine")
-    weights = m.parameters(scale=(size,), bias=(size,)) if is_affine else {"scale": np.ones(size)}
+    weights = m.parameters(scale=(size,), bias=(size,)) if is_affine else {}
     for name, key, first in (("mean", "runningMean", 0), ("variance", "runningVar", 1)):
         stored = m.array(key)  # without a scale, they are empty until the first batch
         weights[name] = np.full(size, first) if stored is None else stored
-    layer = BatchNorm(momentum=m.get("momentum"), eps=m.get("eps"), bias=is_affine)
+    layer = BatchNorm(momentum=m.get("momentum"), eps=m.get("eps"), scale=is_affine, bias=is_affine)
     return b.add(layer, node, **weights)
 
 
 def _lookup_table(b: Builder, m: Module, x: Activity) -> Activity:
-    """Ids count from 1. What BigDL does to a row each time that it is read is done once here."""
+    """Ids count from 1. The rows start as BigDL leaves them once it has read them."""
     count, units, limit = m.get("nIndex"), m.get("nOutput"), m.get("maxNorm")
     rows = np.array(m.parameters(rows=(count, units))["rows"])
-    if m.get("maskZero", default=False) and m.get("paddingValue"):
-        rows[int(m.get("paddingValue")) - 1] = 0
+    layer, padding = Embedding(count, units), m.get("paddingValue", default=0)
+    fixed = int(padding) - 1 if padding % 1 == 0 and 0 < padding <= count else None
+    if fixed is not None and m.get("maskZero", default=False):
+        rows[fixed] = 0
     if limit < sys.float_info.max:
         norms = np.linalg.norm(rows, m.get("normType"), axis=1, keepdims=True)
         rows = np.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+        layer = LookupTable(count, units, fixed=fixed, max_norm=limit, p=m.get("normType"))
+    elif fixed is not None:
+        layer = LookupTable(count, units, fixed=fixed)
     ids = b.named(x, "N" if len(tensor(x).type.axes) == 1 else "N T")
-    return b.add(Embedding(count, units), b.aid(Rescale(1, -1), ids), table=rows)
+    return b.add(layer, b.aid(Rescale(1, -1), ids), table=rows)
 
 
 def _weighted(b: Builder, m: Module, x: Activity, function: str, shape: list[int]) -> Activity:
