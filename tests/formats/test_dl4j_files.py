@@ -80,14 +80,14 @@ def test_a_java_object_is_never_opened(file):
 
 def test_one_error_lists_every_unsupported_part(file):
     layers = (
-        layer("SelfAttentionLayer", layerName="look"),
+        layer("CapsuleLayer", layerName="look"),
         layer("DenseLayer", 2, 2, {"@class": "com.acme.Wave"}),
         {"@class": "com.acme.DenseLayer", "layerName": "mine"},
     )
     network = chain(*layers, preprocessors={"2": {"@class": "com.acme.Blur"}})
     with pytest.raises(nk.FormatError) as error:
         nk.load(file.write(network, normalizer=normalizer("CUSTOM", "") + string("com.acme.Log")))
-    listed = "'look' (SelfAttentionLayer), 'layer1' (activation Wave), 'mine' (Blur, DenseLayer)"
+    listed = "'look' (CapsuleLayer), 'layer1' (activation Wave), 'mine' (Blur, DenseLayer)"
     assert f"{listed}, the normalizer (com.acme.Log)" in str(error.value)
 
 
@@ -143,8 +143,8 @@ def test_every_spelling_of_a_kind_is_known(file):
 
 def test_noise_that_is_left_out_is_told(file):
     file.affine(2, 2)
-    noisy = layer("DenseLayer", 2, 2, idropout=of("AlphaDropout", p=0.5))
-    with pytest.warns(UserWarning, match=r"'layer0' \(AlphaDropout\)"):
+    noisy = layer("DenseLayer", 2, 2, idropout=of("Dropout", p="NaN", pschedule=of("MapSchedule")))
+    with pytest.warns(UserWarning, match=r"'layer0' \(Dropout with a schedule\)"):
         nk.load(file.write(chain(noisy)))
     model = file.load(chain(layer("DenseLayer", 2, 2, idropout=of("Dropout", p=0.75))))
     assert model.layers["layer0_dropout"].rate == 0.25

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from dl4j_files import Writer, chain, graph, layer, of
+from dl4j_files import Writer, array, chain, graph, layer, of
 
 import netkiln as nk
 
@@ -352,3 +352,84 @@ def test_early_releases_store_kernels_and_variances_otherwise(file, rng):
     y = F.conv2d(T(x), T(w).transpose(0, 1).reshape(6, 1, 2, 2), T(b), groups=3).movedim(1, -1)
     y = (y.numpy() - mean) / np.sqrt(variance_and_eps) * gamma + beta
     close(file.load(chain(*layers)).predict(x), np.moveaxis(y, -1, 1))
+
+
+def batch_norm(release, **fields):
+    """Each release's file differs from the others in keys that have nothing to do with it."""
+    norm = of("BatchNormalization", nin=3, nout=3, eps=1e-3, decay=0.8, **fields)
+    if release == "beta4":
+        norm["regularization"] = []
+    configuration = chain(norm, **{"legacyBatchScaledL2": False} if release == "beta3" else {})
+    if release == "beta":
+        configuration["confs"][0]["l1ByParam"] = {}
+    return configuration
+
+
+@pytest.mark.parametrize("dtype", ["FLOAT", "DOUBLE"])
+@pytest.mark.parametrize("release", ["beta", "beta2", "beta3", "beta4"])
+def test_batch_norm_adds_eps_in_prediction_from_beta2_on(file, release, dtype):
+    variance = np.array([1e-3, 1e-9, 4])
+    stored = array([np.ones(3), np.zeros(3), np.zeros(3), variance], dtype)
+    found = file.load(batch_norm(release), coefficients=stored).predict(np.ones((1, 3)))
+    close(found[0], (variance + 1e-3 * (release != "beta")) ** -0.5)
+
+
+@pytest.mark.parametrize("start", [(0, 1), (0.5, 2e-3)])
+@pytest.mark.parametrize("minibatch", [True, False])
+@pytest.mark.parametrize("release", ["beta", "beta2", "beta3", "beta4"])
+def test_batch_norm_moves_its_stored_statistics_as_its_release_did(
+    file, rng, release, minibatch, start
+):
+    (mean, variance), held = start, 1e-3 * (release == "beta")
+    stored = array(np.repeat([1, 0, mean, variance], 3))
+    model = file.load(batch_norm(release, minibatch=minibatch), coefficients=stored)
+    trainer = nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(1e-30))
+    decay = 0.8 if minibatch or release in ("beta3", "beta4") else 0
+    for x in rng.normal(0, 0.05, (2, 4, 3)):
+        loss = np.mean((x - x.mean(0)) ** 2 / (x.var(0) + 1e-3))
+        assert trainer.step(x, np.zeros_like(x)) == pytest.approx(loss)
+        mean = decay * mean + (1 - decay) * x.mean(0)
+        variance = decay * variance + (1 - decay) * (x.var(0) + held)
+        close(model.predict(x), (x - mean) / np.sqrt(variance + 1e-3 - held))
+
+
+def test_a_locked_gamma_and_beta_are_constants(file, rng):
+    mean, variance, x = file.draw(3), file.draw(3, low=0), rng.normal(size=(2, 3))
+    model = file.load(batch_norm("beta4", lockGammaBeta=True, gamma=2.0, beta=3.0))
+    close(model.predict(x), 2 * (x - mean) / np.sqrt(variance + 1e-3) + 3)
+    assert not any(isinstance(x, nk.Weight) for x in model.variables.values())
+
+
+def in_training(model, x):
+    return nk.compile(x="N C T")(lambda x: model(x, training=True))(x)
+
+
+SELU = {"alpha": 1.6732632423543772, "lambda": 1.0507009873554804}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "variance"),
+    [
+        ("AlphaDropout", {"p": 0.7, **SELU}, 1),
+        ("GaussianDropout", {"rate": 0.2}, 1.25),
+        ("GaussianNoise", {"stddev": 0.5}, 1.25),
+        ("SpatialDropout", {"p": 0.8}, 1.25),
+    ],
+)
+def test_kinds_of_dropout_act_in_training_alone(file, rng, kind, fields, variance):
+    path = file.write(chain(layer("DropoutLayer", idropout=of(kind, **fields))))
+    model = nk.load(path, inputs="N C=100 T")
+    x = rng.normal(size=(200, 100, 3)).astype("float32")
+    y = in_training(model, x)
+    close(model.predict(x), x)
+    assert (y.mean(), y.var()) == pytest.approx((0, variance), abs=0.03)
+    assert np.mean((y - x) ** 2) > 0.2
+    if kind == "SpatialDropout":
+        assert ((y == 0).any(2) == (y == 0).all(2)).all()
+
+
+def test_rrelu_draws_its_slopes_in_training(file):
+    activation = layer("ActivationLayer", activation=of("ActivationRReLU", l=0.2, u=0.4))
+    model = nk.load(file.write(chain(activation)), inputs="N C=10 T")
+    slopes = -in_training(model, -np.ones((100, 10, 5), "float32"))
+    np.testing.assert_allclose(np.quantile(slopes, [0, 0.25, 1]), [0.2, 0.25, 0.4], atol=0.01)

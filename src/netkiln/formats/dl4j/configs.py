@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from netkiln.arguments import whole_number
 from netkiln.errors import FormatError
 from netkiln.formats.dl4j.functions import Function
+from netkiln.formats.dl4j.noise import RReLU
 from netkiln.formats.dl4j.settings import Settings
 from netkiln.ir.graph import Array
 from netkiln.layers import activations
@@ -53,6 +54,8 @@ class Step(NamedTuple):
     """If not, it takes any axes, and `axes` are only a guess for the network's input."""
     label: str = ""
     """The end of its name, unless it is the layer itself."""
+    others: tuple[Mapping[str, int], ...] = ()
+    """The sizes of its further inputs, if they have its `axes` but sizes of their own."""
 
 
 class Block(NamedTuple):
@@ -156,10 +159,16 @@ class Config(Settings):
         return next((x for k, x in CUSTOM.items() if k.rpartition(".")[2] == self.kind), None)
 
     @property
-    def is_early(self) -> bool:
+    def is_before_beta3(self) -> bool:
         """Whether a layer with weights is from before 1.0.0-beta3. No file states its release."""
         flag = self.findings.network.get("legacyBatchScaledL2")
         return "regularization" not in self._fields and flag is None
+
+    @property
+    def is_before_beta2(self) -> bool:
+        """Only those list their penalties by parameter, and only some of those name no class."""
+        lists = "l1ByParam" in self.findings.settings._fields
+        return self.is_before_beta3 and (lists or "." not in self._class)
 
     def axes(self, places: int) -> Names:
         """The axes of one example that has so many besides C, in the declared order."""
@@ -192,6 +201,11 @@ def _relu(config: Config) -> Layer:
     return below if config.get("max") is None else chained(below, Clip(high=config["max"]))
 
 
+def _rrelu(config: Config) -> Layer:
+    low, high = config.get("l", 1 / 8), config.get("u", 1 / 3)
+    return activations.LeakyReLU((low + high) / 2) if config.findings.frozen else RReLU(low, high)
+
+
 _ACTIVATIONS: dict[str, Callable[[Config], Layer | None]] = {
     "identity": lambda _: None,
     "linear": lambda _: None,
@@ -207,7 +221,7 @@ _ACTIVATIONS: dict[str, Callable[[Config], Layer | None]] = {
     "rectifiedtanh": lambda _: Function("rectified_tanh"),
     "relu": _relu,
     "relu6": lambda _: Clip(0, 6),
-    "rrelu": lambda x: activations.LeakyReLU((x.get("l", 1 / 8) + x.get("u", 1 / 3)) / 2),
+    "rrelu": _rrelu,
     "selu": lambda _: Function("selu"),
     "sigmoid": lambda _: activations.Sigmoid(),
     "softmax": lambda _: activations.Softmax(),

@@ -6,21 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-import numpy as np
-
+from netkiln.formats.dl4j.batch_norm import batch_norm
 from netkiln.formats.dl4j.configs import Config, Step, Unsupported, axes_of, chained
-from netkiln.ir.graph import Array
+from netkiln.formats.dl4j.functions import TINY
 from netkiln.layers.activations import PReLU
 from netkiln.layers.base import Layer
 from netkiln.layers.composite import Compose
 from netkiln.layers.convolution import DepthwiseConv
 from netkiln.layers.dense import Dense
 from netkiln.layers.embedding import Embedding
-from netkiln.layers.normalization import BatchNorm, LayerNorm, LocalResponseNorm
+from netkiln.layers.normalization import LayerNorm, LocalResponseNorm
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
-
-TINY = 1e-20
-"""In place of an epsilon of zero."""
 
 
 def _affine(config: Config, name: str | None, inputs: int, outputs: int, bias: bool = True) -> None:
@@ -119,30 +115,6 @@ def _prelu(config: Config) -> Step:
     return Step(PReLU(" ".join(sizes)), axes, sizes, "channels")
 
 
-def _batch_norm(config: Config) -> Step:
-    """DL4J stores an activation for it, but never applies it."""
-    size = config["nout"]
-    learns, gamma, beta = not config.get("lockGammaBeta"), config.get("gamma"), config.get("beta")
-    if learns:
-        config.parameter("scale", (size,), role="scale")
-        config.parameter("bias", (size,), role="scale")
-    elif gamma not in (None, 1) and beta:  # DL4J ignores either one alone
-        raise Unsupported("BatchNormalization with a locked gamma and beta other than 1 and 0")
-    eps = max(config.get("eps", 1e-5), TINY)
-
-    def variance(stored: Array) -> Array:
-        stored = stored.astype("float64")
-        if config.get("useLogStd"):
-            return np.power(100.0, stored)
-        return np.maximum(stored - eps, 0) if config.is_early else stored  # those included eps
-
-    config.parameter("mean", (size,), role="statistic")
-    config.parameter("variance", (size,), role="statistic", convert=variance)
-    momentum = 1 - config.get("decay", 0.9) if config.get("minibatch", True) else 1
-    layer = BatchNorm(momentum=momentum, eps=eps, scale=learns, bias=learns)
-    return Step(layer, sizes={"C": size}, keeps="channels")
-
-
 def _response_norm(config: Config) -> Step:
     window = int(config["n"]) // 2 * 2 + 1
     layer = LocalResponseNorm(
@@ -159,7 +131,7 @@ def _activation(config: Config, places: int | None = None) -> Step:
 LAYERS: dict[str, Callable[[Config], Step]] = {
     "activation": _activation,
     "autoencoder": _autoencoder,
-    "batchnormalization": _batch_norm,
+    "batchnormalization": batch_norm,
     "centerlossoutput": _center_loss,
     "cnn3dloss": partial(_activation, places=3),
     "cnnloss": partial(_activation, places=2),

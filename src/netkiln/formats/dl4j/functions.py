@@ -13,6 +13,9 @@ from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import require
 
+TINY = 1e-20
+"""In place of an epsilon of zero."""
+
 
 def _relu(x: Tensor, threshold: float, slope: float) -> Tensor:
     return ops.where(x >= threshold, x, slope * (x - threshold))

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from netkiln.arguments import look_up
-from netkiln.formats.dl4j import features, recurrent, sliding
+from netkiln.formats.dl4j import attention, features, recurrent, sliding
 from netkiln.formats.dl4j.configs import Config, Names, Step, Unsupported
+from netkiln.formats.dl4j.noise import Noise
 from netkiln.layers.activations import NAMED
 from netkiln.layers.base import checked_layer
 from netkiln.layers.composite import Compose
@@ -19,6 +20,14 @@ from netkiln.layers.shaping import Permute
 from netkiln.layers.time import LastStep, MaskSteps
 
 MERGES = {"CONCAT": "concat", "ADD": "add", "MUL": "multiply", "AVERAGE": "mean"}
+DROPOUTS = {
+    "Dropout": ("", "p"),
+    "AlphaDropout": ("alpha_dropout", "p", "alpha", "lambda"),
+    "GaussianDropout": ("gaussian_dropout", "rate"),
+    "GaussianNoise": ("gaussian_noise", "stddev"),
+    "SpatialDropout": ("spatial_dropout", "p"),
+}
+"""The kind of `Noise`, unless it is plain dropout, and the keys of its settings."""
 
 
 def layer_steps(config: Config) -> list[Step]:
@@ -55,9 +64,13 @@ def _dropout(config: Config) -> list[Step]:
     keep, findings = config.get("dropOut") or 1, config.findings
     if config.get("idropout"):
         dropout = config.child(config["idropout"])
-        if dropout.kind != "Dropout" or dropout.get("pschedule") or dropout.get("pSchedule"):
-            findings.left_out.append(dropout.kind)
+        kind, *keys = DROPOUTS.get(dropout.kind, ("",))
+        if not keys or dropout.get(keys[0]) is None:  # as it is where a schedule stands in for it
+            findings.left_out.append(dropout.kind + " with a schedule" * bool(keys))
             return []
+        if kind:
+            noise = Noise(kind, tuple(dropout[key] for key in keys))
+            return [Step(noise, keeps="channels", label="dropout")]
         keep = dropout["p"] or 1
     elif keep != 1 and findings.settings.get("useDropConnect"):
         findings.left_out.append("DropConnect")
@@ -89,7 +102,7 @@ def _underlying(config: Config) -> list[Step]:
 def _frozen(config: Config) -> list[Step]:
     """DL4J runs a frozen layer as in prediction, so without its dropout."""
     config.findings.frozen = True
-    steps = [x for x in _underlying(config) if not isinstance(x.layer, Dropout)]
+    steps = [x for x in _underlying(config) if not isinstance(x.layer, Dropout | Noise)]
     return steps or [Step(Compose(), keeps="channels")]
 
 
@@ -114,7 +127,7 @@ def _time_distributed(config: Config) -> list[Step]:
     return [fold, *_underlying(config), unfold]
 
 
-LAYERS = features.LAYERS | recurrent.LAYERS | sliding.LAYERS
+LAYERS = attention.LAYERS | features.LAYERS | recurrent.LAYERS | sliding.LAYERS
 
 WRAPPERS: dict[str, Callable[[Config], list[Step]]] = {
     "bidirectional": _bidirectional,
@@ -130,6 +143,7 @@ WRAPPERS: dict[str, Callable[[Config], list[Step]]] = {
 WITHOUT_DROPOUT = {
     *("activation", "batchnormalization", "embedding", "localresponsenormalization", "mask"),
     *("loss", "rnnloss", "cnnloss", "cnn3dloss", "globalpooling", "repeatvector"),
+    *attention.LAYERS,
     *sliding.RESIZING,
 }
 """These inherit the network's dropout setting, but never apply it."""

@@ -35,7 +35,8 @@ def read_model(
     parameters = archive.vector(PARAMETERS, [network.size])
     if normalize and archive.has("preprocessor.bin"):
         warn("The Java object preprocessor.bin is never opened. Prepare the data as it did.")
-    dtype = "float64" if parameters.itemsize == 8 else "float32"
+    is_wide = parameters.itemsize == 8 or network.configuration.get("dataType") == "DOUBLE"
+    dtype = "float64" if is_wide else "float32"
     with hollow():
         ports = _inputs(network, by_name(inputs, network.inputs), normalizer)
         model = Model(ports, _outputs(network, ports, normalizer, for_training), dtype=dtype)

@@ -153,6 +153,8 @@ def _translate(vertex: Vertex, data: Any) -> None:
         vertex.add(preprocessor_steps, config["preProcessor"])
     else:
         vertex.add(vertex_steps, data)
+    if key == "attention" and len(vertex.inputs) != 3:
+        raise FormatError(f"It takes queries, keys and values, but gets {listing(vertex.inputs)}.")
     if key == "duplicatetotimeseries":
         vertex.inputs.append(config["inputName"])
     if key == "unstack":

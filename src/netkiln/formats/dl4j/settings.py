@@ -12,14 +12,16 @@ KINDS = by_key(
     {
         bool: """applyLR avgPoolIncludePadInDivisor collapseDimensions hasBias hasLayerNorm
             hasMiniBatchDimension isNCDHW legacyBatchScaledL2 lockGammaBeta miniBatch minibatch
-            minimize ncdhw precise useBias useDropConnect useLogStd useRegularization""",
-        int: """depth depthMultiplier epochCount from inputDepth inputHeight inputWidth
-            iterationCount maxIter mergeAxis nin nout numChannels numIterations stackSize
-            tbpttFwdLength to tsLength""",
+            minimize ncdhw precise projectInput scaled useBias useDropConnect useLogStd
+            useRegularization""",
+        int: """depth depthMultiplier epochCount from headSize inputDepth inputHeight inputWidth
+            iterationCount maxIter mergeAxis nheads nin ninKeys ninQueries ninValues nout nqueries
+            numChannels numIterations stackSize tbpttFwdLength to tsLength""",
         float: """adamMeanDecay adamVarDecay alpha beta beta1 beta2 biasL1 biasL2 biasLearningRate
             decay decayRate dropOut eps epsilon gamma gradientNormalizationThreshold initialValue k
-            l l1Bias l2Bias learningRate maskingValue max momentum n negativeSlope p pnorm power rho
-            rmsDecay scaleFactor shiftFactor step stepSize theta threshold u value""",
+            l l1Bias l2Bias lambda learningRate maskingValue max momentum n negativeSlope p pnorm
+            power rate rho rmsDecay scaleFactor shiftFactor stddev step stepSize theta threshold u
+            value""",
         str: """backpropType cnn2dDataFormat convolutionMode dataFormat format gradientNormalization
             inputName layerName learningRatePolicy mode op optimizationAlgo outputFormat poolingType
             reshapeOrder rnnDataFormat""",

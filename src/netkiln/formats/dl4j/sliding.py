@@ -80,7 +80,7 @@ def _deconvolution(config: Config, places: int) -> Step:
 def _depthwise(config: Config) -> Step:
     inputs, multiplier = config["nin"], config.get("depthMultiplier", 1)
     settings = _geometry(config, 2) | _bias(config, "bias", inputs * multiplier)
-    if config.is_early:
+    if config.is_before_beta3:
         _kernel(config, "kernel", (multiplier, inputs, *settings["window"]), (1, 0))
     else:
         config.parameter("kernel", (*settings["window"], inputs, multiplier))

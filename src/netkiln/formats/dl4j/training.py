@@ -214,6 +214,6 @@ def _slots(trained: Sequence[Trained], archive: Archive) -> dict[tuple[str, str]
 
 def _run(x: Trained) -> object:
     """Neighbours with equal results store each slot in one piece. Before 0.9 no two did."""
-    if "iupdater" not in x.block.config._fields:
+    if not {"iupdater", "regularization"} & x.block.config._fields.keys():
         return id(x.block)
     return x.rule, x.block.pretraining and x.vertex.name

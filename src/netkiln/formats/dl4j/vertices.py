@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from netkiln.formats.dl4j import attention
 from netkiln.formats.dl4j.configs import Config, Names, Step, Unsupported, axes_at, axes_of
 from netkiln.formats.dl4j.functions import Function
 from netkiln.formats.dl4j.preprocessors import reshaped
@@ -72,6 +73,7 @@ def _on_time(layer: Layer) -> list[Step]:
 
 
 VERTICES: dict[str, Callable[[Config], list[Step]]] = {
+    "attention": attention.vertex_steps,
     "duplicatetotimeseries": lambda _: [Step(Compose(RepeatTime(), Permute("C T")))],
     "elementwise": _elementwise,
     "l2": _distance,

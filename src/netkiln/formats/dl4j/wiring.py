@@ -67,6 +67,8 @@ def _first_steps(
             seen.add(vertex.name)
             channels, alike = had_channels, was_alike
             for step in vertex.steps:
+                if step.others and (place := vertex.inputs.index(source)):
+                    step = step._replace(sizes=step.others[place - 1])
                 yield step, channels, alike
                 if step.keeps == "nothing":
                     break
@@ -125,6 +127,8 @@ class Wiring:
         if layer is None:
             return first
         flows = [first, *flows[1:]]
+        for place, sizes in enumerate(step.others, 1):
+            flows[place] = self._fitted(flows[place], step._replace(sizes=sizes), name)
         if isinstance(layer, (Concat, *ELEMENTWISE.values())):
             flows[1:] = (self._shaped(flow, first.axes, {}, name) for flow in flows[1:])
         if type(layer) in ELEMENTWISE.values():
