@@ -134,6 +134,15 @@ def test_the_vertex_takes_three_inputs(file, rng, projects, sizes, nout, numpy_e
         close(found, attend(*row))
 
 
+@pytest.mark.parametrize("masked", "kv")
+def test_a_step_is_attended_to_only_if_it_has_a_key_and_a_value(file, rng, masked, numpy_engine):
+    attend, vertex = attention(file, True, [4] * 3, 5), attention_vertex(True, [4] * 3, 5)
+    model = file.load(graph("q k v", "y", y=(vertex, "q", "k", "v")))
+    x, valid = dict(zip("qkv", rng.normal(size=(3, 1, 4, 4)))), np.array([1, 0, 1, 1], bool)
+    found = model.predict(x | {masked: nk.Masked(x[masked], [valid])})
+    close(found[0], attend(x["q"][0], x["k"][0][:, valid], x["v"][0][:, valid]))
+
+
 def test_the_vertex_names_inputs_that_do_not_fit(file):
     vertex = attention_vertex(False, [4] * 3, 4)
     with pytest.raises(nk.FormatError, match="queries, keys and values"):

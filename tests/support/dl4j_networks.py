@@ -67,6 +67,19 @@ GRAPH = graph(
     far=(of("L2Vertex"), "same", "left"),
     out=(layer("OutputLayer", 2, 2, lossFn=of("LossL2"), **SGD), "same"),
 )
+HEADS = {"projectInput": True, "nheads": 2, "headSize": 1, "updater": ADAM["iupdater"]}
+ATTENTION = graph(
+    "x",
+    "out",
+    a=(layer("SelfAttentionLayer", 2, 2, scaled=True, **HEADS), "x"),
+    b=(layer("RecurrentAttentionLayer", 2, 2, hasBias=True, **HEADS) | {"activation": "TANH"}, "a"),
+    c=(layer("LearnedSelfAttentionLayer", 2, 2, nqueries=3, **HEADS), "b"),
+    d=(of("AttentionVertex", ninQueries=2, ninKeys=2, ninValues=2, nout=2, **HEADS), "c", "a", "b"),
+    out=(
+        layer("RnnOutputLayer", 2, 2, lossFn=LOSS, idropout=of("GaussianDropout", rate=0.1), **SGD),
+        "d",
+    ),
+)
 STANDARDIZE = normalizer("STANDARDIZE", "?", 1, arrays=[[1, 2], [4, 8]] * 2)
 MIN_MAX = normalizer("MULTI_MIN_MAX", "?iidd", 0, 2, -1, 0, 1, arrays=[[1, 2], [4, 8]] * 2)
 
@@ -76,4 +89,5 @@ NETWORKS = [
     (SEQUENCES, {}),
     (OLD, {}),
     (GRAPH, {"normalizer": MIN_MAX}),
+    (ATTENTION, {}),
 ]
