@@ -139,6 +139,36 @@ def test_ids_match_and_one_out_of_range_is_an_error_that_names_the_layer(rng, tm
             exported(x, np.array([valid]))
 
 
+@pytest.mark.parametrize(
+    ("layer", "length", "message"),
+    [
+        (nk.MaxPool(3, stride=2), 2, "max_pool.*window spans 3 along T"),
+        (nk.MeanPool(3), 2, "mean_pool.*window spans 3 along T"),
+        (nk.LearnedPositions(1), 2, "learned_positions"),
+    ],
+)
+def test_a_length_that_the_model_refuses_is_an_error(layer, length, message, rng, tmp_path):
+    model = built(layer, [SERIES], rng)
+    with pytest.raises(Exception, match=message):
+        Exported(model, tmp_path)(*drawn(model, rng, 2, length))
+
+
+def test_inputs_that_share_a_size_are_not_broadcast(rng, tmp_path):
+    exported = Exported(built(nk.Add(), [SERIES, SERIES], rng), tmp_path)
+    for shape, axis in ((1, 4, 3), "N"), ((2, 1, 3), "T"):
+        with pytest.raises(Exception, match=f"input and input_1 differ in the size of {axis}"):
+            exported(np.ones((2, 4, 3), "float32"), np.ones(shape, "float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32"])
+@pytest.mark.parametrize("layer", [nk.MaxPool(2), nk.MaxPool(3, stride=2, padding="same")])
+def test_a_maximum_passes_on_nan_and_makes_none(layer, dtype, rng, tmp_path):
+    model = built(layer, [SERIES], rng, dtype)
+    (x,) = drawn(model, rng, 7, 6)
+    x[range(6), range(6)], x[6, :2] = np.nan, [[np.inf], [-np.inf]]
+    np.testing.assert_array_equal(Exported(model, tmp_path)(x)[0], model.predict(x))
+
+
 def test_an_image_network_uses_the_operators_of_onnx_and_transposes_only_at_its_ends(rng, tmp_path):
     model = nk.Sequential(
         nk.Input(H=12, W=12, C=2),
@@ -154,7 +184,8 @@ def test_an_image_network_uses_the_operators_of_onnx_and_transposes_only_at_its_
     exported = Exported(randomize(model, rng), tmp_path)
     assert_matches(model, exported, rng)
     windowed = [kind for kind in exported.kinds if "Conv" in kind or "Pool" in kind]
-    assert windowed == ["Conv", "MaxPool", "Conv", "Conv", "AveragePool", "ConvTranspose"]
+    largest = ["MaxPool", "AveragePool"]  # the second looks for NaN
+    assert windowed == ["Conv", *largest, "Conv", "Conv", "AveragePool", "ConvTranspose"]
     assert {"Pad", "Expand", "MatMul"}.isdisjoint(exported.kinds)
     assert exported.kinds.count("Transpose") == 2 + 4  # and one for each kernel
 

@@ -58,8 +58,8 @@ class Graph:
         self.initializers: dict[str, Array] = {}
         self.weights: set[str] = set()
         self._inputs: list[onnx.ValueInfoProto] = []
-        self._symbols: dict[str, tuple[str, int]] = {}
-        """The input and the axis that each variable size is read from."""
+        self._symbols: dict[str, list[tuple[str, int]]] = {}
+        """The inputs and the axes that have each variable size."""
         self._bodies: list[list[onnx.NodeProto]] = [[]]
         """The nodes of the top graph, and of each loop that is open."""
         self._depths: dict[str, int] = {}
@@ -79,7 +79,8 @@ class Graph:
     def input(self, name: str, type: Type) -> Value:
         self._inputs.append(described(name, type))
         for axis, size in enumerate(type.shape):
-            self._symbols.setdefault(str(size), (name, axis))
+            if not isinstance(size, int):
+                self._symbols.setdefault(str(size), []).append((name, axis))
         return Value.plain(name, type)
 
     def fresh(self, kind: str, depth: int | None = None) -> str:
@@ -146,12 +147,22 @@ class Graph:
 
     def _atom(self, atom: Atom) -> str:
         if atom.kind == "symbol":
-            name, axis = self._symbols[atom]
-            return self.op("Gather", self.op("Shape", name), self.constant([axis]))
+            return self._length(*self._symbols[atom][0])
         a, b = map(self._size, atom.operands)
         if atom.kind == "maximum":
             return self.op("Max", a, b)
         return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)  # Div rounds toward zero
+
+    def _length(self, name: str, axis: int) -> str:
+        return self.op("Gather", self.op("Shape", name), self.constant([axis]))
+
+    def agreements(self) -> Iterator[tuple[str, str]]:
+        """For sizes that inputs share, whether they do, and in words that they do not."""
+        for size, (first, *others) in self._symbols.items():
+            for other in others:
+                holds = self.op("Equal", self._length(*first), self._length(*other))
+                holds = self.op("Squeeze", holds, self.constant([0]))
+                yield holds, f"{first[0]} and {other[0]} differ in the size of {size}"
 
     def count(self, size: Size, start: Size = 0, step: int = 1) -> str:
         """start, start + step, ... as `size` numbers."""
@@ -159,6 +170,10 @@ class Graph:
 
     def cast(self, name: str, old: str, new: str) -> str:
         return name if old == new else self.op("Cast", name, to=element_type(new))
+
+    def with_nans(self, name: str, witness: str) -> str:
+        """NaN wherever the witness is. A runtime's maximum may pass over NaN, but no sum does."""
+        return self.op("Where", self.op("IsNaN", witness), witness, name)
 
     def reshape(self, name: str, old: Iterable[Size], new: Iterable[Size]) -> str:
         name, old = self._reshaped.get(name, (name, tuple(old)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -98,15 +99,19 @@ def _pooled(g: Graph, node: Node, values: Values, kind: str, fill: float) -> Val
     if (found := as_pooling(node)) is None:
         return None
     windows, source = found.sliding.windows, found.image
-    if kind == "AveragePool" and any(window.dilation > 1 for window in windows):
+    if any(window.dilation > 1 for window in windows):
         return None
     x, settings = _slid(g, values[source], found.sliding, fill, is_pool=True)
-    if kind == "AveragePool":
-        settings |= {"count_include_pad": 1, "dilations": None}
+    del settings["dilations"]  # which AveragePool does not have yet
     space = [window.axis for window in windows]
     others = [axis for axis in x.order if axis not in space]
     joined = [others[:-1], others[-1:]] if len(others) > 1 else [others, []]
-    name = g.op(kind, g.grouped(x, _axes(range(source.rank), joined, space)), **settings)
+    image = g.grouped(x, _axes(range(source.rank), joined, space))
+    mean = functools.partial(g.op, "AveragePool", count_include_pad=1, **settings)
+    if kind == "MaxPool":  # squares, as infinities of both signs would add up to NaN
+        name = g.with_nans(g.op(kind, image, **settings), mean(g.op("Mul", image, image)))
+    else:
+        name = mean(image)
     return g.ungrouped(name, _axes(found.order, joined, space), node.type)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from netkiln.ir.sizes import Size, symbol
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.masks import valid
 from netkiln.tensor.padded import Layout
-from netkiln.tensor.trace import is_tracing
+from netkiln.tensor.rows import larger
+from netkiln.tensor.trace import Requirement, is_tracing
 from netkiln.tensor.traced import Signature, Traced
 from netkiln.tensor.trees import members
 from netkiln.tensor.types import BATCH
@@ -71,7 +73,10 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
 
     values = translate(g, program.roots, given)
     checks, results = values[: len(program.checks)], values[len(program.checks) :]
-    guards = [_guard(g, x, check.origin) for x, check in zip(checks, traced.trace.checks)]
+    conditions = [*g.agreements(), *_on_sizes(g, traced.trace.requirements)]
+    for x, check in zip(checks, traced.trace.checks):
+        conditions.append((x.name, f"{check.origin or 'model'}: a value is out of range"))
+    guards = [_guard(g, holds, complaint) for holds, complaint in dict(conditions[::-1]).items()]
     for name, result in zip(outputs, results):
         g.add("Identity", [_behind(g, guards, result)], [name])
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
@@ -163,17 +168,24 @@ def _output_names(outputs: Any) -> list[str]:
     return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
 
 
-def _guard(g: Graph, holds: Value, origin: str) -> str:
-    """1, or an error that names the layer: ONNX has no assertion, but checks Gather's indices."""
-    failed = g.cast(g.op("Not", holds.name), "bool", "int64")
-    name = g.claim(f"{origin or 'model'}: a value is out of range")
+def _on_sizes(g: Graph, requirements: Iterable[Requirement]) -> Iterator[tuple[str, str]]:
+    """A runtime would rather cut a slice short, or pool a window that does not fit."""
+    for slack, message, sizes, origin in requirements:
+        if larger(slack, 0) != slack:
+            holds = g.op("GreaterOrEqual", g.scalar(slack), g.constant(0))
+            yield holds, f"{origin or 'model'}: {message.format(**sizes)}"
+
+
+def _guard(g: Graph, holds: str, complaint: str) -> str:
+    """1, or an error with these words: ONNX has no assertion, but checks Gather's indices."""
+    failed, name = g.cast(g.op("Not", holds), "bool", "int64"), g.claim(complaint)
     g.add("Gather", [g.constant([1]), failed], [name])
     return name
 
 
 def _behind(g: Graph, guards: Sequence[str], x: Value) -> str:
     """All of x, once the guards have passed."""
-    name, function = g.dense(x), "and" if x.dtype == "bool" else "multiply"
-    for guard in guards:
-        name = functions.apply(g, function, x.dtype, name, g.cast(guard, "int64", x.dtype))
-    return name
+    if not guards:
+        return g.dense(x)
+    one = g.cast(functools.reduce(functools.partial(g.op, "Mul"), guards), "int64", x.dtype)
+    return functions.apply(g, "and" if x.dtype == "bool" else "multiply", x.dtype, g.dense(x), one)
