@@ -183,7 +183,6 @@ class Counting(Plugin):
     [
         ((optim.Adam(), optim.ClipGlobalNorm(1)), "ClipGlobalNorm combines the state of 'a' with"),
         ((optim.L2(0.1), optim.ClipGlobalNorm(1)), "Put ClipGlobalNorm first"),
-        ((optim.Accumulate(2), optim.SkipNonFinite()), "Put SkipNonFinite first"),
         ((optim.Accumulate(2), optim.Cosine(9)), "schedule counts updates"),
         ((Counting(),), "not one of its slots"),
     ],

@@ -177,7 +177,7 @@ def test_one_step_of_muon(interpreted):
         ((optim.L2(0.1), optim.Adam(), SGD), 0.9),
         ((optim.Adam(), optim.WeightDecay(0.1), SGD), 0.89),
         ((optim.Adam(), SGD, optim.WeightDecay(0.1)), 0.8),
-        ((SGD, optim.Adam()), 0),
+        ((SGD, optim.Adam()), 0.9),
     ],
 )
 def test_the_order_of_plugins_matters(interpreted, plugins, expected):
@@ -306,6 +306,22 @@ def test_binding_does_not_depend_on_what_is_frozen():
         Optimizer(optim.Adam(), optim.ClipGlobalNorm(1)).bind(weights, concurrent=True)
 
 
+@pytest.mark.parametrize("name", ["adam", "adamw", "rmsprop", "adagrad", "lion", "lamb", "muon"])
+@pytest.mark.parametrize(
+    "early",
+    [optim.LearningRate(1e-4), optim.Only("a", optim.Scale(10)), optim.WarmUp(9, start=0.1)],
+)
+def test_a_rate_ahead_of_a_rule_that_would_cancel_it_applies_at_the_end(interpreted, name, early):
+    rule, start = getattr(optim, name)(0.5), {"a": 1, "b": 2}
+    gradients = [{"a": 0.5, "b": -2}, {"a": -1, "b": 3}]
+    ahead, behind = (
+        trained(Optimizer(*x), start, gradients) for x in [(early, rule), (rule, early)]
+    )
+    for key in start:
+        assert ahead[key] == pytest.approx(behind[key])
+    assert ahead["a"] != trained(rule, start, gradients)["a"]
+
+
 def kernels_of(model, optimizer):
     with nk.settings(engine="native"):
         trainer = nk.Trainer(model, "mse", optimizer)
@@ -325,6 +341,9 @@ class Squash(Plugin):
     def delta(self, delta, update):
         last = update.slot("last")
         return last.set(nk.ops.tanh(delta + 0.5 * last))
+
+    def largest_delta(self, largest):
+        return 1.0
 
 
 def test_a_plugin_of_ones_own_joins_the_kernel_of_the_built_in_ones():

@@ -101,11 +101,13 @@ def test_plateau_follows_pytorch(rng, mode, prepared):
     peer = torch.optim.lr_scheduler.ReduceLROnPlateau(inner, mode, 0.5, 2, 0.01, min_lr=0.002)
     trend = np.linspace(0, 3 if mode == "max" else -3, 60)
     for epoch, score in enumerate(10 + trend + rng.normal(0, 0.5, 60)):
-        score = np.nan if epoch % 20 == 0 else score
+        score = (-np.inf if mode == "max" else np.inf) if epoch % 20 == 0 else score
         updater.observe({"score": score, "other": 0})
         peer.step(score)
         assert moves(updater, weight, 1) == [inner.param_groups[0]["lr"]]
     assert (inner.param_groups[0]["lr"], len(prepared)) == (0.002, 1)
+    with pytest.raises(nk.DataError, match="'score' is NaN"):
+        updater.observe({"score": np.nan})
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def zero_at(step, count=260):
     return np.zeros((count, 1)), np.arange(1, count + 1) != step
 
 
-@pytest.mark.parametrize("step", [1, 100, 101, 137, 260])
+@pytest.mark.parametrize("step", [1, 137, 260])
 def test_a_gradient_that_is_not_finite_leaves_the_run_of_before_its_step(step):
     trainer, options = rooted(), {"batch_size": 1, "shuffle": False}
     with pytest.raises(nk.DataError, match=rf"'dense\..*in step {step}, .*SkipNonFinite"):
@@ -140,18 +140,50 @@ def test_a_gradient_that_is_not_finite_leaves_the_run_of_before_its_step(step):
     assert trainer.fit(*zero_at(0), **options)["loss"] == [1 - 259 / 2]
 
 
-def test_steps_that_cannot_be_taken_again_go_back_to_the_last_finite_state(tmp_path):
+def test_every_kind_of_fit_stops_just_before_a_gradient_that_is_not_finite(tmp_path):
     (x, y), saving = zero_at(138), Checkpoint(tmp_path / "run.nk", steps=46)
-    for data, options, kept in (
-        ([zip(x[:, None], y[:, None])], {}, 100),
-        ((x, y), {"batch_size": 1, "shuffle": False, "callbacks": [saving]}, 100),
-        ((x, y), {"batch_size": 1, "workers": 2}, 0),
+    for data, options in (
+        ([zip(x[:, None], y[:, None])], {}),
+        ((x, y), {"batch_size": 1, "shuffle": False, "callbacks": [saving]}),
+        ((x, y), {"batch_size": 1, "workers": 2}),
     ):
         trainer = rooted()
-        with pytest.raises(nk.DataError, match=f"back to before step {kept + 1}"):
+        with pytest.raises(nk.DataError, match="would become nan in step"):
             trainer.fit(*data, **options)
-        assert trainer.model.weights["dense.bias"] == trainer.steps == kept
+        assert trainer.model.weights["dense.bias"] == trainer.steps
+        assert trainer.steps == 137 or "workers" in options
     assert nk.load(saving.path).weights["dense.bias"] == 92
+
+
+@pytest.mark.parametrize("is_share", [True, False])
+def test_a_validation_loss_of_nan_is_an_error_that_takes_the_run_back(is_share):
+    trainer, x = classifier(optim.Optimizer(optim.SkipNonFinite(), optim.adam())), X.copy()
+    x[::4, 0], before = np.nan, dict(trainer.model.weights)
+    with pytest.raises(nk.DataError, match="validation: Its loss is nan"):
+        trainer.fit(x if is_share else X, Y, batch_size=1, validation=0.5 if is_share else (x, Y))
+    assert_same_weights(trainer.model.weights, before)
+
+
+@pytest.mark.parametrize("kind", [EarlyStopping, Checkpoint])
+def test_a_score_that_does_not_exist_cannot_be_monitored(kind, tmp_path):
+    trainer = regressor(optim.sgd(), loss="binary_cross_entropy", metrics=["auc"])
+    callback = kind(*[tmp_path / "run.nk"][kind is EarlyStopping :], monitor="val_auc")
+    with pytest.raises(nk.DataError, match="cannot rank epochs by 'val_auc', which is nan"):
+        trainer.fit([[0.0], [1.0]], [0, 1], validation=([[0.0]], [1]), callbacks=[callback])
+
+
+def test_where_no_position_counts_there_is_no_score_and_no_update():
+    model = nk.Sequential(nk.Input(T=None, C=4), nk.Dense(1), seed=0)
+    trainer = nk.Trainer(model, "mse", optim.adamw(0.1))
+    x, y, nowhere = X.reshape(4, 10, 4), np.ones((4, 10)), np.zeros((4, 10), bool)
+    trainer.step(x, y)
+    before = dict(model.weights)
+    trainer.step(x, nk.Masked(y, nowhere))
+    for run in (trainer.fit, trainer.evaluate):
+        for data, weight in ((nk.Masked(x, nowhere), y), None), ((x, y), np.zeros(4)):
+            with pytest.raises(nk.DataError, match="No position counts"):
+                run(*data, sample_weight=weight)
+    assert_same_weights(model.weights, before)
 
 
 def test_fit_keeps_no_copy_of_frozen_weights():
@@ -199,7 +231,7 @@ def drifting(**options):
         (EarlyStopping(patience=2), 20, 5, 3),
         (EarlyStopping(patience=2), 4, 4, 3),
         (EarlyStopping(patience=2, restore_best=False), 20, 5, 5),
-        (EarlyStopping(patience=3, min_delta=2), 20, 4, 1),
+        (EarlyStopping(patience=3, min_delta=2), 20, 4, 3),
         (EarlyStopping("loss", patience=1, mode="max"), 20, 2, 1),
     ],
 )

@@ -81,7 +81,7 @@ def test_a_gradient_that_does_not_exist_leaves_finite_weights():
     trainer = nk.Trainer(model, lambda output, target: nk.ops.sqrt(abs(output)), seed=0)
     trainers = [copy.deepcopy(trainer) for _ in range(2)]
     errors = failures(trainers, [{}, {"x": 0 * X}], sharded=True)
-    assert_all(errors, nk.DataError, "'dense.kernel' became NaN")
+    assert_all(errors, nk.DataError, "'dense.kernel' would become nan in step 1")
     for worker in trainers:
         assert_same_weights(worker.model.weights, model.weights)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
@@ -45,6 +47,14 @@ def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], ow
                 f"{name!r} is {wanted.get(name, 'missing')} in {owner}, but "
                 f"{found.get(name, 'missing')} among the file's arrays."
             )
+
+
+def with_later_slots(
+    state: Mapping[str, Variable], arrays: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The arrays of an updater, with zeros for the slots that format 1 did not have."""
+    held = (key.removesuffix("held") for key in arrays if key.endswith(".held"))
+    return {key: np.zeros(()) for x in held if (key := x + "examples") in state} | dict(arrays)
 
 
 def _described(array: Array | Cell) -> str:

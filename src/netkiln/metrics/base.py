@@ -37,6 +37,10 @@ class Comparison(NamedTuple):
         summed = [axis for axis in values.axes if axis != kept]
         return ops.unmask(self.weighted(values).sum(*summed))
 
+    def count(self, values: Tensor) -> Tensor:
+        """The number of valid positions that some values stand for, whatever their weight."""
+        return values.count() if values.axes else self.positions()
+
     def mass(self, values: Tensor, kept: str = "") -> Tensor:
         """What `total` gives for ones: the valid positions' number, or their weight."""
         if self.weight is None:
@@ -47,6 +51,17 @@ class Comparison(NamedTuple):
         """The number of places, C aside, where both the output and the target are valid."""
         output, target = (per_position(x) for x in (self.output, self.target))
         return (output & target if output.extents == target.extents else output).count()
+
+
+class Measure(NamedTuple):
+    """A loss on one batch. Both means are zero if nothing in it counts."""
+
+    mean: Tensor
+    """The weighted mean, which is reported."""
+    pull: Tensor
+    """The mean of weight * value, which is differentiated. No weight cancels another in it."""
+    positions: Tensor
+    statistics: dict[str, Tensor]
 
 
 class Metric:
@@ -86,17 +101,19 @@ class Mean(Metric):
         return str(getattr(self.unwrapped, "__name__", type(self.unwrapped).__name__))
 
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
-        return self.measure(batch)[1]
+        return self.measure(batch).statistics
 
-    def measure(self, batch: Comparison) -> tuple[Tensor, dict[str, Tensor]]:
-        """The mean over one batch, which is zero if nothing in it counts, and its statistics."""
+    def measure(self, batch: Comparison) -> Measure:
         values = self.values(batch)
-        if values.axes:
-            total, mass = batch.total(values), batch.mass(values)
-            mean = values.mean() if batch.weight is None else ratio(total, mass)
-            return mean, {"total": total, "mass": mass}
-        values, mass = ops.unmask(batch.weighted(values)), batch.positions()
-        return values, {"total": values.astype("float64") * mass, "mass": mass}
+        count = batch.count(values)
+        if not values.axes:
+            mean = ops.unmask(batch.weighted(values))
+            total = mean.astype("float64") * count
+            return Measure(mean, mean, count, {"total": total, "mass": count})
+        total, mass = batch.total(values), batch.mass(values)
+        pull = batch.weighted(values).mean()
+        mean = pull if batch.weight is None else ratio(total, mass)
+        return Measure(mean, pull, count, {"total": total, "mass": mass})
 
     def values(self, batch: Comparison) -> Tensor:
         reduces = "reduce" in inspect.signature(self.function).parameters

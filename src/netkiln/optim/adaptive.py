@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from netkiln import ops
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import nesterov_mean, running_mean, total_share
+from netkiln.optim.statistics import nesterov_mean, over_root, running_mean, total_share
 from netkiln.tensor.core import Tensor
 
 
@@ -17,6 +17,7 @@ class Adagrad(Plugin):
 
     eps: float = 1e-10
     start: float = 0.0
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "eps", "start")
@@ -24,6 +25,9 @@ class Adagrad(Plugin):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         square = update.slot("square", self.start)
         return delta / (ops.sqrt(square.set(square + delta * delta)) + self.eps)
+
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class RMSProp(Plugin):
     decay: float = 0.99
     eps: float = 1e-8
     centered: bool = False
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "decay", below=1)
@@ -45,6 +50,9 @@ class RMSProp(Plugin):
             square = ops.relu(square - running_mean(update, "mean", delta, self.decay) ** 2)
         return delta / (ops.sqrt(square) + self.eps)
 
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)
+
 
 @dataclass(frozen=True)
 class Adadelta(Plugin):
@@ -52,6 +60,7 @@ class Adadelta(Plugin):
 
     decay: float = 0.9
     eps: float = 1e-6
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "decay", below=1)
@@ -63,12 +72,16 @@ class Adadelta(Plugin):
         running_mean(update, "move_square", move * move, self.decay)
         return move
 
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)
+
 
 @dataclass(frozen=True)
 class _TwoMoments(Plugin):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "beta1", "beta2", below=1)
@@ -89,6 +102,9 @@ class Adam(_TwoMoments):
         scale = root / total_share(update, self.beta1)
         return mean * scale / (ops.sqrt(square) + self.eps * root)
 
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)
+
 
 @dataclass(frozen=True)
 class AMSGrad(Adam):
@@ -108,6 +124,9 @@ class Adamax(_TwoMoments):
         peak = slot.set(ops.maximum(self.beta2 * slot.value, abs(delta) + self.eps))
         return mean / (peak * total_share(update, self.beta1))
 
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)
+
 
 @dataclass(frozen=True)
 class Nadam(_TwoMoments):
@@ -117,3 +136,6 @@ class Nadam(_TwoMoments):
         mean, square = nesterov_mean(update, delta, self.beta1), self._square(delta, update)
         root = ops.sqrt(total_share(update, self.beta2))
         return mean * root / (ops.sqrt(square) + self.eps * root)
+
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, self.eps)

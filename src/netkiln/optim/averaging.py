@@ -33,3 +33,6 @@ class Average(Plugin):
         average = update.slot(AVERAGE_SLOT)
         update.afterwards(lambda weight: average.set(average + share * (weight - average)))
         return delta
+
+    def largest_delta(self, largest: float) -> float:
+        return largest

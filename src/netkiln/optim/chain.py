@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -46,12 +46,19 @@ class Optimizer(Plugin):
     def deltas(
         self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
     ) -> Mapping[str, Tensor]:
+        bound = next(iter(updates.values()))._weights
         for index, plugin in enumerate(self.plugins):
+            later = {name for x in self.plugins[index + 1 :] for name in x._normalized(bound)}
             with labelled(type(plugin).__name__), ExitStack() as stages:
-                for update in updates.values():
-                    stages.enter_context(update._stage(index))
+                for name, update in updates.items():
+                    stages.enter_context(update._stage(index, name in later))
                 deltas = _checked(plugin.deltas(deltas, updates), updates)
+            for update in updates.values():
+                update._largest = max(update._largest, plugin.largest_delta(update._largest))
         return deltas
+
+    def largest_delta(self, largest: float) -> float:
+        return largest  # its plugins have given theirs
 
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
@@ -69,6 +76,9 @@ class Optimizer(Plugin):
     def _walk(self) -> Iterator[Plugin]:
         for plugin in self.plugins:
             yield from plugin._walk()
+
+    def _normalized(self, names: Collection[str]) -> Collection[str]:
+        return {name for plugin in self.plugins for name in plugin._normalized(names)}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -102,6 +112,9 @@ class Only(Plugin):
             return deltas
         return {**deltas, **Optimizer(*self.plugins).deltas({k: deltas[k] for k in chosen}, chosen)}
 
+    def largest_delta(self, largest: float) -> float:
+        return largest  # its plugins have given theirs
+
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
     ) -> Mapping[str, float]:
@@ -109,6 +122,10 @@ class Only(Plugin):
 
     def _walk(self) -> Iterator[Plugin]:
         return Optimizer(*self.plugins)._walk()
+
+    def _normalized(self, names: Collection[str]) -> Collection[str]:
+        normalized = set(Optimizer(*self.plugins)._normalized(names))
+        return normalized and normalized.intersection(matching(self.pattern, names))
 
 
 def _checked(deltas: Mapping[str, Tensor], updates: Mapping[str, Update]) -> dict[str, Tensor]:

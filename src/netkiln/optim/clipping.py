@@ -31,6 +31,9 @@ class ClipValue(_Clip):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         return ops.clip(delta, -self.limit, self.limit)
 
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
 
 @dataclass(frozen=True)
 class ClipNorm(_Clip):
@@ -38,6 +41,9 @@ class ClipNorm(_Clip):
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         return delta * self._factor(delta)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
 
 
 @dataclass(frozen=True)
@@ -49,3 +55,6 @@ class ClipGlobalNorm(_Clip):
     ) -> Mapping[str, Tensor]:
         factor = self._factor(*deltas.values())
         return {name: delta * factor for name, delta in deltas.items()}
+
+    def largest_delta(self, largest: float) -> float:
+        return largest

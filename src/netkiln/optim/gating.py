@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from netkiln import ops
@@ -15,7 +12,11 @@ from netkiln.tensor.core import Tensor
 
 @dataclass(frozen=True)
 class Accumulate(Plugin):
-    """Pass on the mean of every `count` deltas. In between, the rest of the chain stands still."""
+    """Pass on the mean of every `count` deltas, each counting for the examples of its batch.
+
+    In between, the rest of the chain stands still. `updater.flush()` passes on a group that is
+    unfinished, as `fit` does at the end of each epoch.
+    """
 
     count: int
 
@@ -23,22 +24,40 @@ class Accumulate(Plugin):
         fields.whole(self, "count")
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
+        if update._is_flush:  # only an earlier Accumulate can bring a delta
+            arrives, update._condition, update._gate = update._condition, None, None
         held, total = update.slot("held", axes="", dtype="int64"), update.slot("total")
-        due, summed = held + 1 >= self.count, total + delta
-        held.set(ops.where(due, 0, held + 1))
-        total.set(ops.where(due, 0, summed))
+        examples = update.slot("examples", axes="", dtype="float64")
+        count, new = held + 1, update._examples
+        # A file of format 1 has not counted them.
+        before = ops.where(examples == 0, held * ops.maximum(new, 1), examples)
+        if update._is_flush and arrives is not None:
+            count, new, delta = held + arrives, new * arrives, ops.where(arrives, delta, 0)
+        due = count >= (1 if update._is_flush else self.count)
+        update._examples = before + new
+        share = new / ops.where(update._examples == 0, 1, update._examples)
+        rest = (1 - share) / ops.maximum(held, 1)  # `total` is the mean so far, times `held`
+        mean = total * rest.astype(delta.dtype) + delta * share.astype(delta.dtype)
+        total.set(ops.where(due, 0, mean * count.astype(delta.dtype)))
+        held.set(ops.where(due, 0, count))
+        examples.set(ops.where(due, 0, update._examples))
         update.only_if(due)
-        return summed * (1 / self.count)
+        return mean
+
+    def largest_delta(self, largest: float) -> float:
+        return largest * self.count
 
 
 @dataclass(frozen=True)
 class SkipNonFinite(Plugin):
-    """If any delta holds a NaN or an infinity, leave all weights and later plugins as they are."""
+    """Skip an update in which a delta, a weight or a slot would be NaN or infinite.
 
-    def deltas(
-        self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
-    ) -> Mapping[str, Tensor]:
-        finite = functools.reduce(operator.and_, (ops.isfinite(x).all() for x in deltas.values()))
-        for update in updates.values():
-            update.only_if(finite)
-        return deltas
+    Without it, such an update is an error. `updater.skipped` counts them.
+    """
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        update._must_be_finite.append(delta)
+        return delta
+
+    def largest_delta(self, largest: float) -> float:
+        return largest

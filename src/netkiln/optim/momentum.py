@@ -27,6 +27,9 @@ class Momentum(Plugin):
         velocity = slot.set(self.decay * slot.value + delta)
         return delta + self.decay * velocity if self.nesterov else velocity
 
+    def largest_delta(self, largest: float) -> float:
+        return largest / (1 - self.decay)
+
 
 @dataclass(frozen=True)
 class Lion(Plugin):
@@ -34,6 +37,7 @@ class Lion(Plugin):
 
     beta1: float = 0.9
     beta2: float = 0.99
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "beta1", "beta2", below=1)
@@ -42,3 +46,6 @@ class Lion(Plugin):
         before = update.slot("mean").value
         running_mean(update, "mean", delta, self.beta2)
         return ops.sign(self.beta1 * before + (1 - self.beta1) * delta)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest

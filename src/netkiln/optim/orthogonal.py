@@ -9,7 +9,7 @@ from netkiln import ops
 from netkiln.optim import fields
 from netkiln.optim.adaptive import Nadam
 from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import nesterov_mean, norm
+from netkiln.optim.statistics import nesterov_mean, norm, over_root
 from netkiln.tensor.core import Tensor
 
 
@@ -23,6 +23,7 @@ class Muon(Plugin):
     decay: float = 0.95
     rounds: int = 5
     eps: float = 1e-8
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "decay", below=1)
@@ -39,6 +40,9 @@ class Muon(Plugin):
             x = _newton_schulz(x)
         fan_in, fan_out = map(delta.size, delta.axes)
         return x.rename(Row=short, Column=long) * math.sqrt(max(1, fan_out / fan_in))
+
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, min(self.eps, Nadam.eps))
 
 
 def _newton_schulz(x: Tensor) -> Tensor:

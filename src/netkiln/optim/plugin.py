@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.layers.equality import ByValue
+from netkiln.optim.guard import LARGEST_GRADIENT, LARGEST_RATE
 from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.types import Axes, axis_names
 from netkiln.tensor.variables import Variable, Weight
@@ -23,6 +25,14 @@ COUNT = ":count"
 class Plugin(ByValue):
     """One stage of an optimizer: a frozen dataclass that overrides `delta`, or else `deltas`."""
 
+    _normalizes: ClassVar[bool] = False
+    """Whether the size of its result is the same whatever factor its deltas came with."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if vars(cls).keys() & {"delta", "deltas"} and "largest_delta" not in vars(cls):
+            cls.largest_delta = Plugin.largest_delta  # type: ignore[method-assign]
+
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         """Rewrite one weight's delta. After the last plugin, the weight takes `weight -= delta`."""
         raise UsageError(f"{type(self).__name__} must define delta or deltas.")
@@ -33,6 +43,14 @@ class Plugin(ByValue):
         """Rewrite the deltas of all weights at once. Both arguments go by the weights' names."""
         return {name: self.delta(delta, updates[name]) for name, delta in deltas.items()}
 
+    def largest_delta(self, largest: float) -> float:
+        """A bound on the result and the slots, if no incoming delta was ever beyond `largest`.
+
+        With a bound from each plugin, a step need not look at the new weights to know that they
+        are finite, and is faster. Factors that go through `update.scaled` do not count.
+        """
+        return math.inf
+
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
     ) -> Mapping[str, float]:
@@ -41,6 +59,10 @@ class Plugin(ByValue):
 
     def _walk(self) -> Iterator[Plugin]:
         yield self
+
+    def _normalized(self, names: Collection[str]) -> Collection[str]:
+        """Those of these weights for which it would cancel an earlier learning rate."""
+        return names if self._normalizes else ()
 
 
 class Update:
@@ -53,7 +75,7 @@ class Update:
     """The number of this update of this weight, from 1."""
 
     def __init__(
-        self, name: str, weights: Mapping[str, Weight], state: dict[str, Variable]
+        self, name: str, weights: Mapping[str, Weight], state: dict[str, Variable], examples: Tensor
     ) -> None:
         self.name, self.weight, self.step = name, weights[name].value, state[f"{name}:step"] + 1
         self._weights, self._state = weights, state
@@ -64,6 +86,19 @@ class Update:
         """The condition as it was when the running plugin began."""
         self._afterwards: list[Callable[[Tensor], object]] = []
         self._rate = ops.constant(1, dtype="float64")
+        self._is_normalized_later = False
+        self._postponed: list[Tensor] = []
+        """Factors on the rate that a later plugin would have cancelled. They apply at the end."""
+        self._examples = examples
+        """The number of examples that the delta is the mean over."""
+        self._is_flush = False
+        """Whether no gradient has come, and `Accumulate` is to pass on what it holds."""
+        self._largest, self._premises = LARGEST_GRADIENT, list[Tensor]()
+        """A bound on the delta at this point of the chain, and what else it rests on."""
+        self._must_be_finite: list[Tensor] = []
+        """The deltas that `SkipNonFinite` has seen. A later clip may hide their NaN."""
+        self._decay = 0.0
+        """The multiple of the weight that plugins have added to the delta."""
 
     @property
     def count(self) -> Tensor:
@@ -83,7 +118,7 @@ class Update:
             self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
             self._state[key].lock = self._weights[self.name].lock
         slot = self._state[key]
-        return slot if self._gate is None else _GatedSlot(slot, self._gate)
+        return slot if self._gate is None else _GatedSlot(slot, self._gate, self)
 
     def setting(self, name: str, value: float) -> Tensor:
         """A number, at first `value`, that can be changed without compiling again."""
@@ -93,10 +128,17 @@ class Update:
         return self._state[key].astype(self.weight.dtype)
 
     def scaled(self, delta: Tensor, factor: Tensor) -> Tensor:
-        """delta * factor, for a scalar that `updater.current_rates()` counts into the rate."""
+        """delta * factor, for a scalar that is part of the rate, as in `updater.current_rates()`.
+
+        Ahead of a plugin that would cancel it, such as `Adam`, it applies at the end of the chain.
+        """
         if not isinstance(factor, Tensor) or factor.axes:
             raise ShapeError(f"A factor on the rate must be a tensor without axes, not {factor!r}.")
         self._rate = self._rate * factor
+        self._premises.append(abs(self._rate) <= LARGEST_RATE)
+        if self._is_normalized_later:
+            self._postponed.append(factor.astype(self.weight.dtype))
+            return delta
         return delta * factor.astype(self.weight.dtype)
 
     def only_if(self, condition: Tensor) -> None:
@@ -110,12 +152,13 @@ class Update:
         self._afterwards.append(function)
 
     @contextmanager
-    def _stage(self, index: int) -> Iterator[None]:
+    def _stage(self, index: int, is_normalized_later: bool) -> Iterator[None]:
         """Run one plugin, under the condition that those before it have set."""
-        outer = self._place, self._gate
+        outer = self._place, self._gate, self._is_normalized_later
         self._place, self._gate = f"{self._place}{index}.", self._condition
+        self._is_normalized_later |= is_normalized_later
         yield
-        self._place, self._gate = outer
+        self._place, self._gate, self._is_normalized_later = outer
 
 
 class _GatedSlot(Variable):
@@ -124,13 +167,15 @@ class _GatedSlot(Variable):
     `set` gives the outcome of that choice, so that the chain stays one pass over the weight.
     """
 
-    def __init__(self, slot: Variable, condition: Tensor) -> None:
+    def __init__(self, slot: Variable, condition: Tensor, update: Update) -> None:
         self.name, self.axes, self.cell, self.lock = slot.name, slot.axes, slot.cell, slot.lock
-        self._condition = condition
+        self._condition, self._update = condition, update
 
     @property
     def _label(self) -> str:
         return f"The variable {self.name!r}"
 
     def set(self, value: Operand) -> Tensor:
+        if not self._update._place:  # in `afterwards`, which has the whole update's condition
+            return super().set(value)
         return super().set(ops.where(self._condition, value, self.value))

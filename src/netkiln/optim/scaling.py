@@ -9,6 +9,7 @@ from netkiln import ops
 from netkiln.arguments import real_number
 from netkiln.errors import UsageError
 from netkiln.optim import fields
+from netkiln.optim.guard import LARGEST_GRADIENT
 from netkiln.optim.plugin import Plugin, Update
 from netkiln.optim.statistics import norm
 from netkiln.tensor.core import Tensor
@@ -31,6 +32,9 @@ class LearningRate(Plugin):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         return update.scaled(delta, update.setting("rate", self.rate))
 
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
 
 @dataclass(frozen=True)
 class Scale(Plugin):
@@ -44,6 +48,9 @@ class Scale(Plugin):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         return update.scaled(delta, update.setting("factor", self.factor))
 
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
 
 @dataclass(frozen=True)
 class TrustRatio(Plugin):
@@ -53,10 +60,15 @@ class TrustRatio(Plugin):
     """
 
     coefficient: float = 1.0
+    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "coefficient")
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         size, move = norm(update.weight), norm(delta)
+        update._premises.append(size <= LARGEST_GRADIENT)
         return delta * ops.where((size == 0) | (move == 0), 1, self.coefficient * size / move)
+
+    def largest_delta(self, largest: float) -> float:
+        return self.coefficient * LARGEST_GRADIENT

@@ -9,7 +9,7 @@ from typing import Literal
 
 from netkiln import ops
 from netkiln.arguments import look_up, whole_number
-from netkiln.errors import UsageError
+from netkiln.errors import DataError, UsageError
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
 from netkiln.tensor.core import Tensor
@@ -25,6 +25,9 @@ class Schedule(Plugin):
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         return update.scaled(delta, self.factor(update.count.astype("float64")))
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
 
 
 @dataclass(frozen=True)
@@ -176,10 +179,15 @@ class Plateau(Plugin):
         update.setting("waited", 0)
         return update.scaled(delta, update.setting("factor", 1))
 
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
     ) -> Mapping[str, float]:
         score, best = float(look_up("score", self.monitor, scores)), settings["best"]
+        if math.isnan(score):
+            raise DataError(f"The score {self.monitor!r} is NaN, so it cannot be watched.")
         gain = score - best if self.mode == "max" else best - score
         if math.isfinite(score) and (math.isinf(best) or gain > self.threshold * abs(best)):
             return {"best": score, "waited": 0}

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 
 from netkiln import ops
+from netkiln.optim.guard import LARGEST_GRADIENT, sum_of_squares
 from netkiln.optim.plugin import Update
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.named import common_dtype
+from netkiln.tensor.trace import active
 
 
 def running_mean(update: Update, name: str, value: Tensor, decay: float) -> Tensor:
@@ -29,5 +32,13 @@ def nesterov_mean(update: Update, delta: Tensor, decay: float) -> Tensor:
 
 def norm(*tensors: Tensor) -> Tensor:
     """The Euclidean norm of all elements together."""
-    first, *others = ((x * x).sum() for x in tensors)
-    return ops.sqrt(sum(others, first))
+    is_large = active("A norm").is_fallback  # then the squares may be beyond float32
+    first, *others = (
+        sum_of_squares((x.astype("float64") if is_large else x).node) for x in tensors
+    )
+    return ops.sqrt(sum(others, first)).astype(common_dtype(*tensors))
+
+
+def over_root(largest: float, eps: float) -> float:
+    """The `largest_delta` of a plugin that divides by eps and the root of a sum of squares."""
+    return largest / eps if eps and largest <= 1e3 * LARGEST_GRADIENT else math.inf

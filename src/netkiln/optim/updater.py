@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from netkiln import config, ops
 from netkiln.arguments import listing, look_up, real_number
-from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.attributes import Guarded
+from netkiln.engines.base import Cell
+from netkiln.errors import DataError, Diverged, ShapeError, UsageError
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import FLOATS, INTEGERS, Node
 from netkiln.layers.labels import labelled
 from netkiln.optim.averaging import AVERAGE_SLOT
 from netkiln.optim.concurrency import refuse_unsafe
 from netkiln.optim.feeding import GradientFeed
-from netkiln.optim.gating import SkipNonFinite
+from netkiln.optim.gating import Accumulate, SkipNonFinite
+from netkiln.optim.guard import LARGEST_DELTA, all_of, are_moderate, are_surely_sound, is_sound
 from netkiln.optim.plugin import COUNT, Plugin, Update
-from netkiln.tensor.core import Tensor, filled, placeholder
+from netkiln.tensor.control import assume
+from netkiln.tensor.core import Operand, Tensor, as_tensor, filled, placeholder
 from netkiln.tensor.gradient import gradients_or_none
 from netkiln.tensor.step import Step
 from netkiln.tensor.trace import active, is_tracing, tracing
 from netkiln.tensor.variables import Variable, Weight
+
+_NOT_SOUND = (
+    "{name} would become {{new:g}} in {update}, which was therefore not made. Look for NaN, "
+    "infinity or huge numbers in the data, or for a gradient that does not exist, as of sqrt at 0; "
+    "lower the rate; or put nk.optim.SkipNonFinite() first in the optimizer."
+)
 
 
 @runtime_checkable
@@ -33,7 +46,7 @@ class HasVariables(Protocol):
 Trainable: TypeAlias = "HasVariables | Weight | Mapping[str, Trainable]"
 
 
-class Updater:
+class Updater(Guarded):
     """What `Optimizer.bind` gives: the chain's state for some weights, and the ways to use it.
 
     `state` holds every variable, by these keys: `<weight>:step`, `<weight>:<place>.<slot>`,
@@ -41,9 +54,21 @@ class Updater:
     in the chain, such as `2`, or `2.0` in a nested chain.
     """
 
+    _fixed: ClassVar = {
+        "optimizer concurrent": "Bind the optimizer again",
+        "state": "Assign to its variables",
+    }
+    _elsewhere: ClassVar = {"lr learning_rate": "Write updater.rate = 1e-4"}
+
     def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool = False) -> None:
         self.optimizer, self.concurrent = optimizer, bool(concurrent)
-        self._weights = _by_name(trainable)
+        variables = _by_name(trainable)
+        self._weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
+        self._statistics = {name: x for name, x in variables.items() if name not in self._weights}
+        """State that layers write themselves. An update that is not made takes that back too."""
+        self._skips = any(isinstance(plugin, SkipNonFinite) for plugin in optimizer._walk())
+        self._accumulates = any(isinstance(plugin, Accumulate) for plugin in optimizer._walk())
+        self._skipped = Variable(0, dtype="int64", name="skipped")
         self._lent = 0
         """The number of open `averaged` blocks."""
         self.state = {
@@ -53,18 +78,32 @@ class Updater:
         for weight, step in zip(self._weights.values(), self.state.values()):
             step.lock = weight.lock
         with tracing() as trace:  # a dry run, in which plugins make state for frozen weights too
-            self._write({name: placeholder(x.type) for name, x in self._weights.items()})
+            gradients = {name: placeholder(x.type) for name, x in self._weights.items()}
+            self._write(gradients, self._updates(gradients))
         if concurrent:
             refuse_unsafe(trace, self._weights, self.state)
         self._feed = GradientFeed(self._weights, self._update_if_finite, self.concurrent)
+        self._flush = GradientFeed({}, self._update_by_held, concurrent=False)
 
-    def minimize(self, loss: Tensor) -> None:
+    def minimize(self, loss: Tensor, *, examples: Operand | None = None) -> None:
         """Inside a compiled step, update the weights by the gradient of a scalar.
 
         A weight that is frozen, or that the loss does not depend on, is skipped altogether.
+        `Accumulate` weighs each loss by `examples`: by default, the count that its mean divides by.
         """
         active("updater.minimize")
-        self._update(self._gradients(loss))
+        gradients = self._gradients(loss)
+        self._update(gradients, _count_of_mean(loss.node) if examples is None else examples)
+
+    def flush(self) -> None:
+        """Between steps, update by what `Accumulate` holds, if anything. `fit` ends epochs so."""
+        if self._accumulates:
+            self._flush({})
+
+    @property
+    def skipped(self) -> int:
+        """The number of updates that `SkipNonFinite` has skipped since this was bound or loaded."""
+        return int(self._skipped.numpy())
 
     def _gradients(self, loss: Tensor) -> dict[str, Tensor]:
         trained = {name: weight for name, weight in self._weights.items() if not weight.frozen}
@@ -129,7 +168,8 @@ class Updater:
         def rates() -> dict[str, Tensor]:
             values = {name: weight.value for name, weight in self._weights.items()}
             with ops.only_if(ops.constant(False)):
-                return {name: x._rate for name, x in self._run_chain(values)[1].items()}
+                self._write(values, updates := self._updates(values))
+            return {name: x._rate for name, x in updates.items()}
 
         with config.settings(engine="numpy"):  # a few scalars are not worth compiling
             return {name: float(x) for name, x in Step(rates, ())().items()}
@@ -182,10 +222,9 @@ class Updater:
         return rates[0]
 
     def _update_if_finite(self, gradients: Mapping[str, Tensor]) -> None:
-        if not any(isinstance(plugin, SkipNonFinite) for plugin in self.optimizer._walk()):
+        if not self._skips:
             for name, gradient in gradients.items():
-                quoted = repr(name).replace("{", "{{").replace("}", "}}")
-                message = f"The gradient of {quoted} holds {{x}}. To skip such updates, put "
+                message = f"The gradient of {_quoted(name)} holds {{x}}. To skip such updates, put "
                 ops.check(
                     ops.isfinite(gradient),
                     message + "SkipNonFinite() first.",
@@ -194,7 +233,17 @@ class Updater:
                 )
         self._update(gradients)
 
-    def _update(self, given: Mapping[str, Tensor]) -> None:
+    def _update_by_held(self, _: object) -> None:
+        zeros = {name: ops.full_like(x, 0) for name, x in self._weights.items() if not x.frozen}
+        updates = self._updates(zeros)
+        for update in updates.values():
+            update._is_flush, update._condition = True, ops.constant(False)
+        self._write_if_sound(zeros, updates)
+
+    def _update(
+        self, given: Mapping[str, Tensor], examples: Operand = 1, step: Tensor | None = None
+    ) -> Tensor | None:
+        """Gives whether it is not skipped, or None if it never is. `step` is for the error."""
         trace = active("An update")
         gradients = {
             name: ops.stop_gradient(filled(given[name]).astype(x.dtype).transpose(*x.axes))
@@ -203,14 +252,21 @@ class Updater:
         }
         trace.gradients.update(x.node for x in gradients.values())
         trace.concurrent.add(self.concurrent)
-        self._write(gradients)
+        return self._write_if_sound(gradients, self._updates(gradients, examples), step)
 
-    def _write(self, gradients: Mapping[str, Tensor]) -> None:
+    def _updates(self, names: Iterable[str], examples: Operand = 1) -> dict[str, Update]:
+        count = as_tensor(examples, "float64")
+        if count.axes:
+            raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
+        return {name: Update(name, self._weights, self.state, count) for name in names}
+
+    def _write(self, gradients: Mapping[str, Tensor], updates: Mapping[str, Update]) -> None:
         with labelled("optimizer"):
-            deltas, updates = self._run_chain(gradients)
+            deltas = self.optimizer.deltas(gradients, updates) if updates else {}
             for name, update in updates.items():
+                delta = math.prod(update._postponed, start=deltas[name])
                 with _only_if_any([update]):
-                    weight = self._weights[name].set(update.weight - deltas[name])
+                    weight = self._weights[name].set(update.weight - delta)
                     self.state[f"{name}:step"].set(update.step)
                     for function in update._afterwards:
                         function(weight)
@@ -218,11 +274,84 @@ class Updater:
                 with _only_if_any(list(updates.values())):
                     self.state[COUNT].set(self.state[COUNT] + 1)
 
-    def _run_chain(
-        self, gradients: Mapping[str, Tensor]
-    ) -> tuple[Mapping[str, Tensor], dict[str, Update]]:
-        updates = {name: Update(name, self._weights, self.state) for name in gradients}
-        return self.optimizer.deltas(gradients, updates) if updates else {}, updates
+    def _write_if_sound(
+        self,
+        gradients: Mapping[str, Tensor],
+        updates: Mapping[str, Update],
+        step: Tensor | None = None,
+    ) -> Tensor | None:
+        """See `guard.py`."""
+        trace = active("An update")
+        before = {cell: versions[-1] for cell, versions in trace.versions.items()}
+        before |= {
+            x.cell: trace.versions[x.cell][0] for x in self._statistics.values() if x.cell in before
+        }
+        self._write(gradients, updates)
+        written = _written(self._weights | self.state | self._statistics, before)
+        seen = [delta for update in updates.values() for delta in update._must_be_finite]
+        with labelled("optimizer"):
+            if not trace.is_fallback:
+                premises = [x for update in updates.values() for x in _premises(update)]
+                premises += [are_moderate(gradients.values())] if gradients else []
+                if all(update._largest <= LARGEST_DELTA for update in updates.values()):
+                    written, seen = [x for x in written if x.name in self._statistics], []
+                unbounded = [x for _, x, _ in written if x.dtype in FLOATS] + seen
+                assume(all_of(premises) & are_surely_sound(unbounded))
+                return None
+            if not self._skips:
+                for name, variable, old in (x for x in written if x.variable.dtype in FLOATS):
+                    which = "this update" if step is None else "step {step}"
+                    message = _NOT_SOUND.format(name=_quoted(name), update=which)
+                    values = {"new": variable.value} | ({} if step is None else {"step": step})
+                    ops.check(is_sound(variable, old), message, Diverged, **values)
+                return None
+            sound = [is_sound(x, old) for _, x, old in written if x.dtype in FLOATS]
+            is_made = all_of(x.all() for x in [*sound, *map(ops.isfinite, seen)])
+            trace.gradients.add(is_made.node)
+            for _, variable, old in written:
+                variable.set(ops.where(is_made, variable, old))
+            self._skipped.set(self._skipped + ~is_made)
+            return is_made
+
+
+class _Write(NamedTuple):
+    name: str
+    variable: Variable
+    old: Tensor
+
+
+def _written(variables: Mapping[str, Variable], before: Mapping[Cell, Node]) -> list[_Write]:
+    """Those whose value is no longer the one `before`, or else the one that the step began with."""
+    versions = active("An update").versions
+    return [
+        _Write(name, x, Tensor(old, x.axes))
+        for name, x in variables.items()
+        if x.cell in versions and (old := before.get(x.cell, versions[x.cell][0])) is not x.node
+    ]
+
+
+def _premises(update: Update) -> list[Tensor]:
+    """What `largest_delta` takes for granted. Among that, decay must make a weight smaller."""
+    if not update._decay:
+        return update._premises
+    return [*update._premises, update._rate >= 0, update._rate * update._decay <= 1]
+
+
+def _count_of_mean(loss: Node) -> Operand:
+    """The divisor of the first mean among the scalars that a loss is made of, or else 1."""
+    pending = [loss]
+    for node in pending:
+        if node.op == p.Elementwise("divide") and isinstance(node.operands[1].op, p.Cast):
+            count = node.operands[1].operands[0]
+            if count.dtype in INTEGERS:
+                return Tensor(count, ())
+        pending += [x for x in node.operands if not x.rank and x not in pending]
+    return 1
+
+
+def _quoted(name: str) -> str:
+    """For the message of a check, which is a format string."""
+    return repr(name).replace("{", "{{").replace("}", "}}")
 
 
 def _only_if_any(updates: list[Update]) -> AbstractContextManager[None]:
@@ -232,26 +361,25 @@ def _only_if_any(updates: list[Update]) -> AbstractContextManager[None]:
     return ops.only_if(functools.reduce(operator.or_, conditions))
 
 
-def _by_name(trainable: Any) -> dict[str, Weight]:
-    """Each weight once, under the first name that it has."""
-    names: dict[Weight, str] = {}
-    for name, weight in _walk(trainable, ""):
-        names.setdefault(weight, name)
-    weights = {name: weight for weight, name in names.items()}
-    if len(weights) < len(names):
+def _by_name(trainable: Any) -> dict[str, Variable]:
+    """Each variable once, under the first name that it has."""
+    names: dict[Variable, str] = {}
+    for name, variable in _walk(trainable, ""):
+        names.setdefault(variable, name)
+    variables = {name: variable for variable, name in names.items()}
+    if len(variables) < len(names):
         raise UsageError(f"Two of the weights {listing(names.values())} have one name.")
-    return weights
+    return variables
 
 
-def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Weight]]:
-    if isinstance(trainable, Weight):
+def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Variable]]:
+    if isinstance(trainable, Weight) or (path and isinstance(trainable, Variable)):
         yield path or trainable.name, trainable
     elif isinstance(trainable, HasVariables):
         yield from _walk(trainable.variables, path)
     elif isinstance(trainable, Mapping):
         for key, part in trainable.items():
-            if type(part) is not Variable:
-                yield from _walk(part, f"{path}.{key}" if path else str(key))
+            yield from _walk(part, f"{path}.{key}" if path else str(key))
     else:
         raise UsageError(
             "An optimizer is bound to a model, an nk.Weight, or a dict of those, but got a "

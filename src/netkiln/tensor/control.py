@@ -37,6 +37,15 @@ def check(holds: Tensor, message: str, error: type[Error] = DataError, /, **valu
     trace.checks.append(Check(spread(holds, extents).node, message, nodes, error, current_origin()))
 
 
+def assume(holds: Tensor) -> None:
+    """Let the program rely on a scalar that is nearly always true.
+
+    A call in which it is false writes nothing. The function is then traced again with
+    `is_fallback` set, where it must do without, and that program runs in its place.
+    """
+    active("assume").checks.append(Check(holds.node, "", {}, None, current_origin()))
+
+
 @contextmanager
 def only_if(condition: Tensor) -> Iterator[None]:
     """Let the writes and checks of a `with` block take effect only if a scalar holds."""

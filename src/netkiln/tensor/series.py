@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any, NoReturn, Self, SupportsInt, cast
+from typing import Any, Self, SupportsInt, cast
 
 from netkiln.engines.base import CheckFailed, DeviceRunner
+from netkiln.errors import Error
 from netkiln.tensor.step import Request, Step
 
 SECONDS = 0.002
@@ -43,7 +44,7 @@ class Series:
                 requests[0].runner.series([x.arrays for x in requests[:count]])
         except CheckFailed as failed:
             self._waiting = []
-            _fail(requests[failed.call :], failed.index)
+            _one_by_one(requests[failed.call :])
         fitting = int(SECONDS * count / max(perf_counter() - start, 1e-6))
         self._length = max(1, min(fitting, 2 * self._length, MAX_LENGTH))
 
@@ -79,11 +80,15 @@ class Backlog:
             del self._started[:count]
             return
         failed, self._started = [x for x in self._started if int(x[1])], []
-        _fail([request for request, _ in failed], int(failed[0][1]) - 1)
+        _one_by_one([request for request, _ in failed])
 
 
-def _fail(void: Sequence[Request], index: int) -> NoReturn:
-    """The first of these calls failed the check of this index, and none had any effect."""
-    for request in reversed(void):
-        request.withdraw()
-    raise void[0].failure(index) from None
+def _one_by_one(void: Sequence[Request]) -> None:
+    """Run calls that had no effect, as the first failed a check. It may have been an assumption."""
+    for done, request in enumerate(void):
+        try:
+            request.run()
+        except Error as error:
+            for later in reversed(void[done:]):
+                later.withdraw()
+            raise error from None

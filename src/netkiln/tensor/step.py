@@ -14,7 +14,7 @@ from weakref import WeakSet
 import numpy as np
 
 from netkiln import config, engines, forks
-from netkiln.engines.base import Assumptions, Cell, CheckFailed, Runner
+from netkiln.engines.base import Assumptions, Cell, CheckFailed, Profile, Runner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
@@ -63,6 +63,26 @@ class _Call(NamedTuple):
     sizes: dict[str, int]
     runner: Runner
 
+    def fallback(self, failed: CheckFailed, arrays: Sequence[Array]) -> _Call:
+        """The call to make in place of one whose assumption failed. Any other failure raises."""
+        if error := self.traced.failure(failed.index, arrays, self.sizes):
+            raise error from None
+        traced = self.traced.fallback
+        runner = engines.prepare(traced.program, traced.cells, self.sizes, config.current())
+        return _Call(traced, self.sizes, runner)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return self.runner(arrays)
+        except CheckFailed as failed:
+            return self.fallback(failed, arrays).run(arrays)
+
+    def profile(self, arrays: Sequence[Array]) -> Profile:
+        try:
+            return self.runner.profile(arrays)
+        except CheckFailed as failed:
+            return self.fallback(failed, arrays).profile(arrays)
+
 
 def checked_seed(seed: int | None) -> int:
     """The seed itself, or a fresh one for None."""
@@ -96,30 +116,26 @@ class Step:
             values = self._in_order(values, named)
         if is_tracing():
             return self._inlined(values)
-        arrays, (traced, sizes, runner) = self._look_up(values)
-        try:
-            if traced.takes_turns:
-                with self._running:
-                    if traced.is_random:
-                        arrays.append(call_key(self.seed, self.calls))
-                    results = runner(arrays)
-                    self.calls += traced.is_random
-            elif traced.is_random:
-                results = self._run_on_own_draws(runner, arrays)
-            else:
-                results = runner(arrays)
-        except CheckFailed as failed:
-            raise traced.failure(failed.index, arrays, sizes) from None
+        arrays, call = self._look_up(values)
+        traced = call.traced
+        if traced.takes_turns:
+            with self._running:
+                if traced.is_random:
+                    arrays.append(call_key(self.seed, self.calls))
+                results = call.run(arrays)
+                self.calls += traced.is_random
+        elif traced.is_random:
+            results = self._run_on_own_draws(call, arrays)
+        else:
+            results = call.run(arrays)
         return traced.rebuild(results)
 
     def explain(self, *values: Any, **named: Any) -> Explanation:
         """The kernels that a call runs, what is fused in each, and its time. Changes nothing."""
-        arrays, (traced, sizes, runner) = self._look_up(self._in_order(values, named))
-        arrays += [call_key(self.seed, self.calls)] * traced.is_random
-        try:
-            return Explanation(*runner.profile(arrays))
-        except CheckFailed as failed:
-            raise traced.failure(failed.index, arrays, sizes) from None
+        arrays, call = self._look_up(self._in_order(values, named))
+        if call.traced.is_random:
+            arrays.append(call_key(self.seed, self.calls))
+        return Explanation(*call.profile(arrays))
 
     def release(self) -> None:
         """Free the traces, code and workspaces. The next call makes them again."""
@@ -131,11 +147,11 @@ class Step:
             traces = (x for candidates in self._traces.values() for x in candidates)
             return any(not cells.isdisjoint(x.cells) for x in traces)
 
-    def _run_on_own_draws(self, runner: Runner, arrays: list[Array]) -> list[Array]:
+    def _run_on_own_draws(self, call: _Call, arrays: list[Array]) -> list[Array]:
         number = self._take_draws(arrays)
         try:
-            return runner(arrays)
-        except CheckFailed:
+            return call.run(arrays)
+        except Error:
             self._return_draws(number)
             raise
 
@@ -221,7 +237,8 @@ class Request:
 
     def __init__(self, step: Step, values: Sequence[Any]) -> None:
         self._step = step
-        self.arrays, (self._traced, self._sizes, self.runner) = step._look_up(values)
+        self.arrays, self._call = step._look_up(values)
+        self._traced, _, self.runner = self._call
         self._number = step._take_draws(self.arrays) if self._traced.is_random else None
 
     @property
@@ -234,8 +251,9 @@ class Request:
         if self._number is not None:
             self._step._return_draws(self._number)
 
-    def failure(self, index: int) -> Error:
-        return self._traced.failure(index, self.arrays, self._sizes)
+    def run(self) -> None:
+        with self.turn:
+            self._call.run(self.arrays)
 
 
 def release_steps_on(cells: Set[Cell]) -> None:

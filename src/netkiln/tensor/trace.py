@@ -30,7 +30,8 @@ class Check(NamedTuple):
     holds: Node
     message: str
     values: Mapping[str, Node]
-    error: type[Error]
+    error: type[Error] | None
+    """None for an assumption, whose failure makes the call run the fallback program."""
     origin: str
 
 
@@ -63,6 +64,8 @@ class Trace:
     """The random key of one call."""
     draws: int = 0
     in_loop: bool = False
+    is_fallback: bool = False
+    """Whether this is the program for calls in which something that `assume` said is false."""
     nan_finder: NanFinder | None = None
     remembered: dict[Hashable, Any] = field(default_factory=dict)
 

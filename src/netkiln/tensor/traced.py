@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,11 +44,17 @@ class Traced:
     """The program takes the arguments, then the factors of their masks, then any random key."""
 
     def __init__(
-        self, function: Callable[..., Any], signature: Signature, names: Sequence[str] = ()
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        names: Sequence[str] = (),
+        is_fallback: bool = False,
     ) -> None:
+        self._again = functools.partial(Traced, function, signature, names)
         arguments = [build.parameter(*type) for type in signature.types]
         self._names = dict(zip(arguments, names))
         with tracing() as trace:
+            trace.is_fallback = is_fallback
             trace.assumptions.append((_debugs_nans, _debugs_nans()))
             trace.nan_finder = NanFinder() if _debugs_nans() else None
             tensors = list(map(Tensor, arguments, signature.axes))
@@ -79,6 +86,11 @@ class Traced:
         self.takes_turns = trace.concurrent != {True} and bool(self.program.updates or trace.draws)
         """Whether calls must wait for each other."""
 
+    @functools.cached_property
+    def fallback(self) -> Traced:
+        """The program that assumes nothing about values."""
+        return self._again(is_fallback=True)
+
     def still_holds(self) -> bool:
         return all(look_up() == value for look_up, value in self.trace.assumptions)
 
@@ -88,9 +100,16 @@ class Traced:
                 known = {name: evaluate(size, sizes) for name, size in named.items()}
                 raise ShapeError(_located(where, message.format(**known)))
 
-    def failure(self, index: int, arguments: Sequence[Array], sizes: Mapping[str, int]) -> Error:
-        """The error of a failed check. Nothing was written, so NumPy can find the culprit."""
+    def failure(
+        self, index: int, arguments: Sequence[Array], sizes: Mapping[str, int]
+    ) -> Error | None:
+        """The error of a failed check, or None if only an assumption has failed.
+
+        Nothing was written, so NumPy can find the culprit.
+        """
         check = self.trace.checks[index]
+        if check.error is None:
+            return None
         found = {}
         if check.values:
             runner = ReferenceRunner(self.program, self.cells, sizes)

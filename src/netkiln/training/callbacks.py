@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 
 from netkiln.arguments import look_up, real_number, whole_number
-from netkiln.errors import UsageError
+from netkiln.errors import DataError, UsageError
 from netkiln.formats.disk import PathLike, checked_path, explained
 from netkiln.formats.variables import prefixed, under
 from netkiln.layers.labels import blaming
@@ -81,11 +81,12 @@ class EarlyStopping(Callback):
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         note = trainer._notes.get(self._key, {"best": np.array(math.inf), "waited": np.array(0)})
-        cost = _direction(self, trainer) * scores[self.monitor]
-        if cost < note["best"] - self.min_delta:
+        cost = _cost(self, trainer, scores)
+        if cost < note.get("lowest", note["best"]):
             weights = trainer.model.weights if self.restore_best else {}
-            note = {"best": np.array(cost), "waited": np.array(0)}
-            note |= prefixed("weights/", weights)
+            note = note | {"lowest": np.array(cost)} | prefixed("weights/", weights)
+        if cost < note["best"] - self.min_delta:  # small gains do not move the mark to beat
+            note = note | {"best": np.array(cost), "waited": np.array(0)}
         else:
             note = note | {"waited": np.array(note["waited"] + 1)}
         trainer._notes[self._key] = note | {"epochs": np.array(trainer.epochs)}
@@ -130,7 +131,7 @@ class Checkpoint(Callback):
             _direction(self, trainer)
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self._is_due(trainer):
+        if self.steps and trainer._has_passed(self.steps):
             trainer.save(self._prepared_path(trainer))
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
@@ -140,7 +141,7 @@ class Checkpoint(Callback):
             trainer.save(self._prepared_path(trainer))
             return
         key, notes = f"checkpoint:{self.monitor}:{Path(self.path).name}", trainer._notes
-        cost = _direction(self, trainer) * scores[self.monitor]
+        cost = _cost(self, trainer, scores)
         if cost < notes.get(key, {}).get("best", math.inf):
             trainer._notes = notes | {key: {"best": np.array(cost)}}
             try:
@@ -148,9 +149,6 @@ class Checkpoint(Callback):
             except BaseException:
                 trainer._notes = notes  # a best that is in no file must not bar the next one
                 raise
-
-    def _is_due(self, trainer: Trainer) -> bool:
-        return self.steps is not None and trainer._has_passed(self.steps)
 
     def _wants_steps(self) -> bool:
         return self.steps is not None
@@ -216,6 +214,20 @@ def in_running_order(callbacks: Callbacks | None) -> list[Callback]:
             )
     found = [x if isinstance(x, Callback) else _Function(x) for x in given]
     return sorted(found, key=lambda x: isinstance(x, Checkpoint))
+
+
+def _cost(
+    callback: EarlyStopping | Checkpoint, trainer: Trainer, scores: Mapping[str, float]
+) -> float:
+    """The monitored score, with the sign that makes less better."""
+    name = str(callback.monitor)
+    if not math.isfinite(scores[name]):
+        raise DataError(
+            f"{type(callback).__name__} cannot rank epochs by {name!r}, which is {scores[name]} "
+            f"after epoch {trainer.epochs}. Give it rows for which it exists, such as both classes "
+            "for an AUC, or monitor another score."
+        )
+    return _direction(callback, trainer) * scores[name]
 
 
 def _direction(callback: EarlyStopping | Checkpoint, trainer: Trainer) -> int:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from netkiln import engines
 from netkiln.arguments import look_up
@@ -19,11 +19,11 @@ from netkiln.optim.schedules import Plateau
 from netkiln.tensor.series import Backlog, Series
 from netkiln.tensor.step import Step
 from netkiln.training.batches import Source, Table
-from netkiln.training.callbacks import Callback, Checkpoint
+from netkiln.training.callbacks import Callback
 from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
 from netkiln.training.progress import Display, display
-from netkiln.training.snapshots import STEPS_BETWEEN_LOOKS, Lookout, Snapshot
+from netkiln.training.snapshots import Snapshot
 from netkiln.training.truncation import Chunk, Chunks, carried_states
 from netkiln.training.workers import share_out
 
@@ -45,7 +45,7 @@ class Fit:
         workers: int,
     ) -> None:
         self._trainer, self._position = trainer, trainer._position
-        self._programs, self._lookout = trainer._programs, Lookout(trainer)
+        self._programs = trainer._programs
         self._validation, self._workers, self._hold = validation, workers, Hold()
         self._callbacks, self._watchers = callbacks, [x for x in callbacks if x._wants_steps()]
         if workers > 1 and (truncate or self._watchers):
@@ -60,7 +60,6 @@ class Fit:
                 "the block."
             )
         self._has_arrays = isinstance(training, Table)
-        self._can_replay = self._has_arrays and workers == 1 and not self._watchers
         self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
         states = carried_states(trainer.model, trainer._objective) if truncate else None
         self._carried = [state.name for state in states or ()]
@@ -110,54 +109,24 @@ class Fit:
         batches = shown.track(epoch, self._source.batches(position.epoch.finished, done), done)
         if not self._train(iter(batches)):
             return None
+        self._trainer.updater.flush()
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
                 tested = self._evaluate(self._validation.batches())
+                _check_finite(tested["loss"], is_first=not epoch)
             scores |= {VALIDATION + name: value for name, value in tested.items()}
         return scores
 
     def _train(self, batches: Iterator[Batch]) -> bool:
-        """Whether all steps of the epoch were taken. Either way the variables end up finite."""
-        trainer, safe = self._trainer, Snapshot(self._trainer)
-        try:
-            if self._workers > 1:
-                if not self._has_arrays:  # an iterable may fill the same arrays for each batch
-                    batches = map(copy.deepcopy, batches)
-                share_out(batches, self._consume_concurrently, self._workers, self._hold)
-                return not trainer._stopping
-            while True:
-                self._consume(itertools.islice(batches, STEPS_BETWEEN_LOOKS))
-                if trainer._stopping or trainer.steps < safe.steps + STEPS_BETWEEN_LOOKS:
-                    return not trainer._stopping
-                self._lookout.check()
-                safe = Snapshot(trainer)
-        finally:
-            if culprit := self._lookout.culprit():
-                with self._hold:
-                    self._go_back(safe, culprit)
-
-    def _go_back(self, safe: Snapshot, culprit: str) -> NoReturn:
-        """Arrays give the same steps again, one by one, up to the one that did the harm."""
-        trainer, position, last = self._trainer, self._position, self._trainer.steps
-        safe.restore()
-        if self._can_replay:
-            done = position.begin(self._source.plan)
-            batches = self._source.batches(position.epoch.finished, done)
-            for batch in itertools.islice(batches, last - safe.steps):
-                self._consume([batch])
-                if found := self._lookout.culprit():
-                    culprit, last = found, trainer.steps
-                    safe.restore()
-                    break
-                safe = Snapshot(trainer)
-        first = safe.steps + 1
-        steps = f"step {last}" if first >= last else f"one of the steps {first} to {last}"
-        raise Diverged(
-            f"{culprit!r} became NaN or infinite in {steps}, though the loss was finite, so the "
-            f"run is back to before step {first}. Look for a gradient that does not exist, as of "
-            "sqrt at 0, lower the rate, or put nk.optim.SkipNonFinite() first in the optimizer."
-        ) from None
+        """Whether all steps of the epoch were taken."""
+        if self._workers == 1:
+            self._consume(batches)
+        else:
+            if not self._has_arrays:  # an iterable may fill the same arrays for each batch
+                batches = map(copy.deepcopy, batches)
+            share_out(batches, self._consume_concurrently, self._workers, self._hold)
+        return not self._trainer._stopping
 
     def _consume(self, batches: Iterable[Batch]) -> None:
         trainer, steps, step_for = self._trainer, self._trainer._steps, self._fresh.step_for
@@ -172,8 +141,6 @@ class Fit:
                 step.calls = steps.item()
                 loss = step(*batch)
             for callback in self._watchers:
-                if isinstance(callback, Checkpoint) and callback._is_due(trainer):
-                    self._lookout.check()
                 callback.on_step_end(trainer, float(loss))
             if trainer._stopping:
                 break
@@ -233,3 +200,12 @@ class Fit:
             with self._hold:
                 before.restore()
             raise
+
+
+def _check_finite(loss: float, is_first: bool) -> None:
+    """Rows that gave a finite loss in an earlier epoch are not to blame."""
+    if not math.isfinite(loss):
+        raise (DataError if is_first else Diverged)(
+            f"Its loss is {loss}, by which no epoch can be judged. Look for NaN, infinity or huge "
+            "numbers in its rows, and drop or fill them. If there are none, lower the rate."
+        )

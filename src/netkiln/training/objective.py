@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from netkiln import losses, metrics, ops
 from netkiln.arguments import look_up, real_number
-from netkiln.errors import UsageError
+from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import labelled
 from netkiln.losses.logits import check_binary_logits, check_class_logits
 from netkiln.losses.targets import Score, covers_classes, resized
-from netkiln.metrics.base import Comparison, Mean, Metric
+from netkiln.metrics.base import Comparison, Mean, Measure, Metric
 from netkiln.metrics.classification import Accuracy
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
@@ -128,15 +130,17 @@ class Objective:
             found.append(Comparison(output, target, weight, multilabel))
         return found
 
-    def loss(self, batches: Sequence[Comparison]) -> tuple[Tensor, Statistics]:
-        terms, statistics = [], {}
-        for (name, loss), factor, batch in zip(
-            self._losses.items(), self.factors.values(), batches
-        ):
+    def losses(self, batches: Sequence[Comparison]) -> dict[str, Measure]:
+        measures = {}
+        for (name, loss), batch in zip(self._losses.items(), batches):
             with labelled(loss.name):
-                mean, statistics[name] = loss.measure(batch)
-                terms.append(mean if factor == 1 else factor * mean)
-        return sum(terms[1:], terms[0]), statistics
+                measures[name] = loss.measure(batch)
+        return measures
+
+    def total(self, losses: Iterable[Tensor]) -> Tensor:
+        """The sum of a value for each trained output, each times its loss weight."""
+        terms = [x if k == 1 else k * x for k, x in zip(self.factors.values(), losses)]
+        return sum(terms[1:], terms[0])
 
     def metrics(self, batches: Sequence[Comparison]) -> Statistics:
         statistics = {}
@@ -146,10 +150,20 @@ class Objective:
         return statistics
 
     def results(self, statistics: Mapping[str, Mapping[str, Array]]) -> dict[str, float]:
-        scores = {name: metric.result(statistics[name]) for name, metric in self.scores.items()}
-        total = sum(
-            factor * scores[name] for name, factor in zip(self._losses, self.factors.values())
-        )
+        """An output with nothing to score adds nothing to the loss, and its own scores are NaN."""
+        counts = [bool(statistics[name]["mass"]) for name in self._losses]
+        if not any(counts):
+            raise DataError(
+                "No position counts: wherever the output and the target are both valid, if "
+                "anywhere, the weight is 0. Look at the masks, the lengths and the weights."
+            )
+        outputs = dict(zip(self._losses, itertools.count())) | self._compared
+        scores = {
+            name: metric.result(statistics[name]) if counts[outputs[name]] else math.nan
+            for name, metric in self.scores.items()
+        }
+        terms = (k * scores[name] for name, k in zip(self._losses, self.factors.values()))
+        total = sum(itertools.compress(terms, counts))
         return {"loss": total} | {name: x for name, x in scores.items() if name != "loss"}
 
 

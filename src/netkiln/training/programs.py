@@ -13,13 +13,13 @@ import numpy as np
 from netkiln import forks, ops
 from netkiln.errors import Diverged
 from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
+from netkiln.ir.graph import FLOATS, Array
 from netkiln.layers.memory import remembering
-from netkiln.metrics.base import Comparison, ratio
-from netkiln.optim.gating import SkipNonFinite
+from netkiln.metrics.base import Comparison, Measure, ratio
+from netkiln.optim.guard import all_of, is_sound
 from netkiln.optim.updater import Updater
 from netkiln.tensor.core import Tensor, spread
-from netkiln.tensor.gradient import grad
+from netkiln.tensor.gradient import gradients_or_none
 from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable, Weight
@@ -32,8 +32,7 @@ from netkiln.training.tally import Tally
 _ADVICE = "Look for NaN or infinity in the data, lower the rate, or clip the gradients."
 _NOT_FINITE = (
     f"The loss is {{loss}} at step {{step}}, which was not taken. {_ADVICE} To skip such steps, "
-    "and those whose gradients alone are not finite, put nk.optim.SkipNonFinite() first in the "
-    "optimizer."
+    "put nk.optim.SkipNonFinite() first in the optimizer."
 )
 
 
@@ -45,7 +44,6 @@ class Programs:
     ) -> None:
         self._model, self._objective, self._position = model, objective, position
         self.updater, self.feed = updater, Feed(model._ports, objective.targets)
-        self._skips = any(isinstance(x, SkipNonFinite) for x in updater.optimizer._walk())
         self._variants = functools.partial(Variants, feed=self.feed, seed=seed)
         self.update = self._variants(self._update)
         self.gradients = self._variants(self._gradients)
@@ -104,30 +102,37 @@ class Programs:
         return self._fitting[key]
 
     def sharing(self, class_weights: Mapping[int, Array]) -> tuple[Variants, Variants]:
-        """A worker's part of a step: the mass of each loss, and the gradients of their totals.
+        """A worker's part of a step: the positions of each loss, and the gradients of the totals.
 
         The second takes a divisor for each total, and counts in the epoch's tally. It gives the
-        sum of the quotients, the first mass, the gradients and the values to keep.
+        positions, the total and the mass of each loss, then the gradients and the values to keep.
         """
         if (key := self._weighted(class_weights)) not in self._sharing:
             divisors = [Argument(name, (), frozenset()) for name in self._objective._losses]
             self._sharing[key] = (
-                self._variants(functools.partial(self._masses, key)),
+                self._variants(functools.partial(self._positions, key)),
                 self._variants(functools.partial(self._share, key), states=divisors),
             )
         return self._sharing[key]
 
     def applying(self, names: tuple[str, ...]) -> Step:
-        """The rest of such a step. It takes a factor, then the gradients of these weights."""
+        """The rest of such a step, which gives whether it was made rather than skipped.
 
-        def apply(factor: Tensor, *gradients: Tensor) -> None:
-            self.updater.apply({k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)})
+        It takes a factor, the number of positions, then the gradients of these weights.
+        """
+
+        def apply(factor: Tensor, positions: Tensor, *gradients: Tensor) -> Tensor:
+            scaled = {k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)}
+            with ops.only_if(positions > 0):
+                is_made = self.updater._update(scaled, positions, self._position.steps + 1)
             for counter in (self._position.steps, self._position.steps_in_epoch):
                 counter.set(counter + 1)
+            return ops.constant(True) if is_made is None else is_made
 
         if names not in self._applying:
-            axes = [("factor", ()), *((name, self.updater._weights[name].axes) for name in names)]
-            arguments = [Argument(name, own, frozenset()) for name, own in axes]
+            axes = {"factor": (), "positions": ()}.items()
+            weights = [(name, self.updater._weights[name].axes) for name in names]
+            arguments = [Argument(name, own, frozenset()) for name, own in [*axes, *weights]]
             self._applying[names] = Step(apply, arguments, self._seed ^ 1)  # not dropout's draws
         return self._applying[names]
 
@@ -140,10 +145,11 @@ class Programs:
 
     def scores_of_epoch(self) -> dict[str, float]:
         statistics = self._position.tally.statistics()
-        if self._skips and not next(iter(statistics.values()))["mass"]:
+        masses = (statistics[name]["mass"] for name in self._objective._losses)
+        if self.updater.skipped and not any(masses):
             raise Diverged(
-                f"No step of this epoch, up to step {self._position.steps.numpy()}, had a finite "
-                f"loss, so SkipNonFinite skipped them all. {_ADVICE}"
+                f"No step of this epoch, up to step {self._position.steps.numpy()}, was finite, "
+                f"so SkipNonFinite skipped them all. {_ADVICE}"
             )
         return self._objective.results(statistics)
 
@@ -152,6 +158,7 @@ class Programs:
         """It works on the same state, but takes each weight's lock."""
         twin = Updater(self.updater.optimizer, self._model, concurrent=True)
         twin.state.update(self.updater.state)
+        twin._skipped = self.updater._skipped
         return twin
 
     # What is traced.
@@ -161,25 +168,27 @@ class Programs:
         return self._objective.compare(outputs, batch.targets, batch.weights, batch.lists)
 
     def _score(self, batch: Tensors) -> dict[str, Tensor]:
-        compared = self._compare(batch, training=False)
-        return self._tally.add(
-            self._objective.loss(compared)[1] | self._objective.metrics(compared)
-        )
+        return self._tally.add(self._measure(self._compare(batch, training=False))[1])
 
     def _gradients(self, batch: Tensors) -> dict[str, Tensor]:
         variables = self._model.variables
         before = [x.value for x in variables.values()]
         trained = {k: x for k, x in variables.items() if isinstance(x, Weight) and not x.frozen}
-        gradients = grad(self._objective.loss(self._compare(batch, training=True))[0], trained)
+        losses = self._objective.losses(self._compare(batch, training=True)).values()
+        pull = self._objective.total(x.pull for x in losses)
+        found = gradients_or_none(pull, list(trained.values()))
+        gradients = {
+            name: ops.full_like(x, 0) if gradient is None else gradient
+            for (name, x), gradient in zip(trained.items(), found)
+        }
         for variable, value in zip(variables.values(), before):
             variable.set(value)  # takes back what layers wrote to their state
         return gradients
 
     def _update(self, batch: Tensors) -> Tensor:
-        before = self._model_state()
-        loss, _ = self._objective.loss(self._compare(batch, training=True))
-        self._minimize(self.updater, loss, before)
-        return loss
+        compared = self._compare(batch, training=True)
+        losses = list(self._objective.losses(compared).values())
+        return self._minimize(self.updater, losses, compared)[0]
 
     def _fit(
         self,
@@ -188,13 +197,13 @@ class Programs:
         states: Sequence[Argument] | None,
         batch: Tensors,
     ) -> Any:
-        position, before = self._position, self._model_state()
+        position = self._position
         with nullcontext() if states is None else remembering(batch.states) as memory:
             compared = self._compare(batch, training=True)
-        loss, statistics = self._measure(compared, weighted)
-        self._minimize(updater, loss, before)
+        losses, statistics = self._measure(compared, weighted)
+        loss, is_made = self._minimize(updater, losses, compared)
         position.steps_in_epoch.set(position.steps_in_epoch + 1)
-        kept = position.tally.add(statistics, ops.isfinite(loss) if self._skips else None)
+        kept = position.tally.add(statistics, is_made)
         if memory is None:
             return (loss, kept, {}) if kept else loss
         rows = {BATCH: batch.inputs[0].extents[BATCH]}
@@ -202,49 +211,53 @@ class Programs:
         return loss, kept, {x.name: last[x.name].transpose(*x.axes) for x in states or ()}
 
     def _measure(
-        self, compared: Sequence[Comparison], weighted: Sequence[int]
-    ) -> tuple[Tensor, Statistics]:
+        self, compared: Sequence[Comparison], weighted: Sequence[int] = ()
+    ) -> tuple[list[Measure], Statistics]:
         by_class = [
             weighted_by_class(x, self._class_weights[target]) if target in weighted else x
             for target, x in enumerate(compared)
         ]
-        loss, statistics = self._objective.loss(by_class)
-        return loss, statistics | self._objective.metrics(compared)
+        losses = self._objective.losses(by_class)
+        statistics = {name: x.statistics for name, x in losses.items()}
+        return list(losses.values()), statistics | self._objective.metrics(compared)
 
-    def _masses(self, weighted: Sequence[int], batch: Tensors) -> list[Tensor]:
+    def _positions(self, weighted: Sequence[int], batch: Tensors) -> list[Tensor]:
         """Of the model, only its masks are computed."""
         with ops.only_if(ops.constant(False)):  # layers must not write their state twice
-            _, statistics = self._measure(self._compare(batch, training=True), weighted)
-        return [statistics[name]["mass"] for name in self._objective._losses]
+            losses, _ = self._measure(self._compare(batch, training=True), weighted)
+        return [x.positions for x in losses]
 
     def _share(self, weighted: Sequence[int], batch: Tensors) -> Any:
-        loss, statistics = self._measure(self._compare(batch, training=True), weighted)
-        losses = [statistics[name] for name in self._objective._losses]
-        terms = [
-            ratio(factor * own["total"].astype("float64"), divisor)
-            for own, factor, divisor in zip(
-                losses, self._objective.factors.values(), batch.states.values()
-            )
-        ]
-        share = self._vetted(sum(terms[1:], terms[0]), loss, self._position.steps + 1)
-        kept = self._position.tally.add(statistics)
-        return share, losses[0]["mass"], self.updater._gradients(share), kept
+        state = [x for x in self.updater._statistics.values() if x.dtype in FLOATS]
+        before = [x.value for x in state]
+        losses, statistics = self._measure(self._compare(batch, training=True), weighted)
+        totals = (x.statistics["total"].astype("float64") for x in losses)
+        share = self._objective.total(map(ratio, totals, batch.states.values()))
+        is_state_sound = all_of(is_sound(new, old).all() for new, old in zip(state, before))
+        share = _spoiled(self._vetted(share, self._position.steps + 1), ~is_state_sound)
+        numbers = [(x.positions, x.statistics["total"], x.statistics["mass"]) for x in losses]
+        return numbers, self.updater._gradients(share), self._position.tally.add(statistics)
 
-    def _vetted(self, value: Tensor, loss: Tensor, step: Tensor) -> Tensor:
-        """The value to differentiate. A loss that is not finite fails a check, or makes it NaN."""
-        if self._skips:  # an infinite loss may well have finite gradients
-            return value * ops.where(ops.isfinite(loss), 1.0, math.nan).astype(value.dtype)
+    def _vetted(self, loss: Tensor, step: Tensor) -> Tensor:
+        """The value to differentiate. A loss that is not finite fails a check, or is skipped."""
+        if self.updater._skips:  # an infinite loss may well have finite gradients
+            return _spoiled(loss, ~ops.isfinite(loss))
         ops.check(ops.isfinite(loss), _NOT_FINITE, Diverged, loss=loss, step=step)
-        return value
+        return loss
 
-    def _model_state(self) -> dict[Variable, Tensor]:
-        """What a skipped step must put back, such as running statistics."""
-        variables = self._model.variables.values() if self._skips else ()
-        return {x: x.value for x in variables if not isinstance(x, Weight)}
+    def _minimize(
+        self, updater: Updater, losses: Sequence[Measure], compared: Sequence[Comparison]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss to report, and whether the update is made, or None if it is never skipped."""
+        step = self._position.steps.set(self._position.steps + 1)
+        pull = self._vetted(self._objective.total(x.pull for x in losses), step)
+        positions = sum((x.positions for x in losses[1:]), losses[0].positions)
+        may_be_empty = any(x.output.factors or x.target.factors for x in compared)
+        with ops.only_if(positions > 0) if may_be_empty else nullcontext():  # nor by momentum
+            is_made = updater._update(updater._gradients(pull), positions, step)
+        return self._objective.total(x.mean for x in losses), is_made
 
-    def _minimize(self, updater: Updater, loss: Tensor, before: Mapping[Variable, Tensor]) -> None:
-        number, is_finite = self._position.steps.set(self._position.steps + 1), ops.isfinite(loss)
-        loss = self._vetted(loss, loss, number)
-        for variable, value in before.items():
-            variable.set(ops.where(is_finite, variable.value, value))
-        updater.minimize(loss)
+
+def _spoiled(loss: Tensor, condition: Tensor) -> Tensor:
+    """The loss, with NaN for all its gradients if the condition holds."""
+    return loss * ops.where(condition, math.nan, 1.0).astype(loss.dtype)

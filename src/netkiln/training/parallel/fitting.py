@@ -21,7 +21,6 @@ from netkiln.training.parallel.rounds import Averaging, Rounds, Synchronous
 from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.parallel.shares import shares_of
 from netkiln.training.request import Request
-from netkiln.training.snapshots import STEPS_BETWEEN_LOOKS, Snapshot
 from netkiln.training.tally import Tally
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class ParallelFit(Fit):
     ) -> None:
         own = [x for x in callbacks if group.is_first or not x._writes]
         super().__init__(trainer, training, validation, class_weights, own, None, 1)
-        self._group, self._rounds, self._can_replay = group, rounds, False
+        self._group, self._rounds = group, rounds
         intervals = [x.steps for x in own if isinstance(x, Checkpoint) and x.steps]
         self._checkpoint_intervals: list[int] = group.values(intervals)[0]
 
@@ -89,17 +88,11 @@ class ParallelFit(Fit):
     def _train(self, batches: Iterator[Batch]) -> bool:
         trainer, tally = self._trainer, self._position.tally
         self._leave_tally_to_first()
-        safe = Snapshot(trainer)
         try:
             while self._round(batches):
-                if trainer.steps >= safe.steps + STEPS_BETWEEN_LOOKS:
-                    self._lookout.check()
-                    safe = Snapshot(trainer)
+                pass
         finally:
             trainer._stride = 1
-            if culprit := self._lookout.culprit():
-                with self._hold:
-                    self._go_back(safe, culprit)
         self._pool(tally)
         if not self._rounds.is_stopped and not self._position.steps_in_epoch.numpy():
             raise DataError("There is nothing to train on: no worker has any batches.")
@@ -113,7 +106,6 @@ class ParallelFit(Fit):
             return False
         trainer._stride = trainer.steps - before
         if any(map(trainer._has_passed, self._checkpoint_intervals)):
-            self._lookout.check()
             self._pool(self._position.tally)
             self._leave_tally_to_first()
         for callback in self._watchers:

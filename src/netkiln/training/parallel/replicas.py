@@ -62,7 +62,6 @@ def adopt_run(trainer: Trainer, message: Message) -> None:
     trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(value["notes"])}
     if trainer.seed != value["seed"]:
         trainer.seed = value["seed"]
-        trainer._prepare()
 
 
 def check_alike(group: Group, trainer: Trainer, arguments: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -71,15 +70,15 @@ class Rounds:
 class Synchronous(Rounds):
     """A gradient program, an exchange and an update program.
 
-    A worker differentiates the total of its losses, and the update divides by the mass of all:
-    the number of valid positions, or their weight. So it does not matter how the rows are spread.
-    Several outputs have a mass each, which the workers must sum before they differentiate.
+    A worker differentiates the total of its losses, and the update divides by the valid positions
+    of all. So it does not matter how the rows are spread. Several outputs have a count of positions
+    each, which the workers must sum before they differentiate.
     """
 
     def __init__(self, trainer: Trainer, group: Group, class_weights: Mapping[int, Array]) -> None:
-        super().__init__(trainer, group, numbers=4)
-        self._masses, self._gradients = self._programs.sharing(class_weights)
         self._outputs = len(trainer._objective.targets)
+        super().__init__(trainer, group, numbers=2 + 3 * self._outputs)
+        self._positions, self._gradients = self._programs.sharing(class_weights)
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         model, weights = self._trainer.model.variables, self._trainer.updater._weights
@@ -88,47 +87,49 @@ class Synchronous(Rounds):
 
     def _take(self, batches: Iterator[Batch], stopping: bool) -> float | None:
         batch, exchange = next(batches, IDLE), self._exchange
-        rows, total, mass, divisors = 0, 0.0, 0.0, self._divisors(batch)
+        rows, numbers, divisors = 0, np.zeros((self._outputs, 3)), self._divisors(batch)
         if batch:
-            total, mass, gradients, kept = self._run(self._gradients, batch, *divisors)
+            numbers[...], gradients, kept = self._run(self._gradients, batch, *divisors)
             rows = len(batch[0])
             self._position.tally.keep(kept)
             exchange.give(gradients)
             exchange.give_changes(self._before, rows)
-        stops, all_rows, total, mass = exchange.sum([stopping, rows, total, mass])
+        stops, all_rows, *sums = exchange.sum([stopping, rows, *numbers.flat])
         self.is_stopped = bool(stops)
         if stops or not all_rows:
             return None
-        if math.isfinite(total):
-            exchange.assign_means(self._before, all_rows)
-        else:  # the optimizer skips this step, so it counts in no score and no statistic
-            self._undo()
-        scale = 1 / mass if mass and self._outputs == 1 else 1.0
+        positions, totals, masses = np.reshape(sums, numbers.shape).T
+        scale = ratio(1.0, positions[0]) if self._outputs == 1 else 1.0
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
         update = self._programs.applying(tuple(gradients))
         update.calls = self._trainer.steps
-        update(np.array(scale), *gradients.values())
-        return total * scale
+        if update(np.array(scale), np.array(positions.sum()), *gradients.values()):
+            exchange.assign_means(self._before, all_rows)
+        else:  # a skipped step counts in no score and no statistic
+            self._undo()
+            for counter in (self._position.steps, self._position.steps_in_epoch):
+                counter.assign(counter.numpy() + 1)
+        return float(np.dot(list(self._trainer._objective.factors.values()), ratio(totals, masses)))
 
     def _divisors(self, batch: Batch) -> list[Array]:
         if self._outputs == 1:
             return [np.ones(())]
-        masses = np.array(self._run(self._masses, batch) if batch else [0] * self._outputs, float)
-        self._group.sum(masses)
-        return [np.array(mass) for mass in masses]
+        own = self._run(self._positions, batch) if batch else [0] * self._outputs
+        self._group.sum(counts := np.array(own, float))
+        return [np.array(count) for count in counts]
 
 
 class Averaging(Rounds):
     """Some ordinary steps, then the mean of the weights and of the optimizer's state.
 
-    Each worker counts by the mass of its batches. Afterwards all trainers are equal again, so
-    any one of them is a whole checkpoint.
+    Each worker counts by its rows, whatever their weights. Afterwards all trainers are equal
+    again, so any one of them is a whole checkpoint.
     """
 
     def __init__(
         self, trainer: Trainer, group: Group, class_weights: Mapping[int, Array], steps: int
     ) -> None:
-        super().__init__(trainer, group, numbers=3 + group.size)
+        super().__init__(trainer, group, numbers=4 + group.size)
         self._fit = self._programs.fitting(class_weights, None, concurrent=False, resumes=False)
         self._steps = steps
 
@@ -139,23 +140,24 @@ class Averaging(Rounds):
     def _take(self, batches: Iterator[Batch], stopping: bool) -> float | None:
         position, tally, exchange = self._position, self._position.tally, self._exchange
         counts = [(x, x.cell.item()) for x in (position.steps, position.steps_in_epoch)]
-        taken, total, mass = [0] * self._group.size, 0.0, 0.0
+        taken, rows, total, mass = [0] * self._group.size, 0, 0.0, 0.0
         last = self._mass()
         for number, batch in enumerate(itertools.islice(batches, self._steps), 1):
             taken[self._group.rank] = number
             if batch:
                 loss = self._run(self._fit, batch)
+                rows += len(batch[0])
                 if tally.keeps_values:
                     loss, kept, _ = loss
                     tally.keep(kept)
                 if gained := self._mass() - last - mass:
                     total, mass = total + gained * float(loss), mass + gained
-        exchange.give_changes(self._before, mass)
-        stops, total, mass, *steps = exchange.sum([stopping, total, mass, *taken])
+        exchange.give_changes(self._before, rows)
+        stops, all_rows, total, mass, *steps = exchange.sum([stopping, rows, total, mass, *taken])
         self.is_stopped = bool(stops)
         if stops or not any(steps):
             return None
-        exchange.assign_means(self._before, mass)
+        exchange.assign_means(self._before, all_rows)
         for counter, count in counts:
             counter.assign(count + max(steps))
         return float(ratio(total, mass))

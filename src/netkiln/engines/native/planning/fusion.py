@@ -55,13 +55,16 @@ def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
     readers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
     gates: list[_Group] = []
     inherited = _carried_into(items)
+    new_state = {b for x in items if any(b.home == "state" for b in x.writes) for b in x.reads}
     for position, item in enumerate(items):
         if isinstance(item, Nest):
             item = replace(item, body=_fuse_block(item.body, bucket))
         group = _Group(item, position, 1 << position)
         reads, writes = set(item.reads) - inherited, item.writes
         producers = [writer for buffer in reads for writer in writers[buffer]]
-        earlier = gates[-1:] if isinstance(item, Gate) else []
+        # New state that joined what a gate needs could not be written in place.
+        waits = isinstance(item, Gate) or not new_state.isdisjoint(writes)
+        earlier = gates[-1:] if waits else []
         for buffer in writes:
             if buffer.home == "state":
                 earlier += readers[buffer] + gates

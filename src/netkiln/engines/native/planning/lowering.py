@@ -43,11 +43,24 @@ def lower(program: Program) -> list[Item]:
         flag = Buffer((), "bool", strides=())
         block.emit(check, partial(e.load, flag))
         block.items.append(Gate(flag, index))
+    if program.updates:
+        block.items = _checks_first(block.items)
     for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
         block.emit(x, partial(e.load, buffer))
     for old, new in program.updates.items():
         block.emit(new, partial(e.load, state[old]))
     return in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
+
+
+def _checks_first(items: Sequence[Item]) -> list[Item]:
+    """What no gate needs goes behind the last, where it may write the state in place."""
+    needed: set[Buffer] = set()
+    early, late = list[Item](), list[Item]()
+    for item in reversed(items):
+        is_needed = isinstance(item, Gate) or not needed.isdisjoint(item.writes)
+        (early if is_needed else late).append(item)
+        needed.update(item.reads if is_needed else ())
+    return early[::-1] + late[::-1]
 
 
 def _outside(x: Node, home: Home, slot: int) -> Buffer:
