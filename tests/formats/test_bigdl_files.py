@@ -46,12 +46,13 @@ def test_a_real_model_predicts_survives_round_trips_and_trains(name, tmp_path):
 
 
 @pytest.mark.skipif(not CORPUS.exists(), reason=f"The real files are not in {CORPUS}.")
-def test_a_real_merge_of_two_branches_opens_from_its_folder(rng):
+def test_a_real_merge_of_two_branches_opens_from_its_folder():
+    """BigDL 2.4.0 gave these outputs, on the modules inside the Keras-style layers."""
     model = nk.load(CORPUS / "inclusive")
     assert [x.type.shape[1:] for x in model.inputs] == [(801, 19), (14,)]
     assert sum(x.size for x in model.weights.values()) == 12203
-    found = model.predict([rng.normal(size=(2, 801, 19)), rng.normal(size=(2, 14))])
-    np.testing.assert_allclose(found.sum(1), [1, 1], rtol=1e-6)
+    x = [0.1 * np.sin(np.arange(np.prod(s))).reshape(s) for s in ((1, 801, 19), (1, 14))]
+    np.testing.assert_allclose(model.predict(x), [[1.352665e-8, 0.9596665, 0.0403335]], rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -118,6 +118,11 @@ def test_another_updater_ends_a_run_of_state(file, rng):
     follow(file, rng, network(last, iupdater=updater("Adam")), step, np.append(first, second))
 
 
+def test_a_layer_with_a_rate_of_zero_stays_as_it_is(file, rng):
+    configuration = network({"iupdater": updater("Sgd", learningRate=0)}, iupdater=updater("Sgd"))
+    follow(file, rng, configuration, lambda g, w, t: RATE * g * (np.arange(14) < 8))
+
+
 IS_KERNEL = np.repeat([1, 0, 1, 0], [6, 2, 4, 2])
 
 
