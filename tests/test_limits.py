@@ -119,6 +119,20 @@ def test_a_workspace_beyond_the_quota_is_refused_and_nothing_is_lost(system):
         assert np.isfinite(trainer.step(x, x))
 
 
+@pytest.mark.parametrize("length", [None, 256])
+def test_predict_takes_as_many_examples_at_a_time_as_fit(system, rng, length):
+    layers = nk.Dense(2000, activation="tanh"), nk.Dense(64), nk.GlobalMeanPool()
+    model = nk.Sequential(nk.Input(T=length, C=1), *layers, seed=0)
+    x = rng.normal(size=(64, 256, 1)).astype("float32")
+    system("0::/", {"memory.max": 50 * MIB})
+    with nk.settings(engine="native"):
+        expected = model.predict(x, batch_size=8)
+        for given in (x, list(x)):
+            np.testing.assert_allclose(model.predict(given), expected, atol=1e-6)
+        with pytest.raises(nk.UsageError, match="smaller batch"):
+            nk.Sequential(model, nk.Lambda(lambda y: y - y.mean("N"))).predict(x)
+
+
 def test_results_and_weights_beyond_any_machine_are_refused():
     outer = nk.compile(x="N")(lambda x: x * x.rename(N="K"))
     with nk.settings(engine="native"), pytest.raises(nk.UsageError, match=r"result .* 59,604"):

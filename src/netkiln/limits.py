@@ -15,6 +15,12 @@ ROOT = Path("/")
 ALWAYS_FITS_BYTES = 32 * 2**20
 
 
+class TooLarge(UsageError):
+    """There is no memory for something, of which about the share `fitting` would fit."""
+
+    fitting = 0.5
+
+
 def usable_cores() -> int:
     """Those of the affinity mask, or fewer if a control group rations CPU time."""
     has_affinity = hasattr(os, "sched_getaffinity")
@@ -30,7 +36,9 @@ def usable_cores() -> int:
 def require_memory(size: int, what: str, way_out: str) -> None:
     """Most systems grant nearly any allocation, and end the process once it touches too much."""
     if size > ALWAYS_FITS_BYTES and size > (free := free_memory()):
-        raise UsageError(f"{what} takes {_gib(size)}, but only {_gib(free)} are free. {way_out}")
+        error = TooLarge(f"{what} takes {_gib(size)}, but only {_gib(free)} are free. {way_out}")
+        error.fitting = free / size
+        raise error
 
 
 @contextlib.contextmanager
@@ -40,9 +48,7 @@ def room_for(size: int, what: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise UsageError(
-            f"{what} takes {_gib(size)}, which the system refuses. {way_out}"
-        ) from None
+        raise TooLarge(f"{what} takes {_gib(size)}, which the system refuses. {way_out}") from None
 
 
 def _gib(size: int) -> str:

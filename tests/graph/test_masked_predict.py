@@ -96,7 +96,6 @@ def test_padding_need_not_fit_an_integer_input():
         ([np.ones((2, 3)), np.ones((4, 3))], r"must be float32\(N, T, C=2\)"),
         ([np.ones((2, 2)), np.ones((4, 3))], r"shapes \(2, 2\) and \(4, 3\) \(example 1\)"),
         ([np.ones((2, 2)), np.ones(4)], r"example 1 has the shape \(4,\)"),
-        ([], r"has the shape \(0,\)"),
     ],
 )
 def test_a_bad_batch_is_refused(model, x, message):

@@ -2,7 +2,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+import torch
 from comparisons import assert_close
 
 import netkiln as nk
@@ -66,6 +68,65 @@ def test_a_model_that_reduces_the_batch_gets_it_whole():
     assert nk.Sequential(nk.Input(C=1), Total()).predict(np.ones((5, 1)), batch_size=2) == [5]
 
 
+MIXING = {
+    "centered": (lambda x: x - x.mean("N"), lambda x: x - x.mean(0)),
+    "softmax": (lambda x: nk.ops.softmax(x * 0, "N"), lambda x: x * 0 + 1 / len(x)),
+    "numbered": (lambda x: x + nk.ops.positions(x, "N"), lambda x: 2 * x),
+    "counted": (lambda x: x / x.count("N"), lambda x: x / len(x)),
+    "pairs": (lambda x: abs(x - x.rename(N="M")).max("M"), lambda x: np.maximum(x, x[::-1])),
+    "recomputed": (nk.ops.recompute(lambda x: x - x.max("N")), lambda x: x - x.max()),
+}
+
+
+@pytest.mark.parametrize(("function", "expected"), MIXING.values(), ids=MIXING)
+def test_a_model_that_mixes_examples_gets_its_whole_batch(function, expected):
+    model, x = nk.Sequential(nk.Input(C=1), nk.Lambda(function)), np.arange(512.0)[:, None]
+    assert_close(model.predict(x), expected(x), "float32")
+
+
+def test_a_batch_size_that_is_given_is_kept():
+    model = nk.Sequential(nk.Input(C=1), nk.Lambda(MIXING["centered"][0]))
+    assert model.predict(np.arange(512.0)[:, None], batch_size=256)[0] == -127.5
+
+
+def test_ordinary_layers_are_not_taken_to_mix_examples():
+    frames = nk.FoldTime(), nk.Conv(2, 3), nk.BatchNorm(), nk.UnfoldTime(), nk.GlobalMaxPool()
+    steps = nk.SinusoidalPositions(), nk.TransformerBlock(2, 4), nk.Bidirectional(nk.LSTM(2))
+    ends = nk.Dropout(0.5), nk.ReverseTime(), nk.Recompute(nk.GRU(2)), nk.LastStep(), nk.Softmax()
+    video = nk.Sequential(nk.Input(T=None, H=4, W=4, C=1), *frames, *steps, *ends)
+    text = nk.Sequential(nk.Input(T=None, dtype="int32"), nk.Embedding(5, 4), *steps, *ends)
+    pair = nk.Input(C=2), nk.Input(C=2)
+    twins = nk.Model(pair, nk.Unstack(2)(nk.Dense(3)(nk.Stack()(*pair))))
+    assert [model._predictor.batch_size for model in (video, text, twins)] == [256] * 3
+
+
+def test_zero_rows_give_empty_results(linear, forked):
+    for x in ([], np.zeros((0, 2)), pd.DataFrame(GRID[:0, :2]), torch.zeros(0, 2)):
+        y, one = linear.predict(x), linear.predict(GRID[:, :2])
+        assert (y.shape, y.dtype) == ((0, *one.shape[1:]), one.dtype)
+    outputs = forked.predict({"pixels": np.zeros((0, 1, 2)), "speed": []})
+    assert {name: y.shape for name, y in outputs.items()} == {"joined": (0, 3), "sum": (0, 1)}
+    with pytest.raises(nk.ShapeError):
+        forked.predict({"pixels": np.zeros((1, 1, 2)), "speed": []})
+
+    steps = nk.Input(T=None, C=2)
+    tags = nk.Conv(4, 3)(steps)
+    model, x = nk.Model(steps, [tags, nk.LastStep()(tags)]), np.zeros((0, 5, 2))
+    for given in (x, nk.Masked(x, np.zeros((0, 5), bool))):
+        assert [y.shape for y in model.predict(given)] == [(0, 3, 4), (0, 4)]
+    for given in ([], pd.Series([], dtype=object), pa.array([], pa.list_(pa.float32()))):
+        each, last = model.predict(given)
+        assert each == [] and last.shape == (0, 4)
+
+
+def test_a_table_of_zero_rows_gives_an_empty_result():
+    size, kind = nk.Input(columns=["a", "b"]), nk.Input(name="kind", categories=["x", "y"])
+    model = nk.Model([size, kind], nk.Concat()(size, nk.OneHot(2)(kind)))
+    frame = pd.DataFrame({"a": [1.0], "b": [2], "kind": ["x"]})[:0]
+    for table in (frame, pa.Table.from_pandas(frame), frame.to_dict("list"), []):
+        assert model.predict(table).shape == (0, 4)
+
+
 def test_batch_size_and_length_vary_within_one_program(prepared):
     model = nk.Sequential(nk.Input(T=None, C=1), nk.Conv(1, 2, init=1))
     for count, length in [(1, 2), (3, 5), (4, 6)]:
@@ -84,7 +145,7 @@ def test_explain_times_a_call(linear):
         (np.zeros((3, 1, 2)), r"has the shape \(3, 1, 2\)"),
         (np.zeros(3), r"has the shape \(3,\)"),
         (1.0, r"has the shape \(\)"),
-        (np.zeros((0, 2)), "'input' is empty"),
+        (np.zeros((0, 3)), r"has the shape \(0, 3\)"),
         ([[1, 2], [3]], "'input' is not a rectangular array"),
         (np.array([["a", "b"]]), "'input' must hold real numbers"),
         (None, "'input' must be an array, but is a NoneType"),

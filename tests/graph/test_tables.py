@@ -192,7 +192,6 @@ def test_an_onnx_file_takes_numbers_and_ids_and_says_what_they_mean(tmp_path):
         (DATA | {"city": ["Oslo"]}, "'city' has 1 examples"),
         (DATA | {"city": [{}] * 4}, "strings or numbers, but holds a dict"),
         (DATA | {"area": [1e300] * 4}, "'area', must hold float32"),
-        (pd.DataFrame(DATA)[:0], "is empty"),
         ([NUMBERS, IDS], "unknown value 1"),
     ],
 )

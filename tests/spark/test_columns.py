@@ -111,6 +111,12 @@ def test_an_output_that_is_nan_is_in_no_class(loss, width):
     assert np.isnan(head.probabilities(outputs)).all(1).tolist() == [True, False]
 
 
+def test_a_model_that_mixes_rows_is_refused():
+    model = nk.Sequential(nk.Input(C=2), nk.Lambda(lambda x: x - x.mean("N")))
+    with pytest.raises(nk.UsageError, match="affect each other"):
+        heads_of(model, {}, with_probabilities=False)
+
+
 def test_classes_along_an_inner_axis(rng):
     model = nk.Sequential(nk.Input(C=3, H=2, W=4), nk.Conv(3, 1))
     (head,) = heads_of(model, {"output": "logits"}, with_probabilities=False)

@@ -1,8 +1,8 @@
-"""Whether a traced model gives the same on chunks of a sequence as on the whole of it.
+"""Whether a traced model gives the same on parts of a sequence, or a batch, as on the whole.
 
 The answer is read off the primitives, so it holds for users' layers as for ours. An axis runs
 along time if its size depends on the symbol T. Nothing may reduce, shift or number such an axis,
-but for the loops that carry their state, and for taking the last step.
+but for the loops that carry their state, and for taking the last step. The same goes for N.
 """
 
 from __future__ import annotations
@@ -16,30 +16,52 @@ from netkiln.ir.graph import Node, Primitive, ordered
 from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import Trace
+from netkiln.tensor.types import BATCH
 
 LENGTH = symbol("T")
 
 
 def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace: Trace) -> None:
     """Raise an error that names the first layer whose result would depend on the chunks."""
-    walk = _Walk({_last_loop(x.node) for x in states}, trace.key)
-    walk.check([x.node for x in outputs])
+    walk = _Walk("T", {_last_loop(x.node) for x in states}, trace.key)
+    try:
+        walk.check([x.node for x in outputs])
+    except _Mixes as found:
+        _refuse(*found.args)
     for versions in trace.versions.values():
         if len(versions) > 1:
             _refuse(versions[1], "changes its variables at each call")
     for x in outputs:
-        if any(_is_time(size) and (a, size) != ("T", LENGTH) for a, size in x.extents.items()):
+        if any(walk._is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
             merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
             _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
+
+
+def mixes_examples(outputs: Sequence[Tensor], trace: Trace) -> bool:
+    """Whether an example's result may depend on the others in its batch, or on its place."""
+    walk = _Walk(BATCH, (), None)
+    walk.minds_positions = not trace.draws  # draws go by position, but any one will do
+    try:
+        walk.check([x.node for y in outputs for x in (y, *y.factors)])
+    except _Mixes:
+        return True
+    return bool(walk.ends) or any(walk.strides.get(y.node, 1) != 1 for y in outputs)
+
+
+class _Mixes(Exception):
+    """A node, and what it does along the axis."""
 
 
 class _Walk:
     """One pass over a program, and over the bodies of its loops and blocks."""
 
-    def __init__(self, carried: Collection[Primitive], key: Node) -> None:
-        self.carried, self.key = carried, key
+    def __init__(self, axis: str, carried: Collection[Primitive], key: Node | None) -> None:
+        self.axis, self.length, self.carried, self.key = axis, symbol(axis), carried, key
+        self.minds_positions = True
         self.strides: dict[Node, Size] = {}
         """For each node with an axis along time, the distance between two steps within it."""
+        self.even: set[Node] = set()
+        """Those that are only repeated along it, and so fit any stride."""
         self.ends: set[Node] = set()
         """Values that depend on the last step, and so on where a chunk ends."""
         self.inner: dict[Node, Sequence[Node]] = {}
@@ -54,16 +76,19 @@ class _Walk:
 
     def _visit(self, node: Node) -> None:
         op, operands, mixed = node.op, _used_operands(node), _mixed_sizes(node)
+        mixed = () if self._moves_whole_batches(node) else mixed
         if self.key in operands:
-            _refuse(node, "draws random numbers at each call")
-        if isinstance(op, p.Iota | p.SizeOf) and _is_time(op.size):
-            _refuse(node, "uses the positions of the steps, or their number")
-        if sum(map(_is_time, node.shape)) > 1:
-            _refuse(node, "pairs each step with the others")
-        if isinstance(op, p.Slice) and mixed == (LENGTH, 1) and op.start == LENGTH - 1:
+            raise _Mixes(node, "draws random numbers at each call")
+        if isinstance(op, p.Iota | p.SizeOf) and self._is_along(op.size) and self.minds_positions:
+            raise _Mixes(node, "uses the positions of the steps, or their number")
+        if sum(map(self._is_along, node.shape)) > 1:
+            raise _Mixes(node, "pairs each step with the others")
+        if isinstance(op, p.Slice) and mixed == (self.length, 1) and op.start == self.length - 1:
             self.ends.add(node)
-        elif any(map(_is_time, mixed)) and not (op in self.carried and mixed == (LENGTH,)):
-            _refuse(node, "mixes or moves the steps along T")
+        elif any(map(self._is_along, mixed)) and not (
+            op in self.carried and mixed == (self.length,)
+        ):
+            raise _Mixes(node, "mixes or moves the steps along T")
         if isinstance(op, p.Scan | p.Recompute):
             self._enter(node, op)
         elif isinstance(op, p.Result):
@@ -77,7 +102,7 @@ class _Walk:
             sources = node.operands if isinstance(op, p.Scan) else [operand]
             if not self.ends.isdisjoint(sources):
                 self.ends.add(parameter)
-            if operand in self.strides and any(map(_is_time, parameter.shape)):
+            if operand in self.strides and any(map(self._is_along, parameter.shape)):
                 self.strides[parameter] = self.strides[operand]
         self.check(op.body.results)
         self.inner[node] = op.body.results
@@ -85,20 +110,44 @@ class _Walk:
     def _inherit(self, node: Node, sources: Sequence[Node]) -> None:
         if not self.ends.isdisjoint(sources):
             self.ends.add(node)
-        if not any(map(_is_time, node.shape)):
+        if not any(map(self._is_along, node.shape)):
             return
         if node in self.ends:
-            _refuse(node, "lets earlier steps see the last one")
-        strides = {self.strides.get(x, 1) for x in sources if any(map(_is_time, x.shape))}
+            raise _Mixes(node, "lets earlier steps see the last one")
+        varying = [x for x in sources if any(map(self._is_along, x.shape)) and x not in self.even]
+        if not varying and not isinstance(node.op, p.Parameter | p.Result):
+            self.even.add(node)
+            return
+        strides = {self.strides.get(x, 1) for x in varying}
         if len(strides) > 1:
-            _refuse(node, "pairs steps with other steps")
+            raise _Mixes(node, "pairs steps with other steps")
         stride = strides.pop() if strides else self.strides.get(node, 1)
-        if isinstance(node.op, p.Reshape):
-            overall, after = stride * _after_time(sources[0].shape), _after_time(node.shape)
-            stride, size = overall // after, next(filter(_is_time, node.shape))
-            if stride * after != overall or size % (stride * LENGTH) != 0:
-                _refuse(node, "regroups the steps along T")
+        if isinstance(node.op, p.Reshape) and not self._keeps_axis(sources[0].shape, node.shape):
+            overall, after = stride * self._after(sources[0].shape), self._after(node.shape)
+            stride, size = overall // after, next(filter(self._is_along, node.shape))
+            if stride * after != overall or size % (stride * self.length) != 0:
+                raise _Mixes(node, "regroups the steps along T")
         self.strides[node] = stride
+
+    def _is_along(self, size: Size) -> bool:
+        return self.axis in symbols_of(size)
+
+    def _keeps_axis(self, old: Shape, new: Shape) -> bool:
+        """Whether a reshape changes only later axes, whose formulas need not look alike."""
+        end = list(map(self._is_along, old)).index(True) + 1
+        return old[:end] == new[:end]
+
+    def _moves_whole_batches(self, node: Node) -> bool:
+        """As `Stack` and `Unstack` do, after which each place still belongs to one example."""
+        op, sizes = node.op, [x.shape for x in (node, *node.operands)]
+        if self.axis != BATCH or not isinstance(op, p.Concat | p.Slice):
+            return False
+        cuts = [shape[op.axis] for shape in sizes] + [getattr(op, "start", 0)]
+        is_plain = all(self.strides.get(x, 1) == 1 for x in node.operands)
+        return is_plain and getattr(op, "step", 1) == 1 and all(x % self.length == 0 for x in cuts)
+
+    def _after(self, shape: Shape) -> Size:
+        return product(shape[list(map(self._is_along, shape)).index(True) + 1 :])
 
 
 def _mixed_sizes(node: Node) -> Shape:
@@ -139,16 +188,8 @@ def _last_loop(state: Node) -> Primitive:
     return [node.op for node in ordered([state]) if isinstance(node.op, p.Scan)][-1]
 
 
-def _is_time(size: Size) -> bool:
-    return "T" in symbols_of(size)
-
-
-def _after_time(shape: Shape) -> Size:
-    return product(shape[[_is_time(size) for size in shape].index(True) + 1 :])
-
-
 def _refuse(node: Node, fault: str) -> NoReturn:
     raise UsageError(
         f"The layer {node.origin!r} {fault}, so chunks would not give the result of the whole "
         "sequence. Pass whole sequences, or cut the model before that layer."
-    )
+    ) from None

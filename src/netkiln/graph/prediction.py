@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import UsageError
+from netkiln.graph.causality import mixes_examples
 from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
-from netkiln.tensor.core import Tensor
+from netkiln.ir.sizes import evaluate
+from netkiln.limits import TooLarge
+from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.padded import Masked, Padded, Ragged
 from netkiln.tensor.step import Step
+from netkiln.tensor.trace import Trace, tracing
 from netkiln.tensor.traced import WithMask
 from netkiln.tensor.trees import arranged, map_members, members
 from netkiln.tensor.types import BATCH
 
-BATCH_SIZE = 256
+Result = TypeVar("Result")
+
+
+class _Default(int):
+    """A default that can be told from the same number given by a caller."""
+
+
+BATCH_SIZE: int = _Default(256)
 
 
 class Predictor:
-    """`by_row` says that every output has one row for each example, so a batch can be cut up.
+    """`by_row` says that every output has one row for each example, so pieces can be joined.
 
     It keeps nothing of a call, so that any number of threads may use it at once.
     """
@@ -38,11 +51,30 @@ class Predictor:
         self._is_plain = len(ports) == 1 and not ports[0].reader
         self._example = (self._is_plain and ports[0].type.shape[1:]) or None
 
+    @functools.cached_property
+    def mixes_examples(self) -> bool:
+        """Whether pieces of a batch would give other results than the whole."""
+        outputs, trace = self._traced()
+        return not self.by_row or mixes_examples(members(outputs), trace)
+
+    @property
+    def batch_size(self) -> int:
+        """How many examples to take at a time, unless the user says."""
+        return sys.maxsize if self.mixes_examples else int(BATCH_SIZE)
+
     def predict(self, x: Any, batch_size: int | None) -> Any:
         is_clean = type(x) is np.ndarray and x.dtype is self._dtype and batch_size is BATCH_SIZE
         if is_clean and x.shape[1:] == self._example and 0 < len(x) <= BATCH_SIZE:
-            return self.step(x)  # on a small network, the checks below take longer than the call
-        values = (x,) if type(x) is np.ndarray and self._is_plain else read_inputs(x, self.ports)
+            try:
+                return self.step(x)  # on a small network, the checks below take longer
+            except (TooLarge, MemoryError):
+                pass
+        is_plain = type(x) is np.ndarray and self._is_plain and x.dtype.names is None
+        if type(x) is list and not x and self.by_row:
+            return self._nothing([x] * len(self.ports))
+        values = (x,) if is_plain else read_inputs(x, self.ports)
+        if self.by_row and all(map(_has_no_rows, self.ports, values)):
+            return self._nothing(values)
         batches, is_example, is_list = self._examples(values)
         if is_example:
             outputs = self.step(*map(Port.converted, self.ports, batches))
@@ -50,14 +82,39 @@ class Predictor:
                 return outputs[0]
             return map_members(lambda y: y[0], outputs) if self.by_row else outputs
         count = common_length(self.ports, batches)
-        if batch_size is not BATCH_SIZE:
+        if batch_size is BATCH_SIZE:
+            batch_size = self.batch_size if count > BATCH_SIZE else count
+        else:
             batch_size = count if batch_size is None else whole_number("batch_size", batch_size)
-        if count > batch_size and self.by_row:
-            return self._in_pieces(batches, batch_size, is_list)
-        if is_list:
-            outputs = self.list_step(*map(Port.converted, self.ports, map(_whole, batches)))
-            return map_members(_unpadded, outputs)
-        return self.step(*map(Port.converted, self.ports, batches))
+        if count <= batch_size or not self.by_row:
+            try:
+                if not is_list:
+                    return self.step(*map(Port.converted, self.ports, batches))
+                outputs = self.list_step(*map(Port.converted, self.ports, map(_whole, batches)))
+                return map_members(_unpadded, outputs)
+            except (TooLarge, MemoryError):
+                if self.mixes_examples:
+                    raise
+        return self._in_pieces(batches, batch_size, is_list)
+
+    def pieces(
+        self, run: Callable[[slice], Result], count: int, size: int
+    ) -> Iterator[tuple[slice, Result]]:
+        """`run` on `size` of the rows at a time, or on fewer if so many do not fit in memory."""
+        start = 0
+        while start < count:
+            rows = slice(start, min(start + size, count))
+            try:
+                result = run(rows)
+            except (TooLarge, MemoryError) as error:
+                if rows.stop - start == 1 or self.mixes_examples:
+                    raise
+                # A power of two, whose code other calls share, that leaves memory for them too.
+                room = (rows.stop - start) * getattr(error, "fitting", 0.5) / 2
+                size = 1 << max(int(room), 1).bit_length() - 1
+            else:
+                yield rows, result
+                start = rows.stop
 
     def explain(self, x: Any) -> Explanation:
         batches, _, is_list = self._batch(read_inputs(x, self.ports))
@@ -93,9 +150,11 @@ class Predictor:
     def _in_pieces(self, batches: Sequence[Batch | Ragged], batch_size: int, is_list: bool) -> Any:
         count, results = len(batches[0]), list[Any]()
         step = self.list_step if is_list else self.step
-        for start in range(0, count, batch_size):
-            rows = slice(start, start + batch_size)
-            outputs = step(*(port.converted(x[rows]) for port, x in zip(self.ports, batches)))
+
+        def run(rows: slice) -> Any:
+            return step(*(port.converted(x[rows]) for port, x in zip(self.ports, batches)))
+
+        for rows, outputs in self.pieces(run, count, batch_size):
             parts = list(map(_unpadded, members(outputs)))
             results = results or [
                 [] if isinstance(y, list) else np.empty((count, *y.shape[1:]), y.dtype)
@@ -104,6 +163,25 @@ class Predictor:
             for result, part in zip(results, parts):
                 result[rows] = part
         return arranged(outputs, results)
+
+    def _traced(self) -> tuple[Any, Trace]:
+        with tracing() as trace:
+            return self.step.function(*(placeholder(port.type) for port in self.ports)), trace
+
+    def _nothing(self, values: Sequence[Any]) -> Any:
+        """The outputs for no examples."""
+        sizes, is_list = {BATCH: 0}, False
+        for port, value in zip(self.ports, values):
+            shape = np.shape(value.values if isinstance(value, Masked) else value)
+            sizes |= dict(zip(port.type.axes, shape))
+            is_list |= len(shape) == 1 and None in port.type.shape[1:]
+
+        def empty(y: Tensor) -> Any:
+            if is_list and None in y.type.shape[1:]:
+                return []
+            return np.empty([max(evaluate(x, sizes), 0) for x in y.extents.values()], y.dtype)
+
+        return map_members(empty, self._traced()[0])
 
     def _batch(self, values: Sequence[Any]) -> tuple[list[Batch], bool, bool]:
         """The rows of each input, whether they are one bare example, and whether any is a list."""
@@ -137,6 +215,19 @@ class Predictor:
             for port, value, is_list in zip(self.ports, values, lists)
         ]
         return batches, is_example, any(lists)
+
+
+def _has_no_rows(port: Port, value: Any) -> bool:
+    """Whether it is an empty list or column, or an array of no examples of the right shape."""
+    value = value.values if isinstance(value, Masked) else value
+    if isinstance(value, list | tuple):
+        return not value
+    shape = tuple(getattr(value, "shape", ())) or (np.shape(value) if _is_empty(value) else ())
+    return shape[:1] == (0,) and (len(shape) == 1 or port._fits(shape[1:]))
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Sized) and not hasattr(value, "shape") and not len(value)
 
 
 def _whole(batch: Batch | Ragged) -> Batch:

@@ -95,6 +95,11 @@ class Head(NamedTuple):
 def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: bool) -> list[Head]:
     if not model._by_row:
         raise UsageError(f"On Spark each output must have a row for every example, but: {model}.")
+    if model._predictor.mixes_examples:
+        raise UsageError(
+            f"In {model} the examples of a batch affect each other, but a DataFrame has no "
+            "batches. Collect the rows that belong together, and call predict on them."
+        )
     outputs = model._output_types
     names = ["output", *(f"output_{index}" for index in range(1, len(members(outputs))))]
     names = list(outputs) if isinstance(outputs, Mapping) else names
