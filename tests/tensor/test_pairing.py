@@ -138,6 +138,7 @@ def test_tensors_that_are_padded_alike_are_not_moved():
 
     for (found, checks), expected in (
         (primitives(lambda x: x + ops.tanh(x), padded(A, 5, "left")), 0),
+        (primitives(lambda a, b: a + b, padded(A, 5, "left"), padded(B, 5, "left")), 0),
         (primitives(two_branches, A), 0),
         (primitives(lambda a, b: a + b, A, B), 1),
     ):

@@ -168,6 +168,39 @@ def test_truncation_follows_pytorch():
         assert_close(trainer.model.weights[name], weight.detach(), what=name)
 
 
+@pytest.mark.parametrize(
+    ("side", "target_side"),
+    [("left", "list"), ("holes", "left"), ("list", "holes"), ("left", None), ("holes", None)],
+)
+def test_chunks_are_cut_by_each_rows_own_steps(side, target_side):
+    expected, trainer = (tagger(nk.GRU(3), rate=0.5) for _ in range(2))
+    weights, options = [np.linspace(1, 2, n) for n in LENGTHS], {"batch_size": 4, "truncate": 3}
+    y, w = (anywhere(x, target_side or side) for x in (YS, weights))
+    y, w = (y, w) if target_side else (y.values, w.values)
+    with nk.settings(engine="numpy"):
+        history = expected.fit(XS, YS, sample_weight=weights, **options)
+        found = trainer.fit(anywhere(XS, side), y, sample_weight=w, **options)
+    assert_close(found["loss"], history["loss"])
+    assert trainer.steps == expected.steps
+    for name, weight in expected.model.weights.items():
+        assert_close(trainer.model.weights[name], weight, what=name)
+
+
+def test_chunks_skip_the_padding_that_the_model_marks():
+    def trained(x, y):
+        layers = nk.Embedding(4, 3, padding=0), nk.LearnedPositions(3), nk.GRU(3)
+        model = nk.Sequential(nk.Input(T=None, dtype="int32"), *layers, seed=0)
+        with nk.settings(engine="numpy"):
+            nk.Trainer(model, "cross_entropy", nk.optim.sgd(0.5), seed=0).fit(x, y, truncate=3)
+        return model.weights
+
+    ids = [y + 1 for y in YS]
+    expected, left = trained(ids, YS), padded(ids, 0, left=True).values
+    for y in YS, padded(YS, -1, left=True).values:
+        for name, weight in trained(left, y).items():
+            assert_close(weight, expected[name], what=name)
+
+
 def test_a_truncated_run_goes_on_from_between_two_chunks(tmp_path):
     whole, options = tagger(nk.LSTM(3), rate=0.5), {"batch_size": 4, "truncate": 4}
     x, saving = padded(XS, np.nan), nk.callbacks.Checkpoint(tmp_path / "{step}.nk", steps=1)

@@ -92,6 +92,7 @@ class Agent:
         self._fixed = frozenset(x.name for x in fields(built_in))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        name = "rate" if name in ("lr", "learning_rate") else name
         if name in self._fixed:
             raise UsageError(
                 f"{name} is fixed once the agent is made, as its steps are compiled with their "

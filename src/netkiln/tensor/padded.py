@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,6 +54,8 @@ class Layout(NamedTuple):
     axes: tuple[str, ...]
     packed: str | None
     role: Role = Role.PADDING
+    twin: int | None = None
+    """An earlier argument that has the very same mask."""
 
 
 @dataclass(eq=False, slots=True)
@@ -178,6 +180,21 @@ def as_padded(value: Any, axes: tuple[str, ...], variable: Collection[str], what
     if is_list(value) and axes[:1] == (BATCH,) and any(axis in variable for axis in axes[1:]):
         return Ragged(value, axes, variable, what)[:]
     return Padded(clean(value, what), axes, {})
+
+
+def with_twins(batches: Sequence[Padded]) -> Sequence[Padded]:
+    """Note which arguments share a mask, so that no steps are moved to pair them up."""
+    found = list(batches)
+    seen: list[tuple[int, Layout, Array]] = []
+    for index, batch in enumerate(batches):
+        for layout, valid in batch.masks.items():
+            if len(batch.masks) == 1 and not layout.packed:
+                twins = (i for i, x, mask in seen if x == layout and np.array_equal(mask, valid))
+                if (twin := next(twins, None)) is None:
+                    seen.append((index, layout, valid))
+                else:
+                    found[index] = replace(batch, masks={layout._replace(twin=twin): valid})
+    return found
 
 
 def is_list(value: Any) -> bool:

@@ -21,7 +21,7 @@ from netkiln.ir.sizes import Size, symbol
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.explanation import Explanation
 from netkiln.tensor.operands import explaining_tensors
-from netkiln.tensor.padded import Padded, as_padded
+from netkiln.tensor.padded import Padded, as_padded, with_twins
 from netkiln.tensor.random import call_key
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.traced import Signature, Traced
@@ -179,7 +179,7 @@ class Step:
         else:
             if call := known.get(tuple(key)):
                 return list(values), call
-        batches = list(map(Argument.padded, self.arguments, values))
+        batches = with_twins(list(map(Argument.padded, self.arguments, values)))
         arrays = [batch.values for batch in batches]
         exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
         if masks := [mask for batch in batches for mask in batch.masks.values()]:

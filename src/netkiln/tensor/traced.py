@@ -60,6 +60,10 @@ class Traced:
             tensors = list(map(Tensor, arguments, signature.axes))
             masks = [[_factor(x, at) for at in mask] for x, mask in zip(tensors, signature.masks)]
             arguments += [factor.node for mask in masks for factor in mask]
+            for own, layouts in zip(masks, signature.masks):
+                twin = masks[layouts[0].twin] if own and layouts[0].twin is not None else own
+                if own and twin[0].extents == own[0].extents:
+                    own[:] = twin
             returned = function(*map(masked_by, tensors, masks))
             outputs = [_output(x) for x in trees.leaves(returned)]
         results = [node for nodes, _ in outputs for node in nodes]
@@ -150,7 +154,7 @@ def _located(where: str, message: str) -> str:
 
 def _factor(x: Tensor, layout: Layout) -> Factor:
     shape = tuple(x.extents[axis] for axis in layout.axes)
-    return new_factor(build.parameter(shape, "bool"), *layout)
+    return new_factor(build.parameter(shape, "bool"), layout.axes, layout.packed, layout.role)
 
 
 def _output(result: Any) -> tuple[list[Node], tuple[tuple[str, ...], list[Layout]] | None]:

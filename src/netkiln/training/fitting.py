@@ -60,8 +60,11 @@ class Fit:
                 "the block."
             )
         self._has_arrays = isinstance(training, Table)
-        self._source = Chunks(training, self._programs.feed, truncate) if truncate else training
         states = carried_states(trainer.model, trainer._objective) if truncate else None
+        self._source: Source | Chunks = training
+        if truncate:
+            feed = self._programs.feed
+            self._source = Chunks(training, feed, truncate, trainer.model, trainer._objective)
         self._carried = [state.name for state in states or ()]
         self._gives_more = states is not None or self._position.tally.keeps_values
         fitting = functools.partial(self._programs.fitting, class_weights, states, workers > 1)

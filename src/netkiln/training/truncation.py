@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.model import Model
 from netkiln.ir import primitives as p
@@ -15,13 +17,16 @@ from netkiln.ir.graph import Array, ordered
 from netkiln.ir.sizes import symbol, symbols_of
 from netkiln.layers.labels import blaming
 from netkiln.layers.memory import remembering
+from netkiln.losses.targets import resized
 from netkiln.tensor.core import placeholder
 from netkiln.tensor.padded import Padded
+from netkiln.tensor.pairing import at_front, padding_of
 from netkiln.tensor.step import Argument
 from netkiln.tensor.trace import tracing
+from netkiln.tensor.traced import WithMask
 from netkiln.tensor.types import BATCH
 from netkiln.training.batches import Source
-from netkiln.training.feed import Batch, Feed, values_of
+from netkiln.training.feed import Batch, Feed, Tensors, Variants, values_of
 from netkiln.training.objective import Objective
 
 
@@ -34,8 +39,12 @@ class Chunks:
 
     length = None
 
-    def __init__(self, source: Source, feed: Feed, steps: int) -> None:
+    def __init__(
+        self, source: Source, feed: Feed, steps: int, model: Model, objective: Objective
+    ) -> None:
         self._source, self._feed, self._steps = source, feed, steps
+        self._model, self._objective = model, objective
+        self._moving = Variants(self._steps_first, feed, seed=0)
         self.plan, self.keeps_position = (*source.plan, steps), source.keeps_position
 
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
@@ -46,7 +55,10 @@ class Chunks:
         feed = self._feed
         axes = [port.argument.axes for port in feed.ports]
         axes += [t.positions[: values_of(w).ndim] for t, w in zip(feed.targets, batch[len(axes) :])]
-        lengths = {values_of(x).shape[own.index("T")] for x, own in zip(batch, axes) if "T" in own}
+        if not self._is_ready(batch, axes):
+            moved = self._moving.step_for(batch)(*batch)
+            batch = [moved.get(index, x) for index, x in enumerate(batch)]
+        lengths = _lengths(batch, axes)
         if len(lengths) > 1:
             raise ShapeError(
                 "With truncate, inputs, targets and weights must have the same steps, but their "
@@ -60,6 +72,33 @@ class Chunks:
             if kind is list or not all(map(_is_padding, inputs)):
                 yield chunk
                 kind = Chunk
+
+    def _is_ready(self, batch: Batch, axes: Sequence[tuple[str, ...]]) -> bool:
+        """Whether each row's steps come first, so that cutting by place cuts by step."""
+        layouts = (layout for x in batch if isinstance(x, Padded) for layout in x.masks)
+        is_packed = all(layout.packed == "T" for layout in layouts if "T" in layout.axes)
+        return is_packed and len(_lengths(batch, axes)) == 1 and not self._marks_padding
+
+    @functools.cached_property
+    def _marks_padding(self) -> bool:
+        with tracing():
+            outputs = self._model(*(placeholder(port.type) for port in self._model._ports))
+            return any(padding_of(x, "T") for x in self._objective.trained(outputs))
+
+    def _steps_first(self, batch: Tensors) -> dict[int, WithMask]:
+        """The sequences of a batch, by their index in it. Of the model, only its masks are run."""
+        with ops.only_if(ops.constant(False)):  # its checks and writes are for the chunks
+            outputs = self._objective.trained(self._model(*batch.inputs))
+        tensors = [*batch.inputs, *map(resized, batch.targets, outputs)]
+        tensors += [resized(x, output, "weight") for x, output in zip(batch.weights, outputs)]
+        paddings = [padding_of(x, "T") for x in (*outputs, *batch.inputs)]
+        shared = tuple(x for x in paddings[0] if all(x in y for y in paddings[: len(outputs)]))
+        padding = shared or next(filter(None, paddings[len(outputs) :]), ())
+        return {
+            index: WithMask(at_front(x, padding, "T"))
+            for index, x in enumerate(tensors)
+            if padding and "T" in x.axes
+        }
 
 
 def carried_states(model: Model, objective: Objective) -> list[Argument]:
@@ -90,10 +129,14 @@ def carried_states(model: Model, objective: Objective) -> list[Argument]:
     return states
 
 
+def _lengths(batch: Batch, axes: Sequence[tuple[str, ...]]) -> set[int]:
+    return {values_of(x).shape[own.index("T")] for x, own in zip(batch, axes) if "T" in own}
+
+
 def _part(x: Array | Padded, axes: tuple[str, ...], span: slice) -> Array | Padded:
     if isinstance(x, Padded):
         masks = {layout: _sliced(valid, layout.axes, span) for layout, valid in x.masks.items()}
-        return type(x)(_sliced(x.values, axes, span), axes, masks)
+        return Padded(_sliced(x.values, axes, span), axes, masks)
     return _sliced(x, axes, span)
 
 
