@@ -218,7 +218,7 @@ def test_weights_that_stop_being_finite_are_found_on_the_device():
     model = nk.Sequential(nk.Input(C=5), nk.Dense(1, bias=False), seed=0)
     trainer = nk.Trainer(model, lambda y, _: nk.ops.sqrt(y * y).mean(), nk.optim.sgd(0.01))
     x = np.concatenate([X[:16], 0 * X[:8], X[:16]])
-    with pytest.raises(nk.DataError, match="NaN or infinite in step 3"):
+    with pytest.raises(nk.DataError, match="would become nan in step 3"):
         trainer.fit(x, x[:, :1], shuffle=False, **QUIET)
     assert trainer.steps == 2 and np.isfinite(model.weights["dense.kernel"]).all()
 
