@@ -33,7 +33,7 @@ def unbroken():
 
 def in_new_process(code, folder):
     start = "import os, netkiln as nk\nfrom training_runs import *\n"
-    environment = os.environ | {"PYTHONPATH": str(TESTS / "support")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS / "support"), *sys.path])}
     return subprocess.run([sys.executable, "-c", start + code], cwd=folder, env=environment)
 
 
@@ -81,7 +81,8 @@ def test_a_file_of_version_1_goes_on_within_its_epoch():
     """
     trainer, unbroken = nk.Trainer.load(TESTS / "training" / "trainer-v1.nk"), new_trainer()
     assert (trainer.epochs, trainer.steps) == (1, 4)
-    noisy = {name: trainer.model.weights[name] for name in ("dense.bias", "batch_norm.mean")}
+    names = "dense.bias", "batch_norm.mean", "batch_norm.variance"
+    noisy = {name: trainer.model.weights[name] for name in names}
 
     class TakeNoise(Callback):
         def on_step_end(self, trainer, loss):

@@ -14,8 +14,9 @@ from netkiln.errors import FormatError, UsageError
 from netkiln.formats import container
 from netkiln.formats.container import Part
 from netkiln.formats.disk import PathLike, checked_path
-from netkiln.formats.models import MODEL
+from netkiln.formats.models import MODEL, seen_in
 from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
+from netkiln.graph import seen
 from netkiln.graph.blueprint import array_for
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
@@ -118,7 +119,8 @@ def _saved(name: str, x: Any) -> Part:
             raise UsageError(f"Cannot save {name!r}: give each model in it a name of its own.")
         return Part({"kind": kind, "value": data}, {})
     variables = _variables(x)
-    return Part({"kind": kind, "frozen": frozen_names(variables)}, arrays_of(variables))
+    data = {"kind": kind, "frozen": frozen_names(variables)}
+    return Part(data | ({"seen": seen.as_json(x)} if kind == "model" else {}), arrays_of(variables))
 
 
 def _plain(state: Any) -> Json:
@@ -129,7 +131,8 @@ def _plain(state: Any) -> Json:
 
 def _entries(parts: Mapping[str, Part], alone: bool) -> dict[str, Part]:
     if alone and MODEL in parts:
-        return {MODEL: Part(parts[MODEL].data | {"kind": "model"}, parts[MODEL].arrays)}
+        data, arrays = parts[MODEL]
+        return {MODEL: Part(data | {"kind": "model", "seen": seen_in(parts)}, arrays)}
     if STATE not in parts:
         raise FormatError("It holds one model. Use nk.load(path) or nk.restore(model, path).")
     entries = container.grouped(*parts[STATE])
@@ -165,10 +168,12 @@ def _change(name: str, x: Any, saved: Part) -> Callable[[], None]:
         return lambda: setattr(x.bit_generator, "state", data["state"])
     variables, frozen = _variables(x), set(data["frozen"])
     check_fit(variables, arrays, repr(name))
+    adopt = seen.adoption(x, data["seen"], repr(name)) if "seen" in data else lambda: None
 
     def set_variables() -> None:
         for key, variable in variables.items():
             variable.assign(array_for(key, variable, arrays))
         set_frozen(variables, frozen)
+        adopt()
 
     return set_variables

@@ -14,6 +14,7 @@ from netkiln.formats import container
 from netkiln.formats.container import Part
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
+from netkiln.graph import lessons, seen
 from netkiln.graph.blueprint import fill, nested_models
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
@@ -43,7 +44,7 @@ def save_model(model: Model, path: PathLike, **extras: Extra) -> None:
     target, encoder = checked_path(path), Encoder()
     graph = encoder.encode(model)
     _check_no_stray_model(encoder.objects, nested_models(model))
-    data = {"graph": graph, "frozen": frozen_names(model.variables)}
+    data = {"graph": graph, "frozen": frozen_names(model.variables), "seen": seen.as_json(model)}
     parts = {MODEL: Part(data, arrays_of(model.variables))}
     for name, (value, arrays) in extras.items():
         encoder = Encoder()
@@ -97,7 +98,30 @@ def _model(parts: Mapping[str, Part]) -> Model:
     check_fit(model.variables, arrays, "the model")
     fill(model, arrays)
     set_frozen(model.variables, data["frozen"])
+    seen.adoption(model, seen_in(parts), "Its model")()
     return model
+
+
+def seen_in(parts: Mapping[str, Part]) -> Any:
+    """What a file's model has seen. For a file of release 0.1, that follows from the rest."""
+    data = parts[MODEL].data
+    if "seen" in data:
+        return data["seen"]
+    run = _old_run(parts["trainer"]) if "trainer" in parts else None
+    rows = lessons.as_json((lessons.Lesson(b"", True, old=run),) if run else ())
+    inputs = data["graph"]["inputs"]
+    tables = [{"key": x["key"], "table": Decoder().decode(x.get("table", {}))} for x in inputs]
+    return {"names": seen.declared(tables), "rows": rows}
+
+
+def _old_run(trainer: Part) -> lessons.OldRun | None:
+    data, arrays = trainer
+    checked("Its trainer", data, {"seed": int, "epochs": int, "plan": list | None})
+    steps, plan = int(arrays["position/steps"]), data["plan"] or ["none"]
+    finished, epochs = steps - int(arrays.get("position/steps_in_epoch", 0)), data["epochs"]
+    per_epoch = finished // epochs if epochs and not finished % epochs else 0
+    rows = plan[1] if plan[0] == "arrays" else 0
+    return lessons.OldRun(data["seed"], per_epoch, rows) if steps else None
 
 
 def _check_no_stray_model(objects: list[Any], known: Collection[object]) -> None:

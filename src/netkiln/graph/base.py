@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input, Port, in_order
+from netkiln.graph.names import reordered, survey
+from netkiln.graph.precision import wide_uses
 from netkiln.graph.prediction import Predictor
 from netkiln.graph.weights import Weights
 from netkiln.graph.wiring import calls_between, name_inputs
@@ -21,7 +25,8 @@ from netkiln.layers.node import Call, Node
 from netkiln.layers.shaping import OUTER
 from netkiln.layers.store import Key, Store, is_hollow, is_private
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.frames import Names
+from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.trees import map_members, members
 from netkiln.tensor.types import BATCH, dtype_name
 from netkiln.tensor.variables import Variable
@@ -47,7 +52,9 @@ class Graph(Layer):
         if self.dtype not in FLOATS:
             raise UsageError(f"The dtype of a model is float32 or float64, not {self.dtype}.")
         names = inputs if isinstance(inputs, Mapping) else name_inputs(self.inputs)
-        self._ports = [Port(name, x, self.dtype) for name, x in zip(names, self.inputs)]
+        self._wide_uses = wide_uses(self._calls)
+        self._wide = {node for _, node in self._wide_uses}
+        self._ports = [Port(k, x, self.dtype, x in self._wide) for k, x in zip(names, self.inputs)]
 
     def _nested_stores(self) -> list[Store]:
         return stores_within(call.layer for call in self._calls)
@@ -71,6 +78,9 @@ class Graph(Layer):
 
     def _attach(self, store: Store) -> None:
         self._store, store.layer = store, self
+        self._ports = list(map(copy.copy, self._ports))  # a copy of a model has names of its own
+        for index, port in enumerate(self._ports):
+            port.find_columns = functools.partial(_columns, store, index)
         self._variables = {name: x for name, (x, _) in store.by_name().items()}
         self._predictor = Predictor(self._infer, self._ports, self._by_row)
 
@@ -102,13 +112,39 @@ class Graph(Layer):
         }
         results: dict[Call, list[Tensor]] = {}
 
-        def value(node: Node) -> Tensor:
-            return results[node.call][node.index] if node.call else given[node]
+        def value(node: Node, user: Call | None = None) -> Tensor:
+            x = results[node.call][node.index] if node.call else given[node]
+            is_widened = x.dtype == "float64" != node.type.dtype and node in self._wide
+            return (
+                x.astype(scope.dtype) if is_widened and (user, node) not in self._wide_uses else x
+            )
 
+        changes = self._changes(scope._store)
         for call in self._calls:
-            inner = scope._child(self._keys[call], call.layer)
-            results[call] = members(inner._apply(call.layer, *map(value, call.inputs)))
+            layer, orders = changes.get(call, (call.layer, {}))
+            operands = [value(node, call) for node in call.inputs]
+            for place, order in orders.items():
+                axis = layer._owner()._ports[place].axis_of(len(order))
+                operands[place] = reordered(operands[place], axis, order)
+            results[call] = members(scope._child(self._keys[call], layer)._apply(layer, *operands))
         return map_members(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
+
+    def _changes(self, store: Store) -> Mapping[Call, Any]:
+        """What the names of columns ask for. Steps are traced again if training changes that."""
+        if not (found := survey(store, model=self)).may_change:
+            return {}
+        assumption = lambda: survey(store, model=self).changes, found.changes
+        active("A model").assumptions.append(assumption)
+        return found.changes
+
+    def _check_names(self) -> None:
+        for conflict in survey(self._store).conflicts:
+            raise UsageError(conflict)
+
+    def _check_order(self, nodes: Sequence[Any]) -> None:
+        for port, x in zip(self._ports, nodes):
+            if port.reader and isinstance(x, Input) and x._reader:
+                port.reader.check_order(x._reader, port.label)
 
     def __call__(self, *inputs: Any, training: bool = False) -> Any:
         """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
@@ -116,9 +152,7 @@ class Graph(Layer):
             inputs = tuple(in_order(inputs[0], [port.name for port in self._ports], "input"))
         values = members(inputs[0]) if len(inputs) == 1 else inputs
         if not all(isinstance(x, Tensor) for x in values):
-            for port, x in zip(self._ports, values):
-                if port.reader and isinstance(x, Input) and x._reader:
-                    port.reader.check_order(x._reader, port.label)
+            self._check_order(values)
             return connect(self, values)
         if inside_forward.get():
             raise UsageError(
@@ -146,6 +180,10 @@ class Graph(Layer):
                 if x in chosen
             }
         )
+
+
+def _columns(store: Store, index: int) -> Names:
+    return survey(store).columns[index]
 
 
 def _all_of(kind: type, what: str, given: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from netkiln.arguments import look_up
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
+from netkiln.graph import seen
 from netkiln.graph.base import Graph
 from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
@@ -124,15 +124,19 @@ def pickled(model: Graph) -> tuple[Any, ...]:
     A graph of any length needs no recursion, and what `forward` makes need not be picklable.
     """
     graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
-    return _unpickled, (type(model), graph, dict(_by_every_name(model._store)))
+    variables = dict(_by_every_name(model._store))
+    return _unpickled, (type(model), graph, variables, seen.learned_names(model))
 
 
-def _unpickled(cls: type[G], graph: Mapping[str, Any], variables: Mapping[str, Variable]) -> G:
+def _unpickled(
+    cls: type[G], graph: Mapping[str, Any], variables: Mapping[str, Variable], names: Any = ()
+) -> G:
     with hollow():
         model = _wired(cls, **graph)
     if variables.keys() != dict(_by_every_name(model._store)).keys():
         raise FormatError("A layer has other weights now than it had when it was pickled.")
     _rebind(model, variables)
+    seen.relearn(model, names)
     return model
 
 
@@ -182,7 +186,8 @@ def _rebind(model: Graph, variables: Mapping[str, Variable]) -> None:
             key: x._replace(variable=_like(x.variable, variables, joined(path, key)))
             for key, x in old.declared.items()
         }
-        new = replace(old, declared=declared)
+        new = old.twin()
+        new.declared = declared
         new.children = {key: rebound(x, joined(path, key)) for key, x in old.children.items()}
         # A variable lies in one store, even if a cut has given its layer a renamed twin.
         identity = tuple(id(x.variable) for x in declared.values()) or _contents(new)

@@ -111,4 +111,5 @@ def _cut_model(
     part._keys = {call: model._keys.get(call, key) for call in part._calls}  # dense_1 stays so
     stores = {**store.children, key: last_store}
     part._build({kept: stores[kept] for kept in part._keys.values()}, seed=0)
+    part._store.columns = store.columns
     return part

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from netkiln.arguments import listing, whole_number
 from netkiln.errors import DataError, ShapeError, UsageError
-from netkiln.graph.tables import Reader, Record
+from netkiln.graph.tables import Reader, Record, by_name
 from netkiln.ir.graph import FLOATS, Array
 from netkiln.layers.base import checked_name
 from netkiln.layers.node import Node
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.frames import column_names
+from netkiln.tensor.frames import Names, column_names
 from netkiln.tensor.padded import Masked, Padded, Ragged, as_padded, is_list
 from netkiln.tensor.step import Argument
 from netkiln.tensor.types import BATCH, TensorType, axis_names, dtype_name
@@ -86,18 +86,31 @@ def _with_columns(sizes: dict[str, int | None], count: int) -> dict[str, int | N
 
 
 class Port:
-    """An input of one model, with its name and dtype settled."""
+    """An input of one model, with its name and dtype settled.
 
-    def __init__(self, name: str, node: Input, dtype: str) -> None:
+    One that `is_wide` takes float64, as its values are rounded only after they are centred.
+    """
+
+    def __init__(self, name: str, node: Input, dtype: str, is_wide: bool = False) -> None:
         self.name, self.label = name, f"The input {name!r}"
+        self.is_wide = is_wide and node.dtype in (None, "float64")
+        dtype = "float64" if self.is_wide else dtype
         self.type = TensorType(node.type.axes, node.type.shape, node.dtype or dtype)
         variable = frozenset(axis for axis, size in self.type.sizes.items() if size is None)
         self.argument = Argument(name, self.type.axes, variable)
         self._dtype, self._example = np.dtype(self.type.dtype), self.type.shape[1:]
         self.reader = node._reader
+        self.find_columns: Callable[[], Names] = tuple
+
+    @property
+    def columns(self) -> Names:
+        """The names that were declared for it, or that its model has come to know."""
+        return (self.reader and self.reader.columns) or self.find_columns()
 
     def read(self, value: Any) -> Any:
         """The value with its columns picked and its categories as ids. Do it only once."""
+        if not (self.reader and self.reader.columns):
+            value = by_name(value, self.find_columns, self.label)
         if self.reader and self._example:
             self.reader.check_split(value, self.label)
         return self.reader.read(value, self.label, self.type.dtype) if self.reader else value
@@ -107,7 +120,14 @@ class Port:
         reader, is_named = self.reader, self.name in record.names
         if reader and reader.columns and (record.has(reader.columns) or not is_named):
             return reader.gather(record, self.label, self.type.dtype)
+        if not is_named and (columns := self.columns):
+            return self.read(dict(zip(columns, record.take(columns, self.label))))
         return self.read(*record.take([self.name], self.label))
+
+    def axis_of(self, count: int) -> str | None:
+        """The axis along which so many columns of a frame lie, if they fit one."""
+        fitting = [axis for axis, size in self.type.sizes.items() if size == count]
+        return fitting[-1] if fitting else None
 
     def is_example(self, array: Array) -> bool:
         return array.ndim == len(self._example) and self._fits(array.shape)
@@ -203,7 +223,9 @@ def read_inputs(x: Any, ports: Sequence[Port]) -> Sequence[Any]:
     names = [port.name for port in ports]
     readers = [port.reader for port in ports if port.reader]
     if not readers:
-        return in_order(x, names, "input")
+        is_by_column = isinstance(x, Mapping) and len(ports) == 1 and names[0] not in x
+        values = (x,) if is_by_column and ports[0].columns else in_order(x, names, "input")
+        return list(map(Port.read, ports, values))
     if record := Record.of(x, [*names, *(name for reader in readers for name in reader.columns)]):
         return [port.read_from(record) for port in ports]
     return list(map(Port.read, ports, in_order(x, names, "input")))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from netkiln.arguments import Choices, matching
 from netkiln.errors import UsageError
-from netkiln.graph import blueprint
+from netkiln.graph import blueprint, seen
 from netkiln.graph.base import Graph
 from netkiln.graph.cutting import cut, visible_layers
 from netkiln.graph.drawing import draw
@@ -46,6 +46,7 @@ class Model(Signposts, Graph):
     ) -> None:
         self._wire(inputs, outputs, dtype, name)
         self._build({}, checked_seed(seed))
+        self._check_names()
 
     def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
         """The outputs for an array, or for a dict or list of them. One bare example is allowed.
@@ -113,7 +114,7 @@ class Model(Signposts, Graph):
     @property
     def weights(self) -> Weights:
         """Weights and state as arrays, by `<layer>.<weight>`. Assign to a key to set it."""
-        return Weights(self._variables)
+        return Weights(self._variables, self)
 
     @property
     def variables(self) -> Mapping[str, Variable]:
@@ -156,8 +157,9 @@ class Model(Signposts, Graph):
         return blueprint.built(cls, **fields)
 
     def reset(self, seed: int | None = None) -> None:
-        """Draw all weights anew, as a model built with this seed has them."""
+        """Draw all weights anew, as a model built with this seed has them, and forget all data."""
         self._draw(checked_seed(seed), set(self._variables.values()))
+        seen.forget(self)
 
     def move_toward(self, source: Model, rate: float | Tensor) -> None:
         """Set each weight to (1 - rate) * its own + rate * the source's, in or outside a step.
@@ -166,7 +168,9 @@ class Model(Signposts, Graph):
         """
         if not isinstance(source, Model):
             raise UsageError(f"move_toward takes a model, but got {source!r}.")
+        seen.check_alike(self, source)
         move_toward(self._variables, source._variables, rate)
+        seen.inherit(self, source, list(self._variables), is_blend=True)
 
     def load_weights(self, source: Model | Mapping[str, Any], *, strict: bool = False) -> Transfer:
         """Copy the weights of a model, or a dict of arrays, whose names and shapes fit.
@@ -179,8 +183,14 @@ class Model(Signposts, Graph):
                 f"load_weights takes a model or a dict of arrays, but got {source!r}. Open a file "
                 "with nk.load first."
             )
+        origin = source._owner if isinstance(source, Weights) else source
+        if not isinstance(origin, Model):
+            return load_by_name(self._variables, cast(Mapping[str, Any], source), strict)
+        seen.check_alike(self, origin)
         found = source._variables if isinstance(source, Model) else source
-        return load_by_name(self._variables, found, strict)
+        transfer = load_by_name(self._variables, found, strict)
+        seen.inherit(self, origin, transfer.loaded)
+        return transfer
 
 
 class Sequential(Model):
@@ -207,6 +217,8 @@ class Sequential(Model):
         outputs: Any = inputs if chain else first
         for layer in chain:
             key = keys[id(layer)]
+            if isinstance(layer, Graph):
+                layer._check_order(members(outputs))
             outputs = connect(layer, members(outputs), key if isinstance(key, str) else "")
         super().__init__(inputs, outputs, seed=seed, dtype=dtype, name=name)
 

@@ -17,6 +17,7 @@ from netkiln.layers.memory import remembering
 from netkiln.tensor.arrays import numeric
 from netkiln.tensor.core import Tensor, placeholder, spread
 from netkiln.tensor.padded import Masked, Padded
+from netkiln.tensor.pairing import by_place
 from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.traced import WithMask
@@ -41,7 +42,7 @@ class Stream:
                 "A stream needs inputs of any length, as in Input(T=None, C=8), but the model "
                 f"takes {', '.join(str(port.type) for port in self._ports)}."
             )
-        with tracing() as trace, remembering() as memory:
+        with tracing() as trace, remembering() as memory, by_place():
             self._outputs = model(*(placeholder(port.type) for port in self._ports))
             check_streamable(members(self._outputs), memory.last.values(), trace)
         self._carried = [_state_argument(name, x) for name, x in memory.last.items()]

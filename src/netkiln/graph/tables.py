@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from itertools import repeat
 from typing import Any
 
@@ -17,7 +17,16 @@ from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.frames import as_python, column_names, holds_lists, is_null
+from netkiln.tensor.frames import (
+    Names,
+    are_places,
+    as_python,
+    at_places,
+    column_names,
+    holds_lists,
+    is_null,
+    labels,
+)
 from netkiln.tensor.padded import Masked, is_list
 
 
@@ -61,6 +70,45 @@ class Record:
         return [self._source[name] for name in names]
 
 
+def names_in(value: Any) -> Names:
+    """The labels of a frame, or of the first in a list of frames or rows."""
+    if isinstance(value, np.ndarray) and not value.dtype.names and value.dtype != object:
+        return ()
+    first = next(iter(value)) if is_list(value) else value
+    return labels(first) if first is not value or column_names(value) is not None else ()
+
+
+def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool = True) -> Any:
+    """The value with the columns that a model knows, in their order, if both have names.
+
+    Unless it is `strict`, a value with other names goes by place.
+    """
+    if type(value) is np.ndarray and not value.dtype.names and value.dtype != object:
+        return value
+    first = next(iter(value)) if is_list(value) and not hasattr(value, "_fields") else value
+    has_keys = isinstance(first, Mapping) or hasattr(type(first), "_fields")
+    if not (has_keys or labels(first)) or not (names := find_names()):
+        return value
+    if has_keys:
+        record = Record.of(value, names)
+        parts = (numeric(x, what) for x in record.take(names, what)) if record else ()
+        return np.stack(list(parts), -1) if record else value
+    if first is not value:
+        return [by_name(example, lambda: names, what, strict) for example in value]
+    places = {name: place for place, name in enumerate(labels(value))}
+    absent = [name for name in names if name not in places]
+    if not absent:
+        return value if tuple(places) == names else at_places(value, [places[x] for x in names])
+    is_column = column_names(value) is None and len(absent) == len(names)  # a Series, by row
+    if is_column or not strict or are_places(names) or are_places(tuple(places)):
+        return value
+    raise UsageError(
+        f"{what} needs {listing(absent)}, which the data lacks: the model knows the columns "
+        f"{listing(names)}, and got {listing(places)}. Rename them, or pass an array, which goes "
+        "by place."
+    )
+
+
 class Reader:
     """The `columns`, `categories`, `missing` and `unknown` of an `Input`."""
 
@@ -69,6 +117,7 @@ class Reader:
         self.categories = () if categories is None else _distinct("categories", categories)
         self.missing, self.unknown = as_python(missing), as_python(unknown)
         self._ids = {category: number for number, category in enumerate(self.categories)}
+        self._rounded: dict[str, dict[float, list[float]]] = {}
         usual = [x for x in self.categories if x not in (self.missing, self.unknown)]
         self._is_text = {isinstance(x, str) for x in usual or self.categories}
         if self.categories:
@@ -157,18 +206,40 @@ class Reader:
             return self._encoded_where_valid(value, what, dtype)
         if isinstance(value, np.ndarray) and value.ndim > 1:
             return np.reshape(self._encoded(value.ravel(), what, dtype), value.shape)
-        items = as_python(value)
+        items, is_half = as_python(value), str(getattr(value, "dtype", "")) == "float16"
         if not isinstance(items, list | tuple):
-            return clean(self._id(items, what), what, dtype)
+            return clean(self._id(self._meant(items, is_half, what), what), what, dtype)
         if items and _is_sequence(items[0]):
             return _each(self._encoded, items, what, dtype)
         try:
             ids = np.fromiter(map(self._ids.get, items, repeat(-1)), "int64", len(items))
         except TypeError:  # one cannot be hashed
             ids = np.full(len(items), -1)
+        meant: dict[float, Any] = {}
         for index in np.flatnonzero(ids < 0).tolist():
-            ids[index] = self._id(as_python(items[index]), what)
+            if isinstance(item := as_python(items[index]), float):
+                item = meant.get(item) or meant.setdefault(item, self._meant(item, is_half, what))
+            ids[index] = self._id(item, what)
         return clean(ids, what, dtype)
+
+    def _meant(self, item: Any, is_half: bool, what: str) -> Any:
+        """The category that is the same fraction in another precision, or else the item itself."""
+        if not isinstance(item, float) or item in self._ids or not _is_fraction(item):
+            return item
+        dtype = "float16" if is_half else "float32"
+        if dtype not in self._rounded:
+            groups: dict[float, list[float]] = {}
+            for x in filter(_is_fraction, self.categories):
+                groups.setdefault(_rounded(x, dtype), []).append(x)
+            self._rounded[dtype] = groups
+        narrow = _rounded(item, dtype)
+        found = [x for x in self._rounded[dtype].get(narrow, ()) if narrow in (item, x)]
+        if len(found) > 1:
+            raise DataError(
+                f"{what} has {item}, which in {dtype} is each of the categories {found}. Pass "
+                "the column as float64."
+            )
+        return found[0] if found else item
 
     def _encoded_where_valid(self, batch: Masked, what: str, dtype: str) -> Masked:
         if batch.valid.shape != batch.values.shape[: batch.valid.ndim]:
@@ -213,6 +284,16 @@ class Reader:
                         f"{what} takes a list of words for each example, but got the text "
                         f"{reprlib.repr(text)}. Split each text into its words."
                     )
+
+
+def _is_fraction(item: Any) -> bool:
+    """Whole numbers are ids, for which being close means nothing."""
+    return isinstance(item, float) and math.isfinite(item) and not item.is_integer()
+
+
+def _rounded(number: float, dtype: str) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.array(number, dtype))
 
 
 def _has_fields(row: Any, wanted: Iterable[Any]) -> bool:

@@ -17,13 +17,13 @@ from netkiln.tensor.variables import Variable
 class Weights(Mapping[str, Array]):
     """Reading a key gives a read-only copy, and assigning to it sets the weight."""
 
-    def __init__(self, variables: Mapping[str, Variable]) -> None:
+    def __init__(self, variables: Mapping[str, Variable], owner: object = None) -> None:
         if is_tracing():
             raise UsageError(
                 "model.weights holds arrays, which a step would keep for good. Inside a step, "
                 "model.variables gives the weights as tensors."
             )
-        self._variables = variables
+        self._variables, self._owner = variables, owner
 
     def __getitem__(self, name: str) -> Array:
         return look_up("weight", name, self._variables).numpy()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from netkiln import ops
+from netkiln.arguments import listing
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.base import Preprocessor, Scope
 from netkiln.layers.shaping import as_float
+from netkiln.layers.values import LARGE_OFFSET
 from netkiln.tensor.arrays import clean
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.padded import Padded, as_padded
+from netkiln.tensor.frames import Names, are_places, at_places, column_names, labels
+from netkiln.tensor.padded import Padded, as_padded, is_list
 from netkiln.tensor.types import BATCH, axis_names
 
 MAX_SHOWN = 8
@@ -23,16 +26,30 @@ VALUES_AT_A_TIME = 2**20
 
 @dataclass(frozen=True)
 class Standardize(Preprocessor):
-    """(x - mean) / std. Each statistic is a number, or an array with the axes `axes`."""
+    """(x - mean) / std. Each statistic is a number, or an array with the axes `axes`.
+
+    Statistics from a frame, or given as a Series, keep the names of their `columns`. These then
+    decide which column gets which.
+    """
 
     mean: Any
     std: Any
     axes: str = "C"
+    columns: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        names = tuple(self.columns) if self.columns is not None else _named(self.mean)
+        names = names or _named(self.std)
+        object.__setattr__(self, "columns", names or None)
         for setting in ("mean", "std"):
             what = f"{setting} of Standardize"
-            array = clean(getattr(self, setting), what, "float64")
+            array = clean(_by_name(getattr(self, setting), names, what), what, "float64")
+            array = array[0] if names and array.shape == (1, len(names)) else array
+            if names and array.ndim and array.shape != (len(set(names)),):
+                raise ShapeError(
+                    f"{what} has the shape {array.shape}, for the columns {listing(names)}. Name "
+                    "each column once."
+                )
             if array.ndim not in (0, len(axis_names(self.axes))) or not array.size:
                 raise ShapeError(
                     f"{what} must be a number or have the axes ({self.axes}), but has the shape "
@@ -57,13 +74,18 @@ class Standardize(Preprocessor):
             raise UsageError(
                 f"The layout {layout!r} must start with N, and go on to hold {axes!r}."
             )
-        data = as_padded(x, names, set(names) - set(kept), "The data of Standardize")
+        what, first = "The data of Standardize", next(iter(x)) if is_list(x) else x
+        columns = _named(first) if column_names(first) is not None and kept == names[-1:] else ()
+        if columns and first is not x:
+            x = [_by_name(example, columns, what) for example in x]
+        data = as_padded(x, names, set(names) - set(kept), what)
         if data.values.ndim != len(names):
             raise ShapeError(
                 f"The data of Standardize has the shape {data.values.shape}, which does not fit "
                 f'the layout {layout!r}. Name each of its axes, as in layout="N H W C".'
             )
-        return cls(*_statistics(data, kept), axes, name=name)
+        columns = columns if len(columns) == data.values.shape[-1] else ()
+        return cls(*_statistics(data, kept), axes, name=name, columns=columns or None)
 
     def __repr__(self) -> str:
         if max(np.size(self.mean), np.size(self.std)) <= MAX_SHOWN:
@@ -71,15 +93,44 @@ class Standardize(Preprocessor):
         name = f", name={self.name!r}" if self.name else ""
         return f"Standardize(..., ..., axes={self.axes!r}{name})"
 
+    @property
+    def _has_large_offset(self) -> bool:
+        return bool((np.abs(self.mean) / LARGE_OFFSET > self.std).any())
+
+    def _in_order(self, names: Names) -> Standardize:
+        """The layer for the same columns in another order."""
+        places = {name: place for place, name in enumerate(self.columns)}
+        mean, std = (
+            [x[places[name]] for name in names] if isinstance(x, tuple) else x
+            for x in (self.mean, self.std)
+        )
+        return replace(self, mean=mean, std=std, columns=names)
+
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        x = as_float(scope, x)
-        return (x - self._along(x, self.mean)) / self._along(x, self.std)
+        is_wide = self._has_large_offset
+        x = x.astype("float64") if is_wide else as_float(scope, x)
+        y = (x - self._along(x, self.mean)) / self._along(x, self.std)
+        return y.astype(scope.dtype) if is_wide else y
 
     def _along(self, x: Tensor, statistic: Any) -> Tensor:
         axes = axis_names(self.axes) if isinstance(statistic, tuple) else ()
         for axis in axes:
             x.index(axis)
         return ops.constant(statistic, axes, x.dtype)
+
+
+def _named(value: Any) -> Names:
+    names = labels(value)
+    return () if are_places(names) else names
+
+
+def _by_name(value: Any, names: Names, what: str) -> Any:
+    found = _named(value)
+    if not names or not found or found == names:
+        return value
+    if set(found) != set(names):
+        raise UsageError(f"{what} has the columns {listing(found)}, not {listing(names)}.")
+    return at_places(value, list(map(found.index, names)))
 
 
 def _statistics(data: Padded, kept: tuple[str, ...]) -> tuple[Array, Array]:
@@ -93,18 +144,18 @@ def _statistics(data: Padded, kept: tuple[str, ...]) -> tuple[Array, Array]:
     step = max(VALUES_AT_A_TIME // values[0].size, 1)
     count = valid.sum(over)
     with np.errstate(all="ignore"):
-        mean = values.sum(over, "float64", where=valid) / count
-        squares = sum(
-            np.square(values[start : start + step] - mean, dtype="float64").sum(
-                over, where=valid[start : start + step]
-            )
-            for start in range(0, len(values), step)
-        )
-        std = np.sqrt(squares / count)
+        rough = values.sum(over, "float64", where=valid) / count
+        rests, squares = np.zeros((2, *np.shape(rough)))
+        for start in range(0, len(values), step):
+            rest, counted = values[start : start + step] - rough, valid[start : start + step]
+            rests = rests + rest.sum(over, where=counted)
+            squares = squares + np.square(rest).sum(over, where=counted)
+        error = rests / count  # a long sum of large values is rounded
+        mean, std = rough + error, np.sqrt(np.maximum(squares / count - error**2, 0))
     if not np.isfinite(std).all():
         raise DataError(
             "The data of Standardize holds NaN or infinity, or a feature without any valid value. "
             "Fill those in, or hide them with nk.Masked."
         )
-    is_rounding = std <= count * np.finfo("float64").eps * np.abs(mean)
+    is_rounding = std <= 4 * np.finfo("float64").eps * np.abs(mean)
     return mean, np.where(is_rounding, 1.0, std)

@@ -13,6 +13,7 @@ import numpy as np
 from netkiln import limits
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
+from netkiln.tensor.frames import Names
 from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Variable
 
@@ -63,7 +64,7 @@ def joined(path: str, key: Key) -> str:
 def is_private(name: str) -> bool:
     """Whether it is a layer's own note on a variable, as "mean#mass" is on "mean".
 
-    Such state is saved and copied, but not listed. It is zero at first, and where a file lacks it.
+    Such state is saved and copied, but not listed. It is zero where a file lacks it.
     """
     return name.endswith(PRIVATE)
 
@@ -77,7 +78,8 @@ class Declared(NamedTuple):
 class Store:
     """The variables of one layer object, and the stores of its sub-layers.
 
-    To share weights is to share a store. Once its model is built it is sealed, and never changes.
+    To share weights is to share a store. Once its model is built it is sealed, and gains no
+    more of either.
     """
 
     layer: Layer
@@ -85,6 +87,10 @@ class Store:
     declared: dict[str, Declared] = field(default_factory=dict)
     children: dict[Key, Store] = field(default_factory=dict)
     sealed: bool = False
+    columns: dict[str, Names] = field(default_factory=dict)
+    """In a model's store: the names that training has seen, by input. Its cuts share them."""
+    targets: dict[int, Names] = field(default_factory=dict)
+    """Those of its targets, by the place of the output."""
 
     def walk(self, path: str = "", seen: set[Store] | None = None) -> Iterator[tuple[str, Store]]:
         """Every store from this one down, once, under the first path that leads to it."""
@@ -105,9 +111,13 @@ class Store:
                     raise UsageError(f"Two weights are named {name!r}. Rename one's layer.")
         return found
 
+    def twin(self) -> Store:
+        """Another store of the same variables, which learns names by itself."""
+        return replace(self, columns=dict(self.columns), targets=dict(self.targets))
+
     def copy(self) -> Store:
         """New variables with the same values, shared among the layers as these are."""
-        copies = {store: replace(store) for _, store in self.walk()}
+        copies = {store: store.twin() for _, store in self.walk()}
         for store, copy in copies.items():
             copy.declared = {k: Declared(_copy(x), init) for k, (x, init) in store.declared.items()}
             copy.children = {key: copies[child] for key, child in store.children.items()}
@@ -118,4 +128,5 @@ def _copy(x: Variable) -> Variable:
     copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
     if x.frozen:
         copy.frozen = True
+    copy._trained_on = x._trained_on
     return copy

@@ -14,6 +14,9 @@ from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
 
+LARGE_OFFSET = 2**10
+"""In units of the result. Beyond it, float32 would keep fewer than four digits of that."""
+
 
 @dataclass(frozen=True)
 class Rescale(Preprocessor):
@@ -27,7 +30,13 @@ class Rescale(Preprocessor):
         real_number("scale of Rescale", self.scale)
         real_number("offset of Rescale", self.offset)
 
+    @property
+    def _has_large_offset(self) -> bool:
+        return abs(self.offset) > LARGE_OFFSET
+
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        if self._has_large_offset:
+            return (x.astype("float64") * self.scale + self.offset).astype(scope.dtype)
         return as_float(scope, x) * self.scale + self.offset
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Names: TypeAlias = tuple[Any, ...]
+"""The labels of columns, in order, as a file can hold them. Empty where none are known."""
 
 
 def column_names(value: Any) -> Sequence[Any] | None:
@@ -17,6 +20,39 @@ def column_names(value: Any) -> Sequence[Any] | None:
     # Arrow has both attributes. The type is asked, since pandas offers its labels as attributes.
     attribute = next((x for x in ("column_names", "columns") if hasattr(type(value), x)), None)
     return list(getattr(value, attribute)) if attribute else None
+
+
+def labels(value: Any) -> Names:
+    """Those of a frame's columns, or of a pandas Series. Any that repeat tell nothing apart."""
+    found = column_names(value)
+    if found is None:
+        found = value.index if hasattr(type(value), "iloc") else ()
+    names = tuple(x if isinstance(x, str | int) else str(x) for x in map(_plain, found))
+    return names if len(set(names)) == len(names) else ()
+
+
+def _plain(label: Any) -> Any:
+    return label.item() if isinstance(label, np.generic) else label
+
+
+def are_places(names: Names) -> bool:
+    """Whether they are 0, 1, 2, ..., as pandas calls columns that were given no names."""
+    return names == tuple(range(len(names)))
+
+
+def displaced(names: Names, others: Names) -> bool:
+    """Whether some name is in both, but in another place."""
+    places = {name: place for place, name in enumerate(others)}
+    return any(places.get(name, place) != place for place, name in enumerate(names))
+
+
+def at_places(value: Any, places: list[int]) -> Any:
+    """These columns of a frame, or these items of a Series, as the same kind of thing."""
+    if hasattr(type(value), "iloc"):
+        return value.take(places, axis=value.ndim - 1)
+    found = column_names(value) or ()
+    names = [found[place] for place in places]
+    return value.select(names) if hasattr(value, "select") else value[names]
 
 
 def mixed_columns(value: Any) -> list[tuple[Any, Any]]:

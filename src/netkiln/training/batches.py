@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -14,16 +14,18 @@ from netkiln.errors import DataError, UsageError
 from netkiln.graph.inputs import common_length
 from netkiln.ir.graph import Array
 from netkiln.tensor.padded import Masked
+from netkiln.training import keys
 from netkiln.training.columns import Column, columns_of
-from netkiln.training.feed import Batch, Feed
+from netkiln.training.feed import Batch
+from netkiln.training.intake import Intake
 
 Plan: TypeAlias = tuple[Any, ...]
 """What fixes the batches of an epoch. A broken epoch goes on only under the same plan."""
 
 BLOCK_BYTES = 2**17
 """Small batches are gathered many at a time, as long as they fit in the cache."""
-_SPLIT = (0, 0)
-"""The random stream of the validation split. An epoch's has one number, so they never meet."""
+ROWS_AT_A_TIME = 64
+"""How many masked rows are hashed together."""
 
 
 class Source(Protocol):
@@ -51,12 +53,16 @@ class Table:
     keeps_position = False
 
     def __init__(
-        self, feed: Feed, data: Sequence[Any], batch_size: int, seed: int | None = None
+        self, feed: Intake, data: Sequence[Any], batch_size: int, seed: int | None = None
     ) -> None:
-        ports, values = feed.assign(*data)
-        self._columns, self._size, self._seed = columns_of(ports, values), batch_size, seed
-        self.count = common_length(ports, self._columns)  # type: ignore[arg-type]
+        self._feed, self._data, self._size, self._seed = feed, data, batch_size, seed
+        self.count = self._read()
         self._rows: Array | None = None
+
+    def _read(self) -> int:
+        ports, values = self._feed.assign(*self._data)
+        self._columns, self._names = columns_of(ports, values), self._feed.names
+        return common_length(ports, self._columns)  # type: ignore[arg-type]
 
     @property
     def plan(self) -> Plan:
@@ -66,21 +72,24 @@ class Table:
     def length(self) -> int:
         return math.ceil(self.count / self._size)
 
-    def split(self, fraction: float, seed: int, batch_size: int) -> tuple[Table, Table]:
-        """The rows to train on, and a random share that is the same for every call."""
-        held = round(fraction * self.count)
-        if not 0 < held < self.count:
-            raise UsageError(
-                f"validation={fraction} of {self.count} examples leaves none for "
-                f"{'training' if held > 0 else 'validation'}."
-            )
-        order = _generator(seed, _SPLIT).permutation(self.count)
-        rest, share = copy.copy(self), copy.copy(self)
-        for table, rows in ((rest, order[held:]), (share, order[:held])):
-            rows.sort()
-            table._rows, table.count = rows, len(rows)
-        share._size, share._seed = batch_size, None
-        return rest, share
+    def hashes(self, place: int, rows: Array | None = None) -> Array:
+        """Those of the rows of one input or target, in the order of the feed's ports."""
+        column, port = self._columns[place], self._feed.ports[place]
+        step = max(int(4 * BLOCK_BYTES / column.row_bytes), 1)
+        step = step if math.isfinite(column.row_bytes) else ROWS_AT_A_TIME
+        found = np.empty(self.count if rows is None else len(rows), "uint64")
+        for span in (slice(i, i + step) for i in range(0, len(found), step)):
+            found[span] = keys.hashed(port, column.select(span if rows is None else rows[span]))
+        return found
+
+    def part(self, chosen: Array, batch_size: int | None = None) -> Table:
+        """The rows where `chosen` is true. With a batch size of their own they keep their order."""
+        part = copy.copy(self)
+        part._rows = np.flatnonzero(chosen)
+        part.count = len(part._rows)
+        if batch_size:
+            part._size, part._seed = batch_size, None
+        return part
 
     @property
     def batch_size(self) -> int:
@@ -88,6 +97,8 @@ class Table:
 
     def order(self, epoch: int) -> Array | None:
         """The rows of an epoch, or None for all rows as they stand."""
+        if self._names != self._feed.names:  # an iterable brought them after this was read
+            self._read()
         if self._seed is None:
             return self._rows
         rows = self.count if self._rows is None else self._rows
@@ -114,8 +125,9 @@ class Loader:
     An epoch is one pass over it or, with `length`, that many batches of an endless round of passes.
     """
 
-    def __init__(self, feed: Feed, source: Any, length: int | None = None) -> None:
+    def __init__(self, feed: Intake, source: Any, length: int | None = None) -> None:
         self._feed, self._source = feed, source
+        self.watcher: Callable[[Batch], None] | None = None
         self.is_one_shot = isinstance(source, Iterator) and length is None
         self._running = self._passes() if length else source if self.is_one_shot else None
         self._limit, self.length = length, length or length_of(source)
@@ -130,7 +142,10 @@ class Loader:
         count = done
         for item in items:
             count += 1
-            yield self._batch(item)
+            batch = self._batch(item)
+            if self.watcher:
+                self.watcher(batch)
+            yield batch
         if count < (self._limit or 1):
             raise DataError(
                 f"The batches ran out after {count} of this epoch. A generator serves only once: "

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
+from netkiln.graph.lessons import MAX_MARKS, Lesson
 from netkiln.graph.prediction import BATCH_SIZE
+from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
+from netkiln.training import holdout, keys
 from netkiln.training.batches import Loader, Source, Table, is_loader
-from netkiln.training.feed import Feed
+from netkiln.training.intake import Intake, Teaching
+
+SHARE_NEEDS_ARRAYS = "A share for validation needs arrays. Pass validation batches instead."
+
+Gather: TypeAlias = Callable[[Array], tuple[list[Array], int]]
+"""From one worker's array to those of all, and its own place among them."""
+
+
+def _alone(own: Array) -> tuple[list[Array], int]:
+    return [own], 0
 
 
 def source_of(
-    feed: Feed,
+    feed: Intake,
     data: tuple[Any, Any, Any],
     batch_size: int | None,
     default_size: int,
@@ -39,25 +54,75 @@ def source_of(
 
 
 def with_validation(
-    feed: Feed, training: Table | Loader, validation: Any, seed: int
+    feed: Teaching, training: Table | Loader, validation: Any
 ) -> tuple[Source, Source | None]:
-    if validation is None:
-        return training, None
+    """The data to train on, which the model is told of, and any to validate on."""
     if isinstance(validation, Real):
         if not isinstance(training, Table):
-            raise UsageError(
-                "A share for validation needs arrays. Pass validation batches instead."
-            )
-        return training.split(real_number("validation", validation, 0, below=1), seed, BATCH_SIZE)
+            raise UsageError(SHARE_NEEDS_ARRAYS)
+        return split(feed, training, validation, training.batch_size)  # type: ignore[return-value]
+    record(feed, training)
+    return training, None if validation is None else validation_source(feed.intake, validation)
+
+
+def split(
+    feed: Teaching, table: Table | None, fraction: Any, batch_size: int, gather: Gather = _alone
+) -> tuple[Table | None, Table | None]:
+    """This worker's rows to train on and to hold out. None stands for no rows."""
+    fraction = real_number("validation", fraction, 0, below=1)
+    found, input_keys, (counts, own) = _keys(feed, table, None, gather)
+    rows = holdout.Rows(found, input_keys, counts, batch_size)
+    trained, held, lesson = holdout.choose(rows, fraction, feed.lessons)
+    feed.record(lesson)
+    return (
+        table.part(trained[own]) if table and trained[own].any() else None,
+        table.part(held[own], BATCH_SIZE) if table and held[own].any() else None,
+    )
+
+
+def record(feed: Teaching, source: Table | Loader | None, gather: Gather = _alone) -> None:
+    """Tell the model that it is trained on all of these rows."""
+    if isinstance(source, Loader):
+        source.watcher = feed.look_at
+        return
+    count = source.count if source else 0
+    found, _, _ = _keys(feed, source, holdout.spread_over(count), gather)
+    is_complete = all(x[0] <= MAX_MARKS for x in gather(np.array([count]))[0])
+    feed.record(Lesson.of(found, is_complete))
+
+
+def _keys(
+    feed: Teaching, table: Table | None, rows: Array | None, gather: Gather
+) -> tuple[Array, list[Array], tuple[list[int], slice]]:
+    """The keys of all workers' rows, those by each of several inputs, and whose they are."""
+
+    def hashes(place: int) -> tuple[list[Array], int]:
+        return gather(table.hashes(place, rows) if table else np.zeros(0, "uint64"))
+
+    def targets() -> Array:
+        places = range(len(feed.inputs), len(feed.ports))
+        return keys.combined([np.concatenate(hashes(place)[0]) for place in places])
+
+    inputs = []
+    for place in range(len(feed.inputs)):
+        parts, rank = hashes(place)
+        inputs.append(np.concatenate(parts))
+    counts = list(map(len, parts))
+    own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    singles = [keys.combined([x]) for x in inputs if len(inputs) > 1]
+    return keys.row_keys(keys.combined(inputs), targets), singles, (counts, own)
+
+
+def validation_source(feed: Intake, validation: Any) -> Source:
     is_list_of_arrays = isinstance(validation, list) and not all(
         isinstance(item, tuple | list) for item in validation
     )
     if isinstance(validation, tuple) or is_list_of_arrays:
         if len(validation) in (2, 3):
             with blaming("validation"):
-                return training, Table(feed, (*validation, None)[:3], BATCH_SIZE)
+                return Table(feed, (*validation, None)[:3], BATCH_SIZE)
     elif is_loader(validation):
-        return training, Loader(feed, validation)
+        return Loader(feed, validation)
     raise UsageError(
         "validation is a pair (x, y), a triple with sample weights, an iterable of batches, or a "
         f"share of the data such as 0.1, but got a {type(validation).__name__}."

@@ -24,6 +24,7 @@ from netkiln.training.callbacks import Callbacks, in_running_order
 from netkiln.training.class_weights import ClassWeight, tables
 from netkiln.training.fitting import Fit
 from netkiln.training.history import History
+from netkiln.training.intake import Intake, Teaching
 from netkiln.training.objective import Losses, Metrics, Objective
 from netkiln.training.parallel.settings import DataParallel, chosen
 from netkiln.training.position import Position
@@ -55,6 +56,7 @@ class Trainer(Guarded):
         "loss loss_weights metrics optimizer": _ANOTHER,
         "batch_size validation shuffle sample_weight class_weight callbacks steps_per_epoch "
         "truncate workers parallel progress": "It is an argument of fit",
+        "skipped": "trainer.updater.skipped counts the steps that were skipped",
         "stop_training should_stop": "Write trainer.stop()",
     }
 
@@ -94,10 +96,13 @@ class Trainer(Guarded):
         self._programs, self._stopping = Programs(*parts), False
         self._stride = 1
         """The steps since callbacks were last called. Workers that average take several."""
-        self._feed, self._steps = self._programs.feed, self._position.steps.cell
+        self._steps = self._position.steps.cell
+        self._feed = Intake(self.model, self._objective.targets, self._objective._positions)
+        self._teaching = Teaching(self._feed, self._steps.item)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: x for k, x in vars(self).items() if k not in ("_programs", "_feed", "_steps")}
+        own = "_programs", "_feed", "_teaching", "_steps"
+        return {key: x for key, x in vars(self).items() if key not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -134,10 +139,16 @@ class Trainer(Guarded):
 
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Make one update on a batch, and give the loss before it."""
-        batch = self._feed.batch(x, y, sample_weight)
-        step = self._programs.update.step_for(batch)
-        step.calls = self._steps.item()
-        return float(step(*batch))
+        teaching = self._teaching
+        try:
+            batch = teaching.batch(x, y, sample_weight)
+            step = self._programs.update.step_for(batch)
+            step.calls = self._steps.item()
+            teaching.look_at(batch)
+            return float(step(*batch))
+        except Exception:
+            teaching.step_failed()
+            raise
 
     def gradients(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
         """The gradient that `step` would use, for each weight not frozen. Changes nothing."""
@@ -180,7 +191,8 @@ class Trainer(Guarded):
 
         Arrays are shuffled and cut into batches of 32, or of `batch_size`. Without y, x is an
         iterable of (x, y) or (x, y, sample_weight), and `steps_per_epoch` may end its epochs.
-        `validation` is (x, y), such an iterable, or the share of the rows to hold out.
+        `validation` is (x, y), such an iterable, or the share of the rows to hold out, which
+        never has one that the model was trained on.
         `class_weight` is "balanced", or weights by class number, for the training loss.
         `truncate` makes an update after every so many steps along T, and carries the state on.
         `workers` threads update the weights at once, in an order that does not repeat.
@@ -206,12 +218,14 @@ class Trainer(Guarded):
             if settings and group:
                 from netkiln.training.parallel.fitting import fit_together
 
-                return fit_together(self, request, settings, group)
-        return self._fit_alone(request)
+                with self._teaching.fitting():
+                    return fit_together(self, request, settings, group)
+        with self._teaching.fitting():
+            return self._fit_alone(request)
 
     def _fit_alone(self, request: Request) -> History:
-        feed, seed = self._feed, self.seed
-        training, held_out = request.split(feed, request.whole(feed, seed), seed)
+        feed = self._teaching
+        training, held_out = request.split(feed, request.whole(feed, self.seed))
         weights, callbacks = self._class_weights(request.class_weight, training), request.callbacks
         fit = Fit(self, training, held_out, weights, callbacks, request.truncate, request.workers)
         return fit.run(request.epochs, request.progress)

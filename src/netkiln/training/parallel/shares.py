@@ -6,16 +6,27 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from netkiln.errors import DataError, UsageError
+from netkiln.graph import seen
+from netkiln.ir.graph import Array
 from netkiln.tensor.padded import Masked, Padded
 from netkiln.training.batches import Plan, Source, Table, length_of
 from netkiln.training.feed import Batch, Feed
 from netkiln.training.parallel.group import Group
+from netkiln.training.parallel.messages import Message
 from netkiln.training.request import Request
+from netkiln.training.sources import (
+    SHARE_NEEDS_ARRAYS,
+    check_passes,
+    record,
+    split,
+    validation_source,
+)
 
 if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
@@ -47,20 +58,46 @@ def shares_of(
     group: Group, trainer: Trainer, request: Request, sharded: bool
 ) -> tuple[Source, Source | None]:
     """This worker's part of the training data, and of any validation data."""
-    feed, seed = trainer._feed, trainer.seed
+    feed, seed = trainer._teaching, trainer.seed
+    first = group.from_first(lambda: Message(seen.as_json(trainer.model))).value
+    seen.forget(trainer.model)
+    seen.adoption(trainer.model, first, "The model")()
+    data = request.data if request.has_arrays else _peeked(request.data[0])
+    for names in group.values(feed.names_of(*data[:2])):  # each worker's frame may have its order
+        feed.learn_names(list(map(tuple, names)))
     if not sharded:
-        training, validation = request.split(feed, request.whole(feed, seed), seed)
+        training, validation = request.split(feed, request.whole(feed, seed))
         training = _part_of_whole(group, training, "x and y")
         return training, validation and _part_of_whole(group, validation, "validation")
-    rows = _rows(feed, request.data[0])
-    training, validation = NOTHING if rows == 0 else request.whole(feed, seed + group.rank), None
+
+    def gather(own: Array) -> tuple[list[Array], int]:
+        return [x.arrays["own"] for x in group.gather(Message(arrays={"own": own}))], group.rank
+
+    shard: Any = (
+        None if _rows(feed, request.data[0]) == 0 else request.whole(feed, seed + group.rank)
+    )
+    validation = None
+    if isinstance(request.validation, Real):
+        if not request.has_arrays:
+            raise UsageError(SHARE_NEEDS_ARRAYS)
+        shard, validation = split(feed, shard, request.validation, request.rows_in_batch, gather)
+    else:
+        if request.has_arrays or shard:
+            record(feed, shard, gather)
+        if request.validation is not None and not _is_empty(feed, request.validation):
+            validation = validation_source(feed.intake, request.validation)
+            check_passes("validation", validation, request.epochs)
     if request.validation is not None:
-        if not _holds_out_nothing(feed, request.validation, rows):
-            training, validation = request.split(feed, training, seed)
         if not any(group.values(validation is not None)):
             raise DataError("There is nothing to validate on: no worker has any rows for it.")
         validation = validation or NOTHING
-    return _part_of_shards(group, training, request), validation
+    return _part_of_shards(group, shard or NOTHING, request), validation
+
+
+def _peeked(batches: Any) -> Sequence[Any]:
+    """The first batch of a list. Looking into any other iterable might change it."""
+    first = batches[0] if isinstance(batches, list | tuple) and batches else None
+    return first if isinstance(first, list | tuple) and len(first) > 1 else (None, None)
 
 
 def _part_of_whole(group: Group, whole: Source, what: str) -> Source:
@@ -146,10 +183,8 @@ def _rows(feed: Feed, x: Any) -> int | None:
     return shape[0] if shape else length_of(x)
 
 
-def _holds_out_nothing(feed: Feed, validation: Any, rows: int | None) -> bool:
-    """A shard may be too small for a share of its rows, or have no validation data of its own."""
-    if isinstance(validation, float) and 0 < validation < 1:
-        return rows is not None and not 0 < round(validation * rows) < rows
+def _is_empty(feed: Feed, validation: Any) -> bool:
+    """A worker may have no validation data of its own."""
     is_pair = isinstance(validation, tuple) and len(validation) > 1
     return _rows(feed, validation[0] if is_pair else validation) == 0
 

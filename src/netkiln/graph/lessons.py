@@ -1,0 +1,118 @@
+"""What weights remember of the rows that they were trained on, so that none is held out later.
+
+A row is known by a key, a hash of its content. A validation share takes the lowest keys, so one
+number says which rows a run has left alone, whatever their order. A few short marks tell the rest.
+"""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln.ir.graph import Array
+from netkiln.serialization.kinds import checked
+from netkiln.tensor.variables import Variable
+
+MAX_MARKS, MAX_LESSONS = 4096, 4
+MARK_VALUES = 2**20
+"""One row in 256 shares its mark with a full lesson by chance. So few bits give no row away."""
+
+
+class OldRun(NamedTuple):
+    """A run of release 0.1, whose share was the start of a permutation of the rows by its seed.
+
+    Its file does not say whether it had a share, nor of how many rows. The next `fit` settles that.
+    """
+
+    seed: int
+    steps_per_epoch: int = 0
+    rows: int = 0
+    """How many it trained on, if it was saved within an epoch."""
+    digest: int | None = None
+    fraction: float = 1.0
+
+
+class Lesson(NamedTuple):
+    """Some rows that were trained on."""
+
+    marks: bytes
+    """The last bits of their keys, sorted."""
+    is_complete: bool
+    """Whether every row left a mark. Otherwise the marks serve to recognize the data."""
+    floor: int = 0
+    """Rows with a lower key were held out, unless an earlier lesson has them."""
+    old: OldRun | None = None
+
+    @staticmethod
+    def of(keys: Array, is_complete: bool, floor: int = 0, old: OldRun | None = None) -> Lesson:
+        marks = np.unique(keys % MARK_VALUES).astype("<u4")
+        is_complete = is_complete and len(marks) <= MAX_MARKS
+        return Lesson(marks[:MAX_MARKS].tobytes(), is_complete, floor, old)
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.marks, "<u4")
+
+    def may_hold(self, keys: Array) -> Array:
+        """For each key, whether its row may have been trained on."""
+        is_marked, above = np.zeros(MARK_VALUES, bool), keys >= self.floor
+        is_marked[self.array % MARK_VALUES] = True
+        hits = above & is_marked[(keys % MARK_VALUES).astype("int32")]
+        chance = above.sum() * len(self.array) / MARK_VALUES
+        is_known = len(np.unique(keys[hits])) > chance + 5 * math.sqrt(chance) + 3
+        return above if is_known and not self.is_complete else hits
+
+    def joined(self, other: Lesson) -> Lesson:
+        marks, floor = np.concatenate([self.array, other.array]), min(self.floor, other.floor)
+        return Lesson.of(
+            marks, self.is_complete and other.is_complete, floor, other.old or self.old
+        )
+
+
+Lessons = tuple[Lesson, ...]
+
+
+def lessons_of(variables: Iterable[Variable]) -> Lessons:
+    distinct = {id(x._trained_on): x._trained_on for x in variables}
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(distinct.values())))
+
+
+def with_lesson(lessons: Lessons, new: Lesson) -> Lessons:
+    """Lessons are joined where that loses nothing, and else only to bound their number."""
+    kept = [x for x in lessons if not (new.old and x.old and x.old.seed == new.old.seed)]
+    for index, x in enumerate(kept):
+        if x[1:] == new[1:] and (len((both := x.joined(new)).array) < MAX_MARKS or x == new):
+            return *kept[:index], both, *kept[index + 1 :]
+    kept.append(new)
+    while len(kept) > MAX_LESSONS:
+        pairs = itertools.combinations(range(len(kept) - 1), 2)
+        a, b = min(pairs, key=lambda pair: abs(kept[pair[0]].floor - kept[pair[1]].floor))
+        kept[a] = kept[a].joined(kept.pop(b))
+    return tuple(kept)
+
+
+def as_json(lessons: Lessons) -> list[Any]:
+    return [
+        {"marks": base64.b64encode(x.marks).decode(), "complete": x.is_complete, "floor": x.floor}
+        | ({"old": list(x.old)} if x.old else {})
+        for x in lessons
+    ]
+
+
+def from_json(data: Sequence[Any]) -> Lessons:
+    checked("Its record of rows", data, [{"marks": str, "complete": bool, "floor": int}])
+    return tuple(map(_lesson, data))
+
+
+def _lesson(data: Any) -> Lesson:
+    old = data.get("old")
+    if old is not None:
+        kind = tuple[int, int, int, int | None, float]
+        old = OldRun(*checked("Its earlier run", tuple(old), kind))
+    marks = np.frombuffer(base64.b64decode(data["marks"]), "<u4")
+    return Lesson.of(marks, data["complete"], max(data["floor"], 0), old)

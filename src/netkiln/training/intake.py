@@ -1,0 +1,148 @@
+"""A trainer's feed: it follows the names that the model knows, and tells it what it is shown."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from netkiln.graph import seen
+from netkiln.graph.inputs import in_order
+from netkiln.graph.lessons import Lesson, Lessons, lessons_of, with_lesson
+from netkiln.graph.model import Model
+from netkiln.graph.names import survey
+from netkiln.graph.tables import by_name, names_in
+from netkiln.tensor.frames import Names, are_places
+from netkiln.training import keys
+from netkiln.training.feed import AnyPort, Batch, Feed
+from netkiln.training.targets import Target
+
+FIRST_BATCHES, BATCHES_BETWEEN_LOOKS = 16, 1024
+"""Of batches that come one by one, only some are hashed: that takes longer than a small step."""
+
+
+class Intake(Feed):
+    """`places` are those of the targets among the model's outputs."""
+
+    def __init__(self, model: Model, targets: Sequence[Target], places: Sequence[int]) -> None:
+        super().__init__(model._ports, targets)
+        self.model, self._places = model, places
+
+    @property
+    def names(self) -> list[Names]:
+        """Those of each input, and then of each target."""
+        found = survey(self.model._store)
+        return [*found.columns, *(found.outputs[place].names for place in self._places)]
+
+    def assign(
+        self, x: Any, y: Any, sample_weight: Any, **options: Any
+    ) -> tuple[list[AnyPort], list[Any]]:
+        if y is not None:
+            names = [target.name for target in self.targets]
+            y = dict(zip(names, map(self._target, range(len(names)), in_order(y, names, "target"))))
+        return super().assign(x, y, sample_weight, **options)
+
+    def _target(self, index: int, value: Any) -> Any:
+        """A lone column has no order to get wrong, so its name is no reason to refuse it."""
+        store, place = self.model._store, self._places[index]
+        is_strict = len(store.targets.get(place, ())) > 1
+        return by_name(value, lambda: self._known(place), self.targets[index].label, is_strict)
+
+    def _known(self, place: int) -> Names:
+        """Those that a nested model was trained on count, but not those of an input."""
+        flow = survey(self.model._store).outputs[place]
+        return () if flow.is_sure else flow.names
+
+
+class Teaching(Intake):
+    """For data that is trained on. `steps` gives the trainer's count."""
+
+    def __init__(self, intake: Intake, steps: Callable[[], int]) -> None:
+        super().__init__(intake.model, intake.targets, intake._places)
+        self.intake, self._steps, self._looks = intake, steps, 0
+        self._undo: tuple[int, Callable[[], None]] | None = None
+        self._to_skip = 0
+
+    @property
+    def lessons(self) -> Lessons:
+        return lessons_of(self.model._variables.values())
+
+    def assign(
+        self, x: Any, y: Any, sample_weight: Any, **options: Any
+    ) -> tuple[list[AnyPort], list[Any]]:
+        self.learn_names(self.names_of(x, y))
+        return super().assign(x, y, sample_weight, **options)
+
+    def names_of(self, x: Any, y: Any) -> list[Names]:
+        """The labels that the data has for each input and then for each target, where they fit."""
+        inputs = [
+            names if names and port.axis_of(len(names)) else ()
+            for port, names in zip(self.inputs, _names_by_port(x, self.inputs))
+        ]
+        targets = [
+            names if len(names) == target.output.sizes.get("C", 1) else ()
+            for target, names in zip(self.targets, _names_by_port(y, self.targets))
+        ]
+        return inputs + targets
+
+    def learn_names(self, found: Sequence[Names]) -> None:
+        store, count = self.model._store, len(self.inputs)
+        for index, (port, names) in enumerate(zip(self.inputs, found)):
+            if names and are_places(store.columns.get(port.name, ())):
+                self._mark()
+                seen.learn_columns(self.model, index, names)
+        for place, names in zip(self._places, found[count:]):
+            if names and are_places(store.targets.get(place, ())):
+                self._mark()
+                seen.learn_target(self.model, place, names)
+
+    def record(self, lesson: Lesson) -> None:
+        self._mark()
+        lessons = with_lesson(self.lessons, lesson)
+        for variable in self.model._variables.values():
+            if not variable.frozen:
+                variable._trained_on = lessons
+
+    def look_at(self, batch: Batch) -> None:
+        """Record the rows of a batch that comes by itself, if it is its turn."""
+        if self._to_skip:
+            self._to_skip -= 1
+            return
+        hashes = list(map(keys.hashed, self.ports, batch))
+        inputs, targets = hashes[: len(self.inputs)], hashes[len(self.inputs) :]
+        found = keys.row_keys(keys.combined(inputs), functools.partial(keys.combined, targets))
+        self._looks += 1
+        self.record(Lesson.of(found, is_complete=self._looks <= FIRST_BATCHES))
+        if self._looks > FIRST_BATCHES:
+            self._to_skip = BATCHES_BETWEEN_LOOKS
+
+    @contextmanager
+    def fitting(self) -> Iterator[None]:
+        """A fit that ends without a step, or that is taken back, has shown the model nothing."""
+        first, rewind = self._steps(), seen.mark(self.model)
+        self._looks = self._to_skip = 0
+        try:
+            yield
+        finally:
+            self._looks, self._to_skip, self._undo = 0, 0, None
+            if self._steps() == first:
+                rewind()
+
+    def step_failed(self) -> None:
+        if self._undo and self._undo[0] == self._steps():
+            self._undo[1]()
+        self._undo, self._to_skip = None, 0
+
+    def _mark(self) -> None:
+        if not (self._undo and self._undo[0] == self._steps()):
+            self._undo = self._steps(), seen.mark(self.model)
+
+
+def _names_by_port(given: Any, ports: Sequence[Any]) -> list[Names]:
+    if isinstance(given, Mapping):
+        return [names_in(given.get(port.name)) for port in ports]
+    if len(ports) == 1:
+        return [names_in(given)]
+    is_listed = isinstance(given, list | tuple) and len(given) == len(ports)
+    return list(map(names_in, given)) if is_listed else [()] * len(ports)

@@ -1,0 +1,261 @@
+"""A row that a model was trained on never turns up in its validation share.
+
+Each row is one-hot and the weights start at zero, so a weight tells whether its row was trained on,
+and the validation loss is exactly 1 only if no row of the share was.
+"""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import netkiln as nk
+from netkiln.graph import lessons
+from netkiln.training import holdout, keys
+
+KEPT = Path(__file__).parents[1] / "formats" / "kept"
+X = np.eye(200, dtype="float32")
+REFUSED = r"never trained on.*validation=\(x, y\)"
+
+
+def new_model(width=200):
+    return nk.Sequential(nk.Input(C=width), nk.Dense(1, bias=False, init="zeros", name="table"))
+
+
+def new_trainer(model, seed=None):
+    return nk.Trainer(model, "mse", nk.optim.sgd(0.1), seed=seed)
+
+
+def fit(model, x=X, validation=0.2, **options):
+    """The validation loss of a trainer of its own."""
+    history = new_trainer(model).fit(x, np.ones(len(x)), validation=validation, **options)
+    return history["val_loss"][-1] if validation else None
+
+
+def untouched(model):
+    return set(np.flatnonzero(model.weights["table.kernel"] == 0))
+
+
+def saved_and_loaded(model):
+    nk.save(model, "model.nk")
+    return nk.load("model.nk")
+
+
+def restored(model, wrap=lambda x: x):
+    nk.save(wrap(model), "model.nk")
+    nk.restore(wrap(twin := new_model()), "model.nk")
+    return twin
+
+
+def loaded(source):
+    (twin := new_model()).load_weights(source)
+    return twin
+
+
+def blended(model):
+    (twin := new_model()).move_toward(model, 0.5)
+    return twin
+
+
+HEIRS = {
+    "itself": lambda model: model,
+    "copy": nk.Model.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "file": saved_and_loaded,
+    "restore": restored,
+    "loop": lambda model: restored(model, lambda x: {"net": x}),
+    "nested": lambda model: nk.Sequential(model, nk.Rescale(1)),
+    "cut": lambda model: model.cut("table"),
+    "load_weights": loaded,
+    "weights": lambda model: loaded(model.weights),
+    "move_toward": blended,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=[4096, 64], ids=["all rows marked", "some rows marked"])
+def marks(request, monkeypatch):
+    for module in ("graph.lessons", "training.holdout", "training.sources"):
+        monkeypatch.setattr(f"netkiln.{module}.MAX_MARKS", request.param)
+
+
+@pytest.mark.parametrize("heir", HEIRS)
+def test_whatever_has_the_weights_knows_their_rows(heir):
+    fit(model := new_model())
+    assert len(held := untouched(model)) == 40
+    assert fit(twin := HEIRS[heir](model), validation=0.5) == 1 and untouched(twin) == held
+    fit(model := new_model(), validation=None)
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        fit(HEIRS[heir](model))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: X[:151],
+        lambda x: X,
+        lambda x: x[1:],
+        lambda x: x[::3],
+        lambda x: x[::-1],
+        lambda x: np.concatenate([x, x[:70]]),
+        lambda x: x.astype("float64"),
+        lambda x: x.astype("int64"),
+        lambda x: pd.DataFrame(x.astype(bool)),
+    ],
+)
+def test_rows_may_come_and_go(change, marks):
+    fit(model := new_model(), X[:150])
+    assert fit(model, change(X[:150])) == 1
+    assert fit(model, X) == 1
+
+
+def test_a_share_can_shrink_but_not_grow_back(marks):
+    model = new_model()
+    for fraction, held in ((0.3, 60), (0.1, 20), (0.2, 20)):
+        assert fit(model, validation=fraction) == 1 and len(untouched(model)) == held
+
+
+def test_rows_that_are_new_after_a_fit_on_all_make_the_share():
+    fit(model := new_model(), X[:100], validation=None)
+    assert fit(model) == 1 and len(untouched(model)) == 40
+
+
+def test_fine_tuning_on_other_rows_has_its_full_share(marks):
+    fit(model := new_model(), X[:100], validation=None)
+    assert fit(model, X[100:]) == 1 and len(untouched(model)) == 20
+
+
+@pytest.mark.parametrize("size", [4, 50])
+@pytest.mark.parametrize("by_step", [False, True])
+def test_batches_count_as_training(size, by_step):
+    trainer = new_trainer(model := new_model())
+    batches = [(x, np.ones(size)) for x in np.split(X, 200 // size)]
+    if by_step:
+        for batch in batches:
+            trainer.step(*batch)
+    else:
+        trainer.fit(batches)
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        fit(model)
+
+
+def test_a_trial_step_costs_only_its_own_rows():
+    new_trainer(model := new_model()).step(X[:32], np.ones(32))
+    assert fit(model) == 1 and len(untouched(model)) == 40
+
+
+def test_calls_that_train_nothing_leave_no_record_and_reset_clears_it():
+    trainer, bad = new_trainer(model := new_model()), np.ones((200, 3))
+    for train in (trainer.fit, trainer.step):
+        with pytest.raises(nk.Error):
+            train(X, bad)
+    trainer.fit(X, np.ones(200), epochs=0)
+    trainer.evaluate(X, np.ones(200))
+    assert fit(model) == 1 and len(untouched(model)) == 40
+    fit(model, validation=None)
+    model.reset()
+    assert fit(model, validation=0.5) == 1 and len(untouched(model)) == 100
+
+
+def test_a_frozen_body_learns_nothing_of_the_rows_of_its_heads():
+    (body := new_model()).freeze()
+    fit(nk.Sequential(body, nk.Dense(1)), validation=None)
+    body.unfreeze()
+    assert fit(body) == 1
+
+
+def test_a_nested_model_knows_its_rows_beside_another_input():
+    fit(body := new_model())
+    rows, extra = nk.Input(C=200), nk.Input(C=1)
+    trainer = new_trainer(nk.Model([rows, extra], nk.Add()(body(rows), nk.Rescale(0)(extra))))
+    history = trainer.fit([X, np.arange(200.0)[:, None]], np.ones(200), validation=0.2)
+    assert history["val_loss"] == [1]
+
+
+@pytest.mark.parametrize("copies", [2, 5, 30])
+def test_copies_of_a_row_stay_on_one_side(copies):
+    assert fit(model := new_model(), np.tile(X, (copies, 1))) == 1
+    assert len(untouched(model)) == 40
+
+
+@pytest.mark.parametrize("values", [1, 2, 300])
+def test_rows_with_few_distinct_features_are_on_both_sides(values, rng):
+    x, y = rng.integers(values, size=(20_000, 1)), (rng.random(20_000) < 0.3).astype("float32")
+    model = nk.Sequential(nk.Input(C=1), nk.Dense(1, bias=False, init="zeros"))
+    trainer = nk.Trainer(model, "mae", nk.optim.sgd(0))
+    first, again = (
+        trainer.fit(x[order], y[order], batch_size=1, validation=0.99)
+        for order in (slice(None), rng.permutation(20_000))
+    )
+    assert trainer.steps == 400 and first["val_loss"] == pytest.approx(again["val_loss"])
+    assert first["loss"][0] == pytest.approx(0.3, abs=0.1)
+
+
+def test_a_sequence_is_the_same_row_as_a_list_and_padded(rng):
+    layers = nk.GlobalSumPool(), nk.Dense(1, bias=False, init="zeros", name="table")
+    model = nk.Sequential(nk.Input(T=None, C=200), *layers)
+    lengths = rng.integers(1, 4, 200)
+    valid = np.arange(5) < lengths[:, None]
+    padded = nk.Masked(np.where(valid[..., None], X[:, None], np.nan), valid)
+    assert fit(model, [np.tile(x, (length, 1)) for x, length in zip(X, lengths)]) == 1
+    held = untouched(model)
+    new_trainer(model).fit(padded, np.ones(200), validation=0.2)
+    assert untouched(model) == held and len(held) == 40
+
+
+def test_the_record_stays_small_and_is_not_fooled_by_many_rows(rng):
+    record = ()
+    for floor in range(10):
+        seen = rng.integers(2**62, size=50_000, dtype="uint64")
+        record = lessons.with_lesson(record, holdout._lesson(seen, floor))
+    assert sum(len(x.marks) for x in record) <= 2**16
+    other = rng.integers(2**62, size=10**6, dtype="uint64")
+    assert max(x.may_hold(other).mean() for x in record) < 0.005
+    assert record[-1].may_hold(seen[:500]).all()
+
+
+def test_keys_are_those_that_saved_models_know():
+    port = nk.Sequential(nk.Input(C=2))._ports[0]
+    assert keys.combined([keys.hashed(port, np.array([[1.5, -2]]))]).tolist() == [
+        1905100719018369042
+    ]
+
+
+OLD, ONES, OLD_ARGUMENTS = np.eye(40), np.ones(40), {"batch_size": 4, "validation": 0.25}
+
+
+def old_untouched(model):
+    return set(np.flatnonzero(model.weights["dense.kernel"] == 0))
+
+
+def test_a_run_of_the_first_release_keeps_its_share():
+    trainer = nk.Trainer.load(KEPT / "run-share-0.1.nk")
+    held = old_untouched(trainer.model)
+    assert trainer.fit(OLD, ONES, **OLD_ARGUMENTS)["val_loss"] == [1]
+    for model in (saved_and_loaded(trainer.model), nk.load(KEPT / "run-share-0.1.nk")):
+        assert fit(model, OLD, 0.5, batch_size=4) == 1
+        assert fit(model, OLD[::-1], 0.25) == 1
+        assert len(old_untouched(model)) >= 8 and old_untouched(model) <= held
+
+
+def test_a_run_of_the_first_release_goes_on_within_its_epoch():
+    trainer = nk.Trainer.load(KEPT / "run-share-within-epoch-0.1.nk")
+    assert trainer.fit(OLD, ONES, **OLD_ARGUMENTS)["val_loss"] == [1] and trainer.steps == 16
+    expected = nk.load(KEPT / "run-share-0.1.nk").weights["dense.kernel"]
+    assert np.allclose(trainer.model.weights["dense.kernel"], expected, rtol=1e-6, atol=0)
+
+
+def test_a_run_of_the_first_release_whose_share_is_unknown_is_refused():
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        nk.Trainer.load(KEPT / "run-no-share-0.1.nk").fit(OLD, ONES, **OLD_ARGUMENTS)
+    longer = np.concatenate([OLD, 2 * OLD[:10]])
+    with pytest.raises(nk.UsageError, match="that run's rows"):
+        nk.Trainer.load(KEPT / "run-share-0.1.nk").fit(longer, np.ones(50), **OLD_ARGUMENTS)
