@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -65,9 +66,12 @@ def assert_gives(expected, model, feed, path):
         found = list(found.values()) if isinstance(found, dict) else [found]
         for actual, wanted in zip(found, expected, strict=True):
             # Interpolated integers are cut off, so the last bit of a weight can cost one.
-            limit = int(any(x.s in (b"linear", b"cubic") for x in model.graph.node[-1].attribute))
-            rtol, atol = (2e-4, 2e-4) if wanted.dtype.kind == "f" else (0, limit)
-            np.testing.assert_allclose(actual, wanted, rtol, atol, strict=True)
+            is_cut = any(x.s in (b"linear", b"cubic") for x in model.graph.node[-1].attribute)
+            if wanted.dtype.kind == "f" or is_cut:
+                limit = {"float32": 2e-4, "float64": 1e-6}.get(wanted.dtype.name)
+                np.testing.assert_allclose(actual, wanted, limit or 0, limit or 1, strict=True)
+            else:
+                np.testing.assert_array_equal(actual, wanted, strict=True)
     except Exception as error:
         error.add_note(onnx.printer.to_text(model)[:3000])
         raise
@@ -169,3 +173,9 @@ def test_a_variable_size_is_scaled_as_a_float32(scale, path):
     for length in 3, 20, 60, 100, 180, 700, 1000, 2100:
         feed = {"x": np.arange(length, dtype="float32")[None]}
         assert_gives(run(model, feed), model, feed, path)
+
+
+def test_a_saved_resize_keeps_the_size_that_its_head_was_built_for():
+    """Ten pixels by 0.7 gave six when it was saved, and a `Dense` of ones sums them."""
+    model = nk.load(Path(__file__).parent / "kept" / "onnx-resize-1.nk")
+    assert model.predict(np.arange(10)[None]) == sum([0, 2, 3, 4, 6, 7]) + 1

@@ -185,6 +185,13 @@ def test_an_input_without_a_shape_needs_its_axes_named(path):
         model.predict(np.ones((2, 5)))
 
 
+def test_inputs_may_have_one_variable_size_at_different_places(path):
+    inputs = [tensor("x", ["n", 1, 1, "k"]), tensor("z", ["n", 1, "k", 1])]
+    model = nk.load(write(path, [node("Mul", ["x", "z"], ["y"])], inputs=inputs))
+    x, z = KERNEL[:, None, None], KERNEL[:, None, :, None]
+    np.testing.assert_array_equal(model.predict([x, z]), x * z)
+
+
 def test_names_stay_text(path):
     name = "{0} [bold]/../x"
     nodes = [node("Gather", ["w", "x"], ["y"], name=name)]
@@ -242,6 +249,7 @@ def test_constants_that_double_again_and_again_take_no_memory(path):
     ("wrong", "message"),
     [
         (node("MatMul", ["x"], ["y"]), "lacks its input or attribute 'b'"),
+        (node("Size", ["x"], ["y"], start=1), "attribute 'start' is not supported"),
         (node("Relu", ["x", "x"], ["y"]), "cannot take 2 inputs"),
         (node("Softmax", ["x"], ["y"], axis=[1]), "'axis' must be a whole number or null"),
         (node("Reshape", ["x", "w"], ["y"]), "'shape' must be a list in which each is a whole"),

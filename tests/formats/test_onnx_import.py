@@ -210,7 +210,8 @@ def test_packed_sequences_end_at_their_lengths(kind, is_sorted, path, rng):
     layer = kind(4, 3, 2, batch_first=True, bidirectional=is_sorted or kind is nn.LSTM)
     network = Formula(functools.partial(packed, is_sorted), layer)
     example = {**floats(rng, 2, 5, 4), "lengths": np.array([5, 2])}
-    model = nk.load(export(network, path, example, outputs=("y", "last")))
+    variable = () if kind is nn.GRU else (0,)
+    model = nk.load(export(network, path, example, variable, outputs=("y", "last")))
     x, lengths = floats(rng, 4, 5, 4)["x"], np.array([5, 3, 3, 1] if is_sorted else [3, 1, 5, 3])
     y, last = network(torch.from_numpy(x), torch.from_numpy(lengths))
     x[np.arange(5) >= lengths[:, None]] = np.nan

@@ -77,10 +77,12 @@ class Draw:
         """Some floats are whole or halves, so that there are ties. `odd` ones are mixed in."""
         shape, dtype = self.shape() if shape is None else shape, np.dtype(dtype or self.dtype)
         x = self.rng.normal(0, 2, shape)
+        if dtype.kind == "b":
+            return np.array(x > 0)
         if dtype.kind != "f":
-            return np.array(
-                x > 0 if dtype.kind == "b" else abs(3 * x) if dtype.kind == "u" else 3 * x, dtype
-            )
+            large = self.whole(0, min(np.iinfo(dtype).max, 2**60), shape) if odd is ODD else 0
+            x = np.int64(3 * x) + np.int64(np.sign(x)) * np.int64(large) * self.pick(0, 0, 1)
+            return np.array(abs(x) if dtype.kind == "u" else x).astype(dtype)
         x = np.where(self.rng.random(shape) < 0.3, np.round(2 * x) / 2, x)
         return np.array(np.where(self.rng.random(shape) < 0.2, self.pick(x, *odd), x), dtype)
 
@@ -133,7 +135,8 @@ def _(d):
     dtype = d.pick(d.dtype, *["float32", "int32", "int64"] * (d.opset >= 12))
     if x.dtype.kind == "f":
         return [x, y if dtype == d.dtype else d.array(y.shape, dtype)], {}
-    return [x, np.array(abs(y) % 6, dtype)], {}
+    most = 11 if x.dtype == "int32" else 19  # ONNX Runtime is exact up to 2**53
+    return [np.asarray(np.fmod(x, 8)), np.array(abs(y) % most, dtype)], {}
 
 
 @case("Where")

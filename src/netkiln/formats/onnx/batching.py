@@ -114,6 +114,8 @@ def make_inputs(
                 is_new = known is None or known in axes[:at]
                 axes[at] = known if known and not is_new else claim(axes[at], taken)
                 variable.setdefault(size or f"{x.name} {at}", axes[at])
+            elif axes[at] in axes[:at]:  # a variable size brought this name from another input
+                axes[at] = claim(axes[at], {*taken, *axes})
         own = {a: s if isinstance(s, int) else None for a, s in zip(axes, sizes) if a != BATCH}
         shape = tuple(own.get(axis) or symbol(axis) for axis in axes)
         if batching is Batching.UNIT:

@@ -16,8 +16,13 @@ from netkiln.formats.onnx.source import Flowing, Graph, Known, Origin, Step, Unr
 from netkiln.serialization import explanation
 from netkiln.serialization.kinds import checked
 
-STRUCTURAL = ("Constant", "If", "Shape", "Size")
-"""The operators that never become layers."""
+STRUCTURAL = {
+    "Constant": {"value", "value_float", "value_floats", "value_int", "value_ints"},
+    "If": {"then_branch", "else_branch"},
+    "Shape": {"start", "end"},
+    "Size": set(),
+}
+"""The operators that never become layers, and their attributes."""
 
 _GRAPHS = {
     "If": {"then_branch": Graph, "else_branch": Graph},
@@ -180,6 +185,8 @@ def _check_kind(step: Step) -> None:
     checked("It", step.attributes, _GRAPHS.get(step.kind, {}))
     if step.kind not in STRUCTURAL:
         OPERATORS[step.kind].check_attributes(_plain(step.attributes))
+    elif odd := step.attributes.keys() - STRUCTURAL[step.kind]:
+        raise FormatError(f"Its attribute {min(odd)!r} is not supported.")
     elif len(list(filter(None, step.inputs))) != len(step.inputs) or len(step.inputs) != (
         step.kind != "Constant"
     ):
@@ -205,6 +212,8 @@ def _normalized(step: Step, operands: Sequence[Any]) -> Step:
     attributes = _plain(step.attributes)
     if step.kind == "Range":
         attributes["dtype"] = operands[0].dtype
+    if step.kind == "Resize":
+        attributes["scale_dtype"] = "float32"
     if step.kind == "BatchNormalization" and len(step.outputs) > 1:
         attributes.setdefault("training_mode", 1)  # until opset 14, its further outputs said so
     outputs = list(step.outputs)

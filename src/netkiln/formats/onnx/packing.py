@@ -5,11 +5,13 @@ Their rows do not meet, so the sorting changes no result. Without it the first a
 
 from __future__ import annotations
 
+import numpy as np
+
 from netkiln.formats.onnx.source import Graph, Step
 
 _RECURRENT = ("RNN", "GRU", "LSTM")
-_BETWEEN = (*_RECURRENT, "Cast", "Concat", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-"""What PyTorch does to a packed batch and to its states."""
+_BETWEEN = ("Cast", "Concat", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+"""What else PyTorch does to a packed batch and to its states."""
 
 
 def without_sorting(graph: Graph) -> Graph:
@@ -34,7 +36,14 @@ def _without(sort: Step, graph: Graph) -> Graph | None:
         maker = makers.get(name)
         if not maker or maker.kind not in ("Scatter", "ScatterElements") or len(maker.inputs) != 3:
             return False
-        return comes_from(maker.inputs[1]) == order and bool(comes_from(maker.inputs[2], "Range"))
+        return comes_from(maker.inputs[1]) == order and counts(maker.inputs[2])
+
+    def counts(name: str) -> bool:
+        """0, 1, 2, ..., which is a constant where the size of the batch is fixed."""
+        known = makers[name].attributes.get("value") if name in makers else None
+        if isinstance(known, np.ndarray):
+            return np.array_equal(known, range(known.size))
+        return bool(comes_from(name, "Range"))
 
     (lengths, count), (values, order) = sort.inputs, sort.outputs
     is_whole = comes_from(lengths) in (
@@ -55,9 +64,10 @@ def _without(sort: Step, graph: Graph) -> Graph | None:
             is_sorted.update(step.outputs * sorts)
             step = Step(step.name, "Identity", step.inputs[:1], step.outputs, {})
         elif step.kind != "Shape" and not is_sorted.isdisjoint(step.reads()):
-            if step.kind not in _BETWEEN:
+            takes_both = len(step.inputs) > 4 and {step.inputs[0], step.inputs[4]} <= is_sorted
+            if step.kind not in _BETWEEN and not (step.kind in _RECURRENT and takes_both):
                 return None
-            is_packed |= step.kind in _RECURRENT and not is_sorted.isdisjoint(step.inputs[4:5])
+            is_packed |= step.kind in _RECURRENT
             is_sorted.update(filter(None, step.outputs))
         steps.append(step)
     lean = graph._replace(steps=steps)

@@ -51,12 +51,13 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return ops.where(distance <= 1, near, ops.where(distance < 2, far, 0))
 
 
-def _scaled(length: Size, scale: float) -> Size:
-    """The floor of a product in float32, which makes 70 of 100 * 0.699999988."""
-    real_number("A scale of Resize", scale, 0)
+def _scaled(length: Size, scale: float, dtype: str) -> Size:
+    """The floor of their product, which for 100 * 0.699999988 is 70 in float32."""
+    exact, tried = Fraction(real_number("A scale of Resize", scale, 0)), np.arange(2**16)
+    if dtype != "float32":
+        return length * exact.numerator // exact.denominator
     if isinstance(length, int):
         return math.floor(np.float32(length) * np.float32(scale))
-    exact, tried = Fraction(scale), np.arange(2**16)
     simple = exact.limit_denominator(1000)
     products = np.floor(tried.astype("float32") * np.float32(scale))
     if np.array_equal(tried * simple.numerator // simple.denominator, products):
@@ -69,7 +70,7 @@ def _scaled(length: Size, scale: float) -> Size:
 
 @operator("Upsample", static="scales")
 def upsample(x: Tensor, scales: Sequence[float], *, mode: str = "nearest") -> Tensor:
-    return resize(x, scales, mode=mode, node=Context(opset=10, outputs=1))
+    return resize(x, scales, mode=mode, scale_dtype="float32", node=Context(opset=10, outputs=1))
 
 
 @operator("Resize", static="roi scales sizes")
@@ -88,8 +89,10 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
+    scale_dtype: str = "float64",
     node: Context,
 ) -> Tensor:
+    """The import sets `scale_dtype`. A layer saved without it keeps the size that it had."""
     placing, dtype = coordinate_transformation_mode, x.dtype
     if node.opset < 11:
         scales, placing, nearest_mode = roi, "asymmetric", "floor"
@@ -97,7 +100,7 @@ def resize(
     one_of("mode", mode, "nearest", "linear", "cubic")
     one_of("nearest_mode", nearest_mode, *ROUNDINGS)
     names = [dim(x, axis) for axis in axes] if axes else dims(x)
-    targets = _targets(x, names, scales, sizes, keep_aspect_ratio_policy)
+    targets = _targets(x, names, scales, sizes, keep_aspect_ratio_policy, scale_dtype)
     # Which pixel is the nearest can turn on rounding, so that is done in a runtime's precision.
     precision = "float32" if mode == "nearest" else "float64"
     # Scales that change no size copy the input, in ONNX Runtime as in PyTorch.
@@ -148,11 +151,13 @@ def _targets(
     scales: Sequence[float] | None,
     sizes: Sequence[Size] | None,
     policy: str,
+    scale_dtype: str,
 ) -> list[tuple[Size, float | None]]:
     """The new size of each axis, and its scale unless that is the ratio of the sizes."""
     if scales:
         return [
-            (_scaled(x.extents[a], s), s) for a, s in together("axes and scales", names, scales)
+            (_scaled(x.extents[a], s, scale_dtype), s)
+            for a, s in together("axes and scales", names, scales)
         ]
     if not sizes:
         raise FormatError("It has neither scales nor sizes.")
