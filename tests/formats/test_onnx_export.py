@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 from comparisons import assert_close, randomize
 from layers.test_properties import CASES
@@ -204,6 +205,17 @@ def test_inputs_outputs_and_weights_keep_their_names(rng, tmp_path):
     xs = rng.integers(0, 256, (2, 4), "uint8"), rng.normal(size=(2, 3)).astype("float32")
     for found, expected in zip(exported(*xs), model.predict(xs).values(), strict=True):
         assert_close(found, expected, "float32")
+
+
+@pytest.mark.parametrize("sizes", [{"columns": ["age", "pay"]}, {"C": 2}])
+def test_the_names_of_columns_come_back_and_decide(sizes, rng, tmp_path):
+    frame = pd.DataFrame(rng.normal(size=(8, 2)), columns=["age", "pay"])
+    model = nk.Sequential(nk.Input(**sizes), nk.Dense(1), seed=0)
+    nk.Trainer(model, "mse").fit(frame, np.ones((8, 1)), epochs=1, progress=False)
+    nk.save(model, tmp_path / "model.onnx")
+    again = nk.load(tmp_path / "model.onnx")
+    for x in frame[["pay", "age"]], frame.to_numpy():
+        assert_close(again.predict(x), model.predict(frame), "float32")
 
 
 def test_an_output_whose_length_changes_comes_with_its_mask(rng, tmp_path):

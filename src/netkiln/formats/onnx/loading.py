@@ -58,6 +58,7 @@ def _model(
             nodes if len(nodes) > 1 else members(nodes)[0],
             dtype="float64" if is_wide else None,
         )
+    model._store.columns |= {x.name: x.columns for x in graph.inputs if x.columns}
     give_weights(model, {k: x for k, x in builder.arrays.items() if k in model.variables})
     return model, list(outputs.values())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from pathlib import Path
@@ -15,7 +16,15 @@ from onnx import helper, numpy_helper
 from netkiln.errors import FormatError
 from netkiln.formats.disk import explained
 from netkiln.formats.onnx.dtypes import dtype_of
-from netkiln.formats.onnx.source import PRODUCER, WEIGHT_MARK, Declared, Graph, Step, Unreadable
+from netkiln.formats.onnx.source import (
+    PRODUCER,
+    TABLES,
+    WEIGHT_MARK,
+    Declared,
+    Graph,
+    Step,
+    Unreadable,
+)
 from netkiln.ir.graph import Array
 from netkiln.serialization.kinds import checked
 
@@ -44,7 +53,18 @@ def read(path: Path) -> tuple[Graph, int]:
     marked = frozenset(x.name for x in model.graph.initializer if x.doc_string == WEIGHT_MARK)
     # A tool that rewrites a graph may keep the producer and drop the marks.
     is_own = model.producer_name == PRODUCER and bool(marked)
-    return graph._replace(weights=marked if is_own else None), opset
+    tables = json.loads(next((x.value for x in model.metadata_props if x.key == TABLES), "{}"))
+    checked(f"Its metadata {TABLES!r}", tables, dict[str, dict[str, Any]])
+    inputs = [_with_columns(x, tables.get(x.name, {})) for x in graph.inputs]
+    return graph._replace(inputs=inputs, weights=marked if is_own else None), opset
+
+
+def _with_columns(x: Declared, table: dict[str, Any]) -> Declared:
+    """Categories arrive as ids, which no table holds."""
+    columns = table.get("columns") or []
+    checked(f"The columns of {x.name!r}", columns, [str | int | float | bool])
+    fits = "categories" not in table and (x.sizes or [])[-1:] == [len(columns)]
+    return x._replace(columns=tuple(columns)) if fits else x
 
 
 def _graph(graph: onnx.GraphProto, folder: Path, depth: int) -> Graph:

@@ -12,6 +12,8 @@ from netkiln.layers.node import Node
 
 PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
 """Our own files have the mark as the doc string of each initializer that is a weight."""
+TABLES = "netkiln.inputs"
+"""The metadata in which they say, as JSON, how each input reads a table."""
 
 
 class Unreadable(NamedTuple):
@@ -26,6 +28,7 @@ class Declared(NamedTuple):
     name: str
     dtype: str | Unreadable
     sizes: list[int | str] | None
+    columns: tuple[Any, ...] = ()
 
 
 class Step(NamedTuple):

@@ -18,7 +18,7 @@ from netkiln.formats.disk import write_whole
 from netkiln.formats.onnx.export import functions
 from netkiln.formats.onnx.export.graph import Graph, Value, described
 from netkiln.formats.onnx.export.rules import translate
-from netkiln.formats.onnx.source import PRODUCER
+from netkiln.formats.onnx.source import PRODUCER, TABLES
 from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Type
@@ -81,8 +81,13 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
         g.add("Identity", [_behind(g, guards, result)], [name])
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
     exported = assembled(g, model.name or "model", ends)
-    if tables := {name: x._table() for name, x in zip(inputs, model.inputs) if x._table()}:
-        helper.set_model_props(exported, {"netkiln.inputs": json.dumps(tables)})
+    tables = {
+        name: x._table() | ({"columns": port.columns} if port.columns else {})
+        for name, x, port in zip(inputs, model.inputs, ports)
+        if x._table() or port.columns
+    }
+    if tables:
+        helper.set_model_props(exported, {TABLES: json.dumps(tables, default=str)})
     return exported
 
 
