@@ -433,3 +433,9 @@ def test_rrelu_draws_its_slopes_in_training(file):
     model = nk.load(file.write(chain(activation)), inputs="N C=10 T")
     slopes = -in_training(model, -np.ones((100, 10, 5), "float32"))
     np.testing.assert_allclose(np.quantile(slopes, [0, 0.25, 1]), [0.2, 0.25, 0.4], atol=0.01)
+
+
+def test_statistics_of_the_minibatch_span_all_rows(file):
+    model = file.load(graph("x", "y", y=(preprocessed(of("ZeroMeanPrePreProcessor")), "x")))
+    x = np.arange(600.0)[:, None]
+    close(model.predict(x), x - x.mean())

@@ -11,7 +11,7 @@ from netkiln.ir import primitives as p
 from netkiln.ir.sizes import symbol
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import norm, running_mean, total_share
+from netkiln.optim.statistics import norm, over_root, running_mean, total_share
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import BATCH
 
@@ -33,6 +33,7 @@ class Adam(Plugin):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
+    _normalizes = True
 
     def __post_init__(self) -> None:
         look_up("kind of Adam", self.kind, ADAM_SLOTS)
@@ -57,6 +58,9 @@ class Adam(Plugin):
         else:
             scale = scale * ops.sqrt(total_share(update, self.beta2))
         return scale * mean / (ops.sqrt(square) + self.eps)
+
+    def largest_delta(self, largest: float) -> float:
+        return over_root(2 * largest, 0 if self.kind == "adamax" else self.eps)  # it adds no eps
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,9 @@ class Schedule(Plugin):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         count = update.count if self.epoch is None else update.setting("epoch", self.epoch)
         return update.scaled(delta, SCHEDULES[self.kind](count.astype("float64"), *self.settings))
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
 
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
