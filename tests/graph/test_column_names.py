@@ -1,6 +1,7 @@
 """Where the names of columns were seen, they decide."""
 
 import copy
+import json
 import pickle
 from pathlib import Path
 
@@ -142,6 +143,23 @@ def test_parts_learn_with_the_whole_but_copies_do_not():
     assert np.array_equal(twin.predict(SWAPPED), twin.predict(ARRAY[:, ::-1]))
 
 
+def test_the_inputs_of_a_siamese_pair_keep_their_own_names():
+    shared, inputs = new_trainer().model, [nk.Input(C=2), nk.Input(C=2)]
+    pair = nk.Model(inputs, nk.Add()(*map(shared, inputs)))
+    nk.Trainer(pair, "mse").fit([FRAME, FRAME.add_suffix("2")], Y)
+    expected = pair.predict([ARRAY, ARRAY])
+    assert np.array_equal(pair.predict([SWAPPED, SWAPPED.add_suffix("2")]), expected)
+
+
+def test_a_row_teaches_its_names_but_a_series_of_dates_does_not():
+    (trainer := new_trainer()).step(FRAME.iloc[0], Y[0])
+    assert np.array_equal(trainer.model.predict(SWAPPED), trainer.model.predict(ARRAY))
+    series = pd.Series(ARRAY[:, 0], pd.date_range("2020-01-01", periods=12))
+    windows = [series[i : i + 2] for i in range(10)]
+    (trainer := new_trainer()).fit(windows, Y[:10])
+    assert np.array_equal(trainer.model.predict(windows), trainer.model.predict(np.array(windows)))
+
+
 def test_a_nested_model_gets_its_columns_in_its_own_order():
     inner = fitted().model
     outer = nk.Sequential(nk.Input(columns=["pay", "age"]), inner)
@@ -243,3 +261,10 @@ def test_a_file_of_the_first_release_opens_and_is_checked_too():
     model = nk.Model([numbers, city], nk.Dense(1)(nk.Concat()(numbers, nk.OneHot(2)(city))))
     with pytest.raises(nk.FormatError, match="categories 'Lima', 'Oslo'"):
         nk.restore(model, KEPT / "table-0.1.nk")
+
+
+def test_an_export_lists_the_names():
+    onnx = pytest.importorskip("onnx")
+    nk.save(fitted().model, "model.onnx")
+    metadata = {x.key: x.value for x in onnx.load("model.onnx").metadata_props}
+    assert json.loads(metadata["netkiln.inputs"]) == {"input": {"columns": ["age", "pay"]}}

@@ -30,6 +30,7 @@ def test_a_large_offset_is_taken_off_first(data, dtype):
         [nk.Rescale(200**-0.5, -1_700_000_020 * 200**-0.5)],
         [nk.Flatten(), nk.Clip(0), nk.Lambda(lambda x: x + 0), CENTRE],
         [nk.Compose(nk.Rescale(1), nk.Recompute(CENTRE), nk.Rescale(1))],
+        [nk.RepeatTime(2), nk.LastStep(), nk.Dropout(0.1), CENTRE],
         [nk.Flatten(), nk.Sequential(nk.Input(C=1), CENTRE)],
     ],
 )
@@ -58,6 +59,23 @@ def test_it_trains_saves_and_exports(tmp_path):
     nk.save(model, tmp_path / "model.onnx")
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     assert_close(session.run(None, {"input": TIMES.astype("float64")})[0], 3 * SCALED, "float32")
+
+
+def test_differences_that_float64_would_lose_are_refused():
+    nanoseconds = 1_700_000_000 * 10**9 + np.arange(0, 50, 10)
+    for data in (nanoseconds[:, None], pd.DataFrame({"time": nanoseconds, "size": 0.5})):
+        with pytest.raises(nk.DataError, match="Subtract their least"):
+            nk.Standardize.from_data(data)
+    model = nk.Sequential(nk.Input(C=1), nk.Standardize.from_data(TIMES * 10**9))
+    assert_close(model.predict(TIMES * 10**9), SCALED, "float32")
+
+
+def test_ids_that_float32_would_round_reach_their_own_rows():
+    model = nk.Sequential(nk.Input(), nk.Embedding(2**24 + 2, 1, init="zeros"))
+    table = np.zeros((2**24 + 2, 1), "float32")
+    table[-1] = 1
+    model.weights["embedding.table"] = table
+    assert model.predict([2**24, 2**24 + 1]).tolist() == [[0], [1]]
 
 
 def test_a_small_spread_over_many_rows_is_not_taken_for_a_constant():

@@ -243,3 +243,11 @@ def test_a_checkpoint_that_could_never_be_written_fails_before_the_first_step(tm
     with pytest.raises(nk.UsageError, match="Cannot save"):
         trainer.fit(X, np.zeros(10), callbacks=[Checkpoint(tmp_path / "run.nk")])
     assert trainer.steps == 0
+
+
+def test_a_group_that_the_first_release_left_unfinished_goes_on():
+    trainer = nk.Trainer.load(TESTS / "formats" / "kept" / "run-accumulate-0.1.nk")
+    trainer.fit(np.eye(40)[:16], np.ones(16), batch_size=4, shuffle=False)
+    expected = [0.1 * 2 / 16] * 16 + [0] * 24  # one step of SGD on the mean of 16 one-hot rows
+    assert trainer.steps == 4
+    assert trainer.model.weights["dense.kernel"].ravel() == pytest.approx(expected)

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from worker_threads import fit_all
 
 import netkiln as nk
 from netkiln.graph import lessons
-from netkiln.training import holdout, keys
+from netkiln.training import keys
 
 KEPT = Path(__file__).parents[1] / "formats" / "kept"
 X = np.eye(200, dtype="float32")
@@ -83,7 +84,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture(params=[4096, 64], ids=["all rows marked", "some rows marked"])
 def marks(request, monkeypatch):
-    for module in ("graph.lessons", "training.holdout", "training.sources"):
+    for module in ("graph.lessons", "training.sources"):
         monkeypatch.setattr(f"netkiln.{module}.MAX_MARKS", request.param)
 
 
@@ -180,6 +181,23 @@ def test_a_nested_model_knows_its_rows_beside_another_input():
     assert history["val_loss"] == [1]
 
 
+def test_a_part_with_one_of_the_inputs_knows_its_rows():
+    rows, extra, body = nk.Input(C=200), nk.Input(C=1), new_model()
+    whole = nk.Model([rows, extra], nk.Add()(body(rows), nk.Rescale(0)(extra)))
+    x = [X, np.arange(200.0)[:, None]]
+    for _ in range(2):
+        assert new_trainer(whole).fit(x, np.ones(200), validation=0.2)["val_loss"] == [1]
+    assert fit(whole.cut("table")) == fit(body) == 1 and len(untouched(body)) >= 36
+
+
+def test_a_model_that_mixes_its_rows_is_scored_on_all_at_once():
+    centre = nk.Lambda(lambda x: x - x.mean("N"))
+    model, x = nk.Sequential(nk.Input(C=1), centre, nk.Dense(1, init=1)), np.arange(512.0)[:, None]
+    trainer = nk.Trainer(model, "mse", nk.optim.sgd(0))
+    assert trainer.evaluate(x, x - 255.5)["loss"] == 0
+    assert trainer.fit(x, x, validation=(x, x - 255.5))["val_loss"] == [0]
+
+
 @pytest.mark.parametrize("copies", [2, 5, 30])
 def test_copies_of_a_row_stay_on_one_side(copies):
     assert fit(model := new_model(), np.tile(X, (copies, 1))) == 1
@@ -215,7 +233,7 @@ def test_the_record_stays_small_and_is_not_fooled_by_many_rows(rng):
     record = ()
     for floor in range(10):
         seen = rng.integers(2**62, size=50_000, dtype="uint64")
-        record = lessons.with_lesson(record, holdout._lesson(seen, floor))
+        record = lessons.with_lesson(record, lessons.Lesson.of(seen, floor=floor))
     assert sum(len(x.marks) for x in record) <= 2**16
     other = rng.integers(2**62, size=10**6, dtype="uint64")
     assert max(x.may_hold(other).mean() for x in record) < 0.005
@@ -259,3 +277,15 @@ def test_a_run_of_the_first_release_whose_share_is_unknown_is_refused():
     longer = np.concatenate([OLD, 2 * OLD[:10]])
     with pytest.raises(nk.UsageError, match="that run's rows"):
         nk.Trainer.load(KEPT / "run-share-0.1.nk").fit(longer, np.ones(50), **OLD_ARGUMENTS)
+
+
+def test_workers_with_shards_agree_on_one_share_and_on_the_order_of_columns():
+    frame = pd.DataFrame(X).rename(columns=str)
+    shards = frame[:120], frame[80:].iloc[:, ::-1], frame[:0]  # 40 rows are in two of them
+    workers = [new_trainer(new_model(), 0) for _ in shards]
+    arguments = [{"x": x, "y": np.ones(len(x)), "validation": 0.2} for x in shards]
+    with nk.settings(engine="numpy"):
+        histories = fit_all(workers, arguments, sharded=True)
+    for worker, history in zip(workers, histories):
+        assert history["val_loss"] == [1] and 35 <= len(untouched(worker.model)) <= 45
+        assert fit(worker.model, frame, 0.5) == 1

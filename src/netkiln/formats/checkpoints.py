@@ -15,7 +15,13 @@ from netkiln.formats import container
 from netkiln.formats.container import Part
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.models import MODEL, seen_in
-from netkiln.formats.variables import arrays_of, check_fit, frozen_names, set_frozen
+from netkiln.formats.variables import (
+    arrays_of,
+    check_fit,
+    frozen_names,
+    set_frozen,
+    with_later_slots,
+)
 from netkiln.graph import seen
 from netkiln.graph.blueprint import array_for
 from netkiln.graph.model import Model
@@ -167,6 +173,7 @@ def _change(name: str, x: Any, saved: Part) -> Callable[[], None]:
         copy.deepcopy(x.bit_generator).state = data["state"]
         return lambda: setattr(x.bit_generator, "state", data["state"])
     variables, frozen = _variables(x), set(data["frozen"])
+    arrays = with_later_slots(variables, arrays) if isinstance(x, Updater) else arrays
     check_fit(variables, arrays, repr(name))
     adopt = seen.adoption(x, data["seen"], repr(name)) if "seen" in data else lambda: None
 

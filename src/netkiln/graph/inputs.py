@@ -105,11 +105,11 @@ class Port:
     @property
     def columns(self) -> Names:
         """The names that were declared for it, or that its model has come to know."""
-        return (self.reader and self.reader.columns) or self.find_columns()
+        return self.reader.columns if self.reader else self.find_columns()
 
     def read(self, value: Any) -> Any:
         """The value with its columns picked and its categories as ids. Do it only once."""
-        if not (self.reader and self.reader.columns):
+        if not self.reader or isinstance(value, Masked):
             value = by_name(value, self.find_columns, self.label)
         if self.reader and self._example:
             self.reader.check_split(value, self.label)
@@ -223,7 +223,7 @@ def read_inputs(x: Any, ports: Sequence[Port]) -> Sequence[Any]:
     names = [port.name for port in ports]
     readers = [port.reader for port in ports if port.reader]
     if not readers:
-        is_by_column = isinstance(x, Mapping) and len(ports) == 1 and names[0] not in x
+        is_by_column = len(ports) == 1 and isinstance(x, Mapping) and names[0] not in x
         values = (x,) if is_by_column and ports[0].columns else in_order(x, names, "input")
         return list(map(Port.read, ports, values))
     if record := Record.of(x, [*names, *(name for reader in readers for name in reader.columns)]):

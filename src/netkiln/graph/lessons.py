@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,12 +48,13 @@ class Lesson(NamedTuple):
     floor: int = 0
     """Rows with a lower key were held out, unless an earlier lesson has them."""
     old: OldRun | None = None
+    is_by_input: bool = False
+    """Whether its keys are those of each of several inputs, for the parts that take only one."""
 
     @staticmethod
-    def of(keys: Array, is_complete: bool, floor: int = 0, old: OldRun | None = None) -> Lesson:
-        marks = np.unique(keys % MARK_VALUES).astype("<u4")
-        is_complete = is_complete and len(marks) <= MAX_MARKS
-        return Lesson(marks[:MAX_MARKS].tobytes(), is_complete, floor, old)
+    def of(keys: Array, is_complete: bool = True, **others: Any) -> Lesson:
+        marks = np.unique(keys[spread_over(len(keys))] % MARK_VALUES).astype("<u4")
+        return Lesson(marks.tobytes(), is_complete and len(keys) <= MAX_MARKS, **others)
 
     @property
     def array(self) -> Array:
@@ -68,13 +70,21 @@ class Lesson(NamedTuple):
         return above if is_known and not self.is_complete else hits
 
     def joined(self, other: Lesson) -> Lesson:
-        marks, floor = np.concatenate([self.array, other.array]), min(self.floor, other.floor)
         return Lesson.of(
-            marks, self.is_complete and other.is_complete, floor, other.old or self.old
+            np.union1d(self.array, other.array),
+            self.is_complete and other.is_complete,
+            floor=min(self.floor, other.floor),
+            old=other.old or self.old,
+            is_by_input=self.is_by_input,
         )
 
 
 Lessons = tuple[Lesson, ...]
+
+
+def spread_over(count: int) -> Array:
+    """The places of as many rows as a lesson has marks."""
+    return np.linspace(0, count - 1, min(count, MAX_MARKS)).round().astype("int64")
 
 
 def lessons_of(variables: Iterable[Variable]) -> Lessons:
@@ -90,7 +100,8 @@ def with_lesson(lessons: Lessons, new: Lesson) -> Lessons:
             return *kept[:index], both, *kept[index + 1 :]
     kept.append(new)
     while len(kept) > MAX_LESSONS:
-        pairs = itertools.combinations(range(len(kept) - 1), 2)
+        older = itertools.combinations(range(len(kept) - 1), 2)
+        pairs = ((a, b) for a, b in older if kept[a].is_by_input == kept[b].is_by_input)
         a, b = min(pairs, key=lambda pair: abs(kept[pair[0]].floor - kept[pair[1]].floor))
         kept[a] = kept[a].joined(kept.pop(b))
     return tuple(kept)
@@ -98,8 +109,9 @@ def with_lesson(lessons: Lessons, new: Lesson) -> Lessons:
 
 def as_json(lessons: Lessons) -> list[Any]:
     return [
-        {"marks": base64.b64encode(x.marks).decode(), "complete": x.is_complete, "floor": x.floor}
+        {"marks": _packed(x.array), "complete": x.is_complete, "floor": x.floor}
         | ({"old": list(x.old)} if x.old else {})
+        | ({"by_input": True} if x.is_by_input else {})
         for x in lessons
     ]
 
@@ -109,10 +121,22 @@ def from_json(data: Sequence[Any]) -> Lessons:
     return tuple(map(_lesson, data))
 
 
+def _packed(marks: Array) -> str:
+    """The gaps between marks are small, so their high bytes, which come last, take no room."""
+    planes = np.diff(marks, prepend=0).astype("<u4").view("uint8").reshape(-1, 4).T
+    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
+
+
+def _unpacked(text: str) -> Array:
+    planes = zlib.decompressobj().decompress(base64.b64decode(text), 4 * MAX_MARKS)
+    return np.frombuffer(planes, "uint8").reshape(4, -1).T.copy().view("<u4").cumsum()
+
+
 def _lesson(data: Any) -> Lesson:
     old = data.get("old")
     if old is not None:
         kind = tuple[int, int, int, int | None, float]
         old = OldRun(*checked("Its earlier run", tuple(old), kind))
-    marks = np.frombuffer(base64.b64decode(data["marks"]), "<u4")
-    return Lesson.of(marks, data["complete"], max(data["floor"], 0), old)
+    marks = _unpacked(data["marks"])
+    floor, is_by_input = max(data["floor"], 0), bool(data.get("by_input"))
+    return Lesson.of(marks, data["complete"], floor=floor, old=old, is_by_input=is_by_input)

@@ -52,8 +52,9 @@ class Model(Signposts, Graph):
         """The outputs for an array, or for a dict or list of them. One bare example is allowed.
 
         In place of an array stands `nk.Masked`, or a list of sequences, for which each output that
-        has a variable axis is a list too. It works through `batch_size` examples at a time, or
-        through all at once for None. Any number of threads may call it at once.
+        has a variable axis is a list too. It works through 256 examples at a time, fewer if memory
+        is short, and all at once if they affect each other. `batch_size` sets that, and None is
+        all. Any number of threads may call it at once.
         """
         return self._predictor.predict(x, batch_size)
 

@@ -1,11 +1,12 @@
 """Following the names of columns through a model, to the layers that know them too.
 
-An input's names are those of its `Input`, else those of a `Standardize` or a nested model that it
-leads to, else those of the first frame that it was trained on.
+An input's names are those of its `Input`, or of a `Standardize` or a nested model that it leads to.
+If there are none, it learns those of the first frame that it is trained on.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -48,7 +49,7 @@ class Survey:
 
     columns: list[Names]
     """Those of each input."""
-    homes: list[list[tuple[Store, str]]]
+    homes: list[list[tuple[Store, int]]]
     """For each input, the inputs that learn names with it: itself, and those that it leads to."""
     outputs: list[Flow] = field(default_factory=list)
     changes: dict[Call, tuple[Layer, dict[int, Order]]] = field(default_factory=dict)
@@ -63,11 +64,14 @@ def survey(store: Store, known: dict[Store, Survey] | None = None, model: Any = 
     known = {} if known is None else known
     if store not in known:
         model = model or store.layer
-        declared = [port.reader.columns if port.reader else () for port in model._ports]
-        found = Survey(declared, [[(store, port.name)] for port in model._ports])
+        own = [
+            (x.reader and x.reader.columns) or store.columns.get(x.name, ()) for x in model._ports
+        ]
+        found = Survey(own, [[(store, index)] for index in range(len(own))])
         _Walk(found, known, finds_names=True).through(model, store)
-        for index, port in enumerate(model._ports):
-            found.columns[index] = found.columns[index] or store.columns.get(port.name, ())
+        # A model that several inputs share, as in a siamese pair, may get other names from each.
+        uses = Counter(home for homes in found.homes for home in homes)
+        found.homes = [[home for home in homes if uses[home] == 1] for homes in found.homes]
         found.changes, found.conflicts = {}, []
         _Walk(found, known, finds_names=False).through(model, store)
         known[store] = found

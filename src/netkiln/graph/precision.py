@@ -1,15 +1,19 @@
-"""Which values of a float32 model stay float64, since a large offset has yet to be taken off."""
+"""Which values of a float32 model stay float64, as large ids or ahead of a large offset."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from netkiln.layers import dropout, global_pools, merging, time
 from netkiln.layers.base import Layer, Preprocessor
 from netkiln.layers.composite import Compose
-from netkiln.layers.merging import Concat
+from netkiln.layers.embedding import Embedding
 from netkiln.layers.node import Call, Node
 from netkiln.layers.standardize import Standardize
 from netkiln.layers.values import Rescale
+
+_WITHOUT_WEIGHTS = {module.__name__ for module in (dropout, global_pools, merging, time)}
+_EXACT_IDS = 2**24
 
 
 def wide_uses(calls: Sequence[Call]) -> set[tuple[Call, Node]]:
@@ -29,10 +33,14 @@ def _needs_digits(layer: Layer, place: int, is_awaited: bool) -> bool:
     layer = layer._owner()
     if isinstance(layer, Standardize | Rescale) and layer._has_large_offset:
         return True
+    if isinstance(layer, Embedding):
+        return layer.count > _EXACT_IDS
     if isinstance(layer, Compose):
         for part in layer.layers[:0:-1]:
             is_awaited = _needs_digits(part, 0, is_awaited)
         return _needs_digits(layer.layers[0], place, is_awaited) if layer.layers else is_awaited
     if layer._own_store():
         return bool(layer._ports[place].is_wide)  # type: ignore[attr-defined]
-    return is_awaited and isinstance(layer, Preprocessor | Concat)
+    return is_awaited and (
+        isinstance(layer, Preprocessor) or type(layer).__module__ in _WITHOUT_WEIGHTS
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from netkiln.arguments import listing
 from netkiln.engines.base import Assumptions
@@ -24,14 +24,15 @@ _FORM = {"inputs": [{"key": str, "columns": _LABELS, "categories": _LABELS}], "t
 
 def learn_columns(model: Graph, index: int, names: Names) -> None:
     """Give names to an input that has none, and to those of the nested models that it leads to."""
-    found = survey(model._store)
+    surveys: dict[Store, Survey] = {}
+    found = survey(model._store, surveys)
     known = found.columns[index]
     names = names if not known or (are_places(known) and set(known) != set(names)) else known
-    for store, key in found.homes[index]:
-        if store.columns.get(key) != names and are_places(store.columns.get(key, ())):
-            store.columns[key] = names
+    for store, place in found.homes[index]:
+        if (own := surveys[store].columns[place]) != names and are_places(own):
+            store.columns[cast(Graph, store.layer)._ports[place].name] = names
             Assumptions.changes += 1
-    model._check_names()
+            model._check_names()
 
 
 def learn_target(model: Graph, index: int, names: Names) -> None:
@@ -192,7 +193,9 @@ def _take_names(store: Store, theirs: Described) -> None:
     columns = {
         own["key"]: tuple(other["columns"])
         for own, other in _paired(_described(store, {}), theirs)
-        if other["columns"] and ports[own["key"]].axis_of(len(other["columns"]))
+        if (own["key"] in store.columns or not own["columns"])
+        and other["columns"]
+        and ports[own["key"]].axis_of(len(other["columns"]))
     }
     targets = {index: tuple(names) for index, names in enumerate(theirs["targets"]) if names}
     _refill(store.columns, store.columns | columns)

@@ -70,12 +70,27 @@ class Record:
         return [self._source[name] for name in names]
 
 
-def names_in(value: Any) -> Names:
-    """The labels of a frame, or of the first in a list of frames or rows."""
-    if isinstance(value, np.ndarray) and not value.dtype.names and value.dtype != object:
+def is_nameless(value: Any) -> bool:
+    """A quick test for the usual data: arrays, tensors and `Masked`, or a list that starts so."""
+    if type(value) in (list, tuple) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OV"
+    if isinstance(value, Masked):
+        return not getattr(value, "_columns", ())
+    return hasattr(type(value), "detach")
+
+
+def names_in(value: Any, may_be_row: bool) -> Names:
+    """The labels of a frame, or of the first in a list. A row is a Series with text for labels."""
+    if isinstance(value, Masked):
+        return getattr(value, "_columns", ())
+    if is_nameless(value):
         return ()
     first = next(iter(value)) if is_list(value) else value
-    return labels(first) if first is not value or column_names(value) is not None else ()
+    is_series = may_be_row and hasattr(type(first), "iloc") and first.ndim == 1
+    is_row = is_series and all(isinstance(label, str) for label in first.index)
+    return labels(first) if is_row or column_names(first) is not None else ()
 
 
 def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool = True) -> Any:
@@ -83,11 +98,12 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
 
     Unless it is `strict`, a value with other names goes by place.
     """
-    if type(value) is np.ndarray and not value.dtype.names and value.dtype != object:
+    if is_nameless(value):
         return value
     first = next(iter(value)) if is_list(value) and not hasattr(value, "_fields") else value
     has_keys = isinstance(first, Mapping) or hasattr(type(first), "_fields")
-    if not (has_keys or labels(first)) or not (names := find_names()):
+    found = getattr(first, "_columns", ()) if isinstance(first, Masked) else labels(first)
+    if not (has_keys or found) or not (names := find_names()):
         return value
     if has_keys:
         record = Record.of(value, names)
@@ -95,18 +111,29 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
         return np.stack(list(parts), -1) if record else value
     if first is not value:
         return [by_name(example, lambda: names, what, strict) for example in value]
-    places = {name: place for place, name in enumerate(labels(value))}
+    places = {name: place for place, name in enumerate(found)}
     absent = [name for name in names if name not in places]
     if not absent:
-        return value if tuple(places) == names else at_places(value, [places[x] for x in names])
-    is_column = column_names(value) is None and len(absent) == len(names)  # a Series, by row
-    if is_column or not strict or are_places(names) or are_places(tuple(places)):
+        return value if found == names else _picked(value, [places[name] for name in names])
+    is_column = (
+        getattr(value, "ndim", 2) == 1
+        and hasattr(type(value), "iloc")
+        and len(absent) == len(names)
+    )
+    if is_column or not strict or are_places(names) or are_places(found):
         return value
     raise UsageError(
         f"{what} needs {listing(absent)}, which the data lacks: the model knows the columns "
         f"{listing(names)}, and got {listing(places)}. Rename them, or pass an array, which goes "
         "by place."
     )
+
+
+def _picked(value: Any, places: list[int]) -> Any:
+    if not isinstance(value, Masked):
+        return at_places(value, places)
+    is_by_column = value.valid.shape == value.values.shape
+    return Masked(value.values[:, places], value.valid[:, places] if is_by_column else value.valid)
 
 
 class Reader:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from netkiln.arguments import look_up
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.store import is_private
 from netkiln.tensor.arrays import clean
 from netkiln.tensor.trace import is_tracing
-from netkiln.tensor.variables import Variable
+from netkiln.tensor.variables import Variable, Weight
 
 
 class Weights(Mapping[str, Array]):
@@ -57,3 +59,12 @@ class Weights(Mapping[str, Array]):
             checked.append((variable, array))
         for variable, array in checked:
             variable.assign(array)
+        self._drop_notes(values)
+
+    def _drop_notes(self, assigned: Mapping[str, Any]) -> None:
+        """A layer's private notes on its state do not hold for values from elsewhere."""
+        states = (name for name in assigned if not isinstance(self._variables[name], Weight))
+        layers = {name.rpartition(".")[0] for name in states}
+        for name, note in self._variables.items() if layers else ():
+            if is_private(name) and name not in assigned and name.rpartition(".")[0] in layers:
+                note.assign(np.zeros(note.cell.shape))

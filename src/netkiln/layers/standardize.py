@@ -14,9 +14,9 @@ from netkiln.ir.graph import Array
 from netkiln.layers.base import Preprocessor, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.layers.values import LARGE_OFFSET
-from netkiln.tensor.arrays import clean
+from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.frames import Names, are_places, at_places, column_names, labels
+from netkiln.tensor.frames import Names, are_places, at_places, column_names, labels, mixed_columns
 from netkiln.tensor.padded import Padded, as_padded, is_list
 from netkiln.tensor.types import BATCH, axis_names
 
@@ -84,6 +84,8 @@ class Standardize(Preprocessor):
                 f"The data of Standardize has the shape {data.values.shape}, which does not fit "
                 f'the layout {layout!r}. Name each of its axes, as in layout="N H W C".'
             )
+        for values in [numeric(part, what) for _, part in mixed_columns(x)] or [data.values]:
+            _check_digits(values, data.valid() if values is data.values else True)
         columns = columns if len(columns) == data.values.shape[-1] else ()
         return cls(*_statistics(data, kept), axes, name=name, columns=columns or None)
 
@@ -131,6 +133,21 @@ def _by_name(value: Any, names: Names, what: str) -> Any:
     if set(found) != set(names):
         raise UsageError(f"{what} has the columns {listing(found)}, not {listing(names)}.")
     return at_places(value, list(map(found.index, names)))
+
+
+def _check_digits(values: Array, valid: Any) -> None:
+    """From 2^53 up, even float64 rounds whole numbers."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
+        return
+    limits = np.iinfo(values.dtype)
+    highs = values.max(0, where=valid, initial=limits.min)
+    lows = values.min(0, where=valid, initial=limits.max)
+    size = np.abs(highs, dtype="float64")
+    if ((size > 2**53) & (highs > lows) & (highs - lows.astype("float64") < size / 2**40)).any():
+        raise DataError(
+            "The data of Standardize has whole numbers above 2^53 that differ by less than float64 "
+            "can tell. Subtract their least from them first."
+        )
 
 
 def _statistics(data: Padded, kept: tuple[str, ...]) -> tuple[Array, Array]:

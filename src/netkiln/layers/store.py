@@ -25,8 +25,6 @@ Key: TypeAlias = str | int
 
 V = TypeVar("V", bound=Variable)
 
-PRIVATE = "#own", "#mass", "#drift", "#spare"
-
 _hollow: ContextVar[bool] = ContextVar("netkiln.hollow", default=False)
 
 
@@ -66,7 +64,7 @@ def is_private(name: str) -> bool:
 
     Such state is saved and copied, but not listed. It is zero where a file lacks it.
     """
-    return name.endswith(PRIVATE)
+    return name.endswith("#mass")
 
 
 class Declared(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln.errors import UsageError
-from netkiln.graph.lessons import MAX_MARKS, Lesson, Lessons, OldRun
+from netkiln.graph.lessons import Lesson, Lessons, OldRun
 from netkiln.ir.graph import Array
 
 ENOUGH_ROWS = 32
@@ -48,13 +48,7 @@ def choose(rows: Rows, fraction: float, lessons: Lessons) -> Split:
             f"{'training' if wanted > 0 else 'validation'}."
         )
     old = _old_run(lessons, keys)
-    unseen = np.ones(len(keys), bool)
-    for lesson in lessons:
-        for own in () if old and lesson.old and lesson.old.seed == old.seed else (keys,):
-            unseen &= ~lesson.may_hold(own)
-        for own in rows.input_keys:
-            if (found := lesson.may_hold(own)).any() and len(np.unique(own[found])) > ENOUGH_ROWS:
-                unseen &= ~found
+    unseen = _unseen(rows, [x for x in lessons if not (old and x.old and x.old.seed == old.seed)])
     if old:
         return _as_before(rows, fraction, old, unseen)
     free = keys[unseen]
@@ -64,16 +58,19 @@ def choose(rows: Rows, fraction: float, lessons: Lessons) -> Split:
     held = unseen & (keys < floor)
     if held.all():
         raise UsageError(f"validation={fraction} leaves none for training: the rest are copies.")
-    return Split(~held, held, _lesson(keys[~held], floor))
+    return Split(~held, held, Lesson.of(keys[~held], floor=floor))
 
 
-def spread_over(count: int) -> Array:
-    """The places of as many rows as a lesson has marks."""
-    return np.linspace(0, count - 1, min(count, MAX_MARKS)).round().astype("int64")
-
-
-def _lesson(keys: Array, floor: int, old: OldRun | None = None) -> Lesson:
-    return Lesson.of(keys[spread_over(len(keys))], len(keys) <= MAX_MARKS, floor, old)
+def _unseen(rows: Rows, lessons: Sequence[Lesson]) -> Array:
+    unseen = np.ones(len(rows.keys), bool)
+    for lesson in lessons:
+        if lesson.is_by_input and rows.input_keys:
+            continue
+        unseen &= ~lesson.may_hold(rows.keys)
+        for own in rows.input_keys:  # a few values, which match by chance, would take many rows
+            if len(np.unique(own[found := lesson.may_hold(own)])) > ENOUGH_ROWS:
+                unseen &= ~found
+    return unseen
 
 
 def _check_enough(found: int, wanted: int, fraction: float, count: int) -> None:
@@ -107,7 +104,7 @@ def _as_before(rows: Rows, fraction: float, old: OldRun, unseen: Array) -> Split
     held[held] = ~np.isin(keys[held], keys[trained])
     _check_enough(int(held.sum()), round(fraction * count), fraction, count)
     settled = OldRun(old.seed, digest=_digest(keys), fraction=share)
-    return Split(trained, held, _lesson(keys[trained], 0, settled))
+    return Split(trained, held, Lesson.of(keys[trained], old=settled))
 
 
 def _most(rows: Rows, fraction: float, old: OldRun) -> float:

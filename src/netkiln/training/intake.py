@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from netkiln.graph import seen
 from netkiln.graph.inputs import in_order
 from netkiln.graph.lessons import Lesson, Lessons, lessons_of, with_lesson
 from netkiln.graph.model import Model
-from netkiln.graph.names import survey
-from netkiln.graph.tables import by_name, names_in
+from netkiln.graph.names import Survey, survey
+from netkiln.graph.tables import by_name, is_nameless, names_in
+from netkiln.ir.graph import Array
+from netkiln.layers.store import Store
 from netkiln.tensor.frames import Names, are_places
 from netkiln.training import keys
 from netkiln.training.feed import AnyPort, Batch, Feed
@@ -35,10 +39,15 @@ class Intake(Feed):
         found = survey(self.model._store)
         return [*found.columns, *(found.outputs[place].names for place in self._places)]
 
+    @property
+    def scoring_size(self) -> int:
+        """How many rows to score at a time: all, if they affect each other."""
+        return self.model._predictor.batch_size
+
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
     ) -> tuple[list[AnyPort], list[Any]]:
-        if y is not None:
+        if y is not None and not _are_nameless(y, self.targets):
             names = [target.name for target in self.targets]
             y = dict(zip(names, map(self._target, range(len(names)), in_order(y, names, "target"))))
         return super().assign(x, y, sample_weight, **options)
@@ -71,25 +80,27 @@ class Teaching(Intake):
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
     ) -> tuple[list[AnyPort], list[Any]]:
-        self.learn_names(self.names_of(x, y))
+        if not (_are_nameless(x, self.inputs) and _are_nameless(y, self.targets)):
+            self.learn_names(self.names_of(x, y))
         return super().assign(x, y, sample_weight, **options)
 
     def names_of(self, x: Any, y: Any) -> list[Names]:
         """The labels that the data has for each input and then for each target, where they fit."""
-        inputs = [
-            names if names and port.axis_of(len(names)) else ()
-            for port, names in zip(self.inputs, _names_by_port(x, self.inputs))
-        ]
-        targets = [
-            names if len(names) == target.output.sizes.get("C", 1) else ()
-            for target, names in zip(self.targets, _names_by_port(y, self.targets))
-        ]
+        inputs, targets = list[Names](), list[Names]()
+        for port, value in zip(self.inputs, _by_port(x, self.inputs)):
+            names = names_in(value, may_be_row=port.type.axes[1:] == ("C",))
+            names = names if names and port.axis_of(len(names)) else ()
+            inputs.append(port.reader.columns if port.reader else names)  # for nested models
+        for target, value in zip(self.targets, _by_port(y, self.targets)):
+            names = names_in(value, may_be_row=False)
+            targets.append(names if len(names) == target.output.sizes.get("C", 1) else ())
         return inputs + targets
 
     def learn_names(self, found: Sequence[Names]) -> None:
         store, count = self.model._store, len(self.inputs)
-        for index, (port, names) in enumerate(zip(self.inputs, found)):
-            if names and are_places(store.columns.get(port.name, ())):
+        surveys: dict[Store, Survey] = {}
+        for index, (homes, names) in enumerate(zip(survey(store, surveys).homes, found)):
+            if names and any(are_places(surveys[x].columns[place]) for x, place in homes):
                 self._mark()
                 seen.learn_columns(self.model, index, names)
         for place, names in zip(self._places, found[count:]):
@@ -97,9 +108,15 @@ class Teaching(Intake):
                 self._mark()
                 seen.learn_target(self.model, place, names)
 
-    def record(self, lesson: Lesson) -> None:
+    def record(self, lesson: Lesson, input_keys: Sequence[Array]) -> None:
+        """With several inputs, `input_keys` are those of the lesson's rows by each alone."""
         self._mark()
         lessons = with_lesson(self.lessons, lesson)
+        if input_keys:
+            distinct = np.unique(np.concatenate(input_keys))
+            lessons = with_lesson(
+                lessons, Lesson.of(distinct, lesson.is_complete, is_by_input=True)
+            )
         for variable in self.model._variables.values():
             if not variable.frozen:
                 variable._trained_on = lessons
@@ -113,7 +130,7 @@ class Teaching(Intake):
         inputs, targets = hashes[: len(self.inputs)], hashes[len(self.inputs) :]
         found = keys.row_keys(keys.combined(inputs), functools.partial(keys.combined, targets))
         self._looks += 1
-        self.record(Lesson.of(found, is_complete=self._looks <= FIRST_BATCHES))
+        self.record(Lesson.of(found, is_complete=self._looks <= FIRST_BATCHES), keys.singly(inputs))
         if self._looks > FIRST_BATCHES:
             self._to_skip = BATCHES_BETWEEN_LOOKS
 
@@ -139,10 +156,17 @@ class Teaching(Intake):
             self._undo = self._steps(), seen.mark(self.model)
 
 
-def _names_by_port(given: Any, ports: Sequence[Any]) -> list[Names]:
+def _are_nameless(given: Any, ports: Sequence[Any]) -> bool:
+    if type(given) is dict:
+        return all(map(is_nameless, given.values()))
+    is_several = len(ports) > 1 and type(given) in (list, tuple)
+    return all(map(is_nameless, given)) if is_several else is_nameless(given)
+
+
+def _by_port(given: Any, ports: Sequence[Any]) -> Sequence[Any]:
     if isinstance(given, Mapping):
-        return [names_in(given.get(port.name)) for port in ports]
+        return [given.get(port.name) for port in ports]
     if len(ports) == 1:
-        return [names_in(given)]
+        return [given]
     is_listed = isinstance(given, list | tuple) and len(given) == len(ports)
-    return list(map(names_in, given)) if is_listed else [()] * len(ports)
+    return given if is_listed else [None] * len(ports)

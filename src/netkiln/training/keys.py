@@ -13,6 +13,7 @@ from netkiln.ir.graph import Array
 from netkiln.tensor.padded import Padded
 from netkiln.training.targets import has_steps
 
+MAX_COPIES = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -33,7 +34,12 @@ def hashed(port: Any, batch: Array | Padded) -> Array:
 
 def combined(hashes: Sequence[Array]) -> Array:
     """One key from those of several inputs, in any order. Keys are below 2^62."""
-    return functools.reduce(np.add, hashes) >> np.uint64(2)  # type: ignore[no-any-return]
+    return functools.reduce(np.add, hashes) >> np.uint64(2)
+
+
+def singly(hashes: Sequence[Array]) -> list[Array]:
+    """The keys by each of several inputs alone. One input has none."""
+    return [combined([x]) for x in hashes if len(hashes) > 1]
 
 
 def row_keys(inputs: Array, find_targets: Callable[[], Array]) -> Array:
@@ -52,7 +58,7 @@ def row_keys(inputs: Array, find_targets: Callable[[], Array]) -> Array:
     copies = np.diff(starts, append=len(order))
     _, group, targets = np.unique(inputs[order[starts]], return_inverse=True, return_counts=True)
     is_mixed, few = targets[group] > 1, min(max(len(inputs) // 8, 1), 4)
-    is_common = copies > np.where(is_mixed, few, max(len(inputs) // 32, few))
+    is_common = copies > np.where(is_mixed, few, np.clip(len(inputs) // 32, few, MAX_COPIES))
     number = (np.arange(len(order)) - starts.repeat(copies)) * is_common.repeat(copies)
     apart = _mixed(both[order] + number.astype("uint64") * _GOLDEN) >> np.uint64(2)
     if is_common.any():  # equal rows are numbered in their order, whatever the sort has done

@@ -13,7 +13,7 @@ from netkiln.formats import dl4j
 from netkiln.formats.disk import PathLike, checked_path
 from netkiln.formats.files import FORMATS
 from netkiln.formats.models import Extra, opened, save_model
-from netkiln.formats.variables import arrays_of, check_fit, prefixed, under
+from netkiln.formats.variables import arrays_of, check_fit, prefixed, under, with_later_slots
 from netkiln.metrics.base import Mean
 from netkiln.serialization import Encoder
 from netkiln.serialization.kinds import checked
@@ -84,7 +84,7 @@ def load_trainer(
                 f"It was saved within an epoch, whose scores are {listing(saved['scores'])}, but "
                 f"the loss and metrics given make {listing(trainer._objective.names)}."
             )
-        state = under("optimizer/", arrays)
+        state = with_later_slots(trainer.updater.state, under("optimizer/", arrays))
         check_fit(trainer.updater.state, state, "the optimizer")
         for name, variable in trainer.updater.state.items():
             variable.assign(state[name])

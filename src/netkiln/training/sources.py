@@ -10,8 +10,7 @@ import numpy as np
 
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
-from netkiln.graph.lessons import MAX_MARKS, Lesson
-from netkiln.graph.prediction import BATCH_SIZE
+from netkiln.graph.lessons import MAX_MARKS, Lesson, spread_over
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import blaming
 from netkiln.training import holdout, keys
@@ -73,10 +72,10 @@ def split(
     found, input_keys, (counts, own) = _keys(feed, table, None, gather)
     rows = holdout.Rows(found, input_keys, counts, batch_size)
     trained, held, lesson = holdout.choose(rows, fraction, feed.lessons)
-    feed.record(lesson)
+    feed.record(lesson, [x[trained] for x in input_keys])
     return (
         table.part(trained[own]) if table and trained[own].any() else None,
-        table.part(held[own], BATCH_SIZE) if table and held[own].any() else None,
+        table.part(held[own], feed.scoring_size) if table and held[own].any() else None,
     )
 
 
@@ -86,9 +85,9 @@ def record(feed: Teaching, source: Table | Loader | None, gather: Gather = _alon
         source.watcher = feed.look_at
         return
     count = source.count if source else 0
-    found, _, _ = _keys(feed, source, holdout.spread_over(count), gather)
+    found, input_keys, _ = _keys(feed, source, spread_over(count), gather)
     is_complete = all(x[0] <= MAX_MARKS for x in gather(np.array([count]))[0])
-    feed.record(Lesson.of(found, is_complete))
+    feed.record(Lesson.of(found, is_complete), input_keys)
 
 
 def _keys(
@@ -109,8 +108,7 @@ def _keys(
         inputs.append(np.concatenate(parts))
     counts = list(map(len, parts))
     own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-    singles = [keys.combined([x]) for x in inputs if len(inputs) > 1]
-    return keys.row_keys(keys.combined(inputs), targets), singles, (counts, own)
+    return keys.row_keys(keys.combined(inputs), targets), keys.singly(inputs), (counts, own)
 
 
 def validation_source(feed: Intake, validation: Any) -> Source:
@@ -120,7 +118,7 @@ def validation_source(feed: Intake, validation: Any) -> Source:
     if isinstance(validation, tuple) or is_list_of_arrays:
         if len(validation) in (2, 3):
             with blaming("validation"):
-                return Table(feed, (*validation, None)[:3], BATCH_SIZE)
+                return Table(feed, (*validation, None)[:3], feed.scoring_size)
     elif is_loader(validation):
         return Loader(feed, validation)
     raise UsageError(

@@ -13,7 +13,6 @@ from netkiln.attributes import Guarded
 from netkiln.errors import UsageError
 from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
-from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
@@ -166,7 +165,7 @@ class Trainer(Guarded):
         self, x: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
     ) -> dict[str, float]:
         """The loss and the metrics over arrays or an iterable of batches. Changes nothing."""
-        source = source_of(self._feed, (x, y, sample_weight), batch_size, BATCH_SIZE)
+        source = source_of(self._feed, (x, y, sample_weight), batch_size, self._feed.scoring_size)
         return self._programs.evaluate(source.batches())
 
     def fit(
