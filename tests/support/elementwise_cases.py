@@ -8,7 +8,7 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import DTYPES, FLOATS
 
-ARITY = dict.fromkeys(p.COMPARISONS, 2) | {"where": 3}
+ARITY = dict.fromkeys(p.COMPARISONS, 2) | {"where": 3, "fmod": 2}
 ARITY |= dict.fromkeys(["add", "subtract", "multiply", "divide", "floor_divide", "power"], 2)
 ARITY |= dict.fromkeys(["maximum", "minimum", "and", "or", "xor", "shift_left", "shift_right"], 2)
 

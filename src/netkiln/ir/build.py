@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Node, Region, Type, dependents, ordered, rewrite
-from netkiln.ir.sizes import Shape, product
+from netkiln.ir.sizes import Shape, Size, bounds, product, symbols_of
 
 
 def parameter(shape: Shape, dtype: str) -> Node:
@@ -64,19 +64,26 @@ def reduce(function: str, x: Node, axes: Iterable[int]) -> Node:
     return p.Reduce(function, axes)(x) if axes else x
 
 
-def flat_positions(shape: Shape, axes: Sequence[int]) -> Node:
+def index_dtype(size: Size) -> str:
+    """int32, which is faster, if it numbers this many places whenever it numbers each axis."""
+    limit = np.iinfo("int32").max
+    _, most = bounds(size, dict.fromkeys(symbols_of(size), (1, limit)))
+    return "int32" if most <= limit else "int64"
+
+
+def flat_positions(shape: Shape, axes: Sequence[int], dtype: str) -> Node:
     """Each element's row-major number among those that differ from it only along `axes`."""
     sizes = tuple(shape[axis] for axis in axes)
-    return broadcast(reshape(p.Iota(product(sizes))(), sizes), shape, axes)
+    return broadcast(reshape(p.Iota(product(sizes), dtype)(), sizes), shape, axes)
 
 
-def first_match(x: Node, wanted: Node, axes: Sequence[int]) -> Node:
+def first_match(x: Node, wanted: Node, axes: Sequence[int], dtype: str) -> Node:
     """The first flat position along `axes` where x is `wanted` (which lacks them), or is NaN."""
     kept = [axis for axis in range(x.rank) if axis not in axes]
     hit = apply("equal", x, broadcast(wanted, x.shape, kept))
     hit = apply("or", hit, apply("not_equal", x, x))
-    positions = apply("where", hit, flat_positions(x.shape, axes), p.identity("minimum", "int32"))
-    return reduce("minimum", positions, axes)
+    positions = flat_positions(x.shape, axes, dtype)
+    return reduce("minimum", apply("where", hit, positions, p.identity("minimum", dtype)), axes)
 
 
 def close_over(

@@ -10,7 +10,7 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.build import apply
 from netkiln.ir.graph import Node, Primitive
-from netkiln.ir.sizes import total
+from netkiln.ir.sizes import product, total
 
 Rule: TypeAlias = Callable[[Any, Node, Node, int], Node | None]
 """(primitive, its node, the node's cotangent, an operand's index) -> that operand's cotangent."""
@@ -42,6 +42,10 @@ def _power_exponent(g: Node, y: Node, a: Node, b: Node) -> Node:
     return _times(g, y, apply("log", apply("where", apply("equal", a, 0), 1, a)))
 
 
+def _fmod_divisor(g: Node, y: Node, a: Node, b: Node) -> Node:
+    return _times(g, apply("round", apply("divide", apply("subtract", y, a), b)))
+
+
 def _abs(g: Node, y: Node, x: Node) -> Node:
     """Twice a sign is one instruction on x86, and halving g stays out of the inner loop."""
     return _times(g, 0.5, apply("twice_sign", x))
@@ -68,6 +72,7 @@ PARTIALS: dict[str, tuple[Callable[..., Node] | None, ...]] = {
         lambda g, y, a, b: apply("negative", _times(apply("divide", g, b), y)),
     ),
     "power": (_power_base, _power_exponent),
+    "fmod": (lambda g, y, a, b: g, _fmod_divisor),
     "maximum": (
         lambda g, y, a, b: _larger_share(g, b, a),
         lambda g, y, a, b: _larger_share(g, a, b),
@@ -134,8 +139,10 @@ def _reduce(op: p.Reduce, node: Node, g: Node, index: int) -> Node:
     spread = build.broadcast(g, x.shape, kept)
     if op.function == "add":
         return spread
-    winner = build.broadcast(build.first_match(x, node, op.axes), x.shape, kept)
-    return apply("where", apply("equal", build.flat_positions(x.shape, op.axes), winner), spread, 0)
+    dtype = build.index_dtype(product(x.shape[axis] for axis in op.axes))
+    winner = build.broadcast(build.first_match(x, node, op.axes, dtype), x.shape, kept)
+    has_won = apply("equal", build.flat_positions(x.shape, op.axes, dtype), winner)
+    return apply("where", has_won, spread, 0)
 
 
 def _contract(op: p.Contract, node: Node, g: Node, index: int) -> Node:

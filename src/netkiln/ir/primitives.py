@@ -17,6 +17,7 @@ ELEMENTWISE: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["floor_divide", "shift_left", "shift_right"], INTEGERS),
     **dict.fromkeys(["divide", "power", "sqrt", "exp", "expm1", "log", "log1p"], FLOATS),
     **dict.fromkeys(["relu", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "round"], FLOATS),
+    "fmod": FLOATS,  # the exact remainder, with the sign of the dividend
     "root": FLOATS,  # as "sqrt", but with a gradient of zero at zero
     "twice_sign": FLOATS,  # 0 at zero, else 2 with the sign bit of its operand
     **dict.fromkeys(["and", "or", "xor", "not"], BITS),
@@ -78,9 +79,10 @@ class Iota(Primitive):
     """0, 1, ..., size - 1."""
 
     size: Size
+    dtype: str = "int32"
 
     def infer(self, *operands: Node) -> Type:
-        return Type((self.size,), "int32")
+        return Type((self.size,), self.dtype)
 
 
 @dataclass(frozen=True)

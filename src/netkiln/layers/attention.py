@@ -18,6 +18,7 @@ from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.functions import relative_exp
+from netkiln.tensor.rows import iota
 
 KEYS = "T_key"
 ROTARY_BASE = 10000.0
@@ -158,7 +159,7 @@ def _is_past(x: Tensor, context: Tensor | None) -> Tensor:
     """Whether a key is no later than a query."""
     if context is None:
         # Within one sequence, places have the order of steps, and are the same in every row.
-        places = ops.arange("T", x.extents["T"])
+        places = iota("T", x.extents["T"])
         return places >= places.rename(T=KEYS)
     return ops.positions(x, "T") >= ops.positions(context, "T").rename(T=KEYS)
 

@@ -10,6 +10,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.pairing import paired_target
+from netkiln.tensor.rows import iota
 from netkiln.tensor.structure import check_range
 from netkiln.tensor.trace import require
 
@@ -74,7 +75,7 @@ def class_labels(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def class_numbers(scores: Tensor) -> Tensor:
-    return ops.arange("C", scores.node.shape[scores.index("C")])
+    return iota("C", scores.node.shape[scores.index("C")])
 
 
 def distribution(output: Tensor, target: Tensor) -> Tensor:

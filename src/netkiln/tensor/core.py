@@ -10,6 +10,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Node, extreme
+from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Size, product, symbol
 from netkiln.tensor.factors import (
     Factor,
@@ -47,12 +48,12 @@ class Tensor(Named):
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
 
     def count(self, *axes: str) -> Tensor:
-        """The number of valid positions along the axes (all by default), as a tensor."""
+        """The number of valid positions along the axes (all by default), as an int64 tensor."""
         names = self._chosen(axes)
         touching, _ = partition(self.factors, names)
         varying = [axis for axis in names if any(axis in factor.axes for factor in touching)]
         size = product(self.extents[axis] for axis in names if axis not in varying)
-        count = Tensor(build.cast(p.SizeOf(size)(), "int32"), ())
+        count = Tensor(p.SizeOf(size)(), ())
         if not touching:
             return count
         factor = joined(touching)
@@ -68,14 +69,15 @@ class Tensor(Named):
     # Reductions take axis names, and reduce all axes when given none.
 
     def sum(self, *axes: str) -> Tensor:
-        """The sum over the axes. Bools and bytes are counted in int32."""
-        narrow = self.dtype in ("bool", "uint8")
-        return (self.astype("int32") if narrow else self)._reduce("add", axes)
+        """The sum over the axes. Bools and integers are added up in int64."""
+        return (self if self.dtype in FLOATS else self.astype("int64"))._reduce("add", axes)
 
     def mean(self, *axes: str) -> Tensor:
         """The mean over the axes."""
-        total, count = floating(self).sum(*axes), self.count(*axes)
-        return total / (elementwise("maximum", count, 1) if self.factors else count)
+        terms = self.astype("float64") if self.dtype == "int64" else self  # whose sum may wrap
+        total, count = terms.sum(*axes), self.count(*axes)
+        mean = total / (elementwise("maximum", count, 1) if self.factors else count)
+        return mean if self.dtype in FLOATS else mean.astype("float32")
 
     def max(self, *axes: str) -> Tensor:
         """The largest value over the axes. The first of several gets the gradient."""
@@ -95,13 +97,14 @@ class Tensor(Named):
 
     def argmax(self, axis: str) -> Tensor:
         """The position of the first largest value, counted as `nk.ops.positions` does."""
-        best = self.max(axis)
+        best, size = self.max(axis), self.extents[axis]
         if not partition(self.factors, [axis])[0]:
-            node = build.first_match(self.node, best.node, [self.index(axis)])
-            return Tensor(node, best.axes, self.factors)
+            dtype = build.index_dtype(size) if isinstance(size, int) else "int64"
+            node = build.first_match(self.node, best.node, [self.index(axis)], dtype)
+            return Tensor(build.cast(node, "int64"), best.axes, self.factors)
         beaten = (self != best) & (self == self)
-        last = extreme("int32", highest=True)
-        return elementwise("maximum", beaten.astype("int32") * last, numbered(self, axis)).min(axis)
+        last = extreme("int64", highest=True)
+        return elementwise("maximum", beaten * last, numbered(self, axis)).min(axis)
 
     def _reduce(self, function: str, axes: Sequence[str]) -> Tensor:
         names = self._chosen(axes)
@@ -189,37 +192,42 @@ class Tensor(Named):
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
-    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", swap=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", swap=True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", swap=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", swap=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __rpow__ = _operator("power", swap=True)
     __hash__ = object.__hash__
 
-    def __floordiv__(self, other: Operand) -> Tensor:
-        if common_dtype(self, other) in FLOATS:
-            return elementwise("floor", self / other)
-        return elementwise("floor_divide", self, other)
+    def __divmod__(self, other: Operand) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
-    def __mod__(self, other: Operand) -> Tensor:
-        return self - self // other * other
-
-    def __rfloordiv__(self, other: float) -> Tensor:
-        return as_tensor(other, common_dtype(self, other)) // self
-
-    def __rmod__(self, other: float) -> Tensor:
-        return other - other // self * self
+    def __rdivmod__(self, other: float) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def __pow__(self, exponent: Operand) -> Tensor:
-        if isinstance(exponent, Tensor) or exponent not in (0.5, -0.5, -1, -2, 1, 2, 3, 4):
+        is_whole = common_dtype(self, exponent) not in FLOATS
+        if isinstance(exponent, Tensor):
+            return elementwise("power", self, _natural(exponent) if is_whole else exponent)
+        if is_whole and exponent >= 0:
             return elementwise("power", self, exponent)
-        if isinstance(exponent, float) and self.dtype not in FLOATS:
-            return floating(self) ** exponent
+        if exponent not in (0.5, -0.5, -1, -2, 1, 2, 3, 4):
+            return elementwise("power", self, float(exponent))
+        x = floating(self)
         if exponent < 0:
-            return 1 / floating(self) ** -exponent
+            return 1 / x**-exponent
         if exponent == 0.5:
-            return elementwise("sqrt", self)
-        return self if exponent == 1 else self * self ** (exponent - 1)
+            return elementwise("sqrt", x)
+        return x if exponent == 1 else x * x ** (exponent - 1)
+
+    def __rpow__(self, base: float) -> Tensor:
+        is_whole = common_dtype(self, base) not in FLOATS
+        return elementwise("power", base, _natural(self) if is_whole else self)
+
+    def __pos__(self) -> Tensor:
+        return Tensor(self.node, self.axes, self.factors, self.zeroed)
 
     def __neg__(self) -> Tensor:
         return elementwise("negative", self)
@@ -249,6 +257,14 @@ class Tensor(Named):
 
     def __getitem__(self, key: Any) -> NoReturn:
         raise UsageError("Axes go by name, not position. Use nk.ops.slice or nk.ops.take.")
+
+
+def _natural(exponent: Tensor) -> Tensor:
+    from netkiln.tensor.control import check  # which is itself written with operators
+
+    message = "An integer has no whole power of {value}. Make the base a float, as in 2.0 ** n."
+    check(exponent >= 0, message, value=exponent)
+    return exponent
 
 
 def placeholder(type: TensorType) -> Tensor:
@@ -291,16 +307,16 @@ def masked_by(x: Tensor, factors: Iterable[Factor]) -> Tensor:
 
 
 def numbered(x: Tensor, axis: str) -> Tensor:
-    """The number of each step of x along an axis."""
+    """The number of each step of x along an axis, in int64."""
     touching, _ = partition(x.factors, [axis])
     if not any(axis in factor.steps for factor in touching):
-        return Tensor(p.Iota(x.node.shape[x.index(axis)])(), (axis,))
+        return Tensor(p.Iota(x.node.shape[x.index(axis)], "int64")(), (axis,))
     factor = joined(touching)
     extents = {name: size for name, size in x.extents.items() if name in factor.axes}
     if factor.packed == axis:
-        numbers = Tensor(p.Iota(extents[axis])(), (axis,))
+        numbers = Tensor(p.Iota(extents[axis], "int64")(), (axis,))
     else:
-        numbers = Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes)
+        numbers = Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes).astype("int64")
     return Tensor(spread(numbers, extents).node, tuple(extents), touching)
 
 
@@ -332,16 +348,28 @@ def lined_up(operands: Sequence[AnyOperand], but: Collection[str] = ()) -> Seque
     return [next(moved) if isinstance(x, Tensor) and x.factors else x for x in operands]
 
 
+def _needs_float64(function: str, tensors: Sequence[Tensor]) -> bool:
+    """Whether float32 operands would change more than the last digit of a result on integers."""
+    if function in ("floor_divide", "remainder") and all(x.dtype not in FLOATS for x in tensors):
+        return True
+    is_wide = any(x.dtype in ("int32", "uint32", "int64") for x in tensors)
+    return is_wide and function in ("add", "subtract", "sin", "cos", *ARITHMETIC, *p.COMPARISONS)
+
+
 def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor:
     """With `swap` the function takes the operands last to first, but the axes keep their order."""
-    dtype, takes = common_dtype(*operands), p.ELEMENTWISE[function]
+    dtype = common_dtype(*operands)
+    takes = p.NUMBERS if function in ARITHMETIC else p.ELEMENTWISE[function]
     if dtype not in takes:
         if dtype in FLOATS:
             raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
         dtype = "int32" if "int32" in takes else "float32"
     operands = tuple(lined_up(operands))
     tensors = [x for x in operands if isinstance(x, Tensor)]
+    exact = "float64" if dtype == "float32" and _needs_float64(function, tensors) else dtype
     extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
-    nodes = tuple([fitted(x, dtype, extents, factors) for x in operands])
-    node = Node(p.FUNCTIONS[function], nodes[::-1] if swap else nodes)
-    return Tensor(node, tuple(extents), factors)
+    nodes = [fitted(x, exact, extents, factors) for x in operands]
+    node = (OPERATORS.get(function) or p.FUNCTIONS[function])(*(nodes[::-1] if swap else nodes))
+    return Tensor(
+        node if node.dtype == "bool" else build.cast(node, dtype), tuple(extents), factors
+    )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS
+from netkiln.ir.graph import FLOATS, INTEGERS
 from netkiln.tensor.core import (
     Operand,
     Tensor,
@@ -24,8 +25,12 @@ from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.operands import on_tensors
 
 
-def _unary(function: str, doc: str) -> Callable[[Tensor], Tensor]:
+def _unary(
+    function: str, doc: str, on_integers: Callable[[Tensor], Tensor] | None = None
+) -> Callable[[Tensor], Tensor]:
     def apply(x: Tensor) -> Tensor:
+        if on_integers and common_dtype(x) in INTEGERS and isinstance(x, Tensor):
+            return on_integers(x)
         return elementwise(function, x)
 
     apply.__name__ = apply.__qualname__ = function
@@ -43,10 +48,10 @@ cos = _unary("cos", "The cosine of an angle in radians.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
 erf = _unary("erf", "The error function.")
-relu = _unary("relu", "max(x, 0), with a gradient of zero at zero.")
+relu = _unary("relu", "max(x, 0), with a gradient of zero at zero.", lambda x: maximum(x, 0))
 sign = _unary("sign", "-1, 0 or 1.")
-floor = _unary("floor", "The largest whole number that is not above x.")
-round = _unary("round", "The nearest whole number; halves go to the even one.")
+floor = _unary("floor", "The largest whole number that is not above x.", operator.pos)
+round = _unary("round", "The nearest whole number; halves go to the even one.", operator.pos)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:

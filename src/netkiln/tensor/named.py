@@ -93,8 +93,11 @@ def common_dtype(*operands: Named | float) -> str:
     numbers = [x for x in operands if not isinstance(x, Named)]
     dtype = _promoted(tuple(tensors), *map(type, numbers))
     if dtype in INTEGERS and numbers:
-        low, high = _limits(dtype)
-        return dtype if all(low <= int(x) <= high for x in numbers) else "int64"
+        for wider in (dtype, "int64"):
+            low, high = _limits(wider)
+            if all(low <= int(x) <= high for x in numbers):
+                return wider
+        return "float64"
     return dtype
 
 
@@ -106,7 +109,7 @@ def _promoted(tensors: tuple[tuple[str, bool], ...], *numbers: type) -> str:
     peers = [x for x, own in zip(tensors, kinds) if own in {"f": "f", "b": "b"}.get(kind, "iu")]
     if kind == "f":
         peers = [(dtype, is_scalar) for dtype, is_scalar in peers if not is_scalar] or peers
-    default = {"f": "float32", "b": "bool"}.get(kind, "int32")
+    default = {"f": "float32", "b": "bool"}.get(kind, "int64")
     return promote(dtype for dtype, _ in peers) if peers else default
 
 

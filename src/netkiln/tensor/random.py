@@ -14,7 +14,7 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Array, Node
-from netkiln.ir.sizes import Size
+from netkiln.ir.sizes import Size, product
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.functions import cos, log, sqrt
 from netkiln.tensor.operands import on_tensors
@@ -48,12 +48,21 @@ def step_key(key: Node, step: Node) -> Node:
     return mix(mix(Tensor(key, ("Word",)) + 0x85EBCA6B) ^ mix(number)).node
 
 
+def wraps(extents: dict[str, Size]) -> Tensor:
+    """How often a 32-bit count of the elements has wrapped: for each row only, which is cheap."""
+    (axis, size), *inner = extents.items()
+    stride = Tensor(p.SizeOf(product(length for _, length in inner))(), ())
+    return (Tensor(p.Iota(size, "int64")(), [axis]) * stride >> 32).astype("uint32")
+
+
 def bits(extents: dict[str, Size]) -> Tensor:
     trace, shape = active("A random draw"), tuple(extents.values())
     trace.draws += 1
     words = (build.reshape(p.Slice(0, index, 1, 1)(trace.key), ()) for index in range(2))
     first, second = (mix(Tensor(x, ()) + trace.draws * 0x9E3779B9 % 2**32) for x in words)
-    counter = Tensor(build.flat_positions(shape, range(len(shape))), tuple(extents))
+    counter = Tensor(build.flat_positions(shape, range(len(shape)), "int32"), tuple(extents))
+    if build.index_dtype(product(shape)) == "int64":
+        second += wraps(extents) * 0x9E3779B9
     return mix(mix(counter.astype("uint32") ^ first) + second)
 
 

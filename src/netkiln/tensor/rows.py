@@ -30,7 +30,8 @@ def smaller(a: Size, b: Size) -> Size:
 
 
 def iota(axis: str, size: Size) -> Tensor:
-    return Tensor(p.Iota(size)(), (axis,))
+    """As `arange`, but in int32 where that will do: to compare or look up, not to compute with."""
+    return Tensor(p.Iota(size, build.index_dtype(size))(), (axis,))
 
 
 def holds(factor: Factor) -> Tensor:
@@ -76,7 +77,7 @@ class Rows:
         self._own, self._others = partition(x.factors, [axis])
         self.factor = joined(self._own)
         self.is_packed = self.factor.packed == axis
-        self.count = x.count(axis)
+        self.count = x.count(axis).astype(build.index_dtype(self.size))
         """The number of steps in each row."""
         room = self.factor.room if self.is_packed else None
         self.room = self.size if room is None else room

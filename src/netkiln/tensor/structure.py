@@ -52,7 +52,7 @@ def full_like(x: Tensor, value: float) -> Tensor:
 
 def arange(axis: str, size: Size) -> Tensor:
     """0, 1, ..., size - 1 along a new axis."""
-    return Tensor(p.Iota(checked_size(axis, size))(), axis_names([axis]))
+    return Tensor(p.Iota(checked_size(axis, size), "int64")(), axis_names([axis]))
 
 
 @on_tensors
@@ -182,7 +182,7 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
 def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     """`(a * b).sum(over)` as one product. Both have the axes `over`; other shared axes pair up."""
     summed, dtype = axis_names(over), common_dtype(a, b, 1)
-    dtype = "int32" if dtype == "uint8" else dtype  # as `sum` counts bytes
+    dtype = "int64" if dtype in INTEGERS else dtype  # as `sum` adds them up
     for axis in summed:
         a.index(axis), b.index(axis)
     a, b = lined_up([a, b])
@@ -226,7 +226,7 @@ def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32")
     """1 at each index along a new axis, else 0. An index out of range is an error."""
     axis_names([*indices.axes, axis])
     check_range(indices, size, "An index")
-    return (indices == arange(axis, size)).astype(dtype)
+    return (indices == iota(axis, checked_size(axis, size))).astype(dtype)
 
 
 def check_range(indices: Tensor, size: Size, what: str) -> None:
@@ -238,7 +238,7 @@ def _check_up_to(indices: Tensor, last: Size | Tensor, what: str) -> None:
     shown = last if isinstance(last, Tensor) else Tensor(p.SizeOf(last)(), ())
     holds = (indices >= 0) & (indices <= (last if isinstance(last, int) else shown))
     if indices.dtype not in (*INTEGERS, "bool"):
-        holds = holds & (indices // 1 == indices)
+        holds = holds & (functions.floor(indices) == indices)
     text = what.replace("{", "{{").replace("}", "}}")
     message = f"{text} must be a whole number in 0..{{last}}, but is {{value}}."
     check(holds, message, value=indices, last=shown)

@@ -12,6 +12,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Array, Node
 from netkiln.ir.sizes import Size
 from netkiln.tensor.arrays import clean, numeric
+from netkiln.tensor.control import check
 from netkiln.tensor.core import Operand, Tensor, as_tensor, spread
 from netkiln.tensor.factors import selected
 from netkiln.tensor.locks import COMMON_LOCK, Lock
@@ -128,10 +129,24 @@ class Variable(Guarded, Tensor):
 
 
 class Weight(Variable):
-    """A variable that optimizers train: `nk.Weight(array, "K C")`."""
+    """A variable that optimizers train: `nk.Weight(array, "K C")`.
+
+    It is float32, unless `dtype` says otherwise or the array has a dtype of integers or bools.
+    Such a weight is state for your own steps, and has no gradient.
+    """
 
     def __init__(self, value: Any, axes: Axes = "", *, dtype: Any = None, name: str = "") -> None:
-        super().__init__(value, axes, dtype=dtype or "float32", name=name)
-        if self.dtype not in FLOATS:
-            raise ShapeError(f"{self._label} must be float32 or float64, not {self.dtype}.")
+        is_python = isinstance(value, int | list | tuple | range)
+        super().__init__(value, axes, dtype=dtype or ("float32" if is_python else None), name=name)
         self.lock = Lock()
+
+    def set(self, value: Operand) -> Tensor:
+        """As for any variable. A value that integers or bools would change is an error."""
+        if self.dtype not in FLOATS:
+            given = as_tensor(value, "float64" if isinstance(value, float) else common_dtype(value))
+            if not np.can_cast(given.dtype, self.dtype):
+                label = self._label.replace("{", "{{").replace("}", "}}")
+                message = f"{label} is {self.dtype}, which cannot hold {{value}}."
+                check(given.astype(self.dtype) == given, message, value=given)
+            value = given
+        return super().set(value)

@@ -38,6 +38,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "shift_left": lambda a, b: lax.shift_left(a, _places(b)),
     "shift_right": _shift_right,
     "power": lax.pow,
+    "fmod": lax.rem,
     "relu": lambda x: lax.max(x, x.dtype.type(0)),
     "sigmoid": lax.logistic,
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),

@@ -93,7 +93,7 @@ class Lowering:
             case p.SizeOf(size):
                 return np.array(self.size(size), "int64")
             case p.Iota():
-                return lax.iota("int32", *shape)
+                return lax.iota(node.dtype, *shape)
             case p.Elementwise(function):
                 return FUNCTIONS[function](*operands)
             case p.Cast(dtype):

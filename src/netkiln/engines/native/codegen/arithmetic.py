@@ -17,6 +17,7 @@ _OPCODES = {
     "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul", "mul", "mul"),
     "divide": ("fdiv",) * 3,
+    "fmod": ("frem",) * 3,
     "and": ("and",) * 3,
     "or": ("or",) * 3,
     "xor": ("xor",) * 3,

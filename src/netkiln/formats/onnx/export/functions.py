@@ -136,6 +136,7 @@ FUNCTIONS: dict[str, Function] = {
     "divide": _own("Div"),
     "negative": _own("Neg"),
     "power": _own("Pow"),
+    "fmod": lambda g, dtype, a, b: g.op("Mod", a, b, fmod=1),
     "less_equal": _own("LessOrEqual"),
     "not_equal": lambda g, dtype, a, b: g.op("Not", g.op("Equal", a, b)),
     "maximum": functools.partial(_extreme, "Max", "Greater"),

@@ -12,7 +12,7 @@ from netkiln.formats.onnx.export.functions import widened
 from netkiln.formats.onnx.export.graph import Graph, Value, described, pruned
 from netkiln.formats.onnx.export.windows import covered, own_operator, padded
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, Primitive, Type, ordered
+from netkiln.ir.graph import FLOATS, Node, Primitive, Type, ordered
 from netkiln.ir.sizes import Shape, Size, maximum, product
 
 REDUCTIONS = {"add": "ReduceSum", "maximum": "ReduceMax", "minimum": "ReduceMin"}
@@ -136,8 +136,23 @@ def _reduce(g: Graph, op: p.Reduce, type: Type, x: Value) -> Value:
     wide, kept = widened(x.dtype), [a for a in range(len(x.shape)) if a not in op.axes]
     places = g.constant(sorted(map(x.order.index, op.axes)))
     operand = g.cast(g.dense(x, x.order), x.dtype, wide)
-    name = g.cast(g.op(REDUCTIONS[op.function], operand, places, keepdims=0), wide, x.dtype)
+    if (op.function, wide) == ("add", "int64"):
+        name = _exact_sum(g, operand, places)
+    else:
+        name = g.op(REDUCTIONS[op.function], operand, places, keepdims=0)
+    if op.function != "add" and x.dtype in FLOATS:
+        name = g.with_nans(name, g.op("ReduceL1", operand, places, keepdims=0))
+    name = g.cast(name, wide, x.dtype)
     return Value(name, tuple(kept.index(axis) for axis in x.order if axis in kept), *type)
+
+
+def _exact_sum(g: Graph, x: str, places: str) -> str:
+    """In two halves, since ONNX Runtime adds int64 as floats."""
+    word = g.constant(2**32)
+    low = g.op("Mod", x, word)
+    halves = g.op("Div", g.op("Sub", x, low), word), low
+    high, low = (g.op("ReduceSum", half, places, keepdims=0) for half in halves)
+    return g.op("Add", g.op("Mul", high, word), low)
 
 
 def _contract(g: Graph, op: p.Contract, type: Type, left: Value, right: Value) -> Value:
