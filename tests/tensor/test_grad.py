@@ -24,7 +24,7 @@ def test_an_activation_that_is_computed_again_gets_its_gradient(inner, x):
     "function",
     [
         lambda x, y: nk.grad(x.sum(), y),
-        lambda x, y: nk.grad(x.sum(), [x, y]),
+        lambda x, y: nk.grad(x.sum(), [x, 2 * y]),
         lambda x, y: nk.grad((2 * x).sum(), 3 * x),
         lambda x, y: nk.grad(x.sum(), ops.stop_gradient(x)),
         lambda x, y: nk.grad((x * ops.uniform(x)).sum(), x * ops.uniform(x)),
@@ -45,6 +45,7 @@ def test_gradients_that_are_truly_zero():
         curvature = nk.grad(slope.sum(), x)
         return (
             curvature,
+            nk.grad(x.sum(), [x, t])[1],
             nk.grad(curvature.sum(), x),
             nk.grad(slope.sum(), t),
             nk.grad(ops.stop_gradient(x).sum(), x),
@@ -52,5 +53,5 @@ def test_gradients_that_are_truly_zero():
         ), nk.grad((used * x).sum(), {"used": used, "unused": unused})
 
     zeros, weights = compiled(function, "C", "C")(np.ones(2), np.ones(2))
-    close(zeros, np.zeros((5, 2)))
+    close(zeros, np.zeros((6, 2)))
     assert weights == {"used": 2, "unused": 0}

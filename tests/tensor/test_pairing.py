@@ -80,6 +80,19 @@ def test_images_pair_up_along_both_axes():
     close(step(images, nk.Masked(values, valid)), [(x**2).sum() for x in images])
 
 
+@pytest.mark.parametrize("side", ["right", "left", "holes"])
+@pytest.mark.parametrize("parts", [{"T": None, "Part": 2}, {"Part": 2, "T": None}], ids=str)
+def test_a_split_groups_each_rows_own_steps(side, parts):
+    def function(x):
+        y = x.split("T", **parts)
+        return WithMask(ops.softmax(y, "Part").merge(T=list(parts)) + x)
+
+    step, rows = compiled(function, "N T? C"), [draws(n, 2) for n in (4, 6, 2)]
+    with nk.settings(engine="numpy"):
+        for found, row in zip(step(padded(rows, 8, side)).rows(), rows, strict=True):
+            close(found, step(row[None]).values[0])
+
+
 def test_a_mask_that_repeats_along_the_features_is_padding():
     left = padded(B, 5, "left")
     step = compiled(lambda a, b: (a * b).sum("T"), "N T? C", "N T? C")
@@ -122,6 +135,16 @@ def test_marked_padding_meets_a_mask_by_step_or_lies_within_it():
     for total in nk.Add()(marked, b), nk.Add()(b, marked):
         model = nk.Model([a, b], nk.GlobalMeanPool()(total))
         close(model.predict(rows), [[22], [22]])
+
+
+def test_a_stream_takes_inputs_whose_padding_is_marked():
+    inputs = [nk.Input(T=None, dtype="int32", name=name) for name in "ab"]
+    model = nk.Model(
+        inputs, nk.GRU(2)(nk.Add()(*(nk.Embedding(9, 2, padding=0)(x) for x in inputs)))
+    )
+    x = {"a": np.array([[1, 2, 0, 3]]), "b": np.array([[0, 4, 5, 6]])}
+    with nk.settings(engine="numpy"):
+        close(nk.Stream(model).feed(x), model.predict(x), 1e-6)
 
 
 def primitives(function, *values):

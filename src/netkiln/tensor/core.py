@@ -148,9 +148,15 @@ class Tensor(Named):
         for slack in (product(shape) - whole, whole - product(shape)):
             require(slack, f"Cannot split {axis}={{whole}} of {self} into ({wanted}).", whole=whole)
         axes = axis_names([*self.axes[:index], *parts, *self.axes[index + 1 :]])
-        factors = tuple(x.split(axis, dict(zip(parts, shape))) for x in self.factors)
-        shape = (*self.node.shape[:index], *shape, *self.node.shape[index + 1 :])
-        return Tensor(build.reshape(self.node, shape), axes, factors, self.zeroed)
+        x = self
+        if unknown and any(axis in f.steps and not f.is_fold(axis, shape) for f in x.factors):
+            from netkiln.tensor.pairing import for_split  # which is itself written with operators
+
+            free = list(parts.values()).index(None)
+            x = for_split(x, axis, product(shape[:free]), product(shape[free + 1 :]))
+        factors = tuple(f.split(axis, dict(zip(parts, shape))) for f in x.factors)
+        shape = (*x.node.shape[:index], *shape, *x.node.shape[index + 1 :])
+        return Tensor(build.reshape(x.node, shape), axes, factors, x.zeroed)
 
     def merge(self, **groups: Axes) -> Tensor:
         """`x.merge(C="H W C")` joins axes, the last running fastest, where the first one stood."""

@@ -57,6 +57,8 @@ class Factor:
     """The mask that this one was derived from, which says where the steps first lay."""
     fold: Fold | None = field(default=None, compare=False)
     role: Role = field(default=Role.HOLES, compare=False)
+    whole: tuple[Factor, str, tuple[str, ...]] | None = field(default=None, compare=False)
+    """The factor before a split, the axis that was split, and its parts."""
 
     @property
     def extents(self) -> dict[str, Size]:
@@ -74,6 +76,7 @@ class Factor:
             steps=frozenset(names.get(axis, axis) for axis in self.steps),
             packed=self.packed and names.get(self.packed, self.packed),
             home=self.home and self.home.renamed(names),
+            whole=None,
         )
 
     def remade(self, node: Node, axes: Iterable[str]) -> Factor:
@@ -95,6 +98,10 @@ class Factor:
     def merged(self, parts: Mapping[str, Size], name: str) -> Factor:
         if parts.keys().isdisjoint(self.axes):
             return self
+        if self.whole and self.whole[1:] == (name, tuple(parts)):
+            whole = self.whole[0]
+            sizes = whole.extents | {name: product(parts.values())}
+            return replace(whole, node=build.reshape(whole.node, tuple(sizes.values())))
         others = {axis: size for axis, size in self.extents.items() if axis not in parts}
         shape = (*others.values(), product(parts.values()))
         node = build.reshape(self.spread({**others, **parts}), shape)
@@ -111,10 +118,14 @@ class Factor:
             self.role,
         )
 
+    def is_fold(self, axis: str, shape: Shape) -> bool:
+        """Whether the axis was merged from axes of these sizes."""
+        return self.fold is not None and self.axes[-1] == axis and self.fold.shape == shape
+
     def split(self, axis: str, parts: Mapping[str, Size]) -> Factor:
         if axis not in self.axes:
             return self
-        if self.fold and self.axes[-1] == axis and self.fold.shape == tuple(parts.values()):
+        if self.fold and self.is_fold(axis, tuple(parts.values())):
             return self.fold.factor.renamed(dict(zip(self.fold.axes, (*self.axes[:-1], *parts))))
         others = {name: size for name, size in self.extents.items() if name != axis}
         extents = {**others, **parts}
@@ -129,6 +140,7 @@ class Factor:
             self.room if stays_packed else None,
             self.home.split(axis, parts) if self.home and stays_packed else None,
             role=self.role,
+            whole=(self, axis, tuple(parts)),
         )
 
 

@@ -29,8 +29,8 @@ def grad(value: Tensor, wrt: Any) -> Any:
     """The gradient of a scalar with respect to a tensor, or a list or dict of them.
 
     It has the mask of the tensor, and can be differentiated again. A tensor that was computed twice
-    in the same way counts as one. One that took no part in the scalar is an error, but for some
-    of several weights, which get zeros.
+    in the same way counts as one. One that took no part in the scalar is an error, but for
+    weights and arguments beside others that did: they get zeros.
     """
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, grad(value, list(wrt.values()))))
@@ -39,9 +39,9 @@ def grad(value: Tensor, wrt: Any) -> Any:
     _check_types(value, wrt)
     history = _history(value.node)
     groups = [[node for node in _versions(x) if node in history] for x in wrt]
-    uses_a_weight = any(group for x, group in zip(wrt, groups) if isinstance(x, Variable))
+    uses_some = any(groups)
     for x, group in zip(wrt, groups):
-        if not group and not (isinstance(x, Variable) and uses_a_weight):
+        if not group and not (uses_some and _is_given(x)):
             group += _twins(x, history)
     found = _gradients(value, wrt, groups)
     gradients = [full_like(x, 0) if g is None else g for x, g in zip(wrt, found)]
@@ -89,6 +89,14 @@ def _versions(x: Tensor) -> list[Node]:
     """A variable's gradient is taken at whichever of its values the forward pass read."""
     latest = x.node
     return list(active("nk.grad").versions[x.cell]) if isinstance(x, Variable) else [latest]
+
+
+def _is_given(x: Tensor) -> bool:
+    """Whether it is a variable or an argument, whose padding may have been cleared."""
+    node = x.node
+    for _ in x.factors:
+        node = node.operands[1] if node.op == p.FUNCTIONS["where"] else node
+    return isinstance(x, Variable) or isinstance(node.op, p.Parameter)
 
 
 @once_per_trace

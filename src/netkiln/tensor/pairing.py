@@ -15,6 +15,7 @@ from dataclasses import replace
 from netkiln.errors import ShapeError
 from netkiln.ir import primitives as p
 from netkiln.ir.numbering import Numbering
+from netkiln.ir.sizes import Size
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, bare, masked_by, spread
 from netkiln.tensor.factors import Factor, Factors, Role, joined, missing, new_factor, partition
@@ -54,15 +55,34 @@ def at_front(x: Tensor, padding: Factors, axis: str) -> Tensor:
     """x with the steps that this padding leaves at the front of each row, and no others."""
     rows = _rows(padding, axis)
     x = paired([Tensor(rows.factor.node, rows.factor.axes, padding), x])[1]
-    numbers = iota(axis, rows.size)
-    places, front = rows.places(numbers), rows.count > numbers
+    steps = iota(axis, rows.size)
+    front, home = rows.count > steps, rows.factor.home or rows.factor
+    factor = replace(new_factor(front.node, front.axes, axis, rows.factor.role), home=home)
+    return _rearranged(x, padding, rows.places(steps), factor, axis)
+
+
+def for_split(x: Tensor, axis: str, before: Size, after: Size) -> Tensor:
+    """x such that a split into (before, the rest, after) by place splits each row's own steps."""
+    padding = padding_of(x, axis)
+    if not padding or before * after == 1:
+        return x
+    rows = _rows(padding, axis)
+    if before == 1:
+        return x if rows.is_packed else at_front(x, padding, axis)
+    parts, unit, room = (Tensor(p.SizeOf(n)(), ()) for n in (before, before * after, rows.size))
+    message = f"Cannot split an example of {{count}} steps along {axis} by {{unit}}."
+    check(rows.count % unit == 0, message, ShapeError, count=rows.count, unit=unit)
+    length, (part, step) = rows.count // parts, divmod(iota(axis, rows.size), room // parts)
+    valid = length > step
+    factor = new_factor(valid.node, valid.axes, role=rows.factor.role)
+    return _rearranged(x, padding, rows.places(length * part + step), factor, axis)
+
+
+def _rearranged(x: Tensor, padding: Factors, places: Tensor, new: Factor, axis: str) -> Tensor:
     along, across = partition(x.factors, [axis])
     moved = (gather(holds(factor), places, axis) for factor in missing(along, padding))
-    factors = [
-        new_factor(front.node, front.axes, axis),
-        *(new_factor(y.node, y.axes) for y in moved),
-    ]
-    return masked_by(gather(bare(x), places, axis).transpose(*x.axes), [*across, *factors])
+    holes = [new_factor(y.node, y.axes, role=Role.HOLES) for y in moved]
+    return masked_by(gather(bare(x), places, axis).transpose(*x.axes), [*across, new, *holes])
 
 
 @contextmanager
