@@ -68,7 +68,12 @@ def test_integers_and_promotion():
     expected = i // 2, i % 3, i / 2, i << 2, i >> 1, ~i, 253, x / 2, [301, 302, 550], 1
     for actual, wanted in zip(found, expected, strict=True):
         close(actual, wanted)
-    assert [found[index].dtype for index in (0, 2, 6, 7)] == ["int32", "float32", "int64", "float32"]
+    assert [found[index].dtype for index in (0, 2, 6, 7)] == [
+        "int32",
+        "float32",
+        "int64",
+        "float32",
+    ]
 
 
 def test_reductions_and_changes_of_axes():

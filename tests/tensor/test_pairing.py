@@ -10,6 +10,7 @@ import netkiln as nk
 from netkiln import ops
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import ordered
+from netkiln.tensor.resizing import matched
 from netkiln.tensor.traced import WithMask
 
 NAN = np.nan
@@ -85,7 +86,7 @@ def test_images_pair_up_along_both_axes():
 def test_a_split_groups_each_rows_own_steps(side, parts):
     def function(x):
         y = x.split("T", **parts)
-        return WithMask(ops.softmax(y, "Part").merge(T=list(parts)) + x)
+        return WithMask(ops.concat(matched([ops.softmax(y, "Part").merge(T=list(parts)), x])))
 
     step, rows = compiled(function, "N T? C"), [draws(n, 2) for n in (4, 6, 2)]
     with nk.settings(engine="numpy"):

@@ -23,7 +23,6 @@ from netkiln.tensor.functions import where
 from netkiln.tensor.rows import Rows, gather, holds, iota
 from netkiln.tensor.trace import once_per_trace
 
-_numbering = once_per_trace(lambda: Numbering())
 _pairs_steps = ContextVar("netkiln.pairs_steps", default=True)
 
 
@@ -93,6 +92,11 @@ def by_place() -> Iterator[None]:
         yield
     finally:
         _pairs_steps.reset(token)
+
+
+@once_per_trace
+def _numbering() -> Numbering:
+    return Numbering()
 
 
 def padding_of(x: Tensor, axis: str, but: Collection[str] = ()) -> Factors:
