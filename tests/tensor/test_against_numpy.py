@@ -128,11 +128,12 @@ def test_reductions_and_functions_of_one_operand(engine, dtype):
         cases["relu"] = ops.relu, np.maximum(x, 0)
     if dtype not in FLOATS:
         wide = x.astype("int64")
+        terms = wide if dtype in ("bool", "uint8") else x
         cases |= {
             "invert": (operator.invert, ~x),
             "sum": (lambda y: y.sum("C"), wide.sum(1)),
             "mean": (lambda y: abs(y >> 1).mean("C"), abs(whole >> 1).mean(1).astype(single)),
-            "dot": (lambda y: ops.dot(y, y, "C"), (wide * wide).sum(1)),
+            "dot": (lambda y: ops.dot(y, y, "C"), np.vecdot(terms, terms)),
         }
     found = compiled(lambda y: {name: f(y) for name, (f, _) in cases.items()}, "N C")(x)
     for name, (_, wanted) in cases.items():

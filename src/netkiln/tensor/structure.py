@@ -182,7 +182,7 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
 def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     """`(a * b).sum(over)` as one product. Both have the axes `over`; other shared axes pair up."""
     summed, dtype = axis_names(over), common_dtype(a, b, 1)
-    dtype = "int64" if dtype in INTEGERS else dtype  # as `sum` adds them up
+    dtype = "int64" if dtype == "uint8" else dtype  # as `sum` counts bytes
     for axis in summed:
         a.index(axis), b.index(axis)
     a, b = lined_up([a, b])
