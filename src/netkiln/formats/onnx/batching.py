@@ -14,7 +14,7 @@ from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import FLOATS, Node, ordered
-from netkiln.ir.sizes import Shape, symbol, symbols_of
+from netkiln.ir.sizes import Shape, substitute, symbol, symbols_of
 from netkiln.layers.naming import claim
 from netkiln.tensor.core import placeholder
 from netkiln.tensor.trace import tracing
@@ -139,10 +139,13 @@ def _default_axes(graph: Graph, x: Declared, batching: Batching) -> tuple[str, .
     return completed([BATCH, *names[1:]])
 
 
-def mixes_examples(model: Model) -> bool:
-    """Whether it sums or loops along N, which then is no batch, as in a time-major model."""
-    with tracing():
+def is_no_batch(model: Model, size: int | None) -> bool:
+    """Whether it sums or loops along N, as a time-major model does, or refuses the file's size."""
+    with tracing() as trace:
         outputs = model._infer(*(placeholder(port.type) for port in model._ports))
+    slacks = (substitute(x.slack, {BATCH: size}) for x in trace.requirements if size)
+    if any(isinstance(slack, int) and slack < 0 for slack in slacks):
+        return True
     nodes = ordered(y.node for y in members(outputs))
     return any(BATCH in symbols_of(*_consumed(node)) for node in nodes)
 

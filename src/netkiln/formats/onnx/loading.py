@@ -67,10 +67,10 @@ def _keeps_its_meaning(
     model: Model, outputs: Sequence[Flowing], graph: Graph, batching: Batching
 ) -> bool:
     """Whether taking the first axis for the batch, which nobody asked for, changes no result."""
-    is_fixed = batches.batch_size(graph.inputs[0], {}) is not None
-    if is_fixed and any(y.axes[:1] not in ((BATCH,), (UNIT,)) for y in outputs):
+    size = batches.batch_size(graph.inputs[0], {})
+    if size is not None and any(y.axes[:1] not in ((BATCH,), (UNIT,)) for y in outputs):
         return False
-    return batching is Batching.UNIT or not batches.mixes_examples(model)
+    return batching is Batching.UNIT or not batches.is_no_batch(model, size)
 
 
 def _listed(problems: Sequence[tuple[str, str, str]]) -> str:

@@ -74,9 +74,9 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     values = translate(g, program.roots, given)
     checks, results = values[: len(program.checks)], values[len(program.checks) :]
     conditions = [*g.agreements(), *_on_sizes(g, traced.trace.requirements)]
-    for x, check in zip(checks, traced.trace.checks):
-        conditions.append((x.name, f"{check.origin or 'model'}: a value is out of range"))
-    guards = [_guard(g, holds, complaint) for holds, complaint in dict(conditions[::-1]).items()]
+    for holds, check in zip(checks, traced.trace.checks):
+        conditions.append((holds.name, f"{check.origin or 'model'}: a value is out of range"))
+    guards = [_guard(g, *pair) for pair in dict(reversed(conditions)).items()]  # each once
     for name, result in zip(outputs, results):
         g.add("Identity", [_behind(g, guards, result)], [name])
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
