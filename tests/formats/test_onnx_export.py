@@ -161,8 +161,10 @@ def test_inputs_that_share_a_size_are_not_broadcast(rng, tmp_path):
             exported(np.ones((2, 4, 3), "float32"), np.ones(shape, "float32"))
 
 
-@pytest.mark.parametrize("dtype", ["float32"])
-@pytest.mark.parametrize("layer", [nk.MaxPool(2), nk.MaxPool(3, stride=2, padding="same")])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "layer", [nk.MaxPool(2), nk.MaxPool(3, stride=2, padding="same"), nk.GlobalMaxPool()]
+)
 def test_a_maximum_passes_on_nan_and_makes_none(layer, dtype, rng, tmp_path):
     model = built(layer, [SERIES], rng, dtype)
     (x,) = drawn(model, rng, 7, 6)

@@ -102,21 +102,22 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     base, exponent = broadcast(x, exponent)
     if x.dtype in FLOATS:
         return base ** (exponent.astype(x.dtype) if known is None else known)
+    if exponent.dtype not in FLOATS:
+        whole = (base ** abs(exponent)).astype(x.dtype)
+        return ops.where((exponent < 0) & (abs(base) != 1), 0, whole)
     exact = base.astype("float64") ** exponent.astype("float64")
     # A power that is a whole number may come out a rounding error short of it.
-    return (exact * (1 + 2**-48)).astype(x.dtype)
+    is_whole = abs(ops.round(exact) - exact) <= abs(exact) * 2**-48
+    return ops.where(is_whole, ops.round(exact), exact).astype(x.dtype)
 
 
 @operator("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     a, b = broadcast(a, b)
-    if a.dtype not in FLOATS:
-        return a - _truncated_quotient(a, b) * b if fmod else a % b
-    x, y = a.astype("float64"), b.astype("float64")
-    rest = ops.where(abs(x) < abs(y), x, x - _truncated_quotient(x, y) * y)
     if not fmod:
-        rest = ops.where((rest != 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
-    return rest.astype(a.dtype)
+        return a % b
+    rest = abs(a) % abs(b)
+    return ops.where(a < 0, -rest, rest)
 
 
 @operator("Where")
