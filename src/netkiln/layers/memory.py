@@ -9,7 +9,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from netkiln import ops
-from netkiln.ir.sizes import symbols_of
+from netkiln.errors import UsageError
+from netkiln.ir.graph import ordered
+from netkiln.ir.sizes import Size, symbols_of
 from netkiln.tensor import trees
 from netkiln.tensor.core import Tensor, spread
 from netkiln.tensor.named import joint_extents
@@ -28,6 +30,7 @@ class Memory:
     def __init__(self, first: Mapping[str, Tensor], trace: Trace) -> None:
         self.first, self.trace = first, trace
         self.last: dict[str, Tensor] = {}
+        self.met_fixed_length = False
         self._uses: Counter[str] = Counter()
 
     def claim(self, path: str) -> str:
@@ -69,13 +72,26 @@ def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
         yield memory
     finally:
         _current.reset(token)
+    if memory.met_fixed_length and not memory.last:
+        raise UsageError(
+            'No state was carried: for that, T must be a variable axis of the step, as in "N T? C".'
+        )
 
 
 def memory_for(x: Tensor) -> Memory | None:
     """The open memory, if x is a chunk of a longer sequence."""
     memory, trace = _current.get(), active("A recurrent layer")
-    is_chunk = "T" in symbols_of(x.extents["T"]) and not trace.in_loop
-    return memory if memory and memory.trace is trace and is_chunk else None
+    if not memory or memory.trace is not trace or trace.in_loop:
+        return None
+    if _varies_with_time(x.extents["T"]):
+        return memory
+    memory.met_fixed_length |= not any(_varies_with_time(*y.shape) for y in ordered([x.node]))
+    return None
+
+
+def _varies_with_time(*sizes: Size) -> bool:
+    """Arguments whose T differs from the first one's have the symbols T', T'' and so on."""
+    return any(name.rstrip("'") == "T" for name in symbols_of(*sizes))
 
 
 def _filled_in(x: Tensor, fill: Tensor | float) -> Tensor:

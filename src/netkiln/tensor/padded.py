@@ -12,7 +12,7 @@ from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import Array
 from netkiln.tensor.arrays import clean, numeric
 from netkiln.tensor.factors import FIXED_AXES, Role
-from netkiln.tensor.frames import holds_lists
+from netkiln.tensor.frames import column_names, holds_lists, labels
 from netkiln.tensor.types import BATCH
 
 RowChoice: TypeAlias = slice | Array
@@ -31,8 +31,11 @@ class Masked:
 
     values: Any
     valid: Any
+    _columns = ()  # those of a frame of values; no field
 
     def __post_init__(self) -> None:
+        columns = labels(self.values) if column_names(self.values) else ()
+        object.__setattr__(self, "_columns", columns)
         object.__setattr__(self, "values", numeric(self.values, "The values of nk.Masked"))
         valid = numeric(self.valid, "The mask of nk.Masked")
         if valid.dtype != bool and valid.ndim == 1 and valid.max(initial=0) > 1:
