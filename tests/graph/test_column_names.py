@@ -81,6 +81,20 @@ def test_one_row_goes_by_name_and_rows_by_place():
     assert np.array_equal(model.predict(SWAPPED[::-1]), model.predict(ARRAY[::-1]))
 
 
+@pytest.mark.parametrize("table", [{}, {"columns": ["age", "pay"]}])
+def test_a_masked_frame_goes_by_name_with_its_mask(table):
+    (trainer := new_trainer(**table)).fit(nk.Masked(FRAME, np.ones(12, bool)), Y)
+    valid = np.arange(24).reshape(12, 2) % 3 > 0
+    expected = trainer.model.predict(nk.Masked(ARRAY, valid))
+    assert np.array_equal(trainer.model.predict(nk.Masked(SWAPPED, valid[:, ::-1])), expected)
+
+
+def test_a_model_can_be_cut_inside_a_step():
+    model = fitted().model
+    hidden = nk.compile(x="N C")(lambda x: model.cut("hidden")(x))
+    assert_close(hidden(ARRAY.astype("float32")), model.cut("hidden").predict(SWAPPED), "float32")
+
+
 def test_other_names_are_refused():
     with pytest.raises(nk.UsageError, match=r"needs 'pay'.*pass an array"):
         fitted().model.predict(FRAME.rename(columns={"pay": "rent"}))

@@ -73,8 +73,9 @@ class Graph(Layer):
         for store in new:
             store.sealed = True
         self._attach(self._store)
-        if not is_hollow():
-            self._draw(seed, {x for store in new for x, _ in store.declared.values()})
+        fresh = {x for store in new for x, _ in store.declared.values()}
+        if fresh and not is_hollow():
+            self._draw(seed, fresh)
 
     def _attach(self, store: Store) -> None:
         self._store, store.layer = store, self

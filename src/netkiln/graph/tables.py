@@ -77,14 +77,14 @@ def is_nameless(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OV"
     if isinstance(value, Masked):
-        return not getattr(value, "_columns", ())
+        return not value._columns
     return hasattr(type(value), "detach")
 
 
 def names_in(value: Any, may_be_row: bool) -> Names:
     """The labels of a frame, or of the first in a list. A row is a Series with text for labels."""
     if isinstance(value, Masked):
-        return getattr(value, "_columns", ())
+        return value._columns
     if is_nameless(value):
         return ()
     first = next(iter(value)) if is_list(value) else value
@@ -102,7 +102,7 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
         return value
     first = next(iter(value)) if is_list(value) and not hasattr(value, "_fields") else value
     has_keys = isinstance(first, Mapping) or hasattr(type(first), "_fields")
-    found = getattr(first, "_columns", ()) if isinstance(first, Masked) else labels(first)
+    found = first._columns if isinstance(first, Masked) else labels(first)
     if not (has_keys or found) or not (names := find_names()):
         return value
     if has_keys:
