@@ -57,14 +57,15 @@ class Weights(Mapping[str, Array]):
                     f"shape {array.shape}. Its axes are ({', '.join(variable.axes)})."
                 )
             checked.append((variable, array))
+        self._drop_notes({name: array for name, (_, array) in zip(values, checked)})
         for variable, array in checked:
             variable.assign(array)
-        self._drop_notes(values)
 
     def _drop_notes(self, assigned: Mapping[str, Any]) -> None:
         """A layer's private notes on its state do not hold for values from elsewhere."""
         states = (name for name in assigned if not isinstance(self._variables[name], Weight))
-        layers = {name.rpartition(".")[0] for name in states}
+        new = (x for x in states if not np.array_equal(self[x], assigned[x]))
+        layers = {name.rpartition(".")[0] for name in new}
         for name, note in self._variables.items() if layers else ():
             if is_private(name) and name not in assigned and name.rpartition(".")[0] in layers:
                 note.assign(np.zeros(note.cell.shape))
