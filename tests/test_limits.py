@@ -129,6 +129,7 @@ def test_predict_takes_as_many_examples_at_a_time_as_fit(system, rng, length):
         expected = model.predict(x, batch_size=8)
         for given in (x, list(x)):
             np.testing.assert_allclose(model.predict(given), expected, atol=1e-6)
+        assert nk.Trainer(model, "mae").evaluate(x, expected + 1)["loss"] == pytest.approx(1)
         with pytest.raises(nk.UsageError, match="smaller batch"):
             nk.Sequential(model, nk.Lambda(lambda y: y - y.mean("N"))).predict(x)
 

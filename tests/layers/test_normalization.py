@@ -19,6 +19,7 @@ def training_pass(model, axes):
 def test_running_statistics_and_prediction_match_pytorch(rng):
     model = nk.Sequential(nk.Input(C=3, H=5, W=2), nk.BatchNorm(momentum=0.3), dtype="float64")
     peer, step = torch.nn.BatchNorm2d(3, momentum=0.3).double(), training_pass(model, "N C H W")
+    model.weights["batch_norm.mean"] = peer.running_mean.fill_(0.5).numpy()
     for _ in range(3):
         x = rng.normal(2, 3, (3, 3, 5, 2))
         assert_close(step(x), peer(torch.tensor(x)).detach())
@@ -37,7 +38,8 @@ def test_batch_statistics_see_valid_positions_only(rng):
 
     x, valid = rng.normal(size=(3, 4, 3)), np.array([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]]) > 0
     x[~valid] = np.nan
-    peer, rows = torch.nn.BatchNorm1d(3).double(), torch.tensor(x[valid], requires_grad=True)
+    peer, rows = torch.nn.BatchNorm1d(3, momentum=1).double(), torch.tensor(x[valid])
+    rows.requires_grad_()
     expected = peer(rows)
     (expected**3).sum().backward()
     y, gradient = step(x, valid)
@@ -52,11 +54,85 @@ def test_batch_statistics_see_valid_positions_only(rng):
     assert_same_weights(statistics(model), before)
 
 
-def test_a_batch_of_one_value_says_nothing_about_the_variance():
+def test_the_start_of_the_statistics_counts_for_nothing(rng, tmp_path):
+    model = nk.Sequential(nk.Input(C=2), nk.BatchNorm(), dtype="float64")
+    batches, shares = rng.normal(2000, 10, (3, 8, 2)), [0.81, 0.9, 1]
+    for x in batches:
+        training_pass(model, "N C")(x)
+        nk.save(model.copy(), tmp_path / "model.nk")
+        model = nk.load(tmp_path / "model.nk")
+    assert_close(statistics(model)["mean"], np.average(batches.mean(1), 0, shares))
+    assert_close(statistics(model)["variance"], np.average(batches.var(1, ddof=1), 0, shares))
+    assert [name[11:] for name in model.weights] == ["scale", "bias", "mean", "variance"]
+
+
+def far_from_zero(rng, rows=128):
+    x = rng.normal(2000, 10, (rows, 3)).astype("float32")
+    model = nk.Sequential(nk.Input(C=3), nk.Dense(8), nk.BatchNorm(), nk.Dense(1), seed=0)
+    return nk.Trainer(model, "mse", nk.optim.adam(0.01), seed=0), x, (x[:, :1] - 2000) / 10
+
+
+@pytest.mark.parametrize("way", ["arrays", "one more row", "generator"])
+def test_evaluate_agrees_with_a_short_run_behind_weights_that_move(rng, way):
+    trainer, x, y = far_from_zero(rng, 128 + (way == "one more row"))
+    batches = [(x[i : i + 32], y[i : i + 32]) for i in range(0, 128, 32)] * 10
+    if way == "generator":
+        trainer.fit(iter(batches), progress=False)
+    else:
+        trainer.fit(x, y, epochs=10, progress=False)
+    in_training = ((training_pass(trainer.model.copy(), "N C")(x) - y) ** 2).mean()
+    assert trainer.evaluate(x, y)["loss"] == pytest.approx(in_training, abs=0.02)
+
+
+def test_a_last_row_joins_others_and_counts_once(rng):
+    trainer, x, y = far_from_zero(rng, 9)
+    trainer.rate, step = 0, training_pass(trainer.model.copy(), "N C")
+    outputs = np.vstack([step(part) for part in np.split(x, [4, 7])])
+    history = trainer.fit(x, y, batch_size=4, shuffle=False, progress=False)
+    assert trainer.steps == 3
+    assert history["loss"] == pytest.approx([((outputs - y) ** 2).mean()], rel=1e-3)
+
+
+def test_assigned_statistics_just_move_by_the_momentum(rng):
+    trainer, x, y = far_from_zero(rng)
+    trainer.model.weights["batch_norm.mean"] = np.full(8, 5.0)
+    for _ in range(2):
+        before, inputs = statistics(trainer.model), trainer.model.cut("dense").predict(x)
+        trainer.fit(x, y, batch_size=128, progress=False)
+        expected = 0.9 * before["mean"] + 0.1 * inputs.mean(0)
+        assert_close(statistics(trainer.model)["mean"], expected, "float32")
+
+
+def test_a_lone_row_after_sound_batches_goes_by_the_statistics_and_leaves_them(rng):
     model = nk.Sequential(nk.Input(C=2), nk.BatchNorm())
-    assert training_pass(model, "N C")([[10.0, -20]]).tolist() == [[0, 0]]
-    assert_close(statistics(model)["mean"], [1, -2], "float32")
-    assert statistics(model)["variance"].tolist() == [1, 1]
+    model.weights.update({"batch_norm.scale": [2, 3], "batch_norm.bias": [1, -1]})
+    step, x = training_pass(model, "N C"), rng.normal(5, 2, (8, 2))
+    step(x)
+    before = statistics(model)
+    assert_close(step(x[:1]), model.predict(x[:1]), "float32")
+    assert_same_weights(statistics(model), before)
+
+
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_batch_norm_at_a_batch_size_of_one_is_refused(rng, epochs_before):
+    trainer, x, y = far_from_zero(rng)
+    trainer.fit(x, y, epochs=epochs_before, progress=False)
+    before = dict(trainer.model.weights)
+    with pytest.raises(nk.DataError, match=r"batch_norm: It normalizes over one value"):
+        trainer.fit(x, y, batch_size=1, progress=False)
+    assert_same_weights(dict(trainer.model.weights), before)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nk.LayerNorm(), nk.RMSNorm(), nk.GroupNorm(1), nk.Softmax(), nk.LogSoftmax(), nk.Cosine(1)],
+    ids=repr,
+)
+def test_training_through_a_normalization_of_one_value_is_refused(rng, layer):
+    model, x = nk.Sequential(nk.Input(C=2), nk.Dense(1), layer), rng.normal(size=(4, 2))
+    assert model.predict(x).shape == (4, 1)
+    with pytest.raises(nk.ShapeError, match="normalizes over one value"):
+        nk.Trainer(model, "mse").step(x, x[:, 0])
 
 
 @pytest.mark.parametrize(
@@ -80,8 +156,8 @@ def test_frozen_statistics_are_used_and_kept_in_an_existing_trainer(rng, tmp_pat
     assert trainer.step(x, y) == pytest.approx(((predicted - y) ** 2).mean(), rel=1e-5)
     assert_same_weights(statistics(model), before)
     model.unfreeze(pattern)
-    trainer.step(x, y)
-    assert_close(statistics(model)["mean"], 0.9 * before["mean"] + 0.1 * x.mean(0), "float32")
+    trainer.step(x + 1, y)
+    assert_close(statistics(model)["mean"], x.mean(0) + 0.1 / 0.19, "float32")
 
 
 def test_only_a_training_step_moves_the_statistics_and_only_once(rng):
@@ -92,8 +168,9 @@ def test_only_a_training_step_moves_the_statistics_and_only_once(rng):
     trainer.gradients(x, x)
     assert_same_weights(dict(model.weights), before)
     trainer.step(x, x)
+    trainer.step(x + 1, x)
     (mean,) = (value for name, value in model.weights.items() if name.endswith(".mean"))
-    assert_close(mean, 0.1 * x.mean(0), "float32")
+    assert_close(mean, x.mean(0) + 0.1 / 0.19, "float32")
 
 
 def test_the_variance_survives_a_large_mean(rng):

@@ -202,8 +202,18 @@ def test_batch_statistics_are_averaged_by_rows():
     fit_all(workers, shards(0, 18, 23), sharded=True)
     variance = (18 * X[:18].var(0, ddof=1) + 5 * X[18:].var(0, ddof=1)) / 23
     for weights in (worker.model.weights for worker in workers):
-        np.testing.assert_allclose(weights["batch_norm.mean"], X.mean(0) / 2, atol=1e-6)
-        np.testing.assert_allclose(weights["batch_norm.variance"], (1 + variance) / 2, atol=1e-6)
+        np.testing.assert_allclose(weights["batch_norm.mean"], X.mean(0), atol=1e-6)
+        np.testing.assert_allclose(weights["batch_norm.variance"], variance, atol=1e-6)
+
+
+def test_a_worker_with_one_row_goes_by_the_statistics_of_all():
+    model = nk.Sequential(nk.Input(C=4), nk.BatchNorm(), nk.Dense(3), seed=0)
+    workers = copies(nk.Trainer(model, "cross_entropy"), 2)
+    with pytest.raises(nk.Error, match="normalizes over one value"):
+        fit_all(copies(workers[0], 2), {"x": X, "y": Y, "batch_size": 2})
+    fit_all(workers, {"x": X + 2000, "y": Y, "batch_size": 3})
+    assert workers[0].history["loss"][0] < 3
+    np.testing.assert_allclose(workers[1].model.weights["batch_norm.mean"], 2000, atol=1)
 
 
 def test_a_step_that_one_worker_must_skip_is_skipped_by_all():

@@ -11,6 +11,7 @@ from netkiln import ops
 from netkiln.arguments import look_up, real_number
 from netkiln.init import Init, resolve
 from netkiln.layers.base import Layer, Scope, checked_layer
+from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
@@ -126,7 +127,7 @@ class Softmax(Layer):
     axis: str = "C"
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.softmax(as_float(scope, x), self.axis)
+        return ops.softmax(_classes(scope, x, self.axis), self.axis)
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,13 @@ class LogSoftmax(Layer):
     axis: str = "C"
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        return ops.log_softmax(as_float(scope, x), self.axis)
+        return ops.log_softmax(_classes(scope, x, self.axis), self.axis)
+
+
+def _classes(scope: Scope, x: Tensor, axis: str) -> Tensor:
+    if axis == "C":
+        refuse_one_value(scope, x, [axis], "For one output, use a sigmoid in place of the softmax.")
+    return as_float(scope, x)
 
 
 NAMED: dict[str, Layer | None] = {

@@ -10,6 +10,7 @@ from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init, resolve, uniform
 from netkiln.layers.base import Layer, Scope
+from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.dense import OUT
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor, elementwise
@@ -63,6 +64,7 @@ class Cosine(Centers):
     """
 
     def _compare(self, scope: Scope, x: Tensor, centers: Tensor) -> Tensor:
+        refuse_one_value(scope, x, ["C"], "Give the layer more than one feature.")
         return ops.dot(_direction(x), _direction(centers), "C")
 
 

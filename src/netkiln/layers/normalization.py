@@ -10,10 +10,21 @@ from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.convolution import GROUP, in_groups
+from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float, space_or_time, spatial_axes
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
 from netkiln.tensor.variables import Weight
+
+MASS, UNSEEN = "mean#mass", 1e-30
+"""The total share of the batches in a batch norm's statistics, and that before the first batch.
+
+It is zero for statistics that a file or a user gave, which just move by the momentum.
+"""
+_ONE_VALUE = (
+    "It normalizes over one value for each channel, so nothing can be learned through it. Use a "
+    "batch size above 1 (for each worker), freeze the layer, or use nk.LayerNorm."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +70,7 @@ class LayerNorm(Norm):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, axes = as_float(scope, x), axis_names(self.axes)
+        refuse_one_value(scope, x, axes, "Leave the layer out, or give it more than one value.")
         centered = self._centered(x, axes)
         return self._affine(scope, self._standardized(centered, (centered**2).mean(*axes)), axes)
 
@@ -97,6 +109,7 @@ class GroupNorm(Norm):
         has_places = self.axes or spatial_axes(x) or "T" in x.axes
         axes = dict.fromkeys([*space_or_time(x, self.axes), "C"] if has_places else ["C"])
         x = in_groups(as_float(scope, x), self.groups)
+        refuse_one_value(scope, x, axes, "Use fewer groups.")
         centered = x - x.mean(*axes)
         y = self._standardized(centered, (centered**2).mean(*axes))
         return self._affine(scope, y.merge(C=[GROUP, "C"]))
@@ -109,6 +122,7 @@ class BatchNorm(Norm):
     Training uses the statistics of the batch's valid positions, and moves the running `mean` and
     (unbiased) `variance` toward them by the share `momentum`. At other times, and while those
     are frozen, as `model.freeze` of the layer makes them, it uses them and leaves them alone.
+    Their first values, 0 and 1, count for nothing once a batch has been seen.
     """
 
     momentum: float = 0.1
@@ -123,20 +137,34 @@ class BatchNorm(Norm):
         self._weights(scope, x, ["C"])  # so that they are listed before the statistics
         running_mean = scope.state("mean", 0, C=x.size("C"))
         running_variance = scope.state("variance", 1, C=x.size("C"))
+        mass = scope.state(MASS, UNSEEN)
         if not scope.training or running_mean.frozen or running_variance.frozen:
             return self._affine(scope, self._by_running(x - running_mean, running_variance))
         if not others:
             raise UsageError(f"Batch statistics need an axis besides C, but the input is {x}.")
 
-        mean = x.mean(*others)
-        centered = x - mean
+        mean, count = x.mean(*others), x.count(*others).astype(x.dtype)
+        is_first = (mass > 0) & ((running_mean == 0) & (running_variance == 1)).all()
+        ops.check((count.max() != 1) | ~is_first, _ONE_VALUE)
+        # One value has no statistics, so the running ones stand in.
+        centered = x - ops.where(count == 1, running_mean, mean)
         variance = (centered**2).mean(*others)
-        count = x.count(*others).astype(x.dtype)
-        unbiased = self._tracked(variance, count)
-        for running, new, needed in (running_mean, mean, 1), (running_variance, unbiased, 2):
-            moved = (1 - self.momentum) * running + self.momentum * new
-            running.set(ops.where(count >= needed, moved, running))
-        return self._affine(scope, self._standardized(centered, variance))
+        factor = ops.where(
+            count == 1,
+            self._by_running(ops.full_like(mean, 1), running_variance),
+            self._standardized(ops.full_like(mean, 1), variance),
+        )
+        if self.momentum:
+            is_own = is_first | (mass > 2 * UNSEEN)
+            gathered = ops.where(is_own, mass + self.momentum * (1 - mass), 0)
+            share = self.momentum / ops.where(is_own, gathered, 1)
+            for running, new in (
+                (running_mean, mean),
+                (running_variance, self._tracked(variance, count)),
+            ):
+                running.set(ops.where(count > 1, (1 - share) * running + share * new, running))
+            mass.set(ops.where(count.max() > 1, gathered, mass))
+        return self._affine(scope, centered * factor)
 
     def _tracked(self, variance: Tensor, count: Tensor) -> Tensor:
         """What the running variance moves toward, from the batch's biased one."""

@@ -15,7 +15,7 @@ import numpy as np
 from netkiln.arguments import look_up, real_number, whole_number
 from netkiln.errors import DataError, UsageError
 from netkiln.formats.disk import PathLike, checked_path, explained
-from netkiln.formats.variables import prefixed, under
+from netkiln.formats.variables import arrays_of, prefixed, under
 from netkiln.layers.labels import blaming
 from netkiln.training.saving import check_savable, check_suffix
 
@@ -83,7 +83,7 @@ class EarlyStopping(Callback):
         note = trainer._notes.get(self._key, {"best": np.array(math.inf), "waited": np.array(0)})
         cost = _cost(self, trainer, scores)
         if cost < note.get("lowest", note["best"]):
-            weights = trainer.model.weights if self.restore_best else {}
+            weights = arrays_of(trainer.model.variables) if self.restore_best else {}
             note = note | {"lowest": np.array(cost)} | prefixed("weights/", weights)
         if cost < note["best"] - self.min_delta:  # small gains do not move the mark to beat
             note = note | {"best": np.array(cost), "waited": np.array(0)}

@@ -22,6 +22,7 @@ from netkiln.training.batches import Source, Table
 from netkiln.training.callbacks import Callback
 from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
+from netkiln.training.norms import without_lone_row
 from netkiln.training.progress import Display, display
 from netkiln.training.snapshots import Snapshot
 from netkiln.training.truncation import Chunk, Chunks, carried_states
@@ -90,7 +91,7 @@ class Fit:
                 # The first epoch sees all rows of the arrays, so only there can they prove bad.
                 may_be_bad = self._has_arrays and not epoch
                 with self._undone_on_bad_data() if may_be_bad else nullcontext():
-                    scores = self._epoch(shown, epoch)
+                    scores = self._epoch(shown, epoch, is_last=epoch == epochs - 1)
                 if scores is not None:
                     self._close_epoch(scores)
                     shown.report(epoch, scores)
@@ -105,14 +106,22 @@ class Fit:
     def _evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         return self._programs.evaluate(batches)
 
-    def _epoch(self, shown: Display, epoch: int) -> dict[str, float] | None:
+    def _epoch(self, shown: Display, epoch: int, is_last: bool) -> dict[str, float] | None:
         """The scores, or None if the run was stopped on the way."""
         position = self._position
         done = position.begin(self._source.plan)
-        batches = shown.track(epoch, self._source.batches(position.epoch.finished, done), done)
+        batches = shown.track(epoch, self._batches(done), done)
+        latest: list[Batch] = []
+        has_norms = bool(self._programs.norms.all)
+        if has_norms and not self._has_arrays:
+            batches = _noting_last(batches, latest)
+        elif has_norms and not epoch:
+            self._prepare_norms()
         if not self._train(iter(batches)):
             return None
         self._trainer.updater.flush()
+        if has_norms and (is_last or self._needs_settled_norms()):
+            self._settle(self._batches() if self._has_arrays else latest)
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
@@ -120,6 +129,29 @@ class Fit:
                 _check_finite(tested["loss"], is_first=not epoch)
             scores |= {VALIDATION + name: value for name, value in tested.items()}
         return scores
+
+    def _batches(self, done: int = 0) -> Iterator[Batch]:
+        source, epoch = self._source, self._position.epoch.finished
+        if self._programs.norms.all and isinstance(source, Table):
+            return without_lone_row(source, epoch, done)
+        return source.batches(epoch, done)
+
+    def _prepare_norms(self) -> None:
+        """A batch norm refuses one value as its first batch, which here it is made to be."""
+        if len((first := next(self._batches()))[0]) == 1:
+            self._programs.norms.measure(first)
+
+    def _needs_settled_norms(self) -> bool:
+        """Whether anything reads the statistics before they are next measured from scratch."""
+        is_plain = isinstance(self._source, Table) and self._source.batch_size > 2  # no lone row
+        return bool(self._validation or self._callbacks or not is_plain)
+
+    def _settle(self, batches: Iterable[Batch]) -> None:
+        with self._hold:
+            self._programs.norms.settle(batches, self._pooled, is_ample=self._has_arrays)
+
+    def _pooled(self, own: Array) -> Array:
+        return own
 
     def _train(self, batches: Iterator[Batch]) -> bool:
         """Whether all steps of the epoch were taken."""
@@ -203,6 +235,14 @@ class Fit:
             with self._hold:
                 before.restore()
             raise
+
+
+def _noting_last(batches: Iterable[Batch], latest: list[Batch]) -> Iterator[Batch]:
+    """An iterable may not serve again, and of a resumed epoch only the last batch is sure."""
+    for batch in batches:
+        if batch and (len(batch[0]) > 1 or not latest):
+            latest[:] = [batch]
+        yield batch
 
 
 def _check_finite(loss: float, is_first: bool) -> None:

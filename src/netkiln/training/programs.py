@@ -25,6 +25,7 @@ from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.class_weights import CLASS, membership, weighted_by_class
 from netkiln.training.feed import Batch, Feed, Tensors, Variants
+from netkiln.training.norms import Norms
 from netkiln.training.objective import Objective, Statistics
 from netkiln.training.position import Position
 from netkiln.training.tally import Tally
@@ -47,6 +48,7 @@ class Programs:
         self._variants = functools.partial(Variants, feed=self.feed, seed=seed)
         self.update = self._variants(self._update)
         self.gradients = self._variants(self._gradients)
+        self.norms = Norms(model, self._variants)
         self._test, self._tally = self._variants(self._score), Tally(objective.scores)
         self._testing = forks.new_lock()
         self._fitting: dict[tuple[Any, ...], Variants] = {}
@@ -65,7 +67,9 @@ class Programs:
             for number, batch in enumerate(batches):
                 step = self._test.step_for(batch)
                 step.calls = number
-                self._tally.keep(step(*batch))
+                run, count = functools.partial(_on_rows, step, batch), len(batch[0])
+                for _, kept in self._model._predictor.pieces(run, count, count):
+                    self._tally.keep(kept)
             if pool:
                 pool(self._tally)
             statistics = self._tally.statistics()
@@ -256,6 +260,10 @@ class Programs:
         with ops.only_if(positions > 0) if may_be_empty else nullcontext():  # nor by momentum
             is_made = updater._update(updater._gradients(pull), positions, step)
         return self._objective.total(x.mean for x in losses), is_made
+
+
+def _on_rows(step: Step, batch: Batch, rows: slice) -> Any:
+    return step(*(batch if rows == slice(0, len(batch[0])) else [x[rows] for x in batch]))
 
 
 def _spoiled(loss: Tensor, condition: Tensor) -> Tensor:

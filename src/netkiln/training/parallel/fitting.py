@@ -10,6 +10,7 @@ import numpy as np
 
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
+from netkiln.layers.normalization import UNSEEN
 from netkiln.training.batches import Source
 from netkiln.training.callbacks import Callback, Checkpoint
 from netkiln.training.feed import Batch
@@ -111,6 +112,19 @@ class ParallelFit(Fit):
         for callback in self._watchers:
             callback.on_step_end(trainer, loss)
         return True
+
+    def _prepare_norms(self) -> None:
+        """A worker with one row goes by the statistics, so the others' rows must have set them."""
+        if any(0 < x.mass.cell.item() < 2 * UNSEEN for x in self._programs.norms.all):
+            first = next(self._batches(), None)
+            if any(self._group.values(bool(first and len(first[0]) == 1))):
+                self._settle(self._batches())
+
+    def _needs_settled_norms(self) -> bool:
+        return True  # the workers must agree, and differ in their callbacks
+
+    def _pooled(self, own: Array) -> Array:
+        return _sum(self._group, own)
 
     def _evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         return self._programs.evaluate(filter(None, batches), self._pool)
