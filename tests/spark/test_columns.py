@@ -85,6 +85,7 @@ def test_bad_rows_are_refused(rows, shape, kind, pattern):
         ("binary_cross_entropy", [[np.log(3)], [-900]], [1, 0], [[0.25, 0.75], [1, 0]]),
         ("binary_cross_entropy", [[np.log(3), 0]], [[1, 0]], [[0.75, 0.5]]),
         ("prototype", [[np.log(3) ** 0.5, 0]], [1], [[0.25, 0.75]]),
+        (lambda x, y: 2 * nk.losses.cross_entropy(x, y), [[0, np.log(3)]], [1], [[0.25, 0.75]]),
         ("hinge", [[0.1], [-2]], [1, 0], None),
         ("hinge", [[0, -1, 3]], [2], None),
         ("mse", [[0.5], [-2]], [0.5, -2], None),

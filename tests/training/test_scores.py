@@ -129,6 +129,113 @@ def test_binary_metrics_match_scikit_learn(form):
     assert {name: scores[name] for name in expected} == pytest.approx(expected, 1e-9)
 
 
+DECISIONS = ["accuracy", "precision", "recall", "f1"]
+
+
+def squared(output, target):
+    return (output - target) ** 2
+
+
+@pytest.mark.parametrize("loss", ["mse", "huber", squared, lambda x, y: 2 * losses.mae(x, y)])
+@pytest.mark.parametrize("no", [0, -1])
+def test_an_estimate_of_a_label_says_the_nearer_one(loss, no):
+    x = no + (1 - no) * np.array([[0.1], [0.4], [0.6], [0.9], [0.3]])
+    trainer = passing(1, loss, metrics=DECISIONS)
+    scores = trainer.evaluate(x, [no, no, 1, 1, 1], batch_size=2)
+    assert [scores[name] for name in DECISIONS] == pytest.approx([0.8, 1, 2 / 3, 0.8])
+
+
+@pytest.mark.parametrize("loss", ["prototype", lambda d, y: losses.prototype(d, y, pull=0.1)])
+def test_the_nearest_prototype_wins(loss):
+    distances = abs(LOGITS + RNG.normal(0, 0.01, LOGITS.shape))
+    said, p = distances.argmin(1), softmax(-(distances**2), 1)
+    expected = {
+        "accuracy": (said == LABELS).mean(),
+        "top_2": sk.top_k_accuracy_score(LABELS, p, k=2),
+        "f1": sk.f1_score(LABELS, said, average="macro"),
+        "auc": sk.roc_auc_score(LABELS, p, multi_class="ovr"),
+        "cross_entropy": -np.log(p[np.arange(48), LABELS]).mean(),
+    }
+    chosen = ["accuracy", TopK(2), "f1", "auc", "cross_entropy"]
+    scores = passing(4, loss, metrics=chosen).evaluate(distances, LABELS)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, 1e-9)
+
+
+def test_a_pair_is_the_same_within_half_the_margin():
+    trainer = passing(1, partial(losses.contrastive, margin=2), metrics=["accuracy", "auc"])
+    scores = trainer.evaluate([[0.1], [0.9], [1.1], [3]], [1, 1, 0, 0])
+    assert (scores["accuracy"], scores["auc"]) == (1, 1)
+
+
+def test_accuracy_in_ones_own_step_follows_the_loss():
+    @nk.compile(d="N C", y="N")
+    def step(d, y):
+        return losses.prototype(d, y), nk.metrics.accuracy(d, y)
+
+    assert step([[1.0, 2], [3, 0]], [0, 1])[1] == 1
+
+
+def test_a_loss_as_a_metric_gets_the_form_that_it_takes():
+    x, y = LOGITS[:, :1], BITS[:, :1]
+    scores = passing(1, "binary_cross_entropy", metrics=["mse", "r2"]).evaluate(x, y)
+    assert_close(scores["mse"], sk.brier_score_loss(y, expit(x)))
+    assert_close(scores["r2"], sk.r2_score(y, expit(x)))
+    scores = passing(1, "mse", nk.Sigmoid(), metrics=["binary_cross_entropy"]).evaluate(x, y)
+    assert_close(scores["binary_cross_entropy"], sk.log_loss(y, expit(x)))
+    scores = passing(4, "mse", nk.Softmax(), metrics=["cross_entropy"]).evaluate(LOGITS, SOFT)
+    assert_close(scores["cross_entropy"], -(SOFT * np.log(softmax(LOGITS, 1))).sum(1).mean())
+
+
+def ending_in(activation, tail):
+    x = nk.Input(T=None, C=3)
+    a, b = (nk.Dense(3, activation=activation)(x) for _ in range(2))
+    return nk.Model(x, tail(a, b))
+
+
+def attended(a, b):
+    return nk.ops.dot(nk.ops.softmax(b.sum("C"), "T"), a, "T")
+
+
+TAILS = {
+    "global mean": lambda a, b: nk.GlobalMeanPool()(a),
+    "global max": lambda a, b: nk.GlobalMaxPool()(a),
+    "pools": lambda a, b: nk.MeanPool(3, padding="same")(nk.MaxPool(2)(a)),
+    "mean": lambda a, b: nk.Mean()(a, b, a),
+    "max": lambda a, b: nk.LastStep()(nk.Max()(a, b)),
+    "blend": lambda a, b: nk.Lambda(lambda a, b: 0.3 * a + 0.7 * b)(a, b),
+    "attended": lambda a, b: nk.Lambda(attended)(a, b),
+    "block": lambda a, b: nk.Recompute(nk.Compose(nk.Dropout(0.5), nk.GlobalMeanPool()))(a),
+    "nested": lambda a, b: nk.Sequential(nk.Input(T=None, C=3), nk.Clip(0.1), nk.ReverseTime())(a),
+}
+
+
+@pytest.mark.parametrize("tail", TAILS.values(), ids=TAILS)
+def test_probabilities_are_known_behind_pools_and_means(tail):
+    for activation, loss in ("sigmoid", "binary_cross_entropy"), ("softmax", "cross_entropy"):
+        with pytest.raises(nk.UsageError, match=f"output of a {activation}, which it would apply"):
+            nk.Trainer(ending_in(activation, tail), loss)
+        nk.Trainer(ending_in("tanh", tail), loss)
+
+
+@pytest.mark.parametrize("function", [lambda a, b: a - b, lambda a, b: 8 * a - 4, lambda a, b: -a])
+def test_logits_may_be_made_of_sigmoids(function):
+    model = ending_in("sigmoid", nk.Lambda(function))
+    trainer, x = (
+        nk.Trainer(model, "binary_cross_entropy", metrics=["accuracy"]),
+        LOGITS[None, :, :3],
+    )
+    assert trainer.evaluate(x, model.predict(x) > 0)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_an_output_of_nan_makes_every_score_nan(columns):
+    chosen = [*DECISIONS, "auc", "r2", *[TopK(2)] * (columns > 1)]
+    x, y = LOGITS[:, :columns].copy(), np.eye(4)[LABELS][:, :columns]
+    x[20, 0] = np.nan
+    scores = passing(columns, "mse", metrics=chosen).evaluate(x, y, batch_size=16)
+    assert np.isnan(list(scores.values())).all()
+
+
 def test_scores_that_are_undefined():
     trainer = passing(1, "binary_cross_entropy", metrics=["precision", "auc"])
     scores = trainer.evaluate(-abs(LOGITS[:16, :1]), np.zeros(16))
@@ -161,7 +268,7 @@ def test_class_and_sample_weights_move_the_weights_as_in_pytorch():
         each = F.cross_entropy(torch.tensor(LOGITS) + bias, torch.tensor(LABELS), reduction="none")
         weights = torch.tensor(np.take(table, LABELS) * WEIGHTS)
         expected = each @ weights / weights.sum()
-        expected.backward()
+        (each * weights).mean().backward()
         history = trainer.fit(
             LOGITS, LABELS, batch_size=48, class_weight=given, sample_weight=WEIGHTS
         )
@@ -222,6 +329,11 @@ def fit(loss="cross_entropy", y=LABELS, **options):
         (lambda: fit("binary_cross_entropy", 2 * BITS), "from 0 to 1, but is 2"),
         (lambda: fit("kl_divergence", np.eye(4)[LABELS] * 5 - 1), "from 0 to 1, but is -1"),
         (lambda: passing(1, "binary_cross_entropy", nk.Sigmoid()), r"logits.*nk\.Sigmoid\(\)"),
+        (lambda: passing(2, "binary_cross_entropy", nk.Softmax()), "softmax, which is no logit"),
+        (
+            lambda: passing(4, "hard_triplet", metrics=["accuracy"]).evaluate(LOGITS, LABELS),
+            "trains embeddings",
+        ),
         (lambda: passing(4, "kl_divergence", nk.Softmax()), r"logits.*nk\.Softmax\(\)"),
         (lambda: passing(4, "mse", loss_weights={"a": 1}), "Unknown trained output 'a'"),
         (lambda: passing(4, "mse", metrics=[F1]), r"Write F1\(\.\.\.\)"),

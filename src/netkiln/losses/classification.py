@@ -7,7 +7,14 @@ import math
 from netkiln import ops
 from netkiln.arguments import real_number
 from netkiln.layers.labels import labelled
-from netkiln.losses.logits import check_binary_logits, check_class_logits
+from netkiln.losses.meaning import (
+    BINARY_LOGITS,
+    LOGITS,
+    Meaning,
+    check_binary_logits,
+    check_class_logits,
+    declare,
+)
 from netkiln.losses.targets import (
     class_labels,
     class_numbers,
@@ -29,6 +36,7 @@ def cross_entropy(
     """
     with labelled("cross_entropy"):
         expect_tensors(logits, labels)
+        declare(logits, LOGITS)
         check_class_logits(logits)
         logits = floating(logits)
         peak = ops.stop_gradient(logits).max("C")
@@ -53,6 +61,7 @@ def binary_cross_entropy(
     """
     with labelled("binary_cross_entropy"):
         y = elementwise_target(logits, labels)
+        declare(logits, BINARY_LOGITS)
         check_binary_logits(logits)
         ops.check((y >= 0) & (y <= 1), "A label must be from 0 to 1, but is {value}.", value=y)
         if real_number("smoothing", smoothing, 0, below=1):
@@ -66,6 +75,7 @@ def kl_divergence(logits: Tensor, probabilities: Tensor, *, reduce: bool = True)
     """The sum over C of p log(p / softmax(logits)), for the target's probabilities p."""
     with labelled("kl_divergence"):
         p = distribution(logits, probabilities)
+        declare(logits, LOGITS)
         check_class_logits(logits)
         losses = _expectation(p, ops.log(ops.where(p > 0, p, 1)) - ops.log_softmax(logits))
         return losses.mean() if reduce else losses
@@ -79,6 +89,7 @@ def hinge(scores: Tensor, labels: Tensor, *, reduce: bool = True) -> Tensor:
     with labelled("hinge"):
         expect_tensors(scores, labels)
         x = floating(scores)
+        declare(x, Meaning("margin", multilabel=covers_classes(x, labels)))
         if covers_classes(x, labels):
             margins = ops.where(positives(x, labels), x, -x)
         else:

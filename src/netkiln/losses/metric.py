@@ -7,6 +7,7 @@ from netkiln.arguments import real_number
 from netkiln.errors import ShapeError
 from netkiln.layers.distance import paired_distance, root
 from netkiln.layers.labels import labelled
+from netkiln.losses.meaning import Meaning, declare
 from netkiln.losses.targets import class_labels, class_numbers, elementwise_target, expect_tensors
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.types import BATCH
@@ -26,6 +27,7 @@ def contrastive(
         message = "A pair's label must be 1 (same) or 0 (different), but is {label}."
         ops.check((same == 0) | (same == 1), message, label=same)
         shortfall = ops.relu(real_number("margin", margin, 0) - floating(distances))
+        declare(distances, Meaning("distance", multilabel=True, threshold=margin / 2))
         losses = ops.where(same == 1, distances, shortfall) ** 2
         return losses.mean() if reduce else losses
 
@@ -52,6 +54,7 @@ def hard_triplet(
     """
     with labelled("hard_triplet"):
         expect_tensors(embeddings, labels)
+        declare(embeddings, Meaning("embedding"))
         labels = labels.squeeze("C") if labels.extents.get("C") == 1 else labels
         if set(embeddings.axes) != {BATCH, "C"} or labels.axes != (BATCH,):
             raise ShapeError(
@@ -77,6 +80,7 @@ def prototype(
     """
     with labelled("prototype"):
         labels = class_labels(distances, labels)
+        declare(distances, Meaning("distance"))
         squares = floating(distances) ** 2
         own = ops.where(labels == class_numbers(squares), squares, 0).sum("C")
         losses = ops.logsumexp(own - squares, "C") + real_number("pull", pull, 0) * own

@@ -5,6 +5,7 @@ from __future__ import annotations
 from netkiln import ops
 from netkiln.arguments import real_number
 from netkiln.layers.labels import labelled
+from netkiln.losses.meaning import ESTIMATES, declare
 from netkiln.losses.targets import elementwise_target
 from netkiln.tensor.core import Tensor
 
@@ -34,4 +35,5 @@ def huber(output: Tensor, target: Tensor, *, delta: float = 1, reduce: bool = Tr
 
 def _errors(output: Tensor, target: Tensor) -> Tensor:
     target = elementwise_target(output, target)
+    declare(output, ESTIMATES)
     return output - target

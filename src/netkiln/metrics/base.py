@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 from netkiln import ops
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array
+from netkiln.losses.meaning import Meaning
+from netkiln.losses.targets import resized
 from netkiln.tensor.core import Tensor
 
 
@@ -19,8 +22,18 @@ class Comparison(NamedTuple):
     output: Tensor
     target: Tensor
     weight: Tensor | None
-    multilabel: bool
-    """Whether the values along C answer separate questions, rather than compete."""
+    meaning: Meaning
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether each value answers a question of its own with yes or no."""
+        return self.meaning.is_binary(self.output)
+
+    def spoiled(self, total: Tensor) -> Tensor:
+        """A count over the batch, or NaN if an output that it has judged is NaN."""
+        is_nan = per_position(ops.isnan(self.output))
+        judged = is_nan & (per_position(resized(self.target, self.output)) | True)
+        return ops.where(ops.unmask(judged.any()), math.nan, total.astype("float64"))
 
     def weighted(self, values: Tensor) -> Tensor:
         if self.weight is None:

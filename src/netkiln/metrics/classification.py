@@ -1,7 +1,7 @@
 """Metrics of scores against labels.
 
 Scores along C compete for one label, which is a class number or a row of probabilities. A single
-score says yes if it is above zero, or above one half if it comes from a sigmoid.
+score says yes or no. The output's `Meaning` tells how, and a NaN in it makes the metric NaN.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from netkiln.arguments import look_up, whole_number
 from netkiln.errors import ShapeError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import labelled
-from netkiln.losses.logits import is_sigmoid, is_softmax
+from netkiln.losses.meaning import declared, meaning_of
 from netkiln.losses.targets import (
     class_labels,
     class_numbers,
     covers_classes,
     distribution,
+    elementwise_target,
     expect_tensors,
     positives,
 )
@@ -31,21 +32,56 @@ from netkiln.metrics.base import Comparison, Mean, Metric, per_position, ratio
 from netkiln.tensor.core import Tensor, floating
 
 AVERAGES = ("binary", "macro", "micro", "weighted")
+SIGNED = "signed_"
 
 
 def accuracy(scores: Tensor, labels: Tensor, *, reduce: bool = True) -> Tensor:
-    """The share of positions whose label has the highest score along C, or the sign of the one."""
+    """The share of positions whose label is the one that the scores along C, or the one, choose.
+
+    In a step of your own, call it after the loss, which says what the scores mean.
+    """
     with labelled("accuracy"):
         expect_tensors(scores, labels)
-        hits = _hits(Comparison(scores, labels, None, multilabel=False))
-        return hits.mean() if reduce else hits
+        batch = Comparison(scores, labels, None, meaning_of(scores, declared(scores)))
+        hits = _hits(batch)
+        if _may_be_signed(batch):
+            hits = ops.where(ops.unmask((labels < 0).any()), _hits(_as_signed(batch)), hits)
+        return batch.spoiled(hits.mean()).astype("float32") if reduce else hits
 
 
-class Accuracy(Mean):
-    """`accuracy` as a trainer computes it, which knows whether the classes compete."""
+class _Decisions(Metric):
+    """An estimate says yes above 0.5 for labels of 0 and 1, but above 0 for labels of -1 and 1.
 
-    def values(self, batch: Comparison) -> Tensor:
-        return _hits(batch)
+    Only the whole set tells which it has, so both are counted.
+    """
+
+    def statistics(self, batch: Comparison) -> dict[str, Tensor]:
+        counts = self.counts(batch)
+        if _may_be_signed(batch):
+            counts |= {SIGNED + key: x for key, x in self.counts(_as_signed(batch)).items()}
+            counts[SIGNED] = ops.unmask((elementwise_target(*batch[:2]) < 0).sum())
+        return counts
+
+    def result(self, statistics: Mapping[str, Array]) -> float:
+        if np.any(statistics.get(SIGNED, 0)):
+            statistics = {k.removeprefix(SIGNED): x for k, x in statistics.items() if SIGNED in k}
+        return self.score(statistics)
+
+    def counts(self, batch: Comparison) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def score(self, counts: Mapping[str, Array]) -> float:
+        raise NotImplementedError
+
+
+class Accuracy(_Decisions, Mean):
+    """`accuracy` as a trainer computes it."""
+
+    def counts(self, batch: Comparison) -> dict[str, Tensor]:
+        return _share(batch, _hits(batch))
+
+    def score(self, counts: Mapping[str, Array]) -> float:
+        return Mean.result(self, counts)
 
 
 @dataclass(frozen=True)
@@ -62,20 +98,20 @@ class TopK(Metric):
         return f"top_{self.k}"
 
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
-        if _is_binary(batch):
+        if batch.is_binary:
             raise ShapeError(f"It needs two or more classes that compete, but got {batch.output}.")
-        scores, labels, classes = batch.output, _labels(batch), class_numbers(batch.output)
+        scores = batch.meaning.ranks(batch.output)
+        labels, classes = _labels(batch), class_numbers(scores)
         own = ops.where(labels == classes, scores, 0).sum("C")
         behind = (scores < own) | ((scores == own) & (classes > labels)) | (classes == labels)
-        hits = (~behind).sum("C") < self.k
-        return {"total": batch.total(hits), "mass": batch.mass(hits)}
+        return _share(batch, (~behind).sum("C") < self.k)
 
     def result(self, statistics: Mapping[str, Array]) -> float:
         return float(ratio(statistics["total"], statistics["mass"]))
 
 
 @dataclass(frozen=True)
-class _FromCounts(Metric):
+class _FromCounts(_Decisions):
     average: str | None = None
 
     def __post_init__(self) -> None:
@@ -86,14 +122,14 @@ class _FromCounts(Metric):
     def name(self) -> str:
         return super().name + (f"_{self.average}" if self.average else "")
 
-    def statistics(self, batch: Comparison) -> dict[str, Tensor]:
-        scores, actual = batch.output, _actual(batch)
+    def counts(self, batch: Comparison) -> dict[str, Tensor]:
+        scores, actual = batch.meaning.ranks(batch.output), _actual(batch)
         classes = scores.size("C") if "C" in scores.axes else 1
-        has_positive = classes == 1 or (classes == 2 and not batch.multilabel)
+        has_positive = classes == 1 or (classes == 2 and not batch.is_binary)
         if self.average == "binary" and not has_positive:
             raise ShapeError(f'average="binary" needs two classes, but the scores are {scores}.')
-        if _is_binary(batch):
-            said = _says_yes(scores)
+        if batch.is_binary:
+            said = batch.meaning.says_yes(batch.output)
         else:
             said = scores.argmax("C") == class_numbers(scores)
         if classes == 1:  # one score stands for two classes
@@ -101,10 +137,11 @@ class _FromCounts(Metric):
         counted = {"hits": said & actual, "said": said & (actual | True), "actual": actual}
         if has_positive and self.average in (None, "binary"):
             counted = {key: ops.slice(x, "C", 1) for key, x in counted.items()}
-        return {key: batch.total(x, "C") for key, x in counted.items()}
+        totals = {key: batch.total(x, "C") for key, x in counted.items()}
+        return totals | {"hits": batch.spoiled(totals["hits"])}
 
-    def result(self, statistics: Mapping[str, Array]) -> float:
-        hits, said, actual = (statistics[key] for key in ("hits", "said", "actual"))
+    def score(self, counts: Mapping[str, Array]) -> float:
+        hits, said, actual = (counts[key] for key in ("hits", "said", "actual"))
         if self.average == "micro":
             return float(self.formula(hits.sum(), said.sum(), actual.sum()))
         shares = actual if self.average == "weighted" else said + actual > 0
@@ -150,9 +187,9 @@ class AUC(Metric):
     keeps_all: ClassVar[bool] = True
 
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
-        scores, actual = floating(batch.output), _actual(batch)
-        if not _is_binary(batch) and not is_softmax(scores):
-            scores = _log_odds(scores)
+        scores, actual = floating(batch.meaning.ranks(batch.output)), _actual(batch)
+        if not batch.is_binary and batch.meaning.kind not in ("probability", "estimate"):
+            scores = _log_odds(batch.meaning.logits(batch.output))
         weights = batch.weighted(ops.full_like(actual.astype(scores.dtype), 1))
         kept = {"scores": scores, "actual": actual, "weights": weights}
         others = [axis for axis in scores.axes if axis != "C"]
@@ -183,12 +220,16 @@ def _log_odds(logits: Tensor) -> Tensor:
     return ops.where(is_best, logits - others, rest - ops.log1p(-ops.exp(rest)))
 
 
-def _is_binary(batch: Comparison) -> bool:
-    return batch.multilabel or batch.output.extents.get("C", 1) == 1
+def _may_be_signed(batch: Comparison) -> bool:
+    return batch.is_binary and batch.meaning.kind == "estimate"
 
 
-def _says_yes(scores: Tensor) -> Tensor:
-    return scores > (0.5 if is_sigmoid(scores) else 0)
+def _as_signed(batch: Comparison) -> Comparison:
+    return batch._replace(meaning=batch.meaning._replace(threshold=0))
+
+
+def _share(batch: Comparison, hits: Tensor) -> dict[str, Tensor]:
+    return {"total": batch.spoiled(batch.total(hits)), "mass": batch.mass(hits)}
 
 
 def _labels(batch: Comparison) -> Tensor:
@@ -199,12 +240,12 @@ def _labels(batch: Comparison) -> Tensor:
 
 def _actual(batch: Comparison) -> Tensor:
     """Whether each position belongs to each class."""
-    if _is_binary(batch):
+    if batch.is_binary:
         return positives(batch.output, batch.target)
     return _labels(batch) == class_numbers(batch.output)
 
 
 def _hits(batch: Comparison) -> Tensor:
-    if _is_binary(batch):
-        return _says_yes(batch.output) == _actual(batch)
-    return batch.output.argmax("C") == _labels(batch)
+    if batch.is_binary:
+        return batch.meaning.says_yes(batch.output) == _actual(batch)
+    return batch.meaning.ranks(batch.output).argmax("C") == _labels(batch)

@@ -26,13 +26,14 @@ class R2(Metric):
 
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
         y = elementwise_target(batch.output, batch.target).astype("float64")
+        estimates = batch.meaning.estimates(batch.output)
         mass = batch.mass(y, "C")
         mean = ratio(batch.total(y, "C"), mass)
         return {
             "mass": mass,
             "mean": mean,
             "spread": batch.total((y - mean) ** 2, "C"),
-            "error": batch.total((y - batch.output) ** 2, "C"),
+            "error": batch.total((y - estimates) ** 2, "C"),
         }
 
     def merge(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,4 +46,5 @@ class R2(Metric):
     def result(self, statistics: Mapping[str, Array]) -> float:
         error, spread = statistics["error"], statistics["spread"]
         is_constant = spread <= statistics["mass"] * (ROUNDING * statistics["mean"]) ** 2
+        is_constant &= ~np.isnan(error)
         return float(np.where(is_constant, error == 0, 1 - ratio(error, spread)).mean())

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow
 from pyspark.sql import Column, functions, types
 
-from netkiln import losses
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
@@ -24,19 +23,25 @@ from netkiln.tensor.trees import members
 from netkiln.tensor.types import TensorType
 from netkiln.training.objective import Objective
 
-_SCORES: dict[object, str] = {
-    losses.cross_entropy: "logits",
-    losses.kl_divergence: "logits",
-    losses.binary_cross_entropy: "binary logits",
-    losses.hinge: "margins",
-    losses.prototype: "distances",
+_SCORES = {
+    ("logit", False): "logits",
+    ("logit", True): "binary logits",
+    ("probability", False): "probabilities",
+    ("probability", True): "binary probabilities",
+    ("margin", False): "margins",
+    ("margin", True): "margins",
+    ("distance", False): "distances",
 }
+"""By the kind of an output and whether it has several labels. Saved stages hold these words."""
 
 
 def scores_of(objective: Objective) -> dict[str, str]:
     """What the outputs that have a classification loss hold."""
-    found = {name: _SCORES.get(loss.unwrapped) for name, loss in objective.loss_of.items()}
-    return {name: kind for name, kind in found.items() if kind}
+    found = {}
+    for name, taken in objective.taken.items():
+        if taken and taken[:2] in _SCORES:
+            found[name] = _SCORES[objective.meanings[name][:2]]
+    return found
 
 
 class Head(NamedTuple):
@@ -52,7 +57,7 @@ class Head(NamedTuple):
 
     @property
     def _competes(self) -> bool:
-        return self.scores not in (None, "binary logits") and self._width != 1
+        return self.scores is not None and "binary" not in self.scores and self._width != 1
 
     @property
     def rank(self) -> int:
@@ -78,13 +83,16 @@ class Head(NamedTuple):
             best = (-y if self.scores == "distances" else y).argmax(channel)
             y = np.where(np.isnan(y).any(channel), np.nan, best)
         else:
-            y = np.heaviside(y, 0) if self.scores else y  # NaN is in no class
+            if self.scores:  # NaN is in no class
+                y = np.heaviside(y - 0.5 * self.scores.endswith("probabilities"), 0)
             y = y.squeeze(channel) if channel and self._width == 1 else y
         return np.asarray(y, "float64")
 
     @np.errstate(invalid="ignore")
     def probabilities(self, y: Array) -> Array:
         y = y.reshape(len(y), -1).astype("float64")
+        if self.scores in ("probabilities", "binary probabilities"):
+            return np.hstack([1 - y, y]) if self._width == 1 else y
         if self.scores == "binary logits":
             y = np.hstack([-y, y]) if self._width == 1 else y
             return np.asarray(np.exp(-np.logaddexp(0, -y)))

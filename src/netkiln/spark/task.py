@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow
 from pyarrow import compute
 from pyspark import BarrierTaskContext, TaskContext
@@ -117,6 +118,10 @@ class _Worker:
 
     def _fit(self, group: Group, epochs: int) -> None:
         task, ((x, y, weights), *validation) = self._task, self._data
+        if weights is not None:  # as everywhere in Spark ML, their scale does not matter
+            sums = group.values([float(np.sum(weights, dtype="float64")), len(weights)])
+            total, count = np.sum(sums, 0)
+            weights = np.multiply(weights, count / total) if 0 < total < np.inf else weights
         self._trainer.fit(
             x,
             y,

@@ -26,7 +26,7 @@ def membership(batch: Comparison) -> Tensor:
     """How far each position belongs to each class. A yes-or-no output has the classes 0 and 1."""
     output, target = floating(batch.output), batch.target
     with labelled("class_weight"):
-        if batch.multilabel or output.extents.get("C", 1) == 1:
+        if batch.is_binary:
             y = elementwise_target(output, target)
             ops.check(abs(y) <= 1, "One score has the classes 0 and 1, but got {value}.", value=y)
             y = ops.relu(y.squeeze("C") if y.extents.get("C") == 1 else y)

@@ -27,8 +27,6 @@ class Tensors(NamedTuple):
     inputs: Sequence[Tensor]
     targets: Sequence[Tensor]
     weights: Sequence[Tensor]
-    lists: Sequence[bool]
-    """For each target and then each weight, whether it was a list of sequences."""
     states: Mapping[str, Tensor]
 
 
@@ -106,7 +104,7 @@ class Variants:
 
         def traced(*given: Tensor) -> Any:
             states = dict(zip(names, given[c:]))
-            return function(Tensors(given[:a], given[a:b], given[b:c], [False] * (c - a), states))
+            return function(Tensors(given[:a], given[a:b], given[b:c], states))
 
         return Step(traced, [*(port.argument for port in ports), *self._states], self._seed)
 

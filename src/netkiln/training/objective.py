@@ -12,7 +12,13 @@ from netkiln.arguments import look_up, real_number
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.labels import labelled
-from netkiln.losses.logits import check_binary_logits, check_class_logits
+from netkiln.losses.meaning import (
+    Meaning,
+    check_binary_logits,
+    check_class_logits,
+    meaning_of,
+    taken_by,
+)
 from netkiln.losses.targets import Score, covers_classes, resized
 from netkiln.metrics.base import Comparison, Mean, Measure, Metric
 from netkiln.metrics.classification import Accuracy
@@ -21,7 +27,7 @@ from netkiln.tensor.factors import eliminated
 from netkiln.tensor.named import joint_extents
 from netkiln.tensor.trees import members
 from netkiln.training.history import VALIDATION
-from netkiln.training.targets import Target, check_lengths
+from netkiln.training.targets import Target
 
 Losses: TypeAlias = str | Score | Mapping[str, str | Score]
 Metrics: TypeAlias = Sequence[str | Score | Metric] | Mapping[str, Sequence[str | Score | Metric]]
@@ -60,6 +66,9 @@ class Objective:
         prefixes = {name: f"{name}_" if len(trained) > 1 else "" for name in trained}
         self.loss_of = {name: _loss(by_output[name]) for name in trained}
         self.metrics_of: dict[str, list[Metric]] = {}
+        self.taken: dict[str, Meaning | None] = {}
+        """What its loss takes each trained output for."""
+        self.meanings: dict[str, Meaning] = {}
         self.factors = _loss_factors(loss_weights, trained)
         self._losses = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
         self.scores: dict[str, Metric] = dict(self._losses)
@@ -92,43 +101,43 @@ class Objective:
         """The number of classes of each trained output, were it a classifier."""
         return [
             2
-            if loss.unwrapped is losses.binary_cross_entropy
-            else max(2, target.output.sizes.get("C") or 1)
-            for target, loss in zip(self.targets, self._losses.values())
+            if self.meanings[x.name].multilabel and not self._is_margin(x)
+            else max(2, x.output.sizes.get("C") or 1)
+            for x in self.targets
         ]
 
     def trained(self, outputs: Any) -> list[Tensor]:
         return [members(outputs)[position] for position in self._positions]
 
     def check(self, outputs: Any) -> None:
-        """Refuse, before any data has come, an output that its loss could never take."""
-        for output, loss in zip(self.trained(outputs), self._losses.values()):
+        """Learn what each output means. Refuse one that its loss could never take."""
+        for output, (name, loss) in zip(self.trained(outputs), self.loss_of.items()):
             for function, check in _LOGIT_CHECKS.items():
                 if loss.unwrapped is function:
                     with labelled(loss.name):
                         check(output)
+            self.taken[name] = taken_by(loss.function, output)
+            self.meanings[name] = meaning_of(output, self.taken[name])
 
     def compare(
-        self,
-        outputs: Any,
-        targets: Sequence[Tensor],
-        weights: Sequence[Tensor],
-        lists: Sequence[bool],
+        self, outputs: Any, targets: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> list[Comparison]:
         found = []
-        for index, (output, loss) in enumerate(zip(self.trained(outputs), self._losses.values())):
+        for index, (output, (name, loss)) in enumerate(
+            zip(self.trained(outputs), self.loss_of.items())
+        ):
             with labelled(loss.name):
                 target = self.targets[index].tensor(targets[index], output)
-                if lists[index]:
-                    check_lengths(target, output, "target")
-            weight = None
-            if weights:
-                weight = _checked_weight(weights[index], output, lists[len(targets) + index])
-            multilabel = loss.unwrapped is losses.binary_cross_entropy or (
-                loss.unwrapped is losses.hinge and covers_classes(output, target)
-            )
-            found.append(Comparison(output, target, weight, multilabel))
+            weight = _checked_weight(weights[index], output) if weights else None
+            meaning = self.meanings[name]
+            if self._is_margin(self.targets[index]):
+                meaning = meaning._replace(multilabel=covers_classes(output, target))
+            found.append(Comparison(output, target, weight, meaning))
         return found
+
+    def _is_margin(self, target: Target) -> bool:
+        """Whether margins compete depends on the shape of their labels."""
+        return (taken := self.taken[target.name]) is not None and taken.kind == "margin"
 
     def losses(self, batches: Sequence[Comparison]) -> dict[str, Measure]:
         measures = {}
@@ -145,8 +154,8 @@ class Objective:
     def metrics(self, batches: Sequence[Comparison]) -> Statistics:
         statistics = {}
         for name, index in self._compared.items():
-            with labelled(self.scores[name].name):
-                statistics[name] = self.scores[name].statistics(batches[index])
+            with labelled((metric := self.scores[name]).name):
+                statistics[name] = metric.statistics(_converted(batches[index], metric))
         return statistics
 
     def results(self, statistics: Mapping[str, Mapping[str, Array]]) -> dict[str, float]:
@@ -165,6 +174,17 @@ class Objective:
         terms = (k * scores[name] for name, k in zip(self._losses, self.factors.values()))
         total = sum(itertools.compress(terms, counts))
         return {"loss": total} | {name: x for name, x in scores.items() if name != "loss"}
+
+
+def _converted(batch: Comparison, metric: Metric) -> Comparison:
+    """A built-in loss that serves as a metric gets the output in the form that it takes."""
+    function = metric.unwrapped if type(metric) is Mean else None
+    if function in (losses.mse, losses.mae, losses.huber):
+        return batch._replace(output=batch.meaning.estimates(batch.output))
+    if function in tuple(_LOGIT_CHECKS):
+        meaning = batch.meaning._replace(multilabel=function is losses.binary_cross_entropy)
+        return batch._replace(output=meaning.logits(batch.output))
+    return batch
 
 
 def _loss(loss: str | Score) -> Mean:
@@ -197,12 +217,10 @@ def _loss_factors(
     return factors
 
 
-def _checked_weight(weight: Tensor, output: Tensor, is_list: bool) -> Tensor:
+def _checked_weight(weight: Tensor, output: Tensor) -> Tensor:
     with labelled("sample_weight"):
         weight = resized(weight, output, "weight").astype(floating(output).dtype)
         joint_extents(output, weight)
-        if is_list:
-            check_lengths(weight, output, "weight")
         others = [axis for axis in output.axes if axis not in weight.axes]
         weight = masked_by(weight, eliminated(output.factors, others))
         message = "A weight must be a finite number from 0 up, but is {value}."

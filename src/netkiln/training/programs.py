@@ -169,7 +169,7 @@ class Programs:
 
     def _compare(self, batch: Tensors, *, training: bool) -> list[Comparison]:
         outputs = self._model(*batch.inputs, training=training)
-        return self._objective.compare(outputs, batch.targets, batch.weights, batch.lists)
+        return self._objective.compare(outputs, batch.targets, batch.weights)
 
     def _score(self, batch: Tensors) -> dict[str, Tensor]:
         return self._tally.add(self._measure(self._compare(batch, training=False))[1])

@@ -120,10 +120,6 @@ class SampleWeight:
         return rows if isinstance(rows, Padded) else clean(rows, self.label, "float64")
 
 
-def check_lengths(listed: Tensor, output: Tensor, what: str) -> None:
-    """`resized` has done it."""
-
-
 def _as_list(batch: Padded) -> Padded:
     masks = {layout._replace(role=Role.LIST): valid for layout, valid in batch.masks.items()}
     return Padded(batch.values, batch.axes, masks)
