@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -176,10 +177,72 @@ def test_early_stopping_keeps_the_best_epoch(rng):
 
 @pytest.mark.parametrize("early_stopping", [False, True])
 def test_a_sparse_matrix_trains_as_its_array_does(early_stopping):
-    settings = QUICK | {"early_stopping": early_stopping}
-    dense = Classifier(**settings, standardize=False).fit(X, LABELS)
-    fitted, x = Classifier(**settings).fit(sparse.coo_array(X), LABELS), np.tile(X, (2, 1))
+    settings = QUICK | {"early_stopping": early_stopping, "batch_size": 32, "max_iter": 4}
+    x, weights = np.column_stack([1000 * X, np.eye(3)[np.arange(150) % 3]]), 1 + NUMBERS
+    dense = Classifier(**settings).fit(x, LABELS, weights)
+    fitted, x = Classifier(**settings).fit(sparse.coo_array(x), LABELS, weights), np.tile(x, (2, 1))
     assert_close(fitted.predict_proba(sparse.csc_array(x)), dense.predict_proba(x))
+    assert_close(fitted.model_.predict(x), dense.predict_proba(x))
+
+
+def test_a_sparse_matrix_is_never_dense_as_a_whole(rng):
+    x = sparse.random_array((4000, 5000), density=1e-3, format="csr", rng=rng)
+    tracemalloc.start()
+    try:
+        Regressor([], max_iter=1, early_stopping=True).fit(x, x.sum(1)).predict(x)
+        assert tracemalloc.get_traced_memory()[1] < 8 * 4000 * 5000 / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_values_far_from_zero_are_centered_before_they_are_rounded():
+    steps = np.arange(150)[:, None] % 3
+    for x in (1_700_000_000 + 10 * steps, (2**24 - 4 + steps // 2).astype("float32")):
+        y = 1_700_000_000 + 10.0 * (x > x.min())[:, 0]
+        near, far = (Regressor(**QUICK, dtype="float32") for _ in range(2))
+        expected = near.fit(x - x.min(), y - y.min()).predict(x - x.min())
+        np.testing.assert_allclose(far.fit(x, y).predict(x) - y.min(), expected, atol=0.01)
+
+
+def test_a_stream_is_scaled_though_its_first_rows_show_no_spread(rng):
+    x = rng.normal(5000, 1000, (600, 2))
+    x[:150, 1] = 5000
+    y, fitted = 100 * x.sum(1), Regressor([], learning_rate=0.02, random_state=0)
+    for rows in (slice(0, 1), *(slice(i, i + 4) for i in range(1, 600, 4))):
+        fitted.partial_fit(x[rows], y[rows])
+    assert fitted.score(x, y) > 0.95
+
+
+def test_small_gains_do_not_hide_the_best_epoch():
+    settings = QUICK | {"early_stopping": True, "tol": 10, "n_iter_no_change": 4}
+    stopped = Classifier(**settings).fit(X, LABELS)
+    best = np.argmin(stopped.validation_loss_curve_) + 1
+    shorter = Classifier(**settings | {"max_iter": best, "tol": None}).fit(X, LABELS)
+    assert best > 1
+    assert_same_weights(stopped.model_.weights, shorter.model_.weights)
+
+
+def test_a_warm_start_holds_out_no_row_that_was_trained_on(rng):
+    x, y = rng.normal(size=(201, 100)), rng.integers(2, size=201)
+    settings = QUICK | {"warm_start": True, "validation_fraction": 0.25, "max_iter": 30}
+    fitted = Classifier(**settings).fit(x[:150], y[:150])
+    assert fitted.score(x[:150], y[:150]) == 1
+    with pytest.raises(nk.UsageError, match="never trained on, but only 0"):
+        fitted.set_params(early_stopping=True, max_iter=1, learning_rate=0).fit(x[:150], y[:150])
+    order = rng.permutation(200)
+    fitted.fit(sparse.csr_array(x[order]), y[order])
+    logs = fitted.predict_log_proba(x[150:200])
+    assert_close(fitted.validation_loss_curve_, [-logs[np.arange(50), y[150:200]].mean()])
+
+
+def test_weights_count_by_their_ratios_at_any_batch_size():
+    x, y = np.ones((2000, 1)), np.arange(2000) % 50 == 0
+    settings = {"optimizer": "sgd", "learning_rate": 0.01, "l2": 0, "max_iter": 5, "tol": None}
+    settings |= {"layers": [], "batch_size": 16, "random_state": 0}
+    balanced = Classifier(**settings, class_weight="balanced").fit(x, y).predict_proba(x[:1])
+    assert balanced[0, 1] == pytest.approx(0.5, abs=0.08)
+    weighted = Classifier(**settings).fit(x, y, np.where(y, 49e6, 1e6))
+    assert_close(weighted.predict_proba(x[:1]), balanced)
 
 
 def test_the_dtype_follows_the_data_unless_it_is_given():

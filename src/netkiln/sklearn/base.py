@@ -23,7 +23,6 @@ from netkiln.arguments import listing, look_up, real_number, true_or_false, whol
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
-from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import LogSoftmax, Softmax
 from netkiln.layers.base import Layer, checked_layer
@@ -31,8 +30,9 @@ from netkiln.layers.dense import Dense
 from netkiln.layers.equality import comparable
 from netkiln.layers.standardize import Standardize
 from netkiln.optim.recipes import NAMED
-from netkiln.sklearn.rows import Rows, Scaling, SparseBatches
+from netkiln.sklearn.rows import Rows, Scaling, SparseBatches, dense, pieces, rows_at_once
 from netkiln.training.callbacks import EarlyStopping
+from netkiln.training.holdout import ENOUGH_ROWS
 from netkiln.training.trainer import Trainer
 
 FLOATS = np.float64, np.float32
@@ -62,6 +62,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
     warm_start: bool
     random_state: Any
     verbose: bool
+    _trained_on: list[Array]
 
     def _targets(self, rows: Rows, is_first: bool, classes: Any) -> Rows:
         """The rows with the targets and the weights that the network is trained on."""
@@ -85,8 +86,11 @@ class Network(BaseEstimator):  # type: ignore[misc]
         with self._restored_on_error():
             is_first = not (self.warm_start and self.__sklearn_is_fitted__())
             rows, validation = self._prepared(X, y, sample_weight, is_first), None
+            keys = rows.keys()
             if self.early_stopping:
-                rows, validation = self._split(rows)
+                is_held = self._held_out(rows, keys)
+                rows, validation, keys = rows[~is_held], rows[is_held], keys[~is_held]
+            self._note(keys)
             stopping = self._stopping()
             self._train(rows, epochs, validation, stopping)
         if stopping and self.n_iter_ == epochs:
@@ -103,7 +107,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         """The whole estimator as an `nk.Model`, from raw features to probabilities or targets."""
         check_is_fitted(self)
         network = self.trainer_.model
-        before = [Standardize(*self._scaling)] if self._scaling else []
+        before = [Standardize(*self._scaling[:2])] if self._scaling else []
         features = Input(C=self.n_features_in_, columns=getattr(self, "feature_names_in_", None))
         return Sequential(features, *before, network, *self._after())
 
@@ -123,20 +127,25 @@ class Network(BaseEstimator):  # type: ignore[misc]
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         with self._restored_on_error():
             is_first = not self.__sklearn_is_fitted__()
-            self._train(self._prepared(X, y, sample_weight, is_first, classes, is_stream=True), 1)
+            rows = self._prepared(X, y, sample_weight, is_first, classes, is_stream=True)
+            self._note(rows.keys())
+            self._train(rows, 1)
         return self
+
+    def _note(self, keys: Array) -> None:
+        """Remember rows that are trained on. Sorted runs are merged as they come to a like size."""
+        runs = [*self._trained_on, np.unique(keys)]
+        while runs[1:] and len(runs[-2]) <= 2 * len(runs[-1]):
+            runs[-2:] = [np.union1d(*runs[-2:])]
+        self._trained_on = runs
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
         model = self.trainer_.model
         x = validate_data(self, X, reset=False, accept_sparse="csr", dtype=FLOATS)
         if isinstance(x, np.ndarray):
-            return np.asarray(model.predict(self._scaled(x)))
-        pieces = (x[i : i + BATCH_SIZE].toarray() for i in range(0, x.shape[0], BATCH_SIZE))
-        return np.concatenate([model.predict(self._scaled(piece)) for piece in pieces])
-
-    def _scaled(self, x: Array) -> Array:
-        return self._scaling.applied(x) if self._scaling else x
+            return np.asarray(model.predict(dense(x, self._scaling)))
+        return np.concatenate([model.predict(dense(x[rows], self._scaling)) for rows in pieces(x)])
 
     def _prepared(
         self,
@@ -151,19 +160,28 @@ class Network(BaseEstimator):  # type: ignore[misc]
         x, y = validate_data(
             self, X, y, reset=is_first, accept_sparse="csr", dtype=FLOATS, multi_output=True
         )
+        if not isinstance(x, np.ndarray) and not x.has_canonical_format:
+            (x := x.copy()).sum_duplicates()
         y = y if isinstance(y, np.ndarray) else y.toarray()
         rows = self._targets(Rows(x, y, _checked_weights(weights, len(y))), is_first, classes)
         if not len(rows := rows.counting()):
             raise DataError("Every row has the weight zero, so there is nothing to learn from.")
         if is_first:
-            is_scaled = self.standardize and not rows.is_sparse
-            self._scaling = Scaling.of(rows.x, rows.weights) if is_scaled else None
+            self._scaling = Scaling.of(rows.x, rows.weights) if self.standardize else None
+            self._trained_on = []
             self.trainer_ = self._trainer(rows, STREAM_ROWS if is_stream else rows.mass)
             self.loss_curve_: list[float] = []
             self.validation_loss_curve_: list[float] = []
+        elif self._scaling:
+            self._scaling = self._scaling.grown(rows.x, rows.weights)
         if self.learning_rate is not None:
             self.trainer_.rate = real_number("learning_rate", self.learning_rate, 0)
-        return replace(rows, x=self._scaled(rows.dense().x)) if self._scaling else rows
+        if is_first or not is_stream:  # a stream keeps its unit, or weights would cancel in a call
+            self._unit = rows.mass / len(rows)
+        if rows.weights is None and self._unit == 1:
+            return rows
+        weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+        return replace(rows, weights=weights / self._unit)
 
     def _check_settings(self, is_first: bool) -> None:
         for name in ("early_stopping", "standardize", "warm_start"):
@@ -211,7 +229,8 @@ class Network(BaseEstimator):  # type: ignore[misc]
                 )
         return layers
 
-    def _split(self, rows: Rows) -> tuple[Rows, Rows]:
+    def _held_out(self, rows: Rows, keys: Array) -> Array:
+        """Whether each row is for validation, which none is that an earlier fit has trained on."""
         fraction = real_number("validation_fraction", self.validation_fraction, 0, below=1)
         held, strata = max(1, round(fraction * len(rows))), self._strata(rows)
         if not fraction or held >= len(rows):
@@ -219,14 +238,20 @@ class Network(BaseEstimator):  # type: ignore[misc]
                 f"validation_fraction={fraction} of {len(rows)} sample(s) leaves none for "
                 f"{'training' if fraction else 'validation'}."
             )
-        if strata is not None:
-            counts = np.unique(strata, return_counts=True)[1]
-            if counts.min() < 2 or len(counts) > min(held, len(rows) - held):
-                strata = None
-        training, validation = train_test_split(
-            np.arange(len(rows)), test_size=held, stratify=strata, random_state=self.trainer_.seed
-        )
-        return rows[training], rows[validation]
+        chosen = np.flatnonzero(~np.isin(keys, np.concatenate([keys[:0], *self._trained_on])))
+        if len(chosen) < min(held / 4, ENOUGH_ROWS):
+            raise UsageError(
+                f"early_stopping needs {held} rows that the network was never trained on, but only "
+                f"{len(chosen)} of these {len(rows)} are such. Use it from the first fit on."
+            )
+        if len(chosen) > held:
+            if strata is not None:
+                counts = np.unique(strata := strata[chosen], return_counts=True)[1]
+                if counts.min() < 2 or len(counts) > min(held, len(chosen) - held):
+                    strata = None
+            seed = self.trainer_.seed
+            _, chosen = train_test_split(chosen, test_size=held, stratify=strata, random_state=seed)
+        return np.isin(np.arange(len(rows)), chosen)
 
     def _stopping(self) -> EarlyStopping | None:
         if self.tol is None and not self.early_stopping:
@@ -247,13 +272,14 @@ class Network(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         trainer, size = self.trainer_, whole_number("batch_size", self.batch_size)
         data: dict[str, Any]
+        scaling = self._scaling
         if rows.is_sparse:
-            rng = np.random.default_rng([trainer.seed, trainer.epochs])
-            data = {"x": SparseBatches(rows, size, rng)}
-            data["validation"] = validation and SparseBatches(validation, BATCH_SIZE)
+            data = {"x": SparseBatches(rows, scaling, size, trainer)}
+            at_once = rows_at_once(rows.x)
+            data["validation"] = validation and SparseBatches(validation, scaling, at_once)
         else:
-            data = {"x": rows.x, "y": rows.y, "sample_weight": rows.weights, "batch_size": size}
-            data["validation"] = validation and validation.arrays()
+            data = dict(zip(("x", "y", "sample_weight"), rows.dense(scaling)), batch_size=size)
+            data["validation"] = validation and validation.dense(scaling)
         callbacks = [stopping] if stopping else []
         try:
             history = trainer.fit(**data, epochs=epochs, callbacks=callbacks, progress=self.verbose)

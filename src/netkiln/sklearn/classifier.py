@@ -28,7 +28,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
     `optimizer` is a name or a chain of `nk.optim`, by default `adam(3e-3)`, and `learning_rate`
     replaces its rate. `l2` adds l2 / 2 * sum(w^2) over the kernels to the mean loss; "auto" is
     about 3 / rows, and at most 0.016. `class_weight` is "balanced" or a dict by label.
-    `standardize` scales each feature of a dense X, by the first data that it sees.
+    `standardize` scales each feature by the data of the first fit, or 100 rows of a stream.
     `dtype` is that of the network: by default float32 for an X of float32, and else float64.
 
     Training ends after `max_iter` epochs, or after `n_iter_no_change` that gain no more than `tol`

@@ -62,7 +62,8 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         """The targets of each row, with as many axes as y had."""
         y = self._outputs(X)
         if scaling := self._target_scaling:
-            y = (y * scaling.std + scaling.mean).astype(y.dtype)
+            is_far = (abs(scaling.mean) > 1000 * scaling.std).any()  # float32 would blur it
+            y = (y * scaling.std + scaling.mean).astype("float64" if is_far else y.dtype)
         return y.reshape(len(y), *self._target_shape)
 
     def __sklearn_tags__(self) -> Any:
@@ -77,6 +78,8 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
             self._target_scaling = Scaling.of(y, rows.weights) if self.standardize else None
         if y.shape[1] != self.n_outputs_:
             raise ShapeError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
+        if self._target_scaling and not is_first:
+            self._target_scaling = self._target_scaling.grown(y, rows.weights)
         y = self._target_scaling.applied(y) if self._target_scaling else y
         return Rows(rows.x, y, rows.weights)
 

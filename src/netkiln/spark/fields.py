@@ -41,11 +41,17 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
 
     def field(port: Port) -> Field:
         own = features if len(model._ports) == 1 else port.name
-        named = tuple(map(str, port.reader.columns)) if port.reader else ()
+        named = tuple(map(str, port.columns))
         by_name = named and (set(named) <= set(frame.columns) or own not in frame.columns)
         purpose = f"the input {port.name!r}" + " (featuresCol)" * (own == features and not by_name)
         columns = named if by_name else (own,)
-        return Field(columns, purpose, (port.type.shape[1:],), port.type.dtype, port.reader)
+        reader = port.reader
+        if by_name and not (reader and reader.columns):  # the model has learned their names
+            rules = map(
+                (reader.settings if reader else {}).get, ("categories", "missing", "unknown")
+            )
+            reader = Reader(port.columns, *rules)
+        return Field(columns, purpose, (port.type.shape[1:],), port.type.dtype, reader)
 
     return list(map(field, model._ports))
 
