@@ -5,6 +5,7 @@ import decimal
 import threading
 
 import numpy as np
+import pandas as pd
 import pyarrow
 import pytest
 from comparisons import assert_same_weights
@@ -68,7 +69,8 @@ def test_two_workers_give_the_weights_of_one_process_from_dense_and_sparse_vecto
     fitted = estimator.fit(frame, {estimator.probabilityCol: "p"})
     assert_same_weights(trainer.model.weights, classifier().model.weights)
     validation = X[31:], Y[31:], weights[31:]
-    trainer.fit(X[:31], Y[:31], sample_weight=weights[:31], epochs=5, validation=validation)
+    ratios = weights[:31] / weights[:31].mean()
+    trainer.fit(X[:31], Y[:31], sample_weight=ratios, epochs=5, validation=validation)
     assert_fitted_like(fitted, trainer)
 
     predicted = fitted.transform(frame)
@@ -147,6 +149,13 @@ def test_transform_leaves_the_other_columns_to_spark(spark):
     assert [row.id for row in rows] == [0, 1]
     expected = network.predict([[0, 1, 2, 3], [1, 1, 2, 3]])
     np.testing.assert_allclose([row.prediction for row in rows], expected, 1e-5)
+
+
+def test_columns_that_a_model_has_learned_go_by_name(spark):
+    trainer, table = classifier(), pd.DataFrame(X, columns=list("abcd"))
+    trainer.fit(table, Y)
+    rows = Model(trainer.model).transform(spark.createDataFrame(table[list("dcab")])).collect()
+    np.testing.assert_allclose([x.prediction for x in rows], trainer.model.predict(X), atol=1e-5)
 
 
 def test_a_worker_without_rows_takes_part(spark):

@@ -42,7 +42,7 @@ def mixes_examples(outputs: Sequence[Tensor], trace: Trace) -> bool:
     walk = _Walk(BATCH, (), None)
     walk.minds_positions = not trace.draws  # draws go by position, but any one will do
     try:
-        walk.check([x.node for y in outputs for x in (y, *y.factors)])
+        walk.check([y.node for y in outputs] + [x.node for y in outputs for x in y.factors])
     except _Mixes:
         return True
     return bool(walk.ends) or any(walk.strides.get(y.node, 1) != 1 for y in outputs)

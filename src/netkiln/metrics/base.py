@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
         summed = [axis for axis in values.axes if axis != kept]
         return ops.unmask(self.weighted(values).sum(*summed))
 
-    def count(self, values: Tensor) -> Tensor:
+    def counted(self, values: Tensor) -> Tensor:
         """The number of valid positions that some values stand for, whatever their weight."""
         return values.count() if values.axes else self.positions()
 
@@ -118,7 +118,7 @@ class Mean(Metric):
 
     def measure(self, batch: Comparison) -> Measure:
         values = self.values(batch)
-        count = batch.count(values)
+        count = batch.counted(values)
         if not values.axes:
             mean = ops.unmask(batch.weighted(values))
             total = mean.astype("float64") * count

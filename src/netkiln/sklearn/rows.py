@@ -147,4 +147,5 @@ def _sums(x: Any) -> Array:
     terms ^= terms >> 29
     if is_dense:
         return np.asarray(terms.sum(1))
-    return np.diff(np.concatenate([np.zeros(1, "uint64"), terms.cumsum()])[x.indptr])
+    totals: Array = np.concatenate([np.zeros(1, "uint64"), terms.cumsum()])[x.indptr]
+    return totals[1:] - totals[:-1]

@@ -48,7 +48,7 @@ class Recovery(Checkpoint):
             folder.mkdir(parents=True, exist_ok=True)
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self._is_due(trainer):
+        if self.steps and trainer._has_passed(self.steps):
             self.on_epoch_end(trainer, {})
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
