@@ -8,12 +8,14 @@ from dataclasses import KW_ONLY, dataclass
 from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
+from netkiln.ir.graph import ordered
 from netkiln.layers.base import Layer, Scope
 from netkiln.layers.convolution import GROUP, in_groups
 from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float, space_or_time, spatial_axes
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import axis_names
+from netkiln.tensor.trace import active
+from netkiln.tensor.types import BATCH, axis_names
 from netkiln.tensor.variables import Weight
 
 MASS, UNSEEN = "mean#mass", 1e-30
@@ -158,6 +160,11 @@ class BatchNorm(Norm):
             is_own = is_first | (mass > 2 * UNSEEN)
             gathered = ops.where(is_own, mass + self.momentum * (1 - mass), 0)
             share = self.momentum / ops.where(is_own, gathered, 1)
+            if _follows_variables(x):  # then a gap beyond two standard errors shows that they moved
+                examples = ops.unmask(x).count(BATCH if BATCH in others else others[0])
+                chance = 4 * ops.maximum(variance, running_variance) / examples + self.eps
+                surprise = 1 - chance / ops.maximum((mean - running_mean) ** 2, chance)
+                share = ops.where(is_own, ops.maximum(share, surprise), share)
             for running, new in (
                 (running_mean, mean),
                 (running_variance, self._tracked(variance, count)),
@@ -197,3 +204,9 @@ class LocalResponseNorm(Layer):
         x, margins = as_float(scope, x), (self.window // 2, (self.window - 1) // 2)
         squares = ops.windows(x * x, {"C": self.window}, padding=(margins,)).mean("KC")
         return x * (self.k + self.alpha * squares) ** -self.beta
+
+
+def _follows_variables(x: Tensor) -> bool:
+    """Whether it is computed from weights or state, and not from the data alone."""
+    variables = {versions[0] for versions in active("A layer").versions.values()}
+    return not variables.isdisjoint(ordered([x.node]))

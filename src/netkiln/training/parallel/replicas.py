@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from netkiln.errors import UsageError
 from netkiln.formats.variables import arrays_of, frozen_names, prefixed, set_frozen, under
+from netkiln.graph import seen
 from netkiln.tensor.variables import Variable
 from netkiln.training.parallel.group import Group
 from netkiln.training.parallel.messages import Message
@@ -51,12 +52,14 @@ def whole_run(trainer: Trainer) -> Message:
     for number, note in enumerate(trainer._notes.values()):
         arrays |= prefixed(f"notes/{number}/", note)
     more = {"seed": trainer.seed, "epoch": position.epoch, "notes": list(trainer._notes)}
-    return Message(value | more, arrays)
+    return Message(value | more | {"seen": seen.as_json(trainer.model)}, arrays)
 
 
 def adopt_run(trainer: Trainer, message: Message) -> None:
     value, arrays = message
     adopt_learned(trainer, message)
+    seen.forget(trainer.model)
+    seen.adoption(trainer.model, value["seen"], "The model")()
     finished, plan = value["epoch"]
     trainer._position.restore(Epoch(finished, plan and tuple(plan)), under("position/", arrays))
     trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(value["notes"])}
