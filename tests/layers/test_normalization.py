@@ -107,8 +107,10 @@ def test_a_last_row_joins_others_and_counts_once(rng):
     assert history["loss"] == pytest.approx([((outputs - y) ** 2).mean()], rel=1e-3)
 
 
-def test_assigned_statistics_just_move_by_the_momentum(rng):
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_assigned_statistics_just_move_by_the_momentum(rng, epochs_before):
     trainer, x, y = far_from_zero(rng)
+    trainer.fit(x, y, epochs=epochs_before, progress=False)
     trainer.model.weights["batch_norm.mean"] = np.full(8, 5.0)
     for _ in range(2):
         before, inputs = statistics(trainer.model), trainer.model.cut("dense").predict(x)
