@@ -141,7 +141,15 @@ def test_batch_norm_at_a_batch_size_of_one_is_refused(rng, epochs_before):
 
 @pytest.mark.parametrize(
     "layer",
-    [nk.LayerNorm(), nk.RMSNorm(), nk.GroupNorm(1), nk.Softmax(), nk.LogSoftmax(), nk.Cosine(1)],
+    [
+        nk.LayerNorm(),
+        nk.RMSNorm(),
+        nk.GroupNorm(1),
+        nk.Softmax(),
+        nk.LogSoftmax(),
+        nk.Cosine(1),
+        nk.L2Normalize(),
+    ],
     ids=repr,
 )
 def test_training_through_a_normalization_of_one_value_is_refused(rng, layer):

@@ -10,6 +10,7 @@ from netkiln import ops
 from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
 from netkiln.layers.base import Layer, Preprocessor, Scope
+from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import axis_names
@@ -94,6 +95,7 @@ class L2Normalize(Preprocessor):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
+        refuse_one_value(scope, x, axis_names(self.axes), "Leave the layer out.")
         # The bound goes under the root, whose slope at zero is infinite.
         return x / ops.sqrt(ops.clip((x * x).sum(*axis_names(self.axes)), self.eps**2))
 
