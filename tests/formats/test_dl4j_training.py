@@ -212,6 +212,13 @@ def test_losses(file, rng, kind, expected):
     assert trainer.evaluate(x, y)["loss"] == pytest.approx(float(expected(p, torch.tensor(y))))
 
 
+def test_accuracy_under_a_binary_loss_asks_each_output_by_itself(file, rng):
+    (w, b), x, y = file.affine(2, 3), rng.normal(size=(40, 2)), rng.integers(0, 2, (40, 3))
+    output = layer("OutputLayer", 2, 3, "Sigmoid", lossFn=of("LossBinaryXENT"), iupdater=of("NoOp"))
+    trainer = nk.Trainer.load(file.write(chain(output)), metrics=["accuracy"])
+    assert trainer.evaluate(x, y)["accuracy"] == pytest.approx(np.mean((x @ w + b > 0) == y))
+
+
 def test_a_sequence_loss_sums_valid_steps_and_takes_class_numbers(file, rng):
     (w, b), loss = file.affine(2, 3), of("LossMCXENT", weights=[1, 2, 3])
     output = layer("RnnOutputLayer", 2, 3, "Softmax", lossFn=loss, iupdater=of("NoOp"))

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from netkiln import ops
 from netkiln.arguments import look_up, real_number
 from netkiln.formats.dl4j.functions import in_place_of
+from netkiln.losses.meaning import ESTIMATES, PROBABILITIES, SCORES, Meaning, declare
 from netkiln.losses.targets import class_labels, class_numbers, covers_classes, elementwise_target
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.types import BATCH
@@ -53,6 +54,13 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "xent": _binary_cross_entropy,
 }
 
+_TAKES = {
+    **dict.fromkeys(["mcxent", "kld"], PROBABILITIES),
+    **dict.fromkeys(["hinge", "squared_hinge"], Meaning("margin")),
+    **dict.fromkeys(["cosine_proximity", "wasserstein"], SCORES),
+    "xent": PROBABILITIES._replace(multilabel=True),
+}
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -79,6 +87,7 @@ class Loss:
         def along(values: tuple[float, ...], default: float) -> Tensor | float:
             return ops.constant(values, "C", output.dtype) if values else default
 
+        declare(output, _TAKES.get(self.kind, ESTIMATES))
         if self.kind == "mcxent" and not covers_classes(output, target):
             target = class_labels(output, target) == class_numbers(output)
         pair = [output, elementwise_target(output, target)]
