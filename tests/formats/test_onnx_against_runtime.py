@@ -125,7 +125,8 @@ ON_SIZES = (
 @pytest.mark.parametrize("kind", ON_SIZES.split())
 def test_numbers_that_follow_from_sizes_give_the_same_or_an_error(kind, path):
     for model, feed, expected in nodes(kind, 4 * SEEDS):
-        if from_sizes(model, feed):
+        is_narrowed = kind == "Cast" and expected[0].dtype == "int32"  # a size stays int64
+        if from_sizes(model, feed) and not is_narrowed:
             with suppress(nk.FormatError, nk.ShapeError):
                 assert_gives(expected, model, feed, path)
 

@@ -110,7 +110,8 @@ ODD = (math.nan, math.inf, -math.inf, 1e-6, 30, -30, 89, -89, -200, 1e6, -1e20)
 def _(d):
     reals = {name: d.real(0.1) for name in ("alpha", "beta", "gamma", "bias", "lambd")}
     flags = {name: d.flag() for name in ("detect_negative", "detect_positive")}
-    return [d.array(odd=ODD)], dict(approximate=d.pick(None, "none", "tanh"), **reals, **flags)
+    odd = ODD if d.kind != "Shrink" or "float" in d.dtype else ()  # runtimes round large ints
+    return [d.array(odd=odd)], dict(approximate=d.pick(None, "none", "tanh"), **reals, **flags)
 
 
 @case(

@@ -99,7 +99,8 @@ def softsign(x: Tensor) -> Tensor:
 
 @operator("Shrink")
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)).astype(x.dtype)
+    y = x if x.dtype.startswith("float") else x.astype("float64")
+    return ops.where(y < -lambd, y + bias, ops.where(y > lambd, y - bias, 0)).astype(x.dtype)
 
 
 def _along_an_axis(function: Callable[[Tensor, str], Tensor]) -> Callable[..., Tensor]:

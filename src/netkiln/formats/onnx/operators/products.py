@@ -31,7 +31,7 @@ def _contract(operands: Sequence[Tensor], result: Sequence[str]) -> Tensor:
         summed = [axis for axis in dims(y) if axis in x.axes and axis not in needed]
         y = ops.dot(y, x, summed) if summed else y * x
     unwanted = [axis for axis in dims(y) if axis not in result]
-    return (y.sum(*unwanted) if unwanted else y).transpose(..., *result)
+    return (y.sum(*unwanted).astype(y.dtype) if unwanted else y).transpose(..., *result)
 
 
 @operator("MatMul", weights={0: "kernel", 1: "kernel"})

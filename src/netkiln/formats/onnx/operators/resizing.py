@@ -117,7 +117,7 @@ def resize(
         ratio = scalar(new, precision) / scalar(old, precision)
         ratio = ratio if scale is None else ops.constant(scale, "", precision)
         sources = _sources(axis, old, new, ratio, placing).astype("float64")
-        sources = ops.where(changes, sources, ops.arange(axis, new))
+        sources = ops.where(changes & (ratio != 1), sources, ops.arange(axis, new))
         if mode == "nearest":
             rounding = "ceil" if node.opset < 11 and (scale or 1) < 1 else nearest_mode
             x = gather(x, ROUNDINGS[rounding](sources), axis)
