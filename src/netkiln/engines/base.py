@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, SupportsInt
 import numpy as np
 
 from netkiln import forks
-from netkiln.ir.graph import FLOATS, Array
+from netkiln.ir.graph import Array
 
 CACHE_LINE = 64
 
@@ -37,8 +37,6 @@ class Replica(Protocol):
     def fetch(self) -> Array: ...
 
     def copy(self) -> Replica: ...
-
-    def is_finite(self) -> bool: ...
 
 
 RESIDENCE = forks.held_across_forks(threading.RLock())
@@ -85,13 +83,6 @@ class Cell:
     def write(self, value: Array) -> None:
         with RESIDENCE:
             self._memory[...], self.replica = value, None
-
-    def is_finite(self) -> bool:
-        if self.dtype not in FLOATS:
-            return True
-        if (replica := self.replica) and replica.is_newer:
-            return replica.is_finite()
-        return bool(np.isfinite(self._memory).all())
 
     def remember(self) -> Callable[[], Array]:
         """A function that gives the value of this moment. Until then a copy stays where it is."""

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from netkiln.engines.base import RESIDENCE, Cell
@@ -92,10 +91,6 @@ class Resident:
         with RESIDENCE, using(self.device):
             return Resident(jax.device_put(self.array, self.device, may_alias=False), self.device)
 
-    def is_finite(self) -> bool:
-        with RESIDENCE, using(self.device):
-            return bool(_is_finite(self.array))
-
 
 def resident(cell: Cell, device: Device) -> Resident:
     """The cell's replica on this device, which is sent there if need be. Hold `RESIDENCE`."""
@@ -104,8 +99,3 @@ def resident(cell: Cell, device: Device) -> Resident:
         replica = Resident(jax.device_put(cell.read(), device), device)
         cell.settle(replica)
     return replica
-
-
-@jax.jit
-def _is_finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()

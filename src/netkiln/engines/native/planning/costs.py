@@ -22,7 +22,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(["divide", "sqrt", "root"], 10),
     **dict.fromkeys(["exp", "expm1", "log", "log1p"], 24),
     **dict.fromkeys(["tanh", "sigmoid", "erf"], 36),
-    **dict.fromkeys(["sin", "cos", "power", "floor_divide"], 300),
+    **dict.fromkeys(["sin", "cos", "power", "fmod", "floor_divide"], 300),
     **dict.fromkeys(["maximum", "minimum", "sign"], 3),
 }
 
