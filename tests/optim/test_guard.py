@@ -10,6 +10,7 @@ from worker_threads import fit_all
 
 import netkiln as nk
 from netkiln import optim
+from netkiln.ir.graph import ordered
 from netkiln.optim import Optimizer, SkipNonFinite, recipes
 from netkiln.optim.guard import LARGEST_GRADIENT
 
@@ -132,6 +133,47 @@ def test_the_largest_gradients_that_a_step_takes_on_trust_do_no_harm(name, rng, 
             updater.apply({"weight": rng.choice(sizes, (2, 4)) * rng.choice([-1, 1], (2, 4))})
     assert all(np.isfinite(x.numpy()).all() for x in [weight, *updater.state.values()])
     assert len(prepared) == 1
+
+
+@dataclass(frozen=True)
+class Formula(optim.Plugin):
+    function: object
+
+    def delta(self, delta, update):
+        return self.function(delta, update.slot("a"), update)
+
+
+def own_adam(d, square, update):
+    mean, share = update.slot("mean"), 1 - 0.999 ** update.step.astype("float32")
+    mean, square = mean.set(0.9 * mean + 0.1 * d), square.set(0.999 * square + 0.001 * d**2)
+    return mean / (nk.ops.sqrt(square / share) + 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_bounded"),
+    [
+        (lambda d, a, _: a.set(0.9 * a + d), True),
+        (lambda d, a, _: d / (nk.ops.sqrt(a.set(a + d * d)) + 1e-8), True),
+        (lambda d, a, update: update.setting("size", 0.1) * nk.ops.sign(d), True),
+        (own_adam, True),
+        (lambda d, a, _: a.set(1.1 * a + d), False),
+        (lambda d, a, _: d / nk.ops.sqrt(a.set(a + d * d)), False),
+        (lambda d, a, _: d / (nk.ops.sqrt(a.set(0.9 * a + d)) + 1), False),
+        (lambda d, a, _: d + 0 * a.set(nk.ops.exp(d)), False),
+        (lambda d, a, update: d - update.weight, False),
+        (lambda d, a, update: [update.afterwards(lambda w: a.set(w * w)), d][1], False),
+    ],
+)
+def test_a_plugin_of_ones_own_is_bounded_by_its_formula_if_it_can_be(
+    function, is_bounded, prepared
+):
+    weight = nk.Weight([1.0, 2.0], "C")
+    updater = Optimizer(Formula(function), optim.sgd()).bind(weight)
+    with nk.settings(engine="numpy"):
+        updater.apply({"weight": [1.0, 1.0]})
+    (program,) = prepared
+    checked = set(ordered(program.checks))
+    assert checked.isdisjoint(x for x in program.updates.values() if x.rank) == is_bounded
 
 
 def test_a_large_gradient_is_never_stored():

@@ -342,9 +342,6 @@ class Squash(Plugin):
         last = update.slot("last")
         return last.set(nk.ops.tanh(delta + 0.5 * last))
 
-    def largest_delta(self, largest):
-        return 1.0
-
 
 def test_a_plugin_of_ones_own_joins_the_kernel_of_the_built_in_ones():
     model = nk.Sequential(nk.Input(C=48), nk.Dense(16, bias=False))

@@ -53,7 +53,7 @@ class Lesson(NamedTuple):
 
     @staticmethod
     def of(keys: Array, is_complete: bool = True, **others: Any) -> Lesson:
-        marks = np.unique(keys[spread_over(len(keys))] % MARK_VALUES).astype("<u4")
+        marks = _distinct((keys[spread_over(len(keys))] % MARK_VALUES).astype("<u4"))
         return Lesson(marks.tobytes(), is_complete and len(keys) <= MAX_MARKS, **others)
 
     @property
@@ -71,7 +71,7 @@ class Lesson(NamedTuple):
 
     def joined(self, other: Lesson) -> Lesson:
         return Lesson.of(
-            np.union1d(self.array, other.array),
+            _distinct(np.concatenate([self.array, other.array])),
             self.is_complete and other.is_complete,
             floor=min(self.floor, other.floor),
             old=other.old or self.old,
@@ -80,6 +80,12 @@ class Lesson(NamedTuple):
 
 
 Lessons = tuple[Lesson, ...]
+
+
+def _distinct(keys: Array) -> Array:
+    """`np.unique` takes twenty times as long, which shows in a short fit."""
+    keys = np.sort(keys)
+    return np.append(keys[:1], keys[1:][keys[1:] != keys[:-1]])
 
 
 def spread_over(count: int) -> Array:

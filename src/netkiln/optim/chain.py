@@ -52,9 +52,9 @@ class Optimizer(Plugin):
             with labelled(type(plugin).__name__), ExitStack() as stages:
                 for name, update in updates.items():
                     stages.enter_context(update._stage(index, name in later))
-                deltas = _checked(plugin.deltas(deltas, updates), updates)
-            for update in updates.values():
-                update._largest = max(update._largest, plugin.largest_delta(update._largest))
+                given, deltas = deltas, _checked(plugin.deltas(deltas, updates), updates)
+                for name, update in updates.items():
+                    update._bound(plugin, given[name], deltas[name])
         return deltas
 
     def largest_delta(self, largest: float) -> float:

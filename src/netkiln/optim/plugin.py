@@ -11,10 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln import ops
+from netkiln.engines.base import Cell
 from netkiln.errors import ShapeError, UsageError
+from netkiln.ir.graph import FLOATS, Node
 from netkiln.layers.equality import ByValue
 from netkiln.optim.guard import LARGEST_GRADIENT, LARGEST_RATE
+from netkiln.optim.intervals import largest_result
 from netkiln.tensor.core import Operand, Tensor
+from netkiln.tensor.trace import active
 from netkiln.tensor.types import Axes, axis_names
 from netkiln.tensor.variables import Variable, Weight
 
@@ -46,8 +50,8 @@ class Plugin(ByValue):
     def largest_delta(self, largest: float) -> float:
         """A bound on the result and the slots, if no incoming delta was ever beyond `largest`.
 
-        With a bound from each plugin, a step need not look at the new weights to know that they
-        are finite, and is faster. Factors that go through `update.scaled` do not count.
+        It saves the NaN guard a look at every new value. Define it only where the bound cannot be
+        derived from the formula. Factors that go through `update.scaled` do not count.
         """
         return math.inf
 
@@ -85,6 +89,7 @@ class Update:
         self._gate: Tensor | None = None
         """The condition as it was when the running plugin began."""
         self._afterwards: list[Callable[[Tensor], object]] = []
+        self._known_afterwards = 0
         self._rate = ops.constant(1, dtype="float64")
         self._is_normalized_later = False
         self._postponed: list[Tensor] = []
@@ -97,6 +102,9 @@ class Update:
         """A bound on the delta at this point of the chain, and what else it rests on."""
         self._must_be_finite: list[Tensor] = []
         """The deltas that `SkipNonFinite` has seen. A later clip may hide their NaN."""
+        self._slots: dict[Cell, tuple[Node, float]] = {}
+        self._settings, self._factors = list[Tensor](), list[Tensor]()
+        """What the running plugin has used: each slot with its old value and its first."""
         self._decay = 0.0
         """The multiple of the weight that plugins have added to the delta."""
 
@@ -118,6 +126,8 @@ class Update:
             self._state[key] = Variable(start, names, dtype=dtype or self.weight.dtype, name=key)
             self._state[key].lock = self._weights[self.name].lock
         slot = self._state[key]
+        if slot.dtype in FLOATS:
+            self._slots.setdefault(slot.cell, (slot.node, fill))
         return slot if self._gate is None else _GatedSlot(slot, self._gate, self)
 
     def setting(self, name: str, value: float) -> Tensor:
@@ -125,7 +135,8 @@ class Update:
         key = f":{self._place}{name}"
         if key not in self._state:
             self._state[key] = Variable(value, dtype="float64", name=key)
-        return self._state[key].astype(self.weight.dtype)
+        self._settings.append(self._state[key].astype(self.weight.dtype))
+        return self._settings[-1]
 
     def scaled(self, delta: Tensor, factor: Tensor) -> Tensor:
         """delta * factor, for a scalar that is part of the rate, as in `updater.current_rates()`.
@@ -135,6 +146,7 @@ class Update:
         if not isinstance(factor, Tensor) or factor.axes:
             raise ShapeError(f"A factor on the rate must be a tensor without axes, not {factor!r}.")
         self._rate = self._rate * factor
+        self._factors.append(factor)
         self._premises.append(abs(self._rate) <= LARGEST_RATE)
         if self._is_normalized_later:
             self._postponed.append(factor.astype(self.weight.dtype))
@@ -150,6 +162,23 @@ class Update:
     def afterwards(self, function: Callable[[Tensor], object]) -> None:
         """Call a function on the weight's new value. What it writes is part of this update."""
         self._afterwards.append(function)
+
+    def _bound(self, plugin: Plugin, given: Tensor, result: Tensor) -> None:
+        """Carry the bound on the delta past the plugin that has just run."""
+        largest = plugin.largest_delta(self._largest)
+        if largest == math.inf > self._largest:
+            versions = active("A plugin").versions
+            known = {given.node: (-self._largest, self._largest)}
+            known |= dict.fromkeys((x.node for x in self._settings), (0.0, LARGEST_RATE))
+            known |= dict.fromkeys((x.node for x in self._factors), (-1.0, 1.0))
+            known |= {old: (fill, fill) for old, fill in self._slots.values()}
+            slots = {old: versions[cell][-1] for cell, (old, _) in self._slots.items()}
+            if len(self._afterwards) == self._known_afterwards:  # those are yet to be traced
+                largest = largest_result([result.node], known, slots)
+            self._premises += [(x >= 0) & (x <= LARGEST_RATE) for x in self._settings]
+        self._largest = max(self._largest, largest)
+        self._slots, self._settings, self._factors = {}, [], []
+        self._known_afterwards = len(self._afterwards)
 
     @contextmanager
     def _stage(self, index: int, is_normalized_later: bool) -> Iterator[None]:
