@@ -164,9 +164,7 @@ def own_adam(d, square, update):
         (lambda d, a, update: [update.afterwards(lambda w: a.set(w * w)), d][1], False),
     ],
 )
-def test_a_plugin_of_ones_own_is_bounded_by_its_formula_if_it_can_be(
-    function, is_bounded, prepared
-):
+def test_a_plugin_is_bounded_by_its_formula_if_it_can_be(function, is_bounded, prepared):
     weight = nk.Weight([1.0, 2.0], "C")
     updater = Optimizer(Formula(function), optim.sgd()).bind(weight)
     with nk.settings(engine="numpy"):

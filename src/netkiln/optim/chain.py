@@ -52,9 +52,10 @@ class Optimizer(Plugin):
             with labelled(type(plugin).__name__), ExitStack() as stages:
                 for name, update in updates.items():
                     stages.enter_context(update._stage(index, name in later))
-                given, deltas = deltas, _checked(plugin.deltas(deltas, updates), updates)
+                given = {deltas[k].node: (-x._largest, x._largest) for k, x in updates.items()}
+                deltas = _checked(plugin.deltas(deltas, updates), updates)
                 for name, update in updates.items():
-                    update._bound(plugin, given[name], deltas[name])
+                    update._bound(plugin, given, deltas[name])
         return deltas
 
     def largest_delta(self, largest: float) -> float:

@@ -22,21 +22,8 @@ WIDENINGS = 16
 """A slot's interval grows at least tenfold in each, until the plugin keeps to it."""
 
 _RISING: dict[str, Callable[..., float]] = {
-    **{
-        x: getattr(np, x)
-        for x in [
-            "add",
-            "maximum",
-            "minimum",
-            "sqrt",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "tanh",
-            "sign",
-        ]
-    },
+    **{x: getattr(np, x) for x in ("add", "maximum", "minimum", "sqrt", "tanh", "sign")},
+    **{x: getattr(np, x) for x in ("exp", "expm1", "log", "log1p")},
     "relu": functools.partial(np.maximum, 0),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }

@@ -16,7 +16,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import FLOATS, Node
 from netkiln.layers.equality import ByValue
 from netkiln.optim.guard import LARGEST_GRADIENT, LARGEST_RATE
-from netkiln.optim.intervals import largest_result
+from netkiln.optim.intervals import Interval, largest_result
 from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.trace import active
 from netkiln.tensor.types import Axes, axis_names
@@ -163,12 +163,12 @@ class Update:
         """Call a function on the weight's new value. What it writes is part of this update."""
         self._afterwards.append(function)
 
-    def _bound(self, plugin: Plugin, given: Tensor, result: Tensor) -> None:
+    def _bound(self, plugin: Plugin, given: Mapping[Node, Interval], result: Tensor) -> None:
         """Carry the bound on the delta past the plugin that has just run."""
         largest = plugin.largest_delta(self._largest)
         if largest == math.inf > self._largest:
             versions = active("A plugin").versions
-            known = {given.node: (-self._largest, self._largest)}
+            known = dict(given)
             known |= dict.fromkeys((x.node for x in self._settings), (0.0, LARGEST_RATE))
             known |= dict.fromkeys((x.node for x in self._factors), (-1.0, 1.0))
             known |= {old: (fill, fill) for old, fill in self._slots.values()}
