@@ -8,23 +8,13 @@ import types
 from pathlib import Path
 
 import pytest
+from public_names import NAMESPACES
 
 import netkiln as nk
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-
-
-def documented():
-    """For each `## netkiln...` section of docs/api.md, the names in its tables' first column."""
-    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    _, *parts = re.split(r"^## `?([\w. ]+)`?$", text, flags=re.MULTILINE)
-    return {
-        title: re.findall(r"`(\w+)", " ".join(re.findall(r"^\|([^|]*)\|", body, re.MULTILINE)))
-        for title, body in zip(parts[::2], parts[1::2])
-        if title.startswith("netkiln")
-    }
 
 
 @pytest.mark.parametrize(
@@ -42,15 +32,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_every_public_namespace_has_a_section():
     modules = {x.__name__ for name in nk.__all__ if inspect.ismodule(x := getattr(nk, name))}
-    assert {"netkiln", *modules} <= set(documented())
+    assert {"netkiln", *modules} <= set(NAMESPACES)
 
 
-@pytest.mark.parametrize("namespace", documented())
+@pytest.mark.parametrize("namespace", NAMESPACES)
 def test_the_reference_lists_the_public_names(namespace):
-    assert sorted(documented()[namespace]) == sorted(importlib.import_module(namespace).__all__)
+    assert sorted(NAMESPACES[namespace]) == sorted(importlib.import_module(namespace).__all__)
 
 
-@pytest.mark.parametrize("namespace", documented())
+@pytest.mark.parametrize("namespace", NAMESPACES)
 def test_every_public_name_has_a_docstring(namespace):
     module = importlib.import_module(namespace)
     docs = {name: getattr(module, name).__doc__ for name in module.__all__}

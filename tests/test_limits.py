@@ -7,7 +7,8 @@ import pytest
 from processes import in_a_process
 
 import netkiln as nk
-from netkiln import config, limits
+from netkiln import config
+from netkiln.support import limits
 
 MIB = 2**20
 

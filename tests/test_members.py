@@ -1,33 +1,15 @@
 """The members that docs/api.md promises exist, and no class shows another by mistake."""
 
 import dataclasses
-import functools
 import inspect
 import re
-from pathlib import Path
 
 import pytest
+from public_names import MEMBERS
 
 import netkiln as nk
-from netkiln.graph.transfer import Transfer
-from netkiln.graph.weights import Weights
-from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.step import Step
+from netkiln.jit.step import Step
 
-TEXT = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
-ROWS = re.findall(r"^\| `(.*?)`.*?\|(.*)\|$", TEXT.partition("## Members")[2], re.MULTILINE)
-UNNAMED = {
-    "model.weights": Weights,
-    "model.load_weights(...)": Transfer,
-    "compile(...)(function)": Step,
-    "step.explain(...)": Explanation,
-}
-PROMISED = {
-    UNNAMED.get(name) or functools.reduce(getattr, name.split("."), nk): set(
-        re.findall(r"`(\w+)`", members)
-    )
-    for name, members in ROWS
-}
 # Much of the library reads these, so they go without an underscore.
 INTERNAL = {
     nk.Node: {"call", "index"},
@@ -51,15 +33,15 @@ def inherited(table, cls):
     return {name for base in cls.__mro__ for name in table.get(base, ())}
 
 
-@pytest.mark.parametrize("cls", PROMISED, ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize("cls", MEMBERS, ids=lambda cls: cls.__name__)
 def test_the_reference_lists_the_members(cls):
     settings = {x.name for x in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     found = members_of(cls)
-    assert PROMISED[cls] - found == set()
-    assert found - settings - inherited(INTERNAL, cls) - inherited(PROMISED, cls) == set()
+    assert MEMBERS[cls] - found == set()
+    assert found - settings - inherited(INTERNAL, cls) - inherited(MEMBERS, cls) == set()
 
 
 def test_every_promised_method_has_a_docstring():
-    methods = [(cls, x) for cls, names in PROMISED.items() for x in names]
+    methods = [(cls, x) for cls, names in MEMBERS.items() for x in names]
     found = {(cls.__name__, x): getattr(cls, x, None) for cls, x in methods}
     assert [key for key, x in found.items() if inspect.isroutine(x) and not inspect.getdoc(x)] == []

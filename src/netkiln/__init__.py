@@ -4,7 +4,10 @@ import importlib
 import typing
 
 from netkiln import callbacks, init, losses, metrics, ops, optim
+from netkiln.checkpoint.loops import restore
 from netkiln.config import settings
+from netkiln.data.axes import TensorType
+from netkiln.data.padding import Masked
 from netkiln.errors import (
     DataError,
     Error,
@@ -14,11 +17,11 @@ from netkiln.errors import (
     UsageError,
     WorkerError,
 )
-from netkiln.formats.checkpoints import restore
-from netkiln.formats.files import load, save
+from netkiln.files import load, save
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.streaming import Stream
+from netkiln.jit.step import compile
 from netkiln.layers.activations import (
     ELU,
     GELU,
@@ -33,17 +36,13 @@ from netkiln.layers.activations import (
     Tanh,
 )
 from netkiln.layers.attention import Attention, TransformerBlock
-from netkiln.layers.base import Layer, Preprocessor, Scope
-from netkiln.layers.composite import Compose, Recompute
 from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
 from netkiln.layers.dense import Dense
 from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPositions
 from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
-from netkiln.layers.memory import remembering
 from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
-from netkiln.layers.node import Node
 from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from netkiln.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from netkiln.layers.resizing import Crop, Pad, Slice, Upsample
@@ -51,11 +50,12 @@ from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, Unfold
 from netkiln.layers.standardize import Standardize
 from netkiln.layers.time import LastStep, MaskSteps, RepeatTime, ReverseTime
 from netkiln.layers.values import Clip, L2Normalize, Lambda, OneHot, Rescale, StopGradient
+from netkiln.module.composite import Compose, Recompute
+from netkiln.module.layer import Layer, Preprocessor, Scope
+from netkiln.module.node import Node
+from netkiln.module.recurrence import remembering
+from netkiln.ops.gradient import grad
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.gradient import grad
-from netkiln.tensor.padded import Masked
-from netkiln.tensor.step import compile
-from netkiln.tensor.types import TensorType
 from netkiln.tensor.variables import Weight
 from netkiln.training.history import History
 from netkiln.training.parallel.settings import DataParallel

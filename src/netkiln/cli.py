@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from netkiln.errors import Error, UsageError
-from netkiln.formats.files import FORMATS, load, save
+from netkiln.files import FORMATS, load, save
 from netkiln.graph.model import Model
 
 

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
 from typing import NamedTuple
 
-from netkiln import forks, limits
-from netkiln.arguments import true_or_false
 from netkiln.errors import UsageError
+from netkiln.support import forks, limits
+from netkiln.support.arguments import true_or_false
 
 ENGINES = ("native", "numpy", "jax")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from netkiln.formats.disk import PathLike, checked_path
-from netkiln.formats.dl4j import load_model
-from netkiln.formats.dl4j.loss import Loss
-from netkiln.formats.dl4j.source import Source, register
-from netkiln.formats.importing import Inputs
 from netkiln.graph.model import Model
+from netkiln.interop.dl4j import load_model
+from netkiln.interop.dl4j.loss import Loss
+from netkiln.interop.dl4j.source import Source, register
+from netkiln.interop.importing import Inputs
+from netkiln.support.disk import PathLike, checked_path
 
 __all__ = ["Loss", "Source", "load", "register"]
 

@@ -16,10 +16,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from netkiln.arguments import look_up, real_number, whole_number
+from netkiln.data.arrays import clean
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.tensor.arrays import clean
+from netkiln.support.arguments import look_up, real_number, whole_number
 
 __all__ = [
     "constant",

@@ -16,7 +16,7 @@ import safetensors.numpy
 from saved_models import assert_same_model, small, tangled
 
 import netkiln as nk
-from netkiln.formats import container
+from netkiln.checkpoint import container
 
 X = np.ones((1, 3))
 

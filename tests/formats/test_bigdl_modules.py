@@ -11,8 +11,8 @@ from bigdl_files import Module, graph, module, write
 from comparisons import assert_close
 
 import netkiln as nk
-from netkiln.formats.bigdl.modules import WRAPPER
-from netkiln.formats.bigdl.reader import RULES
+from netkiln.interop.bigdl.modules import WRAPPER
+from netkiln.interop.bigdl.reader import RULES
 
 RANDOM, NHWC = np.random.default_rng(0), ("format", 1)
 t = torch.tensor

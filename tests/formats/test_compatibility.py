@@ -13,8 +13,8 @@ from comparisons import assert_close
 from saved_models import TANGLED_INPUT
 
 import netkiln as nk
-from netkiln import tags
-from netkiln.formats import container
+from netkiln.checkpoint import container
+from netkiln.serialization import tags
 from netkiln.serialization.fields import saved_fields
 
 HERE = Path(__file__).parent

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import netkiln as nk
-from netkiln.formats.dl4j import archive, configs, network
-from netkiln.formats.dl4j.plugins import BatchSize
-from netkiln.tensor.trees import members
+from netkiln.interop.dl4j import archive, configs, network
+from netkiln.interop.dl4j.plugins import BatchSize
+from netkiln.support.trees import members
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "dl4j"
 MODELS = sorted(path.parent.name for path in CORPUS.glob("*/model.zip"))

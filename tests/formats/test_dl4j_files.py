@@ -9,7 +9,7 @@ import pytest
 from dl4j_files import Writer, array, chain, graph, layer, normalizer, of, string
 
 import netkiln as nk
-from netkiln.formats.dl4j import archive, configs
+from netkiln.interop.dl4j import archive, configs
 
 DENSE = chain(layer("OutputLayer", 2, 2, lossFn=of("LossL2"), iupdater=of("NoOp")))
 X = np.array([[1.0, 20.0], [3.0, 50.0]])

@@ -28,9 +28,9 @@ from formats.test_bigdl_modules import CASES as MODULES
 from saved_models import small, tangled
 
 import netkiln as nk
-from netkiln.formats import container
-from netkiln.formats.bigdl.schema import CLASSES
-from netkiln.formats.dl4j.network import network_of
+from netkiln.checkpoint import container
+from netkiln.interop.bigdl.schema import CLASSES
+from netkiln.interop.dl4j.network import network_of
 
 SEEDS = range(*map(int, os.environ.get("FUZZ", "0:80").split(":")))
 MEMORY, SECONDS = 2**29, 5

@@ -14,7 +14,7 @@ import safetensors.numpy
 from saved_models import TANGLED_INPUT, Counting, assert_same_model, predictions, small, tangled
 
 import netkiln as nk
-from netkiln.formats.models import Extra, opened, save_model
+from netkiln.checkpoint.models import Extra, opened, save_model
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 

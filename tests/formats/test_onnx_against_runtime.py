@@ -13,8 +13,8 @@ from onnx_nodes import CASES, SCHEMAS, Draw, opsets, write
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import netkiln as nk
-from netkiln.formats.onnx.converting import STRUCTURAL
-from netkiln.formats.onnx.operators import OPERATORS
+from netkiln.interop.onnx.converting import STRUCTURAL
+from netkiln.interop.onnx.operators import OPERATORS
 
 SEEDS = int(os.environ.get("ONNX_SEEDS", "12"))
 KINDS = sorted({*OPERATORS, *STRUCTURAL} - {"Erfc"})  # which is not in the standard

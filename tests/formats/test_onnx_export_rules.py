@@ -10,13 +10,14 @@ from generated_programs import generated
 from ir.test_rules import PRIMITIVES
 
 from netkiln.engines.reference import Interpreter
-from netkiln.formats.onnx.export.functions import FUNCTIONS
-from netkiln.formats.onnx.export.graph import Graph, described
-from netkiln.formats.onnx.export.rules import RULES, translate
-from netkiln.formats.onnx.export.writing import assembled
+from netkiln.interop.onnx.export.functions import FUNCTIONS
+from netkiln.interop.onnx.export.graph import Graph, described
+from netkiln.interop.onnx.export.rules import RULES, translate
+from netkiln.interop.onnx.export.writing import assembled
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import DTYPES, FLOATS, Region
+from netkiln.ir.dtypes import DTYPES, FLOATS
+from netkiln.ir.graph import Region
 from netkiln.ir.sizes import symbol
 
 

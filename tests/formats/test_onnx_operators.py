@@ -13,8 +13,8 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import netkiln as nk
-from netkiln.formats.onnx.converting import STRUCTURAL
-from netkiln.formats.onnx.operators import OPERATORS
+from netkiln.interop.onnx.converting import STRUCTURAL
+from netkiln.interop.onnx.operators import OPERATORS
 
 CLAIMED = sorted({*OPERATORS, *STRUCTURAL})
 DOCS = (Path(__file__).parents[2] / "docs" / "onnx-import.md").read_text()

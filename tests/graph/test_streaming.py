@@ -9,7 +9,7 @@ from comparisons import assert_close, randomize
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.layers.memory import remembering
+from netkiln.module.recurrence import remembering
 
 
 @dataclass(frozen=True)

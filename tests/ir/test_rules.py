@@ -7,7 +7,8 @@ import pytest
 from netkiln.engines import reference
 from netkiln.ir import gradients, region_gradients
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Primitive
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Primitive
 
 PRIMITIVES = [
     kind

@@ -4,12 +4,12 @@ import numpy as np
 
 import netkiln as nk
 from netkiln import ops
+from netkiln.data.padding import Layout
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Type, ordered
 from netkiln.ir.sizes import symbol
 from netkiln.ir.text import program_text
-from netkiln.tensor.padded import Layout
-from netkiln.tensor.traced import Signature, Traced
+from netkiln.jit.traced import Signature, Traced
 
 
 def simplified(function, *masks):

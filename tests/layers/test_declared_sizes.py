@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import netkiln as nk
-from netkiln.layers.store import hollow
+from netkiln.module.store import abstract_init
 
 HUGE = 2**26
 STEPS, IDS = {"T": None, "C": HUGE}, {"T": None, "dtype": "int32"}
@@ -34,7 +34,7 @@ STEPS, IDS = {"T": None, "C": HUGE}, {"T": None, "dtype": "int32"}
 def test_tracing_takes_no_memory_for_a_size(layer, sizes):
     tracemalloc.start()
     try:
-        with hollow():
+        with abstract_init():
             nk.Sequential(nk.Input(**sizes), layer)
         assert tracemalloc.get_traced_memory()[1] < HUGE / 16
     finally:

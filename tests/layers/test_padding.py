@@ -8,7 +8,7 @@ from comparisons import randomize
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.tensor.traced import WithMask
+from netkiln.jit.traced import WithMask
 
 WIDTH, ROOM, LENGTHS = 4, 13, (13, 10, 6, 2, 1, 0)
 

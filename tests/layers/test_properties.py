@@ -16,7 +16,8 @@ from comparisons import assert_close, randomize
 from saved_models import assert_same_model
 
 import netkiln as nk
-from netkiln.tensor.step import Argument, Step
+from netkiln.data.padding import Argument
+from netkiln.jit.step import Step
 
 BATCH, LENGTH = 3, 9
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from comparisons import assert_close
 
 import netkiln as nk
-from netkiln.tensor.traced import WithMask
+from netkiln.jit.traced import WithMask
 
 
 def test_a_u_net_takes_images_of_any_size_that_its_strides_divide(rng):

@@ -9,7 +9,8 @@ from elementwise_cases import edge_values, every_function
 from netkiln import engines
 from netkiln.config import Settings
 from netkiln.ir import build
-from netkiln.ir.graph import DTYPES, FLOATS, Program
+from netkiln.ir.dtypes import DTYPES, FLOATS
+from netkiln.ir.graph import Program
 
 
 def on_both_engines(results, parameters, arrays):

@@ -10,7 +10,10 @@ import netkiln as nk
 PUBLIC = {"netkiln": nk} | {
     x.__name__: x for name in nk.__all__ if isinstance(x := getattr(nk, name), type(nk))
 }
-GUARDS = "netkiln.arguments", "netkiln.limits"  # they refuse bad settings, and compute nothing
+GUARDS = (
+    "netkiln.support.arguments",
+    "netkiln.support.limits",
+)  # they refuse bad settings, and compute nothing
 
 
 def private_uses(source):
@@ -39,5 +42,5 @@ def test_the_agents_use_public_names_alone(path):
 
 
 def test_each_kind_of_private_use_is_found():
-    source = "from netkiln.tensor.step import Step\nimport netkiln.ir\nops.spread(model._store)"
+    source = "from netkiln.jit.step import Step\nimport netkiln.ir\nops.spread(model._store)"
     assert sorted(private_uses(source)) == ["Step", "_store", "netkiln.ir", "spread"]

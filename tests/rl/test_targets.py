@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rl_tasks import Anything, Count
 
 import netkiln as nk
-from netkiln import limits, rl
+from netkiln import rl
 from netkiln.rl.priorities import Priorities
 from netkiln.rl.rollouts import Rollout
+from netkiln.support import limits
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 LINEAR = {"middleware": rl.DenseMiddleware("empty"), "seed": 0, "gamma": 0.9}

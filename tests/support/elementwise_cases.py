@@ -6,7 +6,7 @@ import numpy as np
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import DTYPES, FLOATS
+from netkiln.ir.dtypes import DTYPES, FLOATS
 
 ARITY = dict.fromkeys(p.COMPARISONS, 2) | {"where": 3, "fmod": 2}
 ARITY |= dict.fromkeys(["add", "subtract", "multiply", "divide", "floor_divide", "power"], 2)

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, parser
 
-from netkiln.formats.onnx.operators import OPERATORS
-from netkiln.formats.onnx.operators.recurrent import ACTIVATIONS
+from netkiln.interop.onnx.operators import OPERATORS
+from netkiln.interop.onnx.operators.recurrent import ACTIVATIONS
 
 DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"} | {
     f"tensor({name})": name for name in ("bool", "uint8", "int32", "uint32", "int64")

@@ -3,7 +3,8 @@
 import numpy as np
 
 import netkiln as nk
-from netkiln.tensor.step import Argument, Step
+from netkiln.data.padding import Argument
+from netkiln.jit.step import Step
 
 
 def run(function, **arguments):

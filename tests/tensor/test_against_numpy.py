@@ -9,7 +9,7 @@ from tensor_oracles import check_gradients, compiled
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.ir.graph import DTYPES, FLOATS
+from netkiln.ir.dtypes import DTYPES, FLOATS
 
 COUNT = 400
 NAMES = "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor lt le gt ge eq ne"

@@ -6,7 +6,7 @@ from tensor_oracles import close, compiled
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.tensor.random import wraps
+from netkiln.ops.random import wraps
 
 ROWS = 47_000
 """Its square is just above 2**31."""

@@ -8,7 +8,7 @@ from tensor_oracles import close, compiled, padded
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.tensor.traced import WithMask
+from netkiln.jit.traced import WithMask
 
 C = 2
 LINKS = []

@@ -7,7 +7,7 @@ from tensor_oracles import close, compiled, draws, padded, run
 
 import netkiln as nk
 from netkiln import ops
-from netkiln.tensor.traced import WithMask
+from netkiln.jit.traced import WithMask
 
 NAN = np.nan
 

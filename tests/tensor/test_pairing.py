@@ -10,8 +10,8 @@ import netkiln as nk
 from netkiln import ops
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import ordered
-from netkiln.tensor.resizing import matched
-from netkiln.tensor.traced import WithMask
+from netkiln.jit.traced import WithMask
+from netkiln.ops.resizing import matched
 
 NAN = np.nan
 LENGTHS = [3, 5, 1, 4]

@@ -14,8 +14,8 @@ import pytest
 from worker_threads import fit_all
 
 import netkiln as nk
+from netkiln.data import keys
 from netkiln.graph import lessons
-from netkiln.training import keys
 
 KEPT = Path(__file__).parents[1] / "formats" / "kept"
 X = np.eye(200, dtype="float32")

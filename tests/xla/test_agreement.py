@@ -15,7 +15,8 @@ from netkiln.engines.xla import compiler, devices, functions, lowering
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.autodiff import gradients
-from netkiln.ir.graph import DTYPES, FLOATS, Primitive, Program
+from netkiln.ir.dtypes import DTYPES, FLOATS
+from netkiln.ir.graph import Primitive, Program
 from netkiln.ir.simplify import simplify
 
 # `make test-jax` takes all the seeds that the native engine is tested on.

@@ -13,7 +13,7 @@ import pytest
 
 import netkiln as nk
 from netkiln.engines.xla import compiler, devices, runner
-from netkiln.tensor.series import MAX_AHEAD, Series
+from netkiln.jit.queues import MAX_AHEAD, BatchedCalls
 
 _rng = np.random.default_rng(0)
 X, Y = _rng.normal(size=(400, 5)).astype("float32"), _rng.integers(3, size=400)
@@ -152,7 +152,7 @@ def test_a_failed_check_writes_nothing_and_names_its_value():
 
 
 def test_a_series_stops_at_its_first_failure():
-    (step, total), (plain, want), series = noisy_total(), noisy_total(), Series()
+    (step, total), (plain, want), series = noisy_total(), noisy_total(), BatchedCalls()
     with pytest.raises(nk.DataError, match="x is -7"):
         for value in [*range(20), -7, 1, 1e4]:
             series.add(step, [np.full(4, value, "float32")])

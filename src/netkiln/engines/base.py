@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
 
-from netkiln import forks
 from netkiln.ir.graph import Array
+from netkiln.support import forks
 
 CACHE_LINE = 64
 
@@ -22,7 +22,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: str, *, zeroed: bool = False) -
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-class Assumptions:
+class Guards:
     """Counts the changes to what traces and runners assume, so that calls look only then."""
 
     changes = 0
@@ -92,7 +92,7 @@ class Cell:
 
     def settle(self, replica: Replica) -> None:
         """Let a device hold the value. Whoever took `array` before must take it again."""
-        Assumptions.changes += self._is_lent
+        Guards.changes += self._is_lent
         self.replica, self._is_lent = replica, False
 
     def _fresh(self) -> Array:

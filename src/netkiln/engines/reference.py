@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import forks
 from netkiln.engines.base import Cell, CheckFailed, Profile
 from netkiln.ir import primitives as p
 from netkiln.ir import sizes as symbolic
-from netkiln.ir.graph import FLOATS, INTEGERS, Array, Node, Program, Region, ordered
+from netkiln.ir.dtypes import FLOATS, INTEGERS
+from netkiln.ir.graph import Array, Node, Program, Region, ordered
+from netkiln.support import forks
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and,

@@ -9,26 +9,27 @@ from typing import Any, Self
 
 import numpy as np
 
+from netkiln.data.axes import BATCH
+from netkiln.data.frames import Names
+from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import Input, Port, in_order
+from netkiln.graph.inputs import Input, input_tensor, port_of
 from netkiln.graph.names import reordered, survey
 from netkiln.graph.precision import wide_uses
 from netkiln.graph.prediction import Predictor
 from netkiln.graph.weights import Weights
 from netkiln.graph.wiring import calls_between, name_inputs
-from netkiln.ir.graph import FLOATS
+from netkiln.ir.dtypes import FLOATS, dtype_name
 from netkiln.ir.sizes import symbol
-from netkiln.layers.base import Layer, Run, Scope, connect, inside_forward
-from netkiln.layers.composite import stores_within
-from netkiln.layers.naming import name_layers
-from netkiln.layers.node import Call, Node
 from netkiln.layers.shaping import OUTER
-from netkiln.layers.store import Key, Store, is_hollow, is_private
+from netkiln.module.composite import stores_within
+from netkiln.module.layer import Layer, Run, Scope, connect, inside_forward
+from netkiln.module.naming import name_layers
+from netkiln.module.node import Call, Node
+from netkiln.module.store import Key, Store, is_abstract, is_private
+from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.frames import Names
 from netkiln.tensor.trace import active, tracing
-from netkiln.tensor.trees import map_members, members
-from netkiln.tensor.types import BATCH, dtype_name
 from netkiln.tensor.variables import Variable
 
 
@@ -54,7 +55,9 @@ class Graph(Layer):
         names = inputs if isinstance(inputs, Mapping) else name_inputs(self.inputs)
         self._wide_uses = wide_uses(self._calls)
         self._wide = {node for _, node in self._wide_uses}
-        self._ports = [Port(k, x, self.dtype, x in self._wide) for k, x in zip(names, self.inputs)]
+        self._ports = [
+            port_of(k, x, self.dtype, x in self._wide) for k, x in zip(names, self.inputs)
+        ]
 
     def _nested_stores(self) -> list[Store]:
         return stores_within(call.layer for call in self._calls)
@@ -74,7 +77,7 @@ class Graph(Layer):
             store.sealed = True
         self._attach(self._store)
         fresh = {x for store in new for x, _ in store.declared.values()}
-        if fresh and not is_hollow():
+        if fresh and not is_abstract():
             self._draw(seed, fresh)
 
     def _attach(self, store: Store) -> None:
@@ -108,7 +111,7 @@ class Graph(Layer):
         hidden = {axis: axis + OUTER for x in inputs for axis in x.axes if axis not in own}
         shown = {new: old for old, new in hidden.items()}
         given: dict[Node, Tensor] = {
-            node: _renamed(port.tensor(x, scope.dtype), hidden)
+            node: _renamed(input_tensor(port, x, scope.dtype), hidden)
             for node, port, x in zip(self.inputs, ports, inputs)
         }
         results: dict[Call, list[Tensor]] = {}

@@ -7,20 +7,28 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from netkiln.arguments import look_up
+from netkiln.data.axes import BATCH
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
 from netkiln.graph import seen
 from netkiln.graph.base import Graph
 from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
-from netkiln.layers.base import Layer, checked_layer, checked_name, connect
-from netkiln.layers.node import Call, Node
-from netkiln.layers.store import Key, Store, blank, hollow, is_hollow, is_private, joined
+from netkiln.jit.step import checked_seed
+from netkiln.module.layer import Layer, checked_layer, checked_name, connect
+from netkiln.module.node import Call, Node
+from netkiln.module.store import (
+    Key,
+    Store,
+    abstract_init,
+    abstract_variable,
+    is_abstract,
+    is_private,
+    joined,
+)
 from netkiln.serialization.kinds import checked
-from netkiln.tensor.step import checked_seed
-from netkiln.tensor.trees import map_members, members
-from netkiln.tensor.types import BATCH
+from netkiln.support.arguments import look_up
+from netkiln.support.trees import map_members, members
 from netkiln.tensor.variables import Variable
 
 G = TypeVar("G", bound=Graph)
@@ -87,7 +95,7 @@ def built(cls: type[G], /, **graph: Any) -> G:
     # a model and its copy are rebuilt on the same nested models.
     variables: dict[str, Variable] = {}
     # A loader must also keep off a live model that some `forward` reaches as a global.
-    live = {x for x in found.values() if is_hollow() and x.cell.array.flags.writeable}
+    live = {x for x in found.values() if is_abstract() and x.cell.array.flags.writeable}
     taken = set(live)
     for name, x in found.items():
         if name not in tied:
@@ -103,7 +111,7 @@ def built(cls: type[G], /, **graph: Any) -> G:
 
 
 def fill(model: Graph, arrays: Mapping[str, Array]) -> None:
-    """Give memory and values to the variables of a model that was built `hollow`."""
+    """Give memory and values to the variables of a model that was built `abstract_init`."""
     for name, variable in model._variables.items():
         variable.cell = Cell(array_for(name, variable, arrays))
 
@@ -131,7 +139,7 @@ def pickled(model: Graph) -> tuple[Any, ...]:
 def _unpickled(
     cls: type[G], graph: Mapping[str, Any], variables: Mapping[str, Variable], names: Any = ()
 ) -> G:
-    with hollow():
+    with abstract_init():
         model = _wired(cls, **graph)
     if variables.keys() != dict(_by_every_name(model._store)).keys():
         raise FormatError("A layer has other weights now than it had when it was pickled.")
@@ -157,7 +165,7 @@ def _wired(cls: type[G], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
         layer, key = checked_layer(saved["layer"]), saved["key"]
         key = unnamed.setdefault(id(layer._owner()), source) if key is None else checked_name(key)
         given = [look_up("node", place, nodes) for place in saved["inputs"]]
-        with hollow():
+        with abstract_init():
             results = members(connect(layer, given, saved["key"] or ""))
         nodes |= {f"{source}:{index}": node for index, node in enumerate(results)}
         keys[results[0].call] = key
@@ -211,7 +219,7 @@ def _like(old: Variable, variables: Mapping[str, Variable], name: str) -> Variab
 
 
 def _twin(x: Variable) -> Variable:
-    twin = blank(type(x), x.type, x.name)
-    if not is_hollow():
+    twin = abstract_variable(type(x), x.type, x.name)
+    if not is_abstract():
         twin.assign(x.numpy())
     return twin

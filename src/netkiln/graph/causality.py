@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import NoReturn
 
+from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Primitive, ordered
 from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import Trace
-from netkiln.tensor.types import BATCH
 
 LENGTH = symbol("T")
 

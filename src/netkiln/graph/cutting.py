@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from netkiln.arguments import look_up
 from netkiln.graph.base import Graph
 from netkiln.graph.wiring import calls_between
-from netkiln.layers.base import Layer, connect
-from netkiln.layers.composite import Compose, Recompute
-from netkiln.layers.naming import name_layers
-from netkiln.layers.store import Key, Store, joined
-from netkiln.tensor.trees import members
+from netkiln.module.composite import Compose, Recompute
+from netkiln.module.layer import Layer, connect
+from netkiln.module.naming import name_layers
+from netkiln.module.store import Key, Store, joined
+from netkiln.support.arguments import look_up
+from netkiln.support.trees import members
 
 G = TypeVar("G", bound=Graph)
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 from netkiln.errors import UsageError
 from netkiln.graph.base import Graph
 from netkiln.graph.text import described, printable
-from netkiln.layers.node import Call, Node
-from netkiln.layers.store import joined
-from netkiln.tensor.trees import members
+from netkiln.module.node import Call, Node
+from netkiln.module.store import joined
+from netkiln.support.trees import members
 
 _TEXT = {"fontname": "Helvetica", "fontsize": "10"}
 

@@ -7,28 +7,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, cast
 
-from netkiln.arguments import Choices, matching
 from netkiln.errors import UsageError
 from netkiln.graph import blueprint, seen
 from netkiln.graph.base import Graph
 from netkiln.graph.cutting import cut, visible_layers
 from netkiln.graph.drawing import draw
-from netkiln.graph.habits import Signposts
+from netkiln.graph.hints import MigrationHints
 from netkiln.graph.inputs import Input
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.graph.transfer import Transfer, load_by_name, move_toward
 from netkiln.graph.weights import Weights
-from netkiln.layers.base import Layer, Run, checked_layer, connect
-from netkiln.layers.naming import name_layers
-from netkiln.layers.node import Node
+from netkiln.jit.explanation import Explanation
+from netkiln.jit.step import checked_seed, release_steps_on
+from netkiln.module.layer import Layer, Run, checked_layer, connect
+from netkiln.module.naming import name_layers
+from netkiln.module.node import Node
+from netkiln.support.arguments import Choices, matching
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.step import checked_seed, release_steps_on
-from netkiln.tensor.trees import members
 from netkiln.tensor.variables import Variable
 
 
-class Model(Signposts, Graph):
+class Model(MigrationHints, Graph):
     """The layers between `inputs` and `outputs` (each a node, list or dict), with their weights.
 
     `seed` fixes the first weights. `dtype` is float32, unless an input or a nested model is

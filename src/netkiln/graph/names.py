@@ -12,20 +12,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from netkiln import ops
-from netkiln.arguments import listing
-from netkiln.layers.base import Layer, Preprocessor
-from netkiln.layers.composite import Compose, Recompute
+from netkiln.data.frames import Names, are_places, displaced
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.merging import Concat
-from netkiln.layers.naming import name_layers
-from netkiln.layers.node import Call, Node
 from netkiln.layers.normalization import Norm
 from netkiln.layers.standardize import Standardize
-from netkiln.layers.store import Store
 from netkiln.layers.values import Clip, L2Normalize, Rescale, StopGradient
+from netkiln.module.composite import Compose, Recompute
+from netkiln.module.layer import Layer, Preprocessor
+from netkiln.module.naming import name_layers
+from netkiln.module.node import Call, Node
+from netkiln.module.store import Store
+from netkiln.support.arguments import listing
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.frames import Names, are_places, displaced
-from netkiln.tensor.trees import members
 
 Order: TypeAlias = tuple[int, ...]
 """For each column that a layer expects, its place among those that it gets."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from netkiln.layers import dropout, global_pools, merging, time
-from netkiln.layers.base import Layer, Preprocessor
-from netkiln.layers.composite import Compose
 from netkiln.layers.embedding import Embedding
-from netkiln.layers.node import Call, Node
 from netkiln.layers.standardize import Standardize
 from netkiln.layers.values import Rescale
+from netkiln.module.composite import Compose
+from netkiln.module.layer import Layer, Preprocessor
+from netkiln.module.node import Call, Node
 
 _WITHOUT_WEIGHTS = {module.__name__ for module in (dropout, global_pools, merging, time)}
 _EXACT_IDS = 2**24

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from netkiln.arguments import listing, whole_number
+from netkiln.data.axes import BATCH
+from netkiln.data.padding import Masked, Padded, Ragged
+from netkiln.data.ports import Batch, Port, common_length, read_inputs
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
-from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
 from netkiln.ir.sizes import evaluate
-from netkiln.limits import TooLarge
+from netkiln.jit.explanation import Explanation
+from netkiln.jit.step import Step
+from netkiln.jit.traced import WithMask
+from netkiln.support.arguments import listing, whole_number
+from netkiln.support.limits import TooLarge
+from netkiln.support.trees import arranged, map_members, members
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.padded import Masked, Padded, Ragged
-from netkiln.tensor.step import Step
 from netkiln.tensor.trace import Trace, tracing
-from netkiln.tensor.traced import WithMask
-from netkiln.tensor.trees import arranged, map_members, members
-from netkiln.tensor.types import BATCH
 
 Result = TypeVar("Result")
 

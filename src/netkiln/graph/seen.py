@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from netkiln.arguments import listing
-from netkiln.engines.base import Assumptions
+from netkiln.data.frames import Names, are_places, displaced
+from netkiln.engines.base import Guards
 from netkiln.errors import FormatError, UsageError
 from netkiln.graph import lessons
 from netkiln.graph.base import Graph
 from netkiln.graph.names import Survey, survey
-from netkiln.layers.store import Store, is_private
+from netkiln.module.store import Store, is_private
 from netkiln.serialization.kinds import checked
-from netkiln.tensor.frames import Names, are_places, displaced
+from netkiln.support.arguments import listing
 
 Described = dict[str, Any]
 """A model's `inputs`, each with its `key`, `columns` and `categories`, and its `targets`."""
@@ -31,7 +31,7 @@ def learn_columns(model: Graph, index: int, names: Names) -> None:
     for store, place in found.homes[index]:
         if (own := surveys[store].columns[place]) != names and are_places(own):
             store.columns[cast(Graph, store.layer)._ports[place].name] = names
-            Assumptions.changes += 1
+            Guards.changes += 1
             model._check_names()
 
 
@@ -207,4 +207,4 @@ def _refill(table: dict[Any, Names], items: Mapping[Any, Names]) -> None:
     if table != items:
         table.clear()
         table.update(items)
-        Assumptions.changes += 1
+        Guards.changes += 1

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from netkiln.data.arrays import numeric
+from netkiln.data.axes import BATCH
+from netkiln.data.padding import Argument, Masked, Padded
+from netkiln.data.ports import Batch, Port, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.causality import check_streamable
-from netkiln.graph.inputs import Batch, Port, common_length, read_inputs
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
-from netkiln.layers.memory import remembering
-from netkiln.tensor.arrays import numeric
-from netkiln.tensor.core import Tensor, placeholder, spread
-from netkiln.tensor.padded import Masked, Padded
+from netkiln.jit.step import Step
+from netkiln.jit.traced import WithMask
+from netkiln.module.recurrence import remembering
+from netkiln.support.trees import arranged, members
+from netkiln.tensor.core import Tensor, broadcast, placeholder
 from netkiln.tensor.pairing import by_place
-from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.trace import tracing
-from netkiln.tensor.traced import WithMask
-from netkiln.tensor.trees import arranged, members
-from netkiln.tensor.types import BATCH
 
 
 class Stream:
@@ -134,7 +134,7 @@ def _state_argument(name: str, x: Tensor) -> Argument:
 
 
 def _for_each_row(x: Tensor, rows: Mapping[str, Size]) -> Tensor:
-    return spread(x, {**rows, **x.extents})
+    return broadcast(x, {**rows, **x.extents})
 
 
 def _as_chunk(port: Port, value: Any) -> Any:

@@ -14,15 +14,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from netkiln.arguments import look_up, whole_number
-from netkiln.graph.inputs import Port
+from netkiln.data.axes import BATCH
+from netkiln.data.ports import Port
 from netkiln.graph.text import described, printable
 from netkiln.ir.flops import flops
-from netkiln.layers.base import Visit
 from netkiln.layers.dense import Dense
-from netkiln.layers.store import Store, is_private
+from netkiln.module.layer import Visit
+from netkiln.module.store import Store, is_private
+from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import BATCH
 from netkiln.tensor.variables import Weight
 
 ASSUMED_SIZE = 100

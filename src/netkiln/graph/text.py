@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from netkiln.layers.base import Layer
+from netkiln.module.layer import Layer
 
 LONGEST_DESCRIPTION = 60
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from netkiln.arguments import listing, real_number
+from netkiln.data.arrays import numeric
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.weights import Weights
-from netkiln.ir.graph import FLOATS, Array
-from netkiln.layers.store import is_private
-from netkiln.tensor.arrays import numeric
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Array
+from netkiln.module.store import is_private
+from netkiln.support.arguments import listing, real_number
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.arguments import look_up
+from netkiln.data.arrays import clean
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.layers.store import is_private
-from netkiln.tensor.arrays import clean
+from netkiln.module.store import is_private
+from netkiln.support.arguments import look_up
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable, Weight
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from netkiln.ir import build, region_gradients
 from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.gradients import RULES
-from netkiln.ir.graph import FLOATS, Node, ordered, origin
+from netkiln.ir.graph import Node, ordered, origin
 from netkiln.ir.sizes import Size
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node, Region, Type, dependents, ordered, rewrite
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node, Region, Type, dependents, ordered, rewrite
 from netkiln.ir.sizes import Shape, Size, bounds, product, symbols_of
 
 

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node, ordered
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node, ordered
 from netkiln.ir.sizes import Size, evaluate
 
 

@@ -10,16 +10,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 from netkiln.ir.sizes import Shape
 
 Array: TypeAlias = NDArray[Any]
-
-FLOATS = ("float32", "float64")
-INTEGERS = ("uint8", "int32", "uint32", "int64")
-DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 _serials = itertools.count()
 _origin: ContextVar[str] = ContextVar("netkiln.origin", default="")
@@ -158,12 +153,3 @@ def rewrite(
             for node in nodes:
                 copies[node] = make(node.op, tuple([copies[x] for x in node.operands]))
     return copies
-
-
-def extreme(dtype: str, *, highest: bool) -> float:
-    """The value that no other of this dtype lies beyond."""
-    if dtype in FLOATS:
-        return np.inf if highest else -np.inf
-    if dtype == "bool":
-        return highest
-    return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)

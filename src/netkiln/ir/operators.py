@@ -9,7 +9,8 @@ import numpy as np
 
 from netkiln.ir import build
 from netkiln.ir.build import apply
-from netkiln.ir.graph import FLOATS, Node
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node
 from netkiln.ir.simplify import literal
 
 

@@ -6,7 +6,8 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from netkiln.ir.graph import DTYPES, FLOATS, INTEGERS, Array, Node, Primitive, Region, Type, extreme
+from netkiln.ir.dtypes import DTYPES, FLOATS, INTEGERS, extreme
+from netkiln.ir.graph import Array, Node, Primitive, Region, Type
 from netkiln.ir.sizes import Shape, Size, product, total
 
 NUMBERS = (*INTEGERS, *FLOATS)

@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node, Primitive, Region, dependents, ordered, rewrite
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node, Primitive, Region, dependents, ordered, rewrite
 
 Differentiate: TypeAlias = Callable[
     [Iterable[tuple[Node, Node]], Sequence[Node]], list[Node | None]

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from netkiln import ops
-from netkiln.arguments import look_up, real_number
+from netkiln.data.axes import axis_names
 from netkiln.init import Init, resolve
-from netkiln.layers.base import Layer, Scope, checked_layer
 from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Scope, checked_layer
+from netkiln.support.arguments import look_up, real_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import axis_names
 
 Activation: TypeAlias = str | Layer | Callable[[Tensor], Tensor] | None
 

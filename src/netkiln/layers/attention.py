@@ -7,17 +7,17 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError
 from netkiln.init import Init, resolve
 from netkiln.layers.activations import Activation, check_activation
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import Dense
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
+from netkiln.module.layer import Layer, Scope
+from netkiln.ops.elementwise import relative_exp
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.functions import relative_exp
 from netkiln.tensor.rows import iota
 
 KEYS = "T_key"

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
-from netkiln.arguments import whole_number
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import extreme
-from netkiln.layers.base import Layer, Scope
+from netkiln.ir.dtypes import extreme
 from netkiln.layers.dense import OUT, Affine
 from netkiln.layers.shaping import as_float, space_or_time
+from netkiln.module.layer import Layer, Scope
+from netkiln.ops.sliding import Padding, PerAxis, per_axis, tap_axis
+from netkiln.support.arguments import whole_number
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.trees import members
-from netkiln.tensor.windows import Padding, PerAxis, per_axis, tap_axis
 
 GROUP = "C_group"
 

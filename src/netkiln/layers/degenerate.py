@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from netkiln import ops
 from netkiln.errors import ShapeError
-from netkiln.layers.base import Scope
+from netkiln.module.layer import Scope
 from netkiln.tensor.core import Tensor
 
 

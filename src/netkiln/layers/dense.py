@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
-from netkiln.arguments import whole_number
 from netkiln.init import Init, resolve
 from netkiln.layers.activations import Activation, activate, check_activation
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import Flatten, spatial_axes
+from netkiln.module.layer import Layer, Scope
+from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
 
 OUT = "C_out"

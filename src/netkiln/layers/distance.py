@@ -6,13 +6,13 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init, resolve, uniform
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.dense import OUT
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Scope
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor, elementwise
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from netkiln import ops
-from netkiln.arguments import real_number
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Scope
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
 

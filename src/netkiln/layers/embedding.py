@@ -7,14 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init, normal, resolve
 from netkiln.layers.activations import Activation, activate, check_activation
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Scope
+from netkiln.ops.masks import mark_padding
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.masks import mark_padding
 
 STANDARD_NORMAL = normal(0, 1)
 

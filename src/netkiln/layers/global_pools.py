@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float, space_or_time
+from netkiln.module.layer import Layer, Scope
 from netkiln.tensor.core import Tensor
 
 

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from netkiln import ops
-from netkiln.arguments import whole_number
+from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Scope
+from netkiln.ops.resizing import matched, stacked
+from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.resizing import matched, stacked
 from netkiln.tensor.trace import require
-from netkiln.tensor.types import BATCH
 
 PIECE = "N_piece"
 MAX_PIECES = 1024

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
+from netkiln.data.axes import BATCH, axis_names
 from netkiln.errors import UsageError
 from netkiln.ir.graph import ordered
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.convolution import GROUP, in_groups
 from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float, space_or_time, spatial_axes
+from netkiln.module.layer import Layer, Scope
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
-from netkiln.tensor.types import BATCH, axis_names
 from netkiln.tensor.variables import Weight
 
 MASS, UNSEEN = "mean#mass", 1e-30

@@ -11,18 +11,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln import ops
-from netkiln.arguments import look_up, real_number, whole_number
+from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
 from netkiln.init import Init, resolve
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Activation, activate, check_activation
-from netkiln.layers.base import Layer, Scope, checked_layer
 from netkiln.layers.dense import OUT
-from netkiln.layers.memory import memory_for
 from netkiln.layers.time import step_at
-from netkiln.tensor import trees
-from netkiln.tensor.core import Tensor, spread
-from netkiln.tensor.types import BATCH
+from netkiln.module.layer import Layer, Scope, checked_layer
+from netkiln.module.recurrence import memory_for
+from netkiln.support import trees
+from netkiln.support.arguments import look_up, real_number, whole_number
+from netkiln.tensor.core import Tensor, broadcast
 
 
 @dataclass(frozen=True)
@@ -242,7 +242,7 @@ def _for_each_example(state: Tensor | float, x: Tensor) -> Tensor | float:
     """So that a cell can join its state to its input, which never broadcasts."""
     if not isinstance(state, Tensor) or BATCH not in x.axes:
         return state
-    return spread(state, {BATCH: x.extents[BATCH], **state.extents})
+    return broadcast(state, {BATCH: x.extents[BATCH], **state.extents})
 
 
 def _times(x: Tensor, matrix: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ from numbers import Integral
 from typing import TypeAlias
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
+from netkiln.data.axes import axis_names
 from netkiln.errors import UsageError
-from netkiln.layers.base import Preprocessor, Scope
 from netkiln.layers.shaping import as_float, space_or_time
+from netkiln.module.layer import Preprocessor, Scope
+from netkiln.ops.resizing import repeated
+from netkiln.ops.sliding import per_axis
+from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.resizing import repeated
-from netkiln.tensor.trees import members
-from netkiln.tensor.types import axis_names
-from netkiln.tensor.windows import per_axis
 
 Margins: TypeAlias = int | Sequence[int | Sequence[int]]
 

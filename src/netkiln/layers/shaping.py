@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from netkiln.arguments import whole_number
+from netkiln.data.axes import BATCH, axis_names
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.base import Preprocessor, Scope
+from netkiln.module.layer import Preprocessor, Scope
+from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import BATCH, axis_names
 
 SPACE = ("D", "H", "W")
 OUTER = "_outer"

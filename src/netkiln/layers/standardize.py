@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from netkiln import ops
-from netkiln.arguments import listing
+from netkiln.data.arrays import clean, numeric
+from netkiln.data.axes import BATCH, axis_names
+from netkiln.data.frames import Names, are_places, at_places, column_names, labels, mixed_columns
+from netkiln.data.padding import Padded, as_padded, is_list
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.layers.base import Preprocessor, Scope
 from netkiln.layers.shaping import as_float
 from netkiln.layers.values import LARGE_OFFSET
-from netkiln.tensor.arrays import clean, numeric
+from netkiln.module.layer import Preprocessor, Scope
+from netkiln.support.arguments import listing
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.frames import Names, are_places, at_places, column_names, labels, mixed_columns
-from netkiln.tensor.padded import Padded, as_padded, is_list
-from netkiln.tensor.types import BATCH, axis_names
 
 MAX_SHOWN = 8
 VALUES_AT_A_TIME = 2**20

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
+from netkiln.data.axes import BATCH
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.base import Layer, Scope
+from netkiln.module.layer import Layer, Scope
+from netkiln.ops.masks import mark_padding
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import eliminated
-from netkiln.tensor.masks import mark_padding
-from netkiln.tensor.types import BATCH
 
 
 @dataclass(frozen=True)

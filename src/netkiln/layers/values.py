@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from netkiln import ops
-from netkiln.arguments import real_number, whole_number
+from netkiln.data.axes import axis_names
 from netkiln.errors import UsageError
-from netkiln.layers.base import Layer, Preprocessor, Scope
 from netkiln.layers.degenerate import refuse_one_value
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Preprocessor, Scope
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.types import axis_names
 
 LARGE_OFFSET = 2**10
 """In units of the result. Beyond it, float32 would keep fewer than four digits of that."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 
 from netkiln import ops
-from netkiln.arguments import real_number
-from netkiln.layers.labels import labelled
 from netkiln.losses.meaning import (
     BINARY_LOGITS,
     LOGITS,
@@ -24,6 +22,8 @@ from netkiln.losses.targets import (
     expect_tensors,
     positives,
 )
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor, floating
 
 

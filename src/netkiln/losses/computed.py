@@ -7,7 +7,8 @@ import math
 from typing import NamedTuple
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node
 from netkiln.ir.simplify import literal
 from netkiln.tensor.core import Tensor
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from netkiln import ops
-from netkiln.arguments import real_number
+from netkiln.data.axes import BATCH
 from netkiln.errors import ShapeError
 from netkiln.layers.distance import paired_distance, root
-from netkiln.layers.labels import labelled
 from netkiln.losses.meaning import Meaning, declare
 from netkiln.losses.targets import class_labels, class_numbers, elementwise_target, expect_tensors
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor, floating
-from netkiln.tensor.types import BATCH
 
 OTHER = "N_other"
 

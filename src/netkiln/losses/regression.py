@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from netkiln import ops
-from netkiln.arguments import real_number
-from netkiln.layers.labels import labelled
 from netkiln.losses.meaning import ESTIMATES, declare
 from netkiln.losses.targets import elementwise_target
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
 

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
+from netkiln.ops.structure import check_range
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.pairing import paired_target
 from netkiln.tensor.rows import iota
-from netkiln.tensor.structure import check_range
 from netkiln.tensor.trace import require
 
 Score: TypeAlias = Callable[[Tensor, Tensor], Tensor]

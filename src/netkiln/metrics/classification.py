@@ -14,10 +14,8 @@ from typing import ClassVar
 import numpy as np
 
 from netkiln import ops
-from netkiln.arguments import look_up, whole_number
 from netkiln.errors import ShapeError
 from netkiln.ir.graph import Array
-from netkiln.layers.labels import labelled
 from netkiln.losses.meaning import declared, meaning_of
 from netkiln.losses.targets import (
     class_labels,
@@ -29,6 +27,8 @@ from netkiln.losses.targets import (
     positives,
 )
 from netkiln.metrics.base import Comparison, Mean, Metric, per_position, ratio
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor, floating
 
 AVERAGES = ("binary", "macro", "micro", "weighted")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from netkiln import ops
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import nesterov_mean, over_root, running_mean, total_share
+from netkiln.optim.statistics import bias_correction, nesterov_mean, over_root, running_mean
 from netkiln.tensor.core import Tensor
 
 
@@ -98,8 +98,8 @@ class Adam(_TwoMoments):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         mean, square = running_mean(update, "mean", delta, self.beta1), self._square(delta, update)
         # The corrections stay in scalars, which leaves one root and one division an element.
-        root = ops.sqrt(total_share(update, self.beta2))
-        scale = root / total_share(update, self.beta1)
+        root = ops.sqrt(bias_correction(update, self.beta2))
+        scale = root / bias_correction(update, self.beta1)
         return mean * scale / (ops.sqrt(square) + self.eps * root)
 
     def largest_delta(self, largest: float) -> float:
@@ -122,7 +122,7 @@ class Adamax(_TwoMoments):
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         mean, slot = running_mean(update, "mean", delta, self.beta1), update.slot("peak")
         peak = slot.set(ops.maximum(self.beta2 * slot.value, abs(delta) + self.eps))
-        return mean / (peak * total_share(update, self.beta1))
+        return mean / (peak * bias_correction(update, self.beta1))
 
     def largest_delta(self, largest: float) -> float:
         return over_root(largest, self.eps)
@@ -134,7 +134,7 @@ class Nadam(_TwoMoments):
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         mean, square = nesterov_mean(update, delta, self.beta1), self._square(delta, update)
-        root = ops.sqrt(total_share(update, self.beta2))
+        root = ops.sqrt(bias_correction(update, self.beta2))
         return mean * root / (ops.sqrt(square) + self.eps * root)
 
     def largest_delta(self, largest: float) -> float:

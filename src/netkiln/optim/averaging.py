@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import total_share
+from netkiln.optim.statistics import bias_correction
 from netkiln.tensor.core import Tensor
 
 AVERAGE_SLOT = "averaged_weight"
@@ -29,7 +29,7 @@ class Average(Plugin):
         if self.decay is None:
             share = 1 / update.step.astype(update.weight.dtype)
         else:
-            share = (1 - self.decay) / total_share(update, self.decay)
+            share = (1 - self.decay) / bias_correction(update, self.decay)
         average = update.slot(AVERAGE_SLOT)
         update.afterwards(lambda weight: average.set(average + share * (weight - average)))
         return delta

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from netkiln.arguments import look_up, matching
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.labels import blaming, labelled
+from netkiln.ops.labels import blaming, labelled
 from netkiln.optim.plugin import Plugin, Update
 from netkiln.optim.updater import Trainable, Updater
+from netkiln.support.arguments import look_up, matching
 from netkiln.tensor.core import Tensor
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import forks
-from netkiln.arguments import look_up
+from netkiln.data.arrays import clean
+from netkiln.data.padding import Argument
 from netkiln.errors import ShapeError
-from netkiln.tensor.arrays import clean
+from netkiln.jit.step import Step
+from netkiln.support import forks
+from netkiln.support.arguments import look_up
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.step import Argument, Step
 from netkiln.tensor.variables import Weight
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from netkiln.arguments import real_number, true_or_false, whole_number
+from netkiln.support.arguments import real_number, true_or_false, whole_number
 
 
 def reals(plugin: object, *names: str, least: float = 0, below: float = math.inf) -> None:

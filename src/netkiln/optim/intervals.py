@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node, ordered
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node, ordered
+from netkiln.ir.sizes import product
 
 Interval: TypeAlias = tuple[float, float]
 """The least and the greatest value."""
@@ -21,12 +23,14 @@ COUNTS: Interval = (0, 2.0**63)
 WIDENINGS = 16
 """A slot's interval grows at least tenfold in each, until the plugin keeps to it."""
 
-_RISING: dict[str, Callable[..., float]] = {
-    **{x: getattr(np, x) for x in ("add", "maximum", "minimum", "sqrt", "tanh", "sign")},
+_MONOTONIC: dict[str, Callable[..., Any]] = {
+    **{x: getattr(np, x) for x in ("add", "subtract", "multiply", "divide", "power", "negative")},
+    **{x: getattr(np, x) for x in ("maximum", "minimum", "sqrt", "tanh", "sign")},
     **{x: getattr(np, x) for x in ("exp", "expm1", "log", "log1p")},
     "relu": functools.partial(np.maximum, 0),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
+"""In each operand, so that their extremes lie at the corners."""
 
 
 def largest_result(
@@ -61,41 +65,42 @@ def _widened(old: Interval, new: Interval) -> Interval:
 
 
 def _interval(node: Node, *operands: Interval) -> Interval:
-    match node.op, *operands:
-        case (p.Constant() as constant,):
+    match node.op:
+        case p.Constant() as constant:
             return constant.value.min(), constant.value.max()
         case _ if node.dtype == "bool":
             return 0, 1
-        case (p.Parameter() | p.SizeOf(),) if node.dtype not in FLOATS:
+        case p.Parameter() | p.SizeOf() if node.dtype not in FLOATS:
             return COUNTS
         case _ if ANY in operands:
             return ANY
-        case p.Broadcast() | p.Reshape() | p.Cast() | p.StopGradient(), x:
-            return x
-        case p.Reduce(function), x:
-            terms = math.prod(node.operands[0].shape) if function == "add" else 1
-            return _corners(np.multiply, x, (1, terms)) if isinstance(terms, int) else ANY
-        case p.Elementwise("where"), _, x, y:
-            return min(x[0], y[0]), max(x[1], y[1])
-        case p.Elementwise("negative"), x:
-            return -x[1], -x[0]
-        case p.Elementwise("subtract"), x, y:
-            return x[0] - y[1], x[1] - y[0]
-        case p.Elementwise("abs"), x:
-            return _magnitude(x)
-        case p.Elementwise("multiply"), x, y:
-            is_square = node.operands[0] is node.operands[1]
-            return _corners(np.multiply, *((_magnitude(x),) * 2 if is_square else (x, y)))
-        case p.Elementwise("divide"), x, y if _magnitude(y)[0] > 0:
-            return _corners(np.divide, x, y)
-        case p.Elementwise("power"), x, y if x[0] > 0:
-            return _corners(np.power, x, y)
-        case p.Elementwise(function), *_ if function in _RISING:
-            return _corners(_RISING[function], *operands)
+        case p.Broadcast() | p.Reshape() | p.Cast() | p.StopGradient():
+            return operands[0]
+        case p.Reduce(function):
+            terms = product(node.operands[0].shape) if function == "add" else 1
+            return _corners(np.multiply, *operands, (1, terms)) if isinstance(terms, int) else ANY
+        case p.Elementwise("multiply") if node.operands[0] is node.operands[1]:
+            return _corners(np.square, _magnitude(operands[0]))
+        case p.Elementwise(function):
+            return _elementwise(function, operands)
     return ANY
 
 
-def _corners(function: Callable[..., float], *operands: Interval) -> Interval:
+def _elementwise(function: str, operands: Sequence[Interval]) -> Interval:
+    x, y = operands[0], operands[-1]
+    if function == "where":
+        return min(operands[1][0], y[0]), max(operands[1][1], y[1])
+    if function == "abs":
+        return _magnitude(x)
+    has_pole = (function == "divide" and not _magnitude(y)[0]) or (
+        function == "power" and x[0] <= 0
+    )
+    return (
+        ANY if has_pole or function not in _MONOTONIC else _corners(_MONOTONIC[function], *operands)
+    )
+
+
+def _corners(function: Callable[..., Any], *operands: Interval) -> Interval:
     values = np.asarray(function(*np.ix_(*np.array(operands, "float64"))))
     return values.min(), values.max()
 

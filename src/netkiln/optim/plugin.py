@@ -11,15 +11,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln import ops
+from netkiln.data.axes import Axes, axis_names
 from netkiln.engines.base import Cell
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import FLOATS, Node
-from netkiln.layers.equality import ByValue
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node
 from netkiln.optim.guard import LARGEST_GRADIENT, LARGEST_RATE
 from netkiln.optim.intervals import Interval, largest_result
+from netkiln.serialization.equality import ByValue
 from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.trace import active
-from netkiln.tensor.types import Axes, axis_names
 from netkiln.tensor.variables import Variable, Weight
 
 COUNT = ":count"

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from netkiln.arguments import real_number
 from netkiln.errors import UsageError
 from netkiln.optim.adaptive import Adadelta, Adagrad, Adam, Adamax, AMSGrad, Nadam, RMSProp
 from netkiln.optim.chain import Optimizer
@@ -16,6 +15,7 @@ from netkiln.optim.orthogonal import Muon
 from netkiln.optim.penalties import L2, WeightDecay
 from netkiln.optim.plugin import Plugin
 from netkiln.optim.scaling import LearningRate, TrustRatio
+from netkiln.support.arguments import real_number
 
 
 def sgd(

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 
 from netkiln import ops
-from netkiln.arguments import real_number
 from netkiln.errors import UsageError
 from netkiln.optim import fields
 from netkiln.optim.guard import LARGEST_GRADIENT
 from netkiln.optim.plugin import Plugin, Update
 from netkiln.optim.statistics import norm
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from netkiln import ops
-from netkiln.arguments import look_up, whole_number
 from netkiln.errors import DataError, UsageError
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin, Update
+from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor
 
 

@@ -17,7 +17,7 @@ def running_mean(update: Update, name: str, value: Tensor, decay: float) -> Tens
     return slot.set(decay * slot.value + (1 - decay) * value)
 
 
-def total_share(update: Update, decay: float, ahead: int = 0) -> Tensor:
+def bias_correction(update: Update, decay: float, ahead: int = 0) -> Tensor:
     """1 - decay^step: how much of a running mean comes from values, not from its zero start."""
     exponent = math.log(decay) if decay else -1e3  # as good as -inf
     return -ops.expm1((update.step + ahead).astype(update.weight.dtype) * exponent)
@@ -26,7 +26,10 @@ def total_share(update: Update, decay: float, ahead: int = 0) -> Tensor:
 def nesterov_mean(update: Update, delta: Tensor, decay: float) -> Tensor:
     """The unbiased running mean of the delta, one step ahead."""
     mean = running_mean(update, "mean", delta, decay)
-    past, present = decay / total_share(update, decay, 1), (1 - decay) / total_share(update, decay)
+    past, present = (
+        decay / bias_correction(update, decay, 1),
+        (1 - decay) / bias_correction(update, decay),
+    )
     return mean * past + delta * present
 
 

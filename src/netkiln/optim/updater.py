@@ -10,23 +10,24 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from netkiln import config, ops
-from netkiln.arguments import listing, look_up, real_number
-from netkiln.attributes import Guarded
 from netkiln.engines.base import Cell
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, INTEGERS, Node
-from netkiln.layers.labels import labelled
+from netkiln.ir.dtypes import FLOATS, INTEGERS
+from netkiln.ir.graph import Node
+from netkiln.jit.step import Step
+from netkiln.ops.gradient import gradients_or_none
+from netkiln.ops.labels import labelled
 from netkiln.optim.averaging import AVERAGE_SLOT
 from netkiln.optim.concurrency import refuse_unsafe
 from netkiln.optim.feeding import GradientFeed
 from netkiln.optim.gating import Accumulate, SkipNonFinite
 from netkiln.optim.guard import LARGEST_DELTA, all_of, are_moderate, are_surely_sound, is_sound
 from netkiln.optim.plugin import COUNT, Plugin, Update
+from netkiln.support.arguments import listing, look_up, real_number
+from netkiln.support.attributes import Guarded
 from netkiln.tensor.control import assume
-from netkiln.tensor.core import Operand, Tensor, as_tensor, filled, placeholder
-from netkiln.tensor.gradient import gradients_or_none
-from netkiln.tensor.step import Step
+from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeholder
 from netkiln.tensor.trace import active, is_tracing, tracing
 from netkiln.tensor.variables import Variable, Weight
 
@@ -246,7 +247,7 @@ class Updater(Guarded):
         """Gives whether it is not skipped, or None if it never is. `step` is for the error."""
         trace = active("An update")
         gradients = {
-            name: ops.stop_gradient(filled(given[name]).astype(x.dtype).transpose(*x.axes))
+            name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
             for name, x in self._weights.items()
             if name in given and not x.frozen
         }

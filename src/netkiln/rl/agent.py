@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from netkiln import Layer, Model, ShapeError, Tensor, UsageError, ops, save
-from netkiln.arguments import look_up, real_number, true_or_false, whole_number
 from netkiln.optim import Optimizer, Updater
 from netkiln.rl.actions import Actions
 from netkiln.rl.curve import LearningCurve, progress_bar
@@ -23,6 +22,7 @@ from netkiln.rl.spaces import checked
 from netkiln.rl.steps import Reader, compiled
 from netkiln.rl.task import Task
 from netkiln.rl.types import Array, Step
+from netkiln.support.arguments import look_up, real_number, true_or_false, whole_number
 
 EVALUATION_SEED = 2**31  # training draws its seeds below it
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import UsageError
-from netkiln.arguments import whole_number
+from netkiln.support.arguments import whole_number
 
 RECENT_EPISODES = 20
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from netkiln import FormatError
-from netkiln.limits import require_memory
 from netkiln.rl.spaces import Field
 from netkiln.rl.types import Array
+from netkiln.support.limits import require_memory
 
 FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a step adds
 

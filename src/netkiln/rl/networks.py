@@ -22,7 +22,6 @@ from netkiln import (
     Slice,
     UsageError,
 )
-from netkiln.arguments import look_up, whole_number
 from netkiln.rl.layers import (
     DenseMiddleware,
     ImageEmbedder,
@@ -31,6 +30,7 @@ from netkiln.rl.layers import (
     VectorEmbedder,
 )
 from netkiln.rl.spaces import Field, fields_of
+from netkiln.support.arguments import look_up, whole_number
 
 Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
 Layouts: TypeAlias = str | Mapping[str, str] | None

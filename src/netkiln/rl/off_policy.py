@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from netkiln import UsageError
-from netkiln.arguments import whole_number
 from netkiln.rl.agent import Agent
 from netkiln.rl.replay import Replay, under
 from netkiln.rl.types import Array
+from netkiln.support.arguments import whole_number
 
 STEPS_AT_A_TIME = 100
 

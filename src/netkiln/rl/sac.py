@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln import Model, Tensor, UsageError, Weight, ops, optim
-from netkiln.arguments import real_number
 from netkiln.rl.distributions import Gaussian
 from netkiln.rl.layers import SquashedGaussianHead, ValueHead
 from netkiln.rl.off_policy import Replaying
 from netkiln.rl.types import Array
+from netkiln.support.arguments import real_number
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

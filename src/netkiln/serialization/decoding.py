@@ -8,8 +8,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from netkiln import tags
 from netkiln.errors import FormatError
+from netkiln.serialization import tags
 from netkiln.serialization.fields import (
     MAX_DEPTH,
     MAX_OBJECTS,

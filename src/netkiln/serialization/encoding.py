@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from netkiln import tags
 from netkiln.errors import UsageError
+from netkiln.serialization import tags
 from netkiln.serialization.fields import (
     MAX_DEPTH,
     MAX_OBJECTS,

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from netkiln import tags
 from netkiln.errors import FormatError
+from netkiln.serialization import tags
 
 Json: TypeAlias = Any
 

@@ -19,18 +19,18 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from netkiln import optim
-from netkiln.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import LogSoftmax, Softmax
-from netkiln.layers.base import Layer, checked_layer
 from netkiln.layers.dense import Dense
-from netkiln.layers.equality import comparable
 from netkiln.layers.standardize import Standardize
+from netkiln.module.layer import Layer, checked_layer
 from netkiln.optim.recipes import NAMED
+from netkiln.serialization.equality import comparable
 from netkiln.sklearn.rows import Rows, Scaling, SparseBatches, dense, pieces, rows_at_once
+from netkiln.support.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.training.callbacks import EarlyStopping
 from netkiln.training.holdout import ENOUGH_ROWS
 from netkiln.training.trainer import Trainer

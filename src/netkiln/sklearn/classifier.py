@@ -11,14 +11,14 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 from sklearn.utils.validation import column_or_1d
 
-from netkiln.arguments import listing, real_number
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Sigmoid, Softmax
-from netkiln.layers.base import Layer
+from netkiln.module.layer import Layer
 from netkiln.optim.chain import Optimizer
 from netkiln.sklearn.base import Network
 from netkiln.sklearn.rows import Rows
+from netkiln.support.arguments import listing, real_number
 
 
 class Classifier(ClassifierMixin, Network):  # type: ignore[misc]

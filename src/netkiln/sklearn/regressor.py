@@ -10,9 +10,9 @@ from sklearn.utils.validation import check_array
 
 from netkiln.errors import ShapeError
 from netkiln.ir.graph import Array
-from netkiln.layers.base import Layer
 from netkiln.layers.standardize import Standardize
 from netkiln.losses.targets import Score
+from netkiln.module.layer import Layer
 from netkiln.optim.chain import Optimizer
 from netkiln.sklearn.base import Network
 from netkiln.sklearn.rows import Rows, Scaling

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
+from netkiln.data.batches import _generator
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
-from netkiln.training.batches import _generator
 from netkiln.training.trainer import Trainer
 
 VALUES_AT_ONCE = 2**24

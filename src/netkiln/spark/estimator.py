@@ -14,9 +14,7 @@ from pyspark import ml
 from pyspark.sql import DataFrame, types
 
 from netkiln import config
-from netkiln.arguments import real_number, whole_number
 from netkiln.errors import FormatError, UsageError
-from netkiln.formats.disk import PathLike, checked_path
 from netkiln.spark import cluster
 from netkiln.spark.fields import Field, checked_frame, input_fields, selected, target_fields
 from netkiln.spark.model import Model
@@ -25,6 +23,8 @@ from netkiln.spark.persistence import Saved
 from netkiln.spark.predictions import heads_of, scores_of
 from netkiln.spark.recovery import adopt_packed_run
 from netkiln.spark.task import Task
+from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.disk import PathLike, checked_path
 from netkiln.training.parallel.settings import TIMEOUT
 from netkiln.training.request import TRAINING_BATCH_SIZE
 from netkiln.training.trainer import Trainer

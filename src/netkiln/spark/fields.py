@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 from pyspark.sql import Column, DataFrame, functions, types
 
-from netkiln.arguments import listing
+from netkiln.data.ports import Port
+from netkiln.data.tables import Reader
+from netkiln.data.targets import Target
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import Port
 from netkiln.graph.model import Model
-from netkiln.graph.tables import Reader
-from netkiln.training.targets import Target
+from netkiln.support.arguments import listing
 
 Shape: TypeAlias = tuple[int | None, ...]
 

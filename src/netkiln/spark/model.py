@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 
 from netkiln import config
 from netkiln.errors import UsageError
-from netkiln.formats.files import load, save
+from netkiln.files import load, save
 from netkiln.graph.model import Model as Network
 from netkiln.spark.cluster import pickled
 from netkiln.spark.fields import checked_frame, input_fields, selected

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pyspark.ml.param import Param, Params
 
-from netkiln.arguments import look_up
 from netkiln.errors import UsageError
+from netkiln.support.arguments import look_up
 
 
 def parameter(name: str, check: Callable[[str, Any], Any], doc: str) -> Param[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow
 from pyspark.sql import Column, functions, types
 
+from netkiln.data.axes import TensorType
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.prediction import BATCH_SIZE
@@ -19,8 +20,7 @@ from netkiln.ir.graph import Array
 from netkiln.spark.fields import Field, leave_categories_to_fields, numbered
 from netkiln.spark.rows import Decoder
 from netkiln.spark.task import task_settings
-from netkiln.tensor.trees import members
-from netkiln.tensor.types import TensorType
+from netkiln.support.trees import members
 from netkiln.training.objective import Objective
 
 _SCORES = {

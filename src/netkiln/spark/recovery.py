@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from netkiln.formats.disk import explained, write_whole
+from netkiln.support.disk import explained, write_whole
 from netkiln.training.callbacks import Checkpoint
 from netkiln.training.history import History
 from netkiln.training.parallel.messages import Message

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow
 from pyarrow import compute
 
+from netkiln.data.arrays import clean
 from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import Array
 from netkiln.spark.fields import Field, Shape
-from netkiln.tensor.arrays import clean
 
 _SPARSE = 0
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.formats.disk import explained
 from netkiln.ir.graph import Array
 from netkiln.spark.fields import Field
 from netkiln.spark.rows import Decoder, Rows
+from netkiln.support.disk import explained
 
 VALUES_AT_ONCE = 2**22
 """A batch of sparse vectors may be far larger once it is dense."""

@@ -1,1 +1,1 @@
-"""Tensors with named axes, variables and `compile`: what turns Python into IR."""
+"""`Tensor` and `Variable`: traced values with named axes and masks."""

@@ -9,7 +9,7 @@ from string import Formatter
 from netkiln.errors import DataError, Error, ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.graph import current_origin
-from netkiln.tensor.core import Tensor, filled, spread
+from netkiln.tensor.core import Tensor, broadcast, fill_masked
 from netkiln.tensor.named import joint_extents
 from netkiln.tensor.trace import Check, active
 
@@ -30,11 +30,13 @@ def check(holds: Tensor, message: str, error: type[Error] = DataError, /, **valu
             "Write {{ and }} for plain braces."
         )
     trace, extents = active("nk.ops.check"), joint_extents(holds, *values.values())
-    holds = filled(holds, True)
+    holds = fill_masked(holds, True)
     if trace.condition is not None:
         holds = holds | ~Tensor(trace.condition, ())
-    nodes = {name: spread(x, extents).node for name, x in values.items()}
-    trace.checks.append(Check(spread(holds, extents).node, message, nodes, error, current_origin()))
+    nodes = {name: broadcast(x, extents).node for name, x in values.items()}
+    trace.checks.append(
+        Check(broadcast(holds, extents).node, message, nodes, error, current_origin())
+    )
 
 
 def assume(holds: Tensor) -> None:
@@ -52,7 +54,7 @@ def only_if(condition: Tensor) -> Iterator[None]:
     if not isinstance(condition, Tensor) or condition.dtype != "bool" or condition.axes:
         raise ShapeError(f"A condition must be a bool tensor without axes, but is {condition!r}.")
     trace = active("nk.ops.only_if")
-    outer, condition = trace.condition, filled(condition, False)
+    outer, condition = trace.condition, fill_masked(condition, False)
     trace.condition = condition.node if outer is None else build.apply("and", outer, condition.node)
     try:
         yield

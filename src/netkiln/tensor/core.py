@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
+from netkiln.data.axes import Axes, TensorType, axis_names, checked_size
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import FLOATS, Node, extreme
+from netkiln.ir.dtypes import FLOATS, dtype_name, extreme
+from netkiln.ir.graph import Node
 from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Size, product, symbol
 from netkiln.tensor.factors import (
@@ -25,7 +27,6 @@ from netkiln.tensor.factors import (
 )
 from netkiln.tensor.named import Named, common_dtype, joint_extents
 from netkiln.tensor.trace import require
-from netkiln.tensor.types import Axes, TensorType, axis_names, checked_size, dtype_name
 
 Operand: TypeAlias = "Tensor | float"
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
@@ -109,7 +110,7 @@ class Tensor(Named):
     def _reduce(self, function: str, axes: Sequence[str]) -> Tensor:
         names = self._chosen(axes)
         touching, _ = partition(self.factors, names)
-        values = filled(self, p.identity(function, self.dtype), touching)
+        values = fill_masked(self, p.identity(function, self.dtype), touching)
         node = build.reduce(function, values.node, map(self.index, names))
         kept = [axis for axis in self.axes if axis not in names]
         if touching and function != "add" and self.dtype != "bool":
@@ -187,7 +188,7 @@ class Tensor(Named):
         """Repeat along new axes, which come last."""
         axes = axis_names([*self.axes, *sizes])
         shape = (*self.node.shape, *(checked_size(axis, size) for axis, size in sizes.items()))
-        return spread(self, dict(zip(axes, shape)))
+        return broadcast(self, dict(zip(axes, shape)))
 
     # Operators.
 
@@ -283,19 +284,19 @@ def floating(x: Tensor) -> Tensor:
     return x if x.dtype in FLOATS else x.astype("float32")
 
 
-def spread(x: Tensor, extents: Mapping[str, Size]) -> Tensor:
+def broadcast(x: Tensor, extents: Mapping[str, Size]) -> Tensor:
     """x in the order of `extents`, repeated along the axes that it lacks."""
     axes = tuple(extents)
     node = build.broadcast(x.node, tuple(extents.values()), map(axes.index, x.axes))
     return Tensor(node, axes, x.factors, x.zeroed)
 
 
-def bare(x: Tensor) -> Tensor:
+def drop_mask(x: Tensor) -> Tensor:
     """x without its mask, with anything at the positions that were masked."""
     return Tensor(x.node, x.axes)
 
 
-def filled(x: Tensor, fill: float = 0, factors: Factors | None = None) -> Tensor:
+def fill_masked(x: Tensor, fill: float = 0, factors: Factors | None = None) -> Tensor:
     """x without its mask, and with `fill` where the factors (by default its own) fail."""
     factors = x.factors if factors is None else factors
     if x.zeroed and fill == 0:
@@ -323,7 +324,7 @@ def numbered(x: Tensor, axis: str) -> Tensor:
         numbers = Tensor(p.Iota(extents[axis], "int64")(), (axis,))
     else:
         numbers = Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes).astype("int64")
-    return Tensor(spread(numbers, extents).node, tuple(extents), touching)
+    return Tensor(broadcast(numbers, extents).node, tuple(extents), touching)
 
 
 def as_tensor(x: Operand, dtype: str) -> Tensor:

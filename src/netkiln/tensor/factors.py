@@ -5,32 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
+from netkiln.data.axes import FIXED_AXES
+from netkiln.data.padding import Role
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Region
 from netkiln.ir.sizes import Shape, Size, product
 from netkiln.tensor.trace import once_per_trace
-from netkiln.tensor.types import BATCH
-
-FIXED_AXES = frozenset({BATCH, "C"})
-"""Examples and features are told apart by their place, so masked ones never close ranks."""
 
 Factors: TypeAlias = "tuple[Factor, ...]"
-
-
-class Role(IntEnum):
-    """What the masked places are, which decides how the steps of two tensors pair up."""
-
-    HOLES = 0
-    """Steps that `ops.mask` left out. The others keep their places."""
-    MARKS = 1
-    """Padding that a layer knew by its values."""
-    PADDING = 2
-    LIST = 3
-    """The padding of a target that was a list, which can leave no step out."""
 
 
 class Fold(NamedTuple):

@@ -9,10 +9,10 @@ from weakref import WeakSet
 
 import numpy as np
 
-from netkiln import forks
 from netkiln.engines.base import Cell
 from netkiln.ir import build
 from netkiln.ir.graph import Node, Program, dependents, ordered, rewrite
+from netkiln.support import forks
 
 
 class Lock(Cell):

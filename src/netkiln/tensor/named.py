@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from netkiln.data.axes import TensorType, axis_names, describe
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import INTEGERS, Node
+from netkiln.ir.dtypes import INTEGERS, promote
+from netkiln.ir.graph import Node
 from netkiln.ir.sizes import Formula, Size
 from netkiln.tensor.factors import Factors
-from netkiln.tensor.types import TensorType, axis_names, describe, promote
 
 
 class Named:

@@ -12,14 +12,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
+from netkiln.data.padding import Role
 from netkiln.errors import ShapeError
 from netkiln.ir import primitives as p
 from netkiln.ir.numbering import Numbering
 from netkiln.ir.sizes import Size
+from netkiln.ops.elementwise import where
 from netkiln.tensor.control import check
-from netkiln.tensor.core import Tensor, bare, masked_by, spread
-from netkiln.tensor.factors import Factor, Factors, Role, joined, missing, new_factor, partition
-from netkiln.tensor.functions import where
+from netkiln.tensor.core import Tensor, broadcast, drop_mask, masked_by
+from netkiln.tensor.factors import Factor, Factors, joined, missing, new_factor, partition
 from netkiln.tensor.rows import Rows, gather, holds, iota
 from netkiln.tensor.trace import once_per_trace
 
@@ -81,7 +82,7 @@ def _rearranged(x: Tensor, padding: Factors, places: Tensor, new: Factor, axis: 
     along, across = partition(x.factors, [axis])
     moved = (gather(holds(factor), places, axis) for factor in missing(along, padding))
     holes = [new_factor(y.node, y.axes, role=Role.HOLES) for y in moved]
-    return masked_by(gather(bare(x), places, axis).transpose(*x.axes), [*across, new, *holes])
+    return masked_by(gather(drop_mask(x), places, axis).transpose(*x.axes), [*across, new, *holes])
 
 
 @contextmanager
@@ -210,9 +211,9 @@ class _Pair:
         kept = [follow(x) for x in along if x not in done]
         if any(x.home for x in self.right):
             kept.append(theirs.factor.any([self.axis]))
-        values = self._at(bare(self.b), places)
+        values = self._at(drop_mask(self.b), places)
         rows = {k: size for k, size in ours.factor.extents.items() if k not in values.axes}
-        values = spread(values, values.extents | rows)
+        values = broadcast(values, values.extents | rows)
         return masked_by(values, [*across, *self.shared, *self.left, *kept])
 
     def _share_a_home(self) -> bool:
@@ -245,7 +246,7 @@ def _as_whole_list(target: Tensor, output: Tensor, axis: str, own: Factors, what
     if holes:
         marks = tuple(replace(x, role=Role.MARKS) for x in holes)
         return _Pair(output, target, axis, marks, own, ()).as_target(what)
-    wanted, given = bare(output).count(axis), _rows(own, axis).count
+    wanted, given = drop_mask(output).count(axis), _rows(own, axis).count
     check(wanted == given, _mismatch(axis, what), ShapeError, a=wanted, b=given)
     return Tensor(target.node, target.axes, tuple(x for x in target.factors if x not in own))
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import INTEGERS
+from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.sizes import Size, bounds, maximum, symbols_of
-from netkiln.tensor.core import Tensor, as_tensor, bare, filled, masked_by, spread
+from netkiln.ops.elementwise import where
+from netkiln.tensor.core import Tensor, as_tensor, broadcast, drop_mask, fill_masked, masked_by
 from netkiln.tensor.factors import Factor, joined, joint_role, partition, ranks, union
-from netkiln.tensor.functions import where
 from netkiln.tensor.named import joint_extents
 
 _LARGEST_SIZE = 2**31
@@ -56,7 +56,9 @@ def gather(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     return found.transpose(*x.axes[:index], *own, *x.axes[index + 1 :])
 
 
-def moved(x: Tensor, axis: str, move: Callable[[Tensor, float], Tensor], fill: float = 0) -> Tensor:
+def map_along(
+    x: Tensor, axis: str, move: Callable[[Tensor, float], Tensor], fill: float = 0
+) -> Tensor:
     """Apply `move(tensor, fill)`, which goes by place along an axis, to x and its mask alike."""
 
     def follow(factor: Factor) -> Factor:
@@ -65,7 +67,7 @@ def moved(x: Tensor, axis: str, move: Callable[[Tensor, float], Tensor], fill: f
         new = move(holds(factor), True)
         return replace(factor.remade(new.node, new.axes), home=factor.home and follow(factor.home))
 
-    values = move(bare(x), fill)
+    values = move(drop_mask(x), fill)
     return Tensor(values.node, values.axes, tuple(map(follow, x.factors)))
 
 
@@ -93,20 +95,20 @@ class Rows:
         if self.is_packed:
             return steps
         extents = {**self.count.extents, self.axis: self.size}
-        places = spread(where(holds(self.factor), iota(self.axis, self.size), 0), extents)
+        places = broadcast(where(holds(self.factor), iota(self.axis, self.size), 0), extents)
         scatter = p.ScatterAdd(len(extents) - 1, self.size)
-        order = Tensor(scatter(places.node, spread(self.ranks, extents).node), tuple(extents))
+        order = Tensor(scatter(places.node, broadcast(self.ranks, extents).node), tuple(extents))
         return gather(order, steps, self.axis)
 
     def read(self, steps: Tensor, fill: float = 0) -> Tensor:
         """The values at the steps of these numbers, and `fill` beyond the ends of a row."""
-        found = gather(bare(self.x), self.places(steps), self.axis)
+        found = gather(drop_mask(self.x), self.places(steps), self.axis)
         return where((steps >= 0) & (steps < self.count), found, as_tensor(fill, found.dtype))
 
     def at_front(self, fill: float = 0) -> Tensor:
         """The values with each row's steps first, and `fill` after them."""
         if self.is_packed:
-            return filled(self.x, fill, self._own)
+            return fill_masked(self.x, fill, self._own)
         return self.read(iota(self.axis, self.size), fill)
 
     def in_place(self, values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from netkiln.ir.sizes import Size
 from netkiln.tensor.locks import Lock
 
 if TYPE_CHECKING:
-    from netkiln.tensor.nans import NanFinder
+    from netkiln.jit.nans import NanFinder
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,19 +6,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from netkiln.attributes import Guarded
-from netkiln.engines.base import Assumptions, Cell
+from netkiln.data.arrays import clean, numeric
+from netkiln.data.axes import Axes, axis_names
+from netkiln.engines.base import Cell, Guards
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.graph import FLOATS, Array, Node
+from netkiln.ir.dtypes import FLOATS, dtype_name
+from netkiln.ir.graph import Array, Node
 from netkiln.ir.sizes import Size
-from netkiln.tensor.arrays import clean, numeric
+from netkiln.support.attributes import Guarded
 from netkiln.tensor.control import check
-from netkiln.tensor.core import Operand, Tensor, as_tensor, spread
+from netkiln.tensor.core import Operand, Tensor, as_tensor, broadcast
 from netkiln.tensor.factors import selected
 from netkiln.tensor.locks import COMMON_LOCK, Lock
 from netkiln.tensor.named import common_dtype
 from netkiln.tensor.trace import active, is_tracing
-from netkiln.tensor.types import Axes, axis_names, dtype_name
 
 
 class Variable(Guarded, Tensor):
@@ -85,7 +86,7 @@ class Variable(Guarded, Tensor):
     @frozen.setter
     def frozen(self, value: bool) -> None:
         self._frozen = bool(value)
-        Assumptions.changes += 1
+        Guards.changes += 1
 
     def numpy(self) -> Array:
         """A read-only copy of the value, outside a step."""
@@ -122,7 +123,7 @@ class Variable(Guarded, Tensor):
         new = as_tensor(value, self.dtype)
         if not new.extents.items() <= self.extents.items():
             raise ShapeError(f"{self._label} is {self}, so it cannot take {new}.")
-        new = spread(new, self.extents)
+        new = broadcast(new, self.extents)
         node = selected(new.node, self.axes, new.factors, self.node)
         active("set").write(self.cell, node, self.lock)
         return Tensor(node, self.axes)

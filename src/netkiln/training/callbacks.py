@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from netkiln.arguments import look_up, real_number, whole_number
+from netkiln.checkpoint.variables import arrays_of, prefixed, under
 from netkiln.errors import DataError, UsageError
-from netkiln.formats.disk import PathLike, checked_path, explained
-from netkiln.formats.variables import arrays_of, prefixed, under
-from netkiln.layers.labels import blaming
+from netkiln.ops.labels import blaming
+from netkiln.support.arguments import look_up, real_number, whole_number
+from netkiln.support.disk import PathLike, checked_path, explained
 from netkiln.training.saving import check_savable, check_suffix
 
 if TYPE_CHECKING:

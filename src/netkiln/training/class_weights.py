@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln import ops
-from netkiln.arguments import look_up, real_number
+from netkiln.data.targets import Target
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
-from netkiln.layers.labels import labelled
 from netkiln.losses.targets import class_labels, covers_classes, distribution, elementwise_target
 from netkiln.metrics.base import Comparison, ratio
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import look_up, real_number
 from netkiln.tensor.core import Tensor, floating
-from netkiln.training.targets import Target
 
 ClassWeight: TypeAlias = "str | Sequence[float] | Array | Mapping[Any, float | ClassWeight]"
 CLASS = "Class"

@@ -10,17 +10,17 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from netkiln import engines
-from netkiln.arguments import look_up
-from netkiln.engines.interrupts import Hold, holding_interrupts
+from netkiln.data.batches import Source, Table
+from netkiln.data.feed import Batch
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.layers.labels import blaming
+from netkiln.jit.queues import BatchedCalls, DeviceQueue
+from netkiln.jit.step import Step
+from netkiln.ops.labels import blaming
 from netkiln.optim.schedules import Plateau
-from netkiln.tensor.series import Backlog, Series
-from netkiln.tensor.step import Step
-from netkiln.training.batches import Source, Table
+from netkiln.support.arguments import look_up
+from netkiln.support.interrupts import Hold, holding_interrupts
 from netkiln.training.callbacks import Callback
-from netkiln.training.feed import Batch
 from netkiln.training.history import VALIDATION, History
 from netkiln.training.norms import without_lone_row
 from netkiln.training.progress import Display, display
@@ -182,7 +182,7 @@ class Fit:
 
     def _consume_ahead(self, batches: Iterable[Batch]) -> None:
         """Nobody reads the loss, so the device works while the next batches are sent to it."""
-        with Backlog() as backlog:
+        with DeviceQueue() as backlog:
             for number, batch in enumerate(batches, self._trainer.steps):
                 step = self._fresh.step_for(batch)
                 step.calls = number
@@ -202,7 +202,7 @@ class Fit:
         return loss
 
     def _consume_concurrently(self, batches: Iterable[Batch]) -> None:
-        first, series = self._trainer.steps, Series()
+        first, series = self._trainer.steps, BatchedCalls()
         for batch in batches:
             step: Step = self._fresh.step_for(batch)
             if step.calls < first:

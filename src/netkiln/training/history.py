@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from netkiln.arguments import look_up
 from netkiln.errors import UsageError
+from netkiln.support.arguments import look_up
 
 VALIDATION = "val_"
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from netkiln.data import keys
+from netkiln.data.feed import AnyPort, Batch, Feed
+from netkiln.data.frames import Names, are_places
+from netkiln.data.ports import in_order
+from netkiln.data.tables import by_name, is_nameless, names_in
+from netkiln.data.targets import Target
 from netkiln.graph import seen
-from netkiln.graph.inputs import in_order
 from netkiln.graph.lessons import Lesson, Lessons, lessons_of, with_lesson
 from netkiln.graph.model import Model
 from netkiln.graph.names import Survey, survey
-from netkiln.graph.tables import by_name, is_nameless, names_in
 from netkiln.ir.graph import Array
-from netkiln.layers.store import Store
-from netkiln.tensor.frames import Names, are_places
-from netkiln.training import keys
-from netkiln.training.feed import AnyPort, Batch, Feed
-from netkiln.training.targets import Target
+from netkiln.module.store import Store
 
 FIRST_BATCHES, BATCHES_BETWEEN_LOOKS = 16, 1024
 """Of batches that come one by one, only some are hashed: that takes longer than a small step."""

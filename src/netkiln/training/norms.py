@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln import ops
+from netkiln.data.batches import Table
+from netkiln.data.feed import Batch
 from netkiln.errors import DataError
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array, ordered
 from netkiln.layers.normalization import MASS, UNSEEN
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
-from netkiln.training.batches import Table
-from netkiln.training.feed import Batch, Tensors, Variants
+from netkiln.training.variants import Tensors, Variants
 
 BATCHES = 32
 """How many are measured. A moving average with the default momentum is worth 19."""

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from netkiln import losses, metrics, ops
-from netkiln.arguments import look_up, real_number
+from netkiln.data.targets import Target
 from netkiln.errors import DataError, UsageError
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
-from netkiln.layers.labels import labelled
 from netkiln.losses.meaning import (
     Meaning,
     check_binary_logits,
@@ -22,12 +22,13 @@ from netkiln.losses.meaning import (
 from netkiln.losses.targets import Score, covers_classes, resized
 from netkiln.metrics.base import Comparison, Mean, Measure, Metric
 from netkiln.metrics.classification import Accuracy
+from netkiln.ops.labels import labelled
+from netkiln.support.arguments import look_up, real_number
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.named import joint_extents
-from netkiln.tensor.trees import members
 from netkiln.training.history import VALIDATION
-from netkiln.training.targets import Target
 
 Losses: TypeAlias = str | Score | Mapping[str, str | Score]
 Metrics: TypeAlias = Sequence[str | Score | Metric] | Mapping[str, Sequence[str | Score | Metric]]
@@ -127,7 +128,7 @@ class Objective:
             zip(self.trained(outputs), self.loss_of.items())
         ):
             with labelled(loss.name):
-                target = self.targets[index].tensor(targets[index], output)
+                target = _target(targets[index], output)
             weight = _checked_weight(weights[index], output) if weights else None
             meaning = self.meanings[name]
             if self._is_margin(self.targets[index]):
@@ -197,6 +198,15 @@ def _metric(given: str | Score | Metric) -> Metric:
     if isinstance(given, Metric):
         return given
     return Accuracy(given) if given is metrics.accuracy else Mean(_instance(given))
+
+
+def _target(target: Tensor, output: Tensor) -> Tensor:
+    """It has entered the step with an axis C, which class numbers do not need."""
+    target = resized(target, output)
+    if target.extents["C"] == 1 and output.extents.get("C") != 1:
+        target = target.squeeze("C")
+    both_float = target.dtype in FLOATS and output.dtype in FLOATS
+    return target.astype(output.dtype) if both_float else target
 
 
 def _instance(function: Score) -> Score:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from netkiln.formats.variables import prefixed, under
+from netkiln.checkpoint.variables import prefixed, under
+from netkiln.data.batches import Plan
 from netkiln.ir.graph import Array
 from netkiln.metrics.base import Metric
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.variables import Variable
-from netkiln.training.batches import Plan
-from netkiln.training.tally import Tally
+from netkiln.training.accumulator import MetricAccumulator
 
 
 class Epoch(NamedTuple):
@@ -30,7 +30,7 @@ class Position:
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         self.steps = Variable(0, dtype="int64", name="steps")
         self.steps_in_epoch = Variable(0, dtype="int64", name="steps_in_epoch")
-        self.epoch, self.tally = Epoch(), Tally(metrics)
+        self.epoch, self.tally = Epoch(), MetricAccumulator(metrics)
         self.carried: dict[str, Array] = {}
         """The state of the recurrent layers between two chunks."""
 

@@ -10,25 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import forks, ops
+from netkiln import ops
+from netkiln.data.axes import BATCH
+from netkiln.data.feed import Batch, Feed
+from netkiln.data.padding import Argument
 from netkiln.errors import Diverged
 from netkiln.graph.model import Model
-from netkiln.ir.graph import FLOATS, Array
-from netkiln.layers.memory import remembering
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Array
+from netkiln.jit.step import Step
 from netkiln.metrics.base import Comparison, Measure, ratio
+from netkiln.module.recurrence import remembering
+from netkiln.ops.gradient import gradients_or_none
 from netkiln.optim.guard import all_of, is_sound
 from netkiln.optim.updater import Updater
-from netkiln.tensor.core import Tensor, spread
-from netkiln.tensor.gradient import gradients_or_none
-from netkiln.tensor.step import Argument, Step
-from netkiln.tensor.types import BATCH
+from netkiln.support import forks
+from netkiln.tensor.core import Tensor, broadcast
 from netkiln.tensor.variables import Variable, Weight
+from netkiln.training.accumulator import MetricAccumulator
 from netkiln.training.class_weights import CLASS, membership, weighted_by_class
-from netkiln.training.feed import Batch, Feed, Tensors, Variants
 from netkiln.training.norms import Norms
 from netkiln.training.objective import Objective, Statistics
 from netkiln.training.position import Position
-from netkiln.training.tally import Tally
+from netkiln.training.variants import Tensors, Variants
 
 _ADVICE = "Look for NaN or infinity in the data, lower the rate, or clip the gradients."
 _NOT_FINITE = (
@@ -49,7 +53,7 @@ class Programs:
         self.update = self._variants(self._update)
         self.gradients = self._variants(self._gradients)
         self.norms = Norms(model, self._variants)
-        self._test, self._tally = self._variants(self._score), Tally(objective.scores)
+        self._test, self._tally = self._variants(self._score), MetricAccumulator(objective.scores)
         self._testing = forks.new_lock()
         self._fitting: dict[tuple[Any, ...], Variants] = {}
         self._sharing: dict[tuple[int, ...], tuple[Variants, Variants]] = {}
@@ -59,7 +63,7 @@ class Programs:
         self._class_weights: dict[int, Variable] = {}
 
     def evaluate(
-        self, batches: Iterable[Batch], pool: Callable[[Tally], None] | None = None
+        self, batches: Iterable[Batch], pool: Callable[[MetricAccumulator], None] | None = None
     ) -> dict[str, float]:
         """`pool` adds what other workers have seen."""
         with self._testing:
@@ -211,7 +215,7 @@ class Programs:
         if memory is None:
             return (loss, kept, {}) if kept else loss
         rows = {BATCH: batch.inputs[0].extents[BATCH]}
-        last = {name: spread(x, rows | x.extents) for name, x in memory.last.items()}
+        last = {name: broadcast(x, rows | x.extents) for name, x in memory.last.items()}
         return loss, kept, {x.name: last[x.name].transpose(*x.axes) for x in states or ()}
 
     def _measure(

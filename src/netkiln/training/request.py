@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from netkiln.training.batches import Loader, Source, Table, is_loader
+from netkiln.data.batches import Loader, Source, Table, is_loader
 from netkiln.training.callbacks import Callback
 from netkiln.training.class_weights import ClassWeight
 from netkiln.training.intake import Teaching

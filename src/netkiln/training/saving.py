@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from netkiln.arguments import listing, whole_number
+from netkiln.checkpoint.models import Extra, opened, save_model
+from netkiln.checkpoint.variables import arrays_of, check_fit, prefixed, under, with_later_slots
 from netkiln.errors import FormatError, UsageError
-from netkiln.formats import dl4j
-from netkiln.formats.disk import PathLike, checked_path
-from netkiln.formats.files import FORMATS
-from netkiln.formats.models import Extra, opened, save_model
-from netkiln.formats.variables import arrays_of, check_fit, prefixed, under, with_later_slots
+from netkiln.files import FORMATS
+from netkiln.interop import dl4j
 from netkiln.metrics.base import Mean
 from netkiln.serialization import Encoder
 from netkiln.serialization.kinds import checked
+from netkiln.support.arguments import listing, whole_number
+from netkiln.support.disk import PathLike, checked_path
 from netkiln.training.objective import Losses, Metrics
 from netkiln.training.position import Epoch
 
@@ -98,7 +98,7 @@ def _taken_over(
     make: Callable[..., T], path: Path, loss: Losses | None, metrics: Metrics | None
 ) -> T:
     """The trainer that goes on where DL4J stopped."""
-    from netkiln.formats.dl4j import archive, training
+    from netkiln.interop.dl4j import archive, training
 
     with archive.opened(path) as file:
         found = training.read_training(file, needs_loss=loss is None)

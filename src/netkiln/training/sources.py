@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from netkiln.arguments import real_number, whole_number
+from netkiln.data import keys
+from netkiln.data.batches import Loader, Source, Table, is_loader
 from netkiln.errors import UsageError
 from netkiln.graph.lessons import MAX_MARKS, Lesson, spread_over
 from netkiln.ir.graph import Array
-from netkiln.layers.labels import blaming
-from netkiln.training import holdout, keys
-from netkiln.training.batches import Loader, Source, Table, is_loader
+from netkiln.ops.labels import blaming
+from netkiln.support.arguments import real_number, whole_number
+from netkiln.training import holdout
 from netkiln.training.intake import Intake, Teaching
 
 SHARE_NEEDS_ARRAYS = "A share for validation needs arrays. Pass validation batches instead."

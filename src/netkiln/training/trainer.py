@@ -8,17 +8,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from netkiln.arguments import look_up, true_or_false, whole_number
-from netkiln.attributes import Guarded
+from netkiln.data.batches import Source
 from netkiln.errors import UsageError
-from netkiln.formats.disk import PathLike
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
+from netkiln.jit.explanation import Explanation
+from netkiln.jit.step import checked_seed
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
-from netkiln.tensor.explanation import Explanation
-from netkiln.tensor.step import checked_seed
-from netkiln.training.batches import Source
+from netkiln.support.arguments import look_up, true_or_false, whole_number
+from netkiln.support.attributes import Guarded
+from netkiln.support.disk import PathLike
 from netkiln.training.callbacks import Callbacks, in_running_order
 from netkiln.training.class_weights import ClassWeight, tables
 from netkiln.training.fitting import Fit

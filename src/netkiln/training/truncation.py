@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 
 from netkiln import ops
+from netkiln.data.axes import BATCH
+from netkiln.data.batches import Source
+from netkiln.data.feed import Batch, Feed, values_of
+from netkiln.data.padding import Argument, Padded
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.model import Model
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Array, ordered
 from netkiln.ir.sizes import symbol, symbols_of
-from netkiln.layers.labels import blaming
-from netkiln.layers.memory import remembering
+from netkiln.jit.traced import WithMask
 from netkiln.losses.targets import resized
+from netkiln.module.recurrence import remembering
+from netkiln.ops.labels import blaming
 from netkiln.tensor.core import placeholder
-from netkiln.tensor.padded import Padded
 from netkiln.tensor.pairing import at_front, padding_of
-from netkiln.tensor.step import Argument
 from netkiln.tensor.trace import tracing
-from netkiln.tensor.traced import WithMask
-from netkiln.tensor.types import BATCH
-from netkiln.training.batches import Source
-from netkiln.training.feed import Batch, Feed, Tensors, Variants, values_of
 from netkiln.training.objective import Objective
+from netkiln.training.variants import Tensors, Variants
 
 
 class Chunk(list[Any]):

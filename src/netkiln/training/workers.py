@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from netkiln import config
-from netkiln.engines.interrupts import Hold
-from netkiln.training.feed import Batch
+from netkiln.data.feed import Batch
+from netkiln.support.interrupts import Hold
 
 
 def share_out(

@@ -6,7 +6,6 @@ import ctypes
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
-from netkiln import limits
 from netkiln.engines.base import aligned_empty
 from netkiln.engines.native.interface import SMALLER, array_constants
 from netkiln.engines.native.runtime import jit
@@ -16,6 +15,7 @@ from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import Range
 from netkiln.ir.text import program_text
 from netkiln.ir.validity import size_conditions
+from netkiln.support import limits
 
 LARGEST_EXACT_SIZE = 4
 

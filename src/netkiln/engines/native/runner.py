@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from netkiln import limits
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed, Profile
 from netkiln.engines.native.executable import bucket_of, executable_for
@@ -19,6 +18,7 @@ from netkiln.engines.native.target import resolve
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import evaluate
 from netkiln.ir.validity import check_sizes
+from netkiln.support import limits
 
 PROFILE_SECONDS = 0.2
 

@@ -14,7 +14,7 @@ import numpy as np
 from netkiln.engines.base import RESIDENCE, Cell
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
-from netkiln.limits import require_memory
+from netkiln.support.limits import require_memory
 
 Device: TypeAlias = Any
 

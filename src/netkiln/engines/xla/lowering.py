@@ -16,7 +16,8 @@ from netkiln.engines.xla.functions import FUNCTIONS
 from netkiln.engines.xla.rearranging import along_channels, as_loop
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
-from netkiln.ir.graph import FLOATS, Node, Program, Region
+from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import Node, Program, Region
 from netkiln.ir.sizes import Size, evaluate
 
 PRECISIONS = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}

@@ -13,13 +13,13 @@ import numpy as np
 
 from netkiln.config import Settings
 from netkiln.engines.base import RESIDENCE, Cell, CheckFailed, Profile
-from netkiln.engines.interrupts import holding_interrupts
 from netkiln.engines.xla.compiler import Job, compiled
 from netkiln.engines.xla.devices import Device, describe, find_device, resident, using
 from netkiln.engines.xla.report import kernels
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.validity import check_sizes, size_conditions
+from netkiln.support.interrupts import holding_interrupts
 
 PROFILE_SECONDS = 0.2
 

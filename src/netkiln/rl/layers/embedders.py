@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from netkiln import ops
-from netkiln.arguments import real_number
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.base import Scope
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Scope
 from netkiln.rl.layers.schemes import Schemed, Stage
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln import ops
-from netkiln.arguments import real_number
-from netkiln.ir.graph import DTYPES
-from netkiln.layers.base import Layer, Preprocessor, Scope
+from netkiln.ir.dtypes import DTYPES
 from netkiln.layers.shaping import as_float
+from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.rl.distributions import Categorical, Gaussian
+from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
 EPS, LIMIT = 1e-8, 10.0

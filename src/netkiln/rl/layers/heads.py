@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from netkiln import init, ops
-from netkiln.arguments import real_number, whole_number
-from netkiln.layers.base import Layer, Scope
 from netkiln.layers.dense import Dense
+from netkiln.module.layer import Layer, Scope
+from netkiln.support.arguments import real_number, whole_number
 from netkiln.tensor.core import Tensor
 
 LOG_STD_BOUNDS = (-20.0, 2.0)

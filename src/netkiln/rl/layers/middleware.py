@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from netkiln.arguments import whole_number
-from netkiln.layers.base import Scope
 from netkiln.layers.recurrent import LSTM
+from netkiln.module.layer import Scope
 from netkiln.rl.layers.schemes import Schemed, Stage
+from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
 
 

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, TypeAlias
 
-from netkiln.arguments import look_up, real_number
 from netkiln.errors import UsageError
 from netkiln.init import Init, resolve
 from netkiln.layers.activations import NAMED, Activation, check_activation
-from netkiln.layers.base import Layer, Scope, checked_layer
-from netkiln.layers.composite import Compose
 from netkiln.layers.convolution import Conv
 from netkiln.layers.dense import Dense
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.normalization import BatchNorm
 from netkiln.layers.values import Lambda
+from netkiln.module.composite import Compose
+from netkiln.module.layer import Layer, Scope, checked_layer
+from netkiln.support.arguments import look_up, real_number
 from netkiln.tensor.core import Tensor
 
 Stage: TypeAlias = int | tuple[int, int, int] | Layer

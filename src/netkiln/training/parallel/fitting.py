@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from netkiln.data.batches import Source
+from netkiln.data.feed import Batch
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.normalization import UNSEEN
-from netkiln.training.batches import Source
+from netkiln.training.accumulator import MetricAccumulator
 from netkiln.training.callbacks import Callback, Checkpoint
-from netkiln.training.feed import Batch
 from netkiln.training.fitting import Fit
 from netkiln.training.parallel import replicas
 from netkiln.training.parallel.group import Group
@@ -22,7 +23,6 @@ from netkiln.training.parallel.rounds import Averaging, Rounds, Synchronous
 from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.parallel.shares import shares_of
 from netkiln.training.request import Request
-from netkiln.training.tally import Tally
 
 if TYPE_CHECKING:
     from netkiln.training.history import History
@@ -129,7 +129,7 @@ class ParallelFit(Fit):
     def _evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         return self._programs.evaluate(filter(None, batches), self._pool)
 
-    def _pool(self, tally: Tally) -> None:
+    def _pool(self, tally: MetricAccumulator) -> None:
         parts = self._group.gather(Message(arrays=tally.arrays()))
         tally.reset(tally.merged([part.arrays for part in parts]))
 

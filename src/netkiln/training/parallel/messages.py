@@ -11,8 +11,8 @@ import numpy as np
 import safetensors.numpy
 
 from netkiln import errors
+from netkiln.checkpoint.variables import prefixed, under
 from netkiln.errors import Diverged
-from netkiln.formats.variables import prefixed, under
 from netkiln.ir.graph import Array
 
 _KINDS: dict[str, type[errors.Error]] = {

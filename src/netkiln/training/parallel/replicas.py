@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from netkiln.checkpoint.variables import arrays_of, frozen_names, prefixed, set_frozen, under
 from netkiln.errors import UsageError
-from netkiln.formats.variables import arrays_of, frozen_names, prefixed, set_frozen, under
 from netkiln.graph import seen
 from netkiln.tensor.variables import Variable
 from netkiln.training.parallel.group import Group

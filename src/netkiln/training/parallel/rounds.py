@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from netkiln.engines.base import Assumptions
+from netkiln.data.feed import Batch
+from netkiln.engines.base import Guards
 from netkiln.ir.graph import Array
 from netkiln.metrics.base import ratio
 from netkiln.tensor.variables import Variable, Weight
-from netkiln.training.feed import Batch, Variants
 from netkiln.training.parallel.exchange import Exchange
 from netkiln.training.parallel.group import Group
 from netkiln.training.parallel.replicas import variables_of
 from netkiln.training.parallel.shares import IDLE
+from netkiln.training.variants import Variants
 
 if TYPE_CHECKING:
     from netkiln.training.trainer import Trainer
@@ -35,8 +36,8 @@ class Rounds:
 
     def take(self, batches: Iterator[Batch]) -> float | None:
         """The loss over all workers, or None if the batches have ended or the run is stopped."""
-        if self._changes != Assumptions.changes:  # something may have been frozen
-            self._changes, (shared, self._written) = Assumptions.changes, self._variables()
+        if self._changes != Guards.changes:  # something may have been frozen
+            self._changes, (shared, self._written) = Guards.changes, self._variables()
             if shared.keys() != self._exchange.variables.keys():
                 self._exchange = Exchange(self._group, shared, self._numbers)
         self._before = {name: x.cell.read() for name, x in self._written.items()}

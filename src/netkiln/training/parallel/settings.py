@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from netkiln.arguments import real_number, whole_number
 from netkiln.errors import UsageError
+from netkiln.support.arguments import real_number, whole_number
 
 if TYPE_CHECKING:
     from netkiln.training.parallel.group import Group

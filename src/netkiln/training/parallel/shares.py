@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from netkiln.data.batches import Plan, Source, Table, length_of
+from netkiln.data.feed import Batch, Feed
+from netkiln.data.padding import Masked, Padded
 from netkiln.errors import DataError, UsageError
 from netkiln.graph import seen
 from netkiln.ir.graph import Array
-from netkiln.tensor.padded import Masked, Padded
-from netkiln.training.batches import Plan, Source, Table, length_of
-from netkiln.training.feed import Batch, Feed
 from netkiln.training.parallel.group import Group
 from netkiln.training.parallel.messages import Message
 from netkiln.training.request import Request

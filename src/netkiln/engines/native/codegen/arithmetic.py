@@ -7,7 +7,7 @@ import numpy as np
 from netkiln.engines.native.codegen.builder import Builder, Value, constant
 from netkiln.engines.native.codegen.memory import KernelBuilder
 from netkiln.engines.native.codegen.transcendental import Transcendental
-from netkiln.ir.graph import FLOATS
+from netkiln.ir.dtypes import FLOATS
 
 SIGNED = ("int32", "int64")
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from netkiln.ir.graph import FLOATS
+from netkiln.ir.dtypes import FLOATS
 
 TYPES = {
     "bool": "i1",

@@ -16,7 +16,7 @@ from netkiln.engines.native.codegen.packing import Panel, Strip
 from netkiln.engines.native.expression import walk
 from netkiln.engines.native.planning.tiling import Tiling
 from netkiln.engines.native.schedule import Bucket, Kernel
-from netkiln.ir.graph import FLOATS
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Size, substitute, symbols_of
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from netkiln import forks
 from netkiln.engines.native.target import Target
+from netkiln.support import forks
 
 LOCK = forks.held_across_forks(threading.RLock())
 """Held while planning, and for every call of LLVM."""

@@ -8,13 +8,13 @@ import functools
 import sys
 import threading
 
-from netkiln import forks
 from netkiln.engines.base import aligned_empty
 from netkiln.engines.native.codegen import teamwork
 from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import Entry, cached
 from netkiln.engines.native.target import resolve
+from netkiln.support import forks
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _teams: dict[int, Team] = {}

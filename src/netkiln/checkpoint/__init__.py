@@ -1,0 +1,1 @@
+"""The .nk file, as docs/format.md describes it."""

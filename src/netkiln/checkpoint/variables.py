@@ -1,0 +1,61 @@
+"""Between variables by name and the arrays of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from netkiln.engines.base import Cell
+from netkiln.errors import FormatError
+from netkiln.ir.graph import Array
+from netkiln.module.store import is_private
+from netkiln.tensor.variables import Variable
+
+
+def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
+    return {name: variable.numpy() for name, variable in variables.items()}
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The inverse of `prefixed`. Arrays without the prefix are left out."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def frozen_names(variables: Mapping[str, Variable]) -> list[str]:
+    return [name for name, x in variables.items() if x.frozen]
+
+
+def set_frozen(variables: Mapping[str, Variable], names: Iterable[str]) -> None:
+    frozen = set(names)
+    for name, x in variables.items():
+        if x.frozen != (name in frozen):
+            x.frozen = name in frozen
+
+
+def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], owner: str) -> None:
+    """Insist on one array for each variable, of exactly its shape and dtype, and on no other."""
+    wanted = {name: _described(x.cell) for name, x in variables.items()}
+    found = {name: _described(array) for name, array in arrays.items()}
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name) and (name in found or not is_private(name)):
+            raise FormatError(
+                f"{name!r} is {wanted.get(name, 'missing')} in {owner}, but "
+                f"{found.get(name, 'missing')} among the file's arrays."
+            )
+
+
+def with_later_slots(
+    state: Mapping[str, Variable], arrays: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The arrays of an updater, with zeros for the slots that format 1 did not have."""
+    held = (key.removesuffix("held") for key in arrays if key.endswith(".held"))
+    return {key: np.zeros(()) for x in held if (key := x + "examples") in state} | dict(arrays)
+
+
+def _described(array: Array | Cell) -> str:
+    return f"{array.dtype}{list(array.shape)}"

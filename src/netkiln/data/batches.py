@@ -1,0 +1,186 @@
+"""Where the batches of an epoch come from: arrays that are cut up, or the user's own iterable."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from netkiln.data import keys
+from netkiln.data.columns import Column, columns_of
+from netkiln.data.feed import Batch
+from netkiln.data.padding import Masked
+from netkiln.data.ports import common_length
+from netkiln.errors import DataError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.training.intake import Intake
+
+Plan: TypeAlias = tuple[Any, ...]
+"""What fixes the batches of an epoch. A broken epoch goes on only under the same plan."""
+
+BLOCK_BYTES = 2**17
+"""Small batches are gathered many at a time, as long as they fit in the cache."""
+ROWS_AT_A_TIME = 64
+"""How many masked rows are hashed together."""
+
+
+class Source(Protocol):
+    keeps_position: bool
+    """Whether it goes on by itself from where it was left, as an iterator does."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def length(self) -> int | None:
+        """The number of batches in an epoch, if that is known."""
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        """The batches of an epoch, but for the first `done`."""
+
+
+class Table:
+    """Arrays with one row for each example. They are never copied or converted whole.
+
+    The order of an epoch depends only on the seed and the epoch's number, so a position in the
+    data is two numbers. Without a seed, the rows keep their order.
+    """
+
+    keeps_position = False
+
+    def __init__(
+        self, feed: Intake, data: Sequence[Any], batch_size: int, seed: int | None = None
+    ) -> None:
+        self._feed, self._data, self._size, self._seed = feed, data, batch_size, seed
+        self.count = self._read()
+        self._rows: Array | None = None
+
+    def _read(self) -> int:
+        ports, values = self._feed.assign(*self._data)
+        self._columns, self._names = columns_of(ports, values), self._feed.names
+        return common_length(ports, self._columns)  # type: ignore[arg-type]
+
+    @property
+    def plan(self) -> Plan:
+        return "arrays", self.count, self._size, self._seed is not None
+
+    @property
+    def length(self) -> int:
+        return math.ceil(self.count / self._size)
+
+    def hashes(self, place: int, rows: Array | None = None) -> Array:
+        """Those of the rows of one input or target, in the order of the feed's ports."""
+        column, port = self._columns[place], self._feed.ports[place]
+        step = max(int(4 * BLOCK_BYTES / column.row_bytes), 1)
+        step = step if math.isfinite(column.row_bytes) else ROWS_AT_A_TIME
+        found = np.empty(self.count if rows is None else len(rows), "uint64")
+        for span in (slice(i, i + step) for i in range(0, len(found), step)):
+            found[span] = keys.hashed(port, column.select(span if rows is None else rows[span]))
+        return found
+
+    def part(self, chosen: Array, batch_size: int | None = None) -> Table:
+        """The rows where `chosen` is true. With a batch size of their own they keep their order."""
+        part = copy.copy(self)
+        part._rows = np.flatnonzero(chosen)
+        part.count = len(part._rows)
+        if batch_size:
+            part._size, part._seed = batch_size, None
+        return part
+
+    @property
+    def batch_size(self) -> int:
+        return self._size
+
+    def order(self, epoch: int) -> Array | None:
+        """The rows of an epoch, or None for all rows as they stand."""
+        if self._names != self._feed.names:  # an iterable brought them after this was read
+            self._read()
+        if self._seed is None:
+            return self._rows
+        rows = self.count if self._rows is None else self._rows
+        return _generator(self._seed, [epoch]).permutation(rows)
+
+    def take(self, rows: slice | Array) -> Batch:
+        return [column.select(rows) for column in self._columns]
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        order = self.order(epoch)
+        row_bytes = sum(column.row_bytes for column in self._columns)
+        block = self._size * max(1, int(BLOCK_BYTES / (row_bytes * self._size)))
+        spans = (slice(i, i + block) for i in range(done * self._size, self.count, block))
+        blocks = (self._block(span if order is None else order[span]) for span in spans)
+        return itertools.chain.from_iterable(blocks)
+
+    def _block(self, rows: slice | Array) -> Iterable[Batch]:
+        return zip(*[Column.cut(column.select(rows), self._size) for column in self._columns])
+
+
+class Loader:
+    """An iterable of (x, y) or (x, y, sample_weight).
+
+    An epoch is one pass over it or, with `length`, that many batches of an endless round of passes.
+    """
+
+    def __init__(self, feed: Intake, source: Any, length: int | None = None) -> None:
+        self._feed, self._source = feed, source
+        self.watcher: Callable[[Batch], None] | None = None
+        self.is_one_shot = isinstance(source, Iterator) and length is None
+        self._running = self._passes() if length else source if self.is_one_shot else None
+        self._limit, self.length = length, length or length_of(source)
+        self.keeps_position = self._running is not None
+        self.plan = "batches", self.length, self.keeps_position
+
+    def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        if self._running is None:
+            items = itertools.islice(self._source, done, None)
+        else:  # it keeps its own position
+            items = itertools.islice(self._running, self._limit and self._limit - done)
+        count = done
+        for item in items:
+            count += 1
+            batch = self._batch(item)
+            if self.watcher:
+                self.watcher(batch)
+            yield batch
+        if count < (self._limit or 1):
+            raise DataError(
+                f"The batches ran out after {count} of this epoch. A generator serves only once: "
+                "make a new one, or pass something that can be iterated again."
+            )
+
+    def _passes(self) -> Iterator[Any]:
+        has_more = True
+        while has_more:
+            has_more = False
+            for item in self._source:
+                has_more = True
+                yield item
+
+    def _batch(self, item: Any) -> Batch:
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+            size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
+            raise UsageError(
+                "Without y, x is an iterable of batches (x, y) or (x, y, sample_weight), but it "
+                f"gave a {type(item).__name__}{size}."
+            )
+        return self._feed.batch(*item)
+
+
+def is_loader(x: Any, y: Any = None) -> bool:
+    is_data = isinstance(x, Mapping | Masked | str) or hasattr(x, "__array__")
+    return y is None and not is_data and (isinstance(x, Iterable) or hasattr(x, "__getitem__"))
+
+
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except TypeError:  # a DataLoader over a dataset without a length
+        return None
+
+
+def _generator(seed: int, key: Sequence[int]) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

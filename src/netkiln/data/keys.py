@@ -1,0 +1,94 @@
+"""A number for each row that depends on its content alone, and not on its place or its dtype."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from netkiln.data.padding import Padded
+from netkiln.data.targets import has_steps
+from netkiln.ir.graph import Array
+
+MAX_COPIES = 256
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def hashed(port: Any, batch: Array | Padded) -> Array:
+    """The hash of each row of one input or target. Saved models rely on it never changing."""
+    values = np.where(batch.valid(), batch.values, 0) if isinstance(batch, Padded) else batch
+    if not has_steps(port.argument):
+        values = values.reshape(len(values), -1)
+    with np.errstate(all="ignore"):
+        narrow = values.astype("float32", copy=False)
+        sums = _sums(narrow)
+        is_long = values.dtype.kind in "iu" and values.itemsize > 2
+        if is_long or getattr(port, "is_wide", False):  # ids and times differ in their last digits
+            rest = (values - narrow.astype(values.dtype)).astype("float32")
+            sums += _sums(rest) * _GOLDEN if rest.any() else 0
+    return _mixed(sums)
+
+
+def combined(hashes: Sequence[Array]) -> Array:
+    """One key from those of several inputs, in any order. Keys are below 2^62."""
+    return functools.reduce(np.add, hashes) >> np.uint64(2)
+
+
+def singly(hashes: Sequence[Array]) -> list[Array]:
+    """The keys by each of several inputs alone. One input has none."""
+    return [combined([x]) for x in hashes if len(hashes) > 1]
+
+
+def row_keys(inputs: Array, find_targets: Callable[[], Array]) -> Array:
+    """Rows with the same inputs get the same key, as long as they are copies of one example.
+
+    Inputs that come with several targets, or that make up much of the data, are no single example:
+    both sides of a split need some. Their targets tell them apart, and then a running number.
+    """
+    ordered = np.sort(inputs)
+    if (ordered[1:] != ordered[:-1]).all():
+        return inputs
+    del ordered
+    both = _mixed(inputs * _GOLDEN + find_targets())
+    order = np.argsort(both)
+    starts = np.flatnonzero(np.r_[True, np.diff(both[order]) != 0])
+    copies = np.diff(starts, append=len(order))
+    _, group, targets = np.unique(inputs[order[starts]], return_inverse=True, return_counts=True)
+    is_mixed, few = targets[group] > 1, min(max(len(inputs) // 8, 1), 4)
+    is_common = copies > np.where(is_mixed, few, np.clip(len(inputs) // 32, few, MAX_COPIES))
+    number = (np.arange(len(order)) - starts.repeat(copies)) * is_common.repeat(copies)
+    apart = _mixed(both[order] + number.astype("uint64") * _GOLDEN) >> np.uint64(2)
+    if is_common.any():  # equal rows are numbered in their order, whatever the sort has done
+        order = order[np.lexsort([order, np.arange(len(starts)).repeat(copies)])]
+    keys = inputs.copy()
+    keys[order] = np.where((is_mixed | is_common).repeat(copies), apart, inputs[order])
+    return keys
+
+
+def _sums(values: Array) -> Array:
+    """The bits times a factor for each place along each axis, to which padding adds nothing."""
+    sums = values.view("uint32")
+    while sums.ndim > 1:
+        sums = np.einsum("...i,i->...", sums, _factors(sums.shape[-1], sums.ndim))
+    return sums.astype("uint64", copy=False)
+
+
+def _factors(count: int, axis: int) -> Array:
+    return _factors_up_to(2 ** math.ceil(math.log2(count)), axis)[:count]
+
+
+@functools.lru_cache(8)
+def _factors_up_to(count: int, axis: int) -> Array:
+    return _mixed(np.arange(count, dtype="uint64") + np.uint64(axis << 40)) | np.uint64(1)
+
+
+def _mixed(x: Array) -> Array:
+    """SplitMix64's finalizer."""
+    x = x + _GOLDEN
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    return x ^ (x >> np.uint64(31))  # type: ignore[no-any-return]

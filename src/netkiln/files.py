@@ -1,0 +1,115 @@
+"""`save` and `load`, and the table of formats behind them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from netkiln.checkpoint.loops import save_state
+from netkiln.checkpoint.models import load_model, save_model
+from netkiln.errors import UsageError
+from netkiln.graph.model import Model
+from netkiln.interop import bigdl, dl4j
+from netkiln.interop.importing import Inputs
+from netkiln.support.arguments import listing, look_up
+from netkiln.support.disk import PathLike, checked_path
+
+
+class Format(NamedTuple):
+    """`save` takes a model and a path, and `load` a path. Either may be missing."""
+
+    suffixes: tuple[str, ...]
+    save: Callable[..., None] | None = None
+    load: Callable[..., Model] | None = None
+
+
+def _deferred(module: str, function: str, extra: str) -> Callable[..., Any]:
+    """A function of a format that is imported, with the packages of its extra, when it is used."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            found = importlib.import_module(f"netkiln.interop.{module}")
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f'This format needs the module {error.name}: pip install "netkiln[{extra}]".'
+            ) from None
+        return getattr(found, function)(*arguments, **options)
+
+    return call
+
+
+FORMATS = {
+    "nk": Format((".nk",), save_model, load_model),
+    "bigdl": Format((".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")),
+    "dl4j": Format((".zip",), load=dl4j.load_model),
+    "onnx": Format(
+        (".onnx",),
+        _deferred("onnx.export.writing", "save_onnx", "onnx"),
+        _deferred("onnx.loading", "load_onnx", "onnx"),
+    ),
+}
+
+
+def save(
+    model: Model | Mapping[str, Any],
+    path: PathLike,
+    *,
+    format: str | None = None,
+    masks: bool | str | Iterable[str] = False,
+) -> None:
+    """Write a model with its weights. The suffix picks the format, unless `format` names one.
+
+    A dict of models, updaters, compiled steps, weights, NumPy generators, arrays and plain values
+    is written for `nk.restore`. Whatever goes wrong, an earlier file at the path stays whole.
+    `masks` gives an ONNX file a mask input for each sequence input, or for those that it names.
+    """
+    if not isinstance(model, Model | Mapping):
+        raise UsageError(
+            "nk.save takes a model or a dict of objects by name, then the path, but got a "
+            f"{type(model).__name__} first. A trainer has its own save, and a layer has to_json."
+        )
+    target = checked_path(path)
+    chosen = _format(target, format)
+    if chosen.save is None:
+        writable = listing(x.suffixes[0] for x in FORMATS.values() if x.save)
+        raise UsageError(f"{str(target)!r} is in a format that is only read. Save as {writable}.")
+    if masks is not False and chosen is not FORMATS["onnx"]:
+        raise UsageError("masks is for ONNX files. A model in a .nk file takes any mask as it is.")
+    if isinstance(model, Model):
+        chosen.save(model, target, **({} if masks is False else {"masks": masks}))
+    elif chosen is FORMATS["nk"]:
+        save_state(model, target)
+    else:
+        raise UsageError(f"A {chosen.suffixes[0]} file holds one model. Save a dict to a .nk file.")
+
+
+def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) -> Model:
+    """The model in a file, a trainer's too. The suffix picks the format, unless `format` names one.
+
+    It never imports, unpickles or evaluates anything, so define or import your own layers first.
+    `inputs` gives the axes of an imported model's inputs with any sizes, or an `nk.Input` for each:
+    by name as in {"input": "N C H=28 W=28"}, or all in order.
+    """
+    source = checked_path(path)
+    claimed = "bigdl" if bigdl.claims(source) else "dl4j" if dl4j.claims(source) else None
+    chosen = _format(source, format or claimed)
+    if chosen.load is None:
+        raise UsageError(f"{str(source)!r} is in a format that is only written.")
+    if inputs is not None and chosen is FORMATS["nk"]:
+        raise UsageError("inputs is for other formats. A .nk file tells its axes itself.")
+    return chosen.load(source, **({} if inputs is None else {"inputs": inputs}))
+
+
+def _format(path: Path, name: str | None) -> Format:
+    if name is not None:
+        return look_up("format", name, FORMATS)
+    for candidate in FORMATS.values():
+        if path.name.lower().endswith(candidate.suffixes):
+            return candidate
+    suffixes = listing(suffix for x in FORMATS.values() for suffix in x.suffixes)
+    raise UsageError(
+        f"The suffix of {str(path)!r} tells no format. End the name in {suffixes}, or pass one of "
+        f'{listing(FORMATS)}, as in format="nk".'
+    )

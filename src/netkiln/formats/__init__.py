@@ -1,1 +1,0 @@
-"""Files: saving, loading and restoring."""

@@ -1,0 +1,1 @@
+"""Files of other libraries: ONNX, Deeplearning4j and BigDL."""

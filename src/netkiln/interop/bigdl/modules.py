@@ -1,0 +1,197 @@
+"""A model file as a tree of modules."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from netkiln.errors import FormatError
+from netkiln.interop.bigdl import storages
+from netkiln.interop.bigdl.schema import CLASSES
+from netkiln.ir.graph import Array
+from netkiln.serialization.kinds import by_key, checked
+from netkiln.support.disk import explained
+
+MAX_DEPTH = 40
+MAX_BYTES = 2**31
+"""What a protobuf message can hold."""
+JAVA_STREAM = b"\xac\xed\x00\x05"
+WRAPPER = "a Keras-style layer"
+"""The kind of a module whose one child does all of its work."""
+
+_OWN_CLASS = re.compile(
+    r"com\.intel\.analytics\.(bigdl(\.dllib)?\.nn|.*\.keras\.layers\.internal)\.\w+"
+)
+_WRAPPER_CLASS = re.compile(r"com\.intel\.analytics\.(.*\.keras|.*\.nn\.internal|zoo\.models)\..*")
+_REQUIRED = object()
+_PACKED = [
+    "nInputPlane",
+    "nOutputPlane",
+    "kW",
+    "kH",
+    "dW",
+    "dH",
+    "padW",
+    "padH",
+    "adjW",
+    "adjH",
+    "nGroup",
+]
+"""What SpatialFullConvolution writes as the one array "intParams"."""
+
+
+class Module:
+    """`kind` is the bare name of one of BigDL's own classes, or the full name of any other."""
+
+    def __init__(self, message: Any, arrays: dict[int, Array], depth: int = 0) -> None:
+        if depth > MAX_DEPTH:
+            raise FormatError(f"Its modules are nested more than {MAX_DEPTH} deep.")
+        # Protobuf gives bytes for a text that is not UTF-8.
+        keys = (entry.key for entry in message.attributes)
+        names = [message.type, message.name, message.postfix, *message.sources, *keys]
+        checked("The names in a module", names, list[str])
+        self.message, self._arrays, self._depth = message, arrays, depth
+        self.java_name: str = message.type.rpartition(".")[2]
+        self.name: str = message.name or self.java_name + message.postfix
+        self.children = [Module(child, arrays, depth + 1) for child in message.children]
+        self.kind: str = self.java_name if _OWN_CLASS.fullmatch(message.type) else message.type
+        self.attributes = {entry.key: _value(entry.value) for entry in message.attributes}
+        for key, value in self.attributes.items():
+            if isinstance(value, CLASSES["Module"]):
+                self.attributes[key] = Module(value, arrays, depth + 1)
+        self.attributes |= zip(_PACKED, self.get("intParams", default=()))
+        if self.java_name == "KerasIdentityWrapper" and not self.children:
+            self.children = [self.get("layer")]
+        if _WRAPPER_CLASS.fullmatch(self.kind) and len(self.children) == 1:
+            self.kind = WRAPPER
+        legacy = [x for x in (message.weight, message.bias) if _has_elements(x)]
+        self.tensors = list(message.parameters) if message.has_parameters else legacy
+        others = (x for x in self.attributes.values() if isinstance(x, CLASSES["Tensor"]))
+        arrays |= storages.embedded([*self.tensors, *others])  # a tensor may carry its numbers
+
+    def __repr__(self) -> str:
+        return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
+
+    def get(self, *keys: str, default: Any = _REQUIRED, kind: Any = object) -> Any:
+        """A setting, under any of its names. With a default of None it may be null."""
+        key = next((key for key in keys if key in self.attributes), None)
+        if key is None and default is _REQUIRED:
+            raise FormatError(f"It lacks the attribute {keys[0]!r}.")
+        if key is None or (default is None and self.attributes[key] is None):
+            return default
+        return checked(
+            f"The attribute {key!r} of {self}", self.attributes[key], KINDS.get(key, kind)
+        )
+
+    def pair(self, stem: str) -> tuple[int, int]:
+        """A setting for the height and the width."""
+        return self.get(f"{stem}H"), self.get(f"{stem}W")
+
+    @property
+    def channels_last(self) -> bool:
+        return bool(self.get("format", "dataFormat", default=0) == 1)
+
+    def parameters(self, **shapes: tuple[int, ...] | None) -> dict[str, Array]:
+        """Its weights in order, under these names and in these shapes. None marks an absent one."""
+        wanted = {name: shape for name, shape in shapes.items() if shape is not None}
+        found = [storages.view(x, self._arrays, repr(self)) for x in self.tensors]
+        if [x.size for x in found] != list(map(math.prod, wanted.values())):
+            raise FormatError(
+                f"Its settings call for parameters of the shapes {list(wanted.values())}, but it "
+                f"has {[x.shape for x in found]}."
+            )
+        return {name: x.reshape(shape) for (name, shape), x in zip(wanted.items(), found)}
+
+    def array(self, key: str) -> Array | None:
+        """An attribute that is a tensor, unless it is empty."""
+        tensor = self.get(key, default=None)
+        is_there = tensor is not None and _has_elements(tensor)
+        return storages.view(tensor, self._arrays, repr(self)) if is_there else None
+
+    def branches(self) -> list[Module]:
+        """The Keras-style layers that a Merge runs on its inputs before it joins them."""
+        found = self.get("layers", default=None) if self.java_name == "Merge" else None
+        found = checked(f"The layers of {self}", found or [], [CLASSES["Module"]])
+        return [Module(branch, self._arrays, self._depth + 1) for branch in found]
+
+    def walk(self) -> Iterator[Module]:
+        """Itself, and every module among its children and attributes."""
+        yield self
+        named = (part for part in self.attributes.values() if isinstance(part, Module))
+        for part in dict.fromkeys([*self.children, *named]):
+            yield from part.walk()
+
+    def places(self) -> tuple[tuple[int, ...], ...]:
+        """Where its numbers lie. Modules that agree in this share their weights."""
+        found = []
+        for module in self.walk():
+            state = [module.get(key, default=None) for key in ("runningMean", "runningVar")]
+            tensors = filter(_has_elements, filter(None, [*module.tensors, *state]))
+            found += [(x.storage.id, x.offset, *x.stride) for x in tensors]
+        return tuple(found)
+
+
+KINDS = by_key(
+    {
+        bool: """affine biasRes bnorm ceilMode ceil_mode countIncludePad divide globalPooling
+            isSplitInput keepDim maskZero noBias sizeAverage squeeze trainable withBias""",
+        int: """adjH adjW dH dW dilationH dilationW dim dimension hiddenSize index inputFrameSize
+            inputSize inputSize1 inputSize2 kH kW kernelH kernelW length nDim nFeatures nGroup
+            nIndex nInputDim nInputDims nInputPlane nOutput nOutputPlane norm numInputDims offset
+            outputFrameSize outputSize pad padBottom padH padLeft padRight padTop padW strideH
+            strideW""",
+        float: """alpha beta constant constant_scalar eps initP k lambda maskValue maxNorm maxV
+            maxValue minV minValue momentum negval normType p paddingValue power scalar shift th v
+            value""",
+        bool | float: "batchMode scale",
+        list[int]: "dims heightCrop intParams sizes widthCrop",
+        list[str]: "inputNames outputNames",
+        Module: """activation birnn cadd cell cmul innerActivation layer module preTopology
+            topology""",
+        CLASSES["Tensor"]: "runningMean runningVar",
+    }
+)
+
+
+def read(path: Path) -> tuple[Module, str]:
+    """The outermost module of a file, and the dtype of its numbers."""
+    with explained(f"Cannot read {str(path)!r}"), open(path, "rb") as file:
+        if file.read(len(JAVA_STREAM)) == JAVA_STREAM:
+            raise FormatError(
+                "It is a Java-serialised object, which is never opened. Load it in BigDL, and "
+                "write it with saveModule (saveModel in Python)."
+            )
+        file.seek(0)
+        data = file.read() if path.stat().st_size < MAX_BYTES else b""
+    try:
+        message = CLASSES["Module"].FromString(data)
+    except DecodeError:
+        message = CLASSES["Module"]()
+    if not isinstance(message.type, str) or not message.type:
+        raise FormatError(
+            f"It is truncated, damaged, nested more than {MAX_DEPTH} deep, or not a BigDL model."
+        )
+    tables = [entry.value.table for entry in message.attributes if entry.key == "global_storage"]
+    tensors = [entry.value.tensor for table in tables for entry in table.entries]
+    arrays = storages.embedded(tensors)
+    root = Module(message, arrays)
+    arrays |= {} if tables or arrays else storages.beside(path)
+    return root, "float64" if any(x.dtype.name == "float64" for x in arrays.values()) else "float32"
+
+
+def _has_elements(tensor: Any) -> bool:
+    return bool(tensor.HasField("storage") and (tensor.size or tensor.is_scalar))
+
+
+def _value(message: Any) -> Any:
+    """Whichever field is set, since the stated type may be missing."""
+    for field, value in message.ListFields():
+        if field.name == "array":
+            return next((list(items) for _, items in value.ListFields()), [])
+        return value
+    return None

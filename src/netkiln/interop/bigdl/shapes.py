@@ -1,0 +1,170 @@
+"""Rules for the modules that rearrange, cut or reduce axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from netkiln.data.axes import BATCH
+from netkiln.errors import FormatError
+from netkiln.interop.bigdl.builder import Activity, Builder, Rule, axis_at, place, tensor
+from netkiln.interop.bigdl.layers import Reshape, Select
+from netkiln.interop.bigdl.modules import Module
+from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
+from netkiln.layers.resizing import Pad, Slice, Upsample
+from netkiln.layers.shaping import Flatten, Permute, Unflatten
+from netkiln.layers.time import LastStep
+from netkiln.module.layer import Layer
+from netkiln.module.node import Node
+from netkiln.support.trees import members
+
+WITHOUT_BATCH = 1
+"""Reshape's batchMode for a size that covers the whole input."""
+
+
+def _example_size(x: Activity) -> int:
+    """The number of elements in an example, or 0 if it varies."""
+    return math.prod(size or 0 for size in tensor(x).type.shape[1:])
+
+
+def _reshaped(b: Builder, x: Activity, sizes: Sequence[int]) -> Node:
+    axes, count = tensor(x).type.axes, _example_size(x)
+    if min(sizes, default=-2) < -1 or sizes.count(-1) > 1 or 0 in sizes[len(axes) :]:
+        raise FormatError(f"It reshapes {tensor(x).type} to {list(sizes)}.")
+    if count and axes[0] == BATCH and axes[1:] and list(sizes) in ([0, -1], [0, count]):
+        return b.add(Flatten(" ".join(axes[1:])), x)
+    return b.add(Reshape(b.usual_axes(len(sizes)), tuple(sizes)), x)
+
+
+def _reshape(b: Builder, m: Module, x: Activity) -> Activity:
+    if m.get("batchMode") == WITHOUT_BATCH:
+        raise FormatError("It has batchMode=false, so it takes no batch of any other size.")
+    return _reshaped(b, x, [0, *m.get("size", kind=list[int])])
+
+
+def _infer_reshape(b: Builder, m: Module, x: Activity) -> Activity:
+    sizes = m.get("size", kind=list[int])
+    if m.get("batchMode") and 0 in sizes:
+        raise FormatError("A size of 0 is not supported with batchMode=true.")
+    return _reshaped(b, x, [0, *sizes] if m.get("batchMode") else sizes)
+
+
+def _view(b: Builder, m: Module, x: Activity) -> Activity:
+    """What the sizes do not cover becomes the batch."""
+    sizes = m.get("sizes")
+    if sizes[:1] == [-1] and len(sizes) > 1 and not m.get("numInputDims", default=0):
+        return _reshaped(b, x, sizes)
+    keeps_batch = -1 in sizes or _example_size(x) in (0, math.prod(sizes))
+    return _reshaped(b, x, [0 if keeps_batch else -1, *sizes])
+
+
+def _transpose(b: Builder, m: Module, x: Activity) -> Activity:
+    axes = list(tensor(x).type.axes)
+    for index in range(m.get("size", kind=int)):
+        pair = m.get(f"permutation_{index}", kind=list[int])
+        if len(pair) != 2:
+            raise FormatError(f"It swaps the dimensions {pair}, which are not two.")
+        i, j = (place(number, len(axes)) for number in pair)
+        axes[i], axes[j] = axes[j], axes[i]
+    return b.add(Permute(" ".join(axes)), x)
+
+
+def _from_zero(number: int) -> int:
+    return number - 1 if number > 0 else number
+
+
+def _select(b: Builder, m: Module, x: Activity) -> Activity:
+    axis, index = axis_at(x, m.get("dimension")), _from_zero(m.get("index"))
+    return b.add(LastStep() if (axis, index) == ("T", -1) else Select(axis, index), x)
+
+
+def _narrow(b: Builder, m: Module, x: Activity) -> Activity:
+    axis, start = axis_at(x, m.get("dimension")), _from_zero(m.get("offset"))
+    length, size = m.get("length"), tensor(x).type.sizes[axis]
+    if size is not None and start % size + length > size:
+        raise FormatError(f"It takes {length} places from number {start + 1} of only {size}.")
+    return b.add(Slice(axis, start, (start + length if length > 0 else length + 1) or None), x)
+
+
+def _squeeze(b: Builder, m: Module, x: Activity) -> Activity:
+    """The dimensions go one after the other, and one of another size stays."""
+    node, shift = tensor(x), int(m.get("batchMode"))
+    numbers = [number + shift for number in m.get("dims", default=None) or () if number > 0]
+    for number in numbers or range(len(node.type.axes), 1, -1):
+        index = place(number, len(node.type.axes))
+        if node.type.shape[index] == 1:
+            node = b.add(Select(node.type.axes[index], 0), node)
+    return node
+
+
+def _new_axis(x: Activity, dimension: int) -> Unflatten:
+    """It adds an axis of size 1, which comes last in its `sizes`."""
+    axes = tensor(x).type.axes
+    if dimension == 1:
+        raise FormatError("It adds an axis before the batch, so it was made for single examples.")
+    before = axes[place(dimension - 1, len(axes))]
+    name = next((axis for axis in "CTHWD" if axis not in axes), "K")
+    return Unflatten(sizes=[(before, None), (name, 1)], axis=before)
+
+
+def _unsqueeze(b: Builder, m: Module, x: Activity) -> Activity:
+    numbers, example_rank = members(m.get("pos", kind=list[int] | int)), m.get("numInputDims")
+    if len(numbers) != 1 or numbers[0] <= 0:
+        raise FormatError(f"Only one position from 1 up is supported, but it has {numbers}.")
+    shift = len(tensor(x).type.axes) - example_rank if example_rank > 0 else 0
+    return b.add(_new_axis(x, numbers[0] + shift), x)
+
+
+def _replicate(b: Builder, m: Module, x: Activity) -> Activity:
+    layer = _new_axis(x, m.get("dim") + (len(tensor(x).type.axes) > m.get("nDim")))
+    return b.add(Upsample(m.get("nFeatures"), axes=layer.sizes[-1][0]), b.aid(layer, x))
+
+
+def _reduction(layer: Callable[[Module, str], Layer]) -> Rule:
+    def rule(b: Builder, m: Module, x: Activity) -> Activity:
+        axes = tensor(x).type.axes
+        dimension = m.get("dimension", "dim")
+        if dimension < 0 and m.kind != "Max":  # Sum and Mean shift these past the batch too
+            dimension = place(dimension, len(axes)) + 1
+        axis = axis_at(x, dimension, m.get("nInputDims", "numInputDims"))
+        y = b.add(layer(m, axis), x)
+        keeps_axis = not m.get("squeeze", default=True)
+        return b.aid(_new_axis(y, axes.index(axis) + 1), y) if keeps_axis else y
+
+    return rule
+
+
+def _sum(m: Module, axis: str) -> Layer:
+    return GlobalMeanPool(axis) if m.get("sizeAverage") else GlobalSumPool(axis)
+
+
+def _padding(b: Builder, m: Module, x: Activity) -> Activity:
+    if m.get("nIndex") != 1:
+        raise FormatError("Padding in the middle of an axis is not supported.")
+    is_batch = len(tensor(x).type.axes) != m.get("nInputDim")
+    axis, pad = axis_at(x, m.get("dim") + is_batch), m.get("pad")
+    return b.add(Pad(((max(-pad, 0), max(pad, 0)),), fill=m.get("value"), axes=axis), x)
+
+
+def _zero_padding(b: Builder, m: Module, x: Activity) -> Activity:
+    margins = (m.get("padTop"), m.get("padBottom")), (m.get("padLeft"), m.get("padRight"))
+    return b.add(Pad(margins), b.named(x, "N C H W"))
+
+
+RULES: dict[str, Rule] = {
+    "Reshape": _reshape,
+    "InferReshape": _infer_reshape,
+    "View": _view,
+    "Transpose": _transpose,
+    "Select": _select,
+    "Narrow": _narrow,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Replicate": _replicate,
+    "Reverse": lambda b, m, x: b.add(Slice(axis_at(x, m.get("dim")), step=-1), x),
+    "Sum": _reduction(_sum),
+    "Mean": _reduction(lambda m, axis: GlobalMeanPool(axis)),
+    "Max": _reduction(lambda m, axis: GlobalMaxPool(axis)),
+    "Padding": _padding,
+    "SpatialZeroPadding": _zero_padding,
+}

@@ -1,0 +1,210 @@
+"""RNN, GRU and LSTM."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from netkiln import ops
+from netkiln.interop.onnx.operators.table import OPERATORS, one_of, operator
+from netkiln.interop.onnx.positional import hidden, matched, named, part, scalar
+from netkiln.tensor.core import Tensor, broadcast
+
+WEIGHTS = {1: "kernel", 2: "recurrent_kernel", 3: "bias"}
+ACTIVATIONS = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
+
+Activation = Callable[[Tensor], Tensor]
+
+
+class Direction(NamedTuple):
+    """What a cell needs in one direction. Its weights have the gates along the axis Gate."""
+
+    kernel: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    functions: Sequence[Activation]
+
+    def recur(self, h: Tensor, first: int = 0, count: int | None = None) -> Tensor:
+        """The recurrent share of some gates, or of all."""
+        count = count or self.kernel.size("Gate")
+        kernel, bias = (part(x, "Gate", first, count) for x in (self.kernel, self.bias))
+        return ops.dot(h.rename(Unit="In"), kernel, "In") + bias
+
+
+Cell = Callable[[Direction, list[Tensor], Tensor], list[Tensor]]
+
+
+def _rows(x: Tensor, axis: str = "Gate") -> list[Tensor]:
+    return [part(x, axis, index, 1).squeeze(axis) for index in range(x.size(axis))]
+
+
+def _rnn(way: Direction, state: list[Tensor], x: Tensor) -> list[Tensor]:
+    return [way.functions[0]((x + way.recur(state[0])).squeeze("Gate"))]
+
+
+def _gru(linear_before_reset: int, way: Direction, state: list[Tensor], x: Tensor) -> list[Tensor]:
+    (h,), (gate, squash), (update, reset, new) = state, way.functions, _rows(x)
+    old = _rows(way.recur(h, 0, 3 if linear_before_reset else 2))
+    update, reset = gate(update + old[0]), gate(reset + old[1])
+    new += reset * old[2] if linear_before_reset else way.recur(reset * h, 2, 1).squeeze("Gate")
+    return [(1 - update) * squash(new) + update * h]
+
+
+def _lstm(way: Direction, state: list[Tensor], x: Tensor) -> list[Tensor]:
+    (h, c), (gate, squash, squash_output) = state, way.functions
+    enter, leave, forget, new = _rows(x + way.recur(h))
+    peepholes = [] if way.peepholes is None else _rows(way.peepholes)
+    if peepholes:
+        enter, forget = enter + peepholes[0] * c, forget + peepholes[2] * c
+    c = gate(forget) * c + gate(enter) * squash(new)
+    return [gate(leave + peepholes[1] * c if peepholes else leave) * squash_output(c), c]
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
+    """Each function that has an alpha or a beta takes the next one."""
+    remaining, found = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
+    spelled = {name.lower(): name for name in ACTIVATIONS.split()}
+    for name in names:
+        one_of("activations", name.lower(), *spelled)
+        function = OPERATORS[spelled[name.lower()]].function
+        takes = inspect.signature(function).parameters
+        settings = {key: left.pop(0) for key, left in remaining.items() if key in takes and left}
+        found.append(functools.partial(function, **settings))
+    return found
+
+
+def _run(
+    cell: Cell,
+    defaults: str,
+    inputs: Sequence[Any],
+    states: Sequence[Tensor | None],
+    peepholes: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    one_of("clip", clip, None)
+    one_of("direction", direction, "forward", "reverse", "bidirectional")
+    x, kernel, recurrent, bias, lengths = inputs
+    reverse = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    x = named(x, ["Row", "Step", "In"] if layout else ["Step", "Row", "In"])
+    state_axes = ["Row", "Way", "Unit"] if layout else ["Way", "Row", "Unit"]
+    units = recurrent.size("Dim2")
+    one_of("hidden_size", hidden_size, units, None)
+
+    def by_way(weight: Tensor, *last: str) -> list[Tensor]:
+        weight = matched(named(weight, ["Way", "Gate", *last]), "Way", len(reverse))
+        return _rows(weight.split("Gate", Gate=None, Unit=units), "Way")
+
+    kernels, recurrents = by_way(kernel, "In"), by_way(recurrent, "In")
+    gates, zero = kernels[0].size("Gate"), ops.constant(0, "", x.dtype)
+    biases = by_way(zero.expand(A=len(reverse), B=2 * gates * units) if bias is None else bias)
+    each = len(defaults.split())
+    names = activations or defaults.split() * len(reverse)
+    functions = _activations(names, activation_alpha, activation_beta)
+    rows = hidden(x) | {"Row": x.extents["Row"], "Unit": units}
+
+    def start(state: Tensor | None) -> list[Tensor]:
+        if state is None:
+            return [broadcast(zero, rows)] * len(reverse)
+        state = matched(matched(named(state, state_axes), "Row", rows["Row"]), "Unit", units)
+        return _rows(matched(state, "Way", len(reverse)), "Way")
+
+    firsts = list(map(start, states))
+    x = matched(x, "In", kernels[0].size("In"))
+    valid = []
+    if lengths is not None:
+        lengths = matched(named(lengths, ["Row"]), "Row", rows["Row"])
+        valid = [_within(lengths, x)]
+        x = ops.where(valid[0], x, 0)  # a NaN in the padding would reach the gradients
+
+    results = []
+    for index, backward in enumerate(reverse):
+        way = Direction(
+            recurrents[index],
+            part(biases[index], "Gate", gates, gates),
+            None if peepholes is None else by_way(peepholes)[index],
+            functions[index * each : (index + 1) * each],
+        )
+        projected = ops.dot(x, kernels[index], "In") + part(biases[index], "Gate", 0, gates)
+        step = functools.partial(_step, cell, way)
+        first = [state[index] for state in firsts]
+        last, outputs = ops.scan(step, first, [projected, *valid], "Step", reverse=backward)
+        if lengths is not None:
+            last = [ops.where(lengths > 0, y, 0) for y in last]
+        results.append([y.expand(Way=1) for y in (outputs, *last)])
+    outputs, *last = (ops.concat(ways, "Way") for ways in zip(*results))
+    order = ["Row", "Step", "Way", "Unit"] if layout else ["Step", *state_axes]
+    return [outputs.transpose(..., *order), *(y.transpose(..., *state_axes) for y in last)]
+
+
+def _within(lengths: Tensor, x: Tensor) -> Tensor:
+    steps = scalar(x.extents["Step"])
+    message = "A length in sequence_lens must be in 0..{steps}, but is {length}."
+    ops.check((lengths >= 0) & (lengths <= steps), message, steps=steps, length=lengths)
+    return ops.positions(x, "Step") < lengths
+
+
+def _step(cell: Cell, way: Direction, state: list[Tensor], step: list[Tensor]) -> Any:
+    """Beyond its length, a row keeps its state and gives zeros."""
+    x, *valid = step
+    new = cell(way, state, x)
+    if not valid:
+        return new, new[0]
+    return [ops.where(valid[0], a, b) for a, b in zip(new, state)], ops.where(valid[0], new[0], 0)
+
+
+@operator("RNN", weights=WEIGHTS, shared=_run)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    **settings: Any,
+) -> list[Tensor]:
+    return _run(_rnn, "Tanh", [x, w, r, b, lengths], [h], **settings)
+
+
+@operator("GRU", weights=WEIGHTS, shared=_run)
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **settings: Any,
+) -> list[Tensor]:
+    cell = functools.partial(_gru, linear_before_reset)
+    return _run(cell, "Sigmoid Tanh", [x, w, r, b, lengths], [h], **settings)
+
+
+@operator("LSTM", weights={**WEIGHTS, 7: "peepholes"}, shared=_run)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **settings: Any,
+) -> list[Tensor]:
+    one_of("input_forget", input_forget, 0)
+    return _run(_lstm, "Sigmoid Tanh Tanh", [x, w, r, b, lengths], [h, c], peepholes, **settings)

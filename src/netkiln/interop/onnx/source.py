@@ -1,0 +1,107 @@
+"""An ONNX graph as plain values, and what its tensors are while it is imported."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Shape
+from netkiln.module.node import Node
+
+PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
+"""Our own files have the mark as the doc string of each initializer that is a weight."""
+TABLES = "netkiln.inputs"
+"""The metadata in which they say, as JSON, how each input reads a table."""
+
+
+class Unreadable(NamedTuple):
+    """Stands for a value that is not supported. It is an error only if the outputs need it."""
+
+    reason: str
+
+
+class Declared(NamedTuple):
+    """An input. A variable size is a name, which may be empty."""
+
+    name: str
+    dtype: str | Unreadable
+    sizes: list[int | str] | None
+    columns: tuple[Any, ...] = ()
+
+
+class Step(NamedTuple):
+    """A node of the file. An input or output that is left out has an empty name."""
+
+    name: str
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+    def reads(self) -> Iterator[str]:
+        """The tensors that it or its subgraphs use."""
+        yield from filter(None, self.inputs)
+        for graph in self.attributes.values():
+            if isinstance(graph, Graph):
+                yield from graph.outputs
+                yield from (name for step in graph.steps for name in step.reads())
+
+
+class Graph(NamedTuple):
+    inputs: list[Declared]
+    initializers: dict[str, Array | Unreadable]
+    steps: list[Step]
+    outputs: list[str]
+    weights: frozenset[str] | None = None
+    """The initializers that are trained, if the file tells."""
+
+    def needed_steps(self) -> list[Step]:
+        """The steps that the outputs depend on, without the outputs that nothing reads."""
+        needed, kept = set(self.outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                kept.append(step._replace(outputs=[x * (x in needed) for x in step.outputs]))
+                needed.update(step.reads())
+        return kept[::-1]
+
+
+class Origin(enum.Enum):
+    CONSTANT = "It is never trained."
+    STORED = "It comes from an initializer, and its use tells whether it is a weight."
+    WEIGHT = "The file says that it is a weight."
+
+
+class Known(NamedTuple):
+    """A tensor whose value is known at import."""
+
+    array: Array
+    origin: Origin = Origin.CONSTANT
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> str:
+        return "int64" if self.array.dtype == object else str(self.array.dtype.name)
+
+
+class Flowing(NamedTuple):
+    """A tensor that a layer gives, with its axes and sizes in ONNX's order.
+
+    `is_inner` says that it comes after a weight or a reduction, and so after any preprocessing.
+    """
+
+    node: Node
+    axes: tuple[str, ...]
+    shape: Shape
+    is_inner: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.node.type.dtype
+
+
+Value: TypeAlias = Known | Flowing

@@ -1,0 +1,1 @@
+"""`compile`: tracing a function on tensors into a program, and calling it on arrays."""

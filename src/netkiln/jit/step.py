@@ -1,0 +1,297 @@
+"""`compile`: from a function on tensors to a function on arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import secrets
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from netkiln import config, engines
+from netkiln.data.padding import Argument, Padded, with_twins
+from netkiln.engines.base import Cell, CheckFailed, Guards, Profile, Runner
+from netkiln.errors import Error, ShapeError, UsageError
+from netkiln.ir.graph import Array, Type
+from netkiln.ir.sizes import Size, symbol
+from netkiln.jit.explanation import Explanation
+from netkiln.jit.traced import Signature, Traced
+from netkiln.ops.operands import explaining_tensors
+from netkiln.ops.random import call_key
+from netkiln.support import forks
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import is_tracing
+
+MAX_REMEMBERED_SHAPES = 1024
+
+_steps: WeakSet[Step] = WeakSet()
+_listing_steps = forks.new_lock()
+
+
+class _Call(NamedTuple):
+    """All that is needed to run on arrays of one set of shapes."""
+
+    traced: Traced
+    sizes: dict[str, int]
+    runner: Runner
+
+    def fallback(self, failed: CheckFailed, arrays: Sequence[Array]) -> _Call:
+        """The call to make in place of one whose assumption failed. Any other failure raises."""
+        if error := self.traced.failure(failed.index, arrays, self.sizes):
+            raise error from None
+        traced = self.traced.fallback
+        runner = engines.prepare(traced.program, traced.cells, self.sizes, config.current())
+        return _Call(traced, self.sizes, runner)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return self.runner(arrays)
+        except CheckFailed as failed:
+            return self.fallback(failed, arrays).run(arrays)
+
+    def profile(self, arrays: Sequence[Array]) -> Profile:
+        try:
+            return self.runner.profile(arrays)
+        except CheckFailed as failed:
+            return self.fallback(failed, arrays).profile(arrays)
+
+
+def checked_seed(seed: int | None) -> int:
+    """The seed itself, or a fresh one for None."""
+    if seed is None:
+        return secrets.randbits(63)
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**64:
+        raise UsageError(f"A seed is None or a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    return int(seed)
+
+
+class Step:
+    """A compiled function: NumPy in, NumPy out, in one call of the engine.
+
+    Its random draws depend only on `seed` and on `calls`, the number of calls that have drawn.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Argument], seed: int | None = None
+    ) -> None:
+        self.function, self.arguments = function, tuple(arguments)
+        self.seed, self.calls = checked_seed(seed), 0
+        self._traces: dict[Signature, list[Traced]] = {}
+        self._known: dict[tuple[Any, ...], _Call] = {}
+        self._changes = Guards.changes
+        self._preparing, self._running = forks.new_reentrant_lock(), forks.new_lock()
+        with _listing_steps:
+            _steps.add(self)
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        if named or len(values) != len(self.arguments):
+            values = self._in_order(values, named)
+        if is_tracing():
+            return self._inlined(values)
+        arrays, call = self._look_up(values)
+        traced = call.traced
+        if traced.takes_turns:
+            with self._running:
+                if traced.is_random:
+                    arrays.append(call_key(self.seed, self.calls))
+                results = call.run(arrays)
+                self.calls += traced.is_random
+        elif traced.is_random:
+            results = self._run_on_own_draws(call, arrays)
+        else:
+            results = call.run(arrays)
+        return traced.rebuild(results)
+
+    def explain(self, *values: Any, **named: Any) -> Explanation:
+        """The kernels that a call runs, what is fused in each, and its time. Changes nothing."""
+        arrays, call = self._look_up(self._in_order(values, named))
+        if call.traced.is_random:
+            arrays.append(call_key(self.seed, self.calls))
+        return Explanation(*call.profile(arrays))
+
+    def release(self) -> None:
+        """Free the traces, code and workspaces. The next call makes them again."""
+        with self._preparing:
+            self._traces, self._known = {}, {}
+
+    def _uses(self, cells: Set[Cell]) -> bool:
+        with self._preparing:
+            traces = (x for candidates in self._traces.values() for x in candidates)
+            return any(not cells.isdisjoint(x.cells) for x in traces)
+
+    def _run_on_own_draws(self, call: _Call, arrays: list[Array]) -> list[Array]:
+        number = self._take_draws(arrays)
+        try:
+            return call.run(arrays)
+        except Error:
+            self._return_draws(number)
+            raise
+
+    def _take_draws(self, arrays: list[Array]) -> int:
+        """Number a call and add its key before it runs, since others may start before it ends."""
+        with self._running:
+            number = self.calls
+            self.calls += 1
+        arrays.append(call_key(self.seed, number))
+        return number
+
+    def _return_draws(self, number: int) -> None:
+        with self._running:
+            self.calls -= self.calls == number + 1
+
+    def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
+        if self._changes != Guards.changes:
+            self._changes, self._known = Guards.changes, {}
+        known = self._known  # if another thread freezes a weight meanwhile, it drops this dict
+        key: list[Any] = [config.current()]
+        for value in values:
+            if type(value) is not np.ndarray or not value.flags.carray:
+                break
+            key += value.shape, value.dtype
+        else:
+            if call := known.get(tuple(key)):
+                return list(values), call
+        batches = with_twins(list(map(Argument.padded, self.arguments, values)))
+        arrays = [batch.values for batch in batches]
+        exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
+        if masks := [mask for batch in batches for mask in batch.masks.values()]:
+            exact += tuple(tuple(batch.masks) for batch in batches)
+        call = known.get(exact)
+        if call is None:
+            with self._preparing:
+                call = self._prepare(batches)
+                if len(known) >= MAX_REMEMBERED_SHAPES:
+                    known.clear()
+                known[exact] = call
+        return arrays + masks, call
+
+    def _prepare(self, batches: Sequence[Padded]) -> _Call:
+        arrays = [batch.values for batch in batches]
+        signature, sizes = _signature(self.arguments, batches)
+        candidates = self._traces.setdefault(signature, [])
+        traced = next((x for x in candidates if x.still_holds()), None)
+        if traced is None:
+            try:
+                traced = Traced(self.function, signature, [x.name for x in self.arguments])
+            except ShapeError as error:
+                if any(name.endswith("'") for name in sizes):
+                    shapes = (
+                        f"{a.name!r} has shape {x.shape}" for a, x in zip(self.arguments, arrays)
+                    )
+                    error.args = (f"{error} Here {', '.join(shapes)}.",)
+                raise
+            candidates.append(traced)
+        traced.check_sizes(sizes)
+        runner = engines.prepare(traced.program, traced.cells, sizes, config.current())
+        return _Call(traced, sizes, runner)
+
+    def _in_order(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = [argument.name for argument in self.arguments]
+        if len(values) > len(names) or set(named) != set(names[len(values) :]):
+            given = [f"{len(values)} by position", *map(repr, named)]
+            raise UsageError(
+                f"The step takes the arguments ({', '.join(names)}), but got {', '.join(given)}."
+            )
+        return (*values, *(named[name] for name in names[len(values) :]))
+
+    def _inlined(self, values: Sequence[Any]) -> Any:
+        """Called inside another step, a step becomes part of it."""
+        if not all(isinstance(x, Tensor) for x in values):
+            raise UsageError(
+                "Arrays cannot be computed on while a step is traced. Pass tensors, and call a "
+                "model as model(x), not model.predict(x)."
+            )
+        return self.function(*values)
+
+
+class Request:
+    """A call of a step that has its arrays and its draws, and is yet to run."""
+
+    def __init__(self, step: Step, values: Sequence[Any]) -> None:
+        self._step = step
+        self.arrays, self._call = step._look_up(values)
+        self._traced, _, self.runner = self._call
+        self._number = step._take_draws(self.arrays) if self._traced.is_random else None
+
+    @property
+    def turn(self) -> AbstractContextManager[Any]:
+        """What to hold while it runs."""
+        return self._step._running if self._traced.takes_turns else nullcontext()
+
+    def withdraw(self) -> None:
+        """Give back the draws of a call that had no effect. The latest call must go first."""
+        if self._number is not None:
+            self._step._return_draws(self._number)
+
+    def run(self) -> None:
+        with self.turn:
+            self._call.run(self.arrays)
+
+
+def release_steps_on(cells: Set[Cell]) -> None:
+    """Release every step that reads or writes one of these variables."""
+    with _listing_steps:
+        steps = list(_steps)
+    for step in steps:
+        if step._uses(cells):
+            step.release()
+
+
+def _signature(
+    arguments: Sequence[Argument], batches: Sequence[Padded]
+) -> tuple[Signature, dict[str, int]]:
+    """Variable axes of one name share a symbol where their sizes agree."""
+    sizes: dict[str, int] = {}
+    types = []
+    for (name, axes, variable), batch in zip(arguments, batches):
+        array = batch.values
+        if array.ndim != len(axes):
+            raise ShapeError(
+                f"The argument {name!r} must have the axes ({', '.join(axes)}), but has the shape "
+                f"{array.shape}."
+            )
+        shape: list[Size] = []
+        for axis, size in zip(axes, array.shape):
+            if size == 0:
+                raise ShapeError(
+                    f"The argument {name!r} is empty along {axis}: its shape is {array.shape}. "
+                    "Every axis needs at least one element."
+                )
+            letter = axis
+            while axis in variable and sizes.setdefault(letter, size) != size:
+                letter += "'"
+            shape.append(symbol(letter) if axis in variable else size)
+        types.append(Type(tuple(shape), array.dtype.name))
+    masks = tuple(tuple(batch.masks) for batch in batches)
+    return Signature(tuple(argument.axes for argument in arguments), tuple(types), masks), sizes
+
+
+def compile(*, seed: int | None = None, **axes: str) -> Callable[[Callable[..., Any]], Step]:
+    """Compile a function on tensors, given the axes of each argument ("" for a scalar).
+
+    The function is traced once for each set of dtypes and sizes. N, and any axis written with a
+    question mark ("N T? C"), may change size without a new trace. An argument may be `nk.Masked`,
+    or, if it has such an axis, a list of examples of different lengths.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Step:
+        parameters = inspect.signature(function).parameters
+        unnamed = [n for n, p in parameters.items() if n not in axes and p.default is p.empty]
+        if unnamed or not axes.keys() <= parameters.keys():
+            raise UsageError(
+                f"nk.compile needs the axes of each argument ({', '.join(parameters)}) of the "
+                f'function, as in x="N C", but got those of ({", ".join(axes)}).'
+            )
+        names = [name for name in parameters if name in axes]
+        arguments = [Argument.parse(name, axes[name]) for name in names]
+        explained = explaining_tensors()(function)
+        step = Step(lambda *tensors: explained(**dict(zip(names, tensors))), arguments, seed)
+        functools.update_wrapper(step, function, updated=())
+        return step
+
+    return decorate

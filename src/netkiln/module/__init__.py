@@ -1,0 +1,1 @@
+"""The module system: `Layer`, `Scope`, nodes, the store of weights and recurrent state."""

@@ -1,0 +1,130 @@
+"""Where a model keeps the variables of its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from netkiln.data.axes import TensorType
+from netkiln.data.frames import Names
+from netkiln.errors import UsageError
+from netkiln.init import Initializer
+from netkiln.support import limits
+from netkiln.tensor.variables import Variable
+
+if TYPE_CHECKING:
+    from netkiln.module.layer import Layer
+
+Key: TypeAlias = str | int
+"""A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
+
+V = TypeVar("V", bound=Variable)
+
+_hollow: ContextVar[bool] = ContextVar("netkiln.hollow", default=False)
+
+
+@contextmanager
+def abstract_init() -> Iterator[None]:
+    """Build models whose variables have types but no memory and no values, as a loader does."""
+    token = _hollow.set(True)
+    try:
+        yield
+    finally:
+        _hollow.reset(token)
+
+
+def is_abstract() -> bool:
+    return _hollow.get()
+
+
+def abstract_variable(kind: type[V], type: TensorType, name: str) -> V:
+    """A variable of zeros."""
+    zeros = np.broadcast_to(np.zeros((), type.dtype), [size or 1 for size in type.shape])
+    if not is_abstract():
+        with limits.room_for(zeros.nbytes, f"{name!r}, which is {type},", "Use smaller sizes."):
+            return kind(zeros, type.axes, dtype=type.dtype, name=name)
+    variable = kind(np.zeros((1,) * zeros.ndim), type.axes, dtype=type.dtype, name=name)
+    variable.cell.array = zeros
+    return variable
+
+
+def joined(path: str, key: Key) -> str:
+    if isinstance(key, int):
+        return path
+    return f"{path}.{key}" if path else key
+
+
+def is_private(name: str) -> bool:
+    """Whether it is a layer's own note on a variable, as "mean#mass" is on "mean".
+
+    Such state is saved and copied, but not listed. It is zero where a file lacks it.
+    """
+    return name.endswith("#mass")
+
+
+class Declared(NamedTuple):
+    variable: Variable
+    init: Initializer
+
+
+@dataclass(eq=False)
+class Store:
+    """The variables of one layer object, and the stores of its sub-layers.
+
+    To share weights is to share a store. Once its model is built it is sealed, and gains no
+    more of either.
+    """
+
+    layer: Layer
+    dtype: str
+    declared: dict[str, Declared] = field(default_factory=dict)
+    children: dict[Key, Store] = field(default_factory=dict)
+    sealed: bool = False
+    columns: dict[str, Names] = field(default_factory=dict)
+    """In a model's store: the names that training has seen, by input. Its cuts share them."""
+    targets: dict[int, Names] = field(default_factory=dict)
+    """Those of its targets, by the place of the output."""
+
+    def walk(self, path: str = "", seen: set[Store] | None = None) -> Iterator[tuple[str, Store]]:
+        """Every store from this one down, once, under the first path that leads to it."""
+        seen = set() if seen is None else seen
+        if self not in seen:
+            seen.add(self)
+            yield path, self
+            for key, child in self.children.items():
+                yield from child.walk(joined(path, key), seen)
+
+    def by_name(self) -> dict[str, Declared]:
+        """Every variable from this store down."""
+        found: dict[str, Declared] = {}
+        for path, store in self.walk():
+            for key, declared in store.declared.items():
+                name = joined(path, key)
+                if found.setdefault(name, declared) is not declared:
+                    raise UsageError(f"Two weights are named {name!r}. Rename one's layer.")
+        return found
+
+    def twin(self) -> Store:
+        """Another store of the same variables, which learns names by itself."""
+        return replace(self, columns=dict(self.columns), targets=dict(self.targets))
+
+    def copy(self) -> Store:
+        """New variables with the same values, shared among the layers as these are."""
+        copies = {store: store.twin() for _, store in self.walk()}
+        for store, copy in copies.items():
+            copy.declared = {k: Declared(_copy(x), init) for k, (x, init) in store.declared.items()}
+            copy.children = {key: copies[child] for key, child in store.children.items()}
+        return copies[self]
+
+
+def _copy(x: Variable) -> Variable:
+    copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
+    if x.frozen:
+        copy.frozen = True
+    copy._trained_on = x._trained_on
+    return copy

@@ -1,0 +1,240 @@
+"""Loops, and blocks that the backward pass runs again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from netkiln.data.axes import axis_names
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import FLOATS, promote
+from netkiln.ir.graph import Node, Region, dependents, next_serial, ordered, rewrite
+from netkiln.ops.random import step_key
+from netkiln.support import trees
+from netkiln.tensor.core import Tensor, as_tensor, broadcast, lined_up, masked_by
+from netkiln.tensor.factors import Factor, Factors, partition, selected, union
+from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.trace import Check, Trace, active
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def scan(
+    cell: Callable[[Any, Any], tuple[Any, Any]],
+    initial: Any,
+    sequences: Any,
+    axis: str = "T",
+    *,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, output = cell(carry, step)` along an axis; give the last carry and the outputs.
+
+    Carry, sequences and outputs are tensors, or tuples, lists or dicts of them; the output may be
+    None. `initial` may hold numbers, and is repeated along the axes that the cell adds to it, for
+    which the cell is traced again. A masked step leaves the carry as it is, and the last carry of
+    a row without steps is masked. The cell may read weights, check and draw, but not write.
+    """
+    loop = _Loop(lined_up(_tensors(sequences, "The sequences of scan")), axis)
+    carries = [loop.by_row(x) for x in trees.leaves(initial)]
+    while True:
+        start, parameters = next_serial(), [build.parameter(*x.node.type) for x in carries]
+        inner = [
+            masked_by(Tensor(node, x.axes, x.factors), loop.gates)
+            for node, x in zip(parameters, carries)
+        ]
+        with _inside(active("nk.ops.scan"), loop.number) as checks:
+            returned = cell(trees.like(initial, inner), trees.like(sequences, loop.steps))
+            new, outputs = _carry_and_output(returned, initial)
+            new = [lined_up(pair)[1] for pair in zip(inner, new)]
+        step = _Step(start, parameters, new, _tensors(outputs, "The output of a cell"), checks)
+        widened = [loop.widened(x, y, step) for x, y in zip(carries, new)]
+        if list(map(_form, widened)) == list(map(_form, carries)):
+            last, stacked = loop.run(carries, step, reverse)
+            return trees.like(initial, last), trees.like(outputs, stacked)
+        carries = widened
+
+
+class _Step(NamedTuple):
+    """One tracing of a cell. Nodes from `start` on were made for it."""
+
+    start: int
+    parameters: list[Node]
+    carries: list[Tensor]
+    outputs: list[Tensor]
+    checks: list[Check]
+
+
+class _Loop:
+    """The sequences of a scan, and what the cell sees of them and of their masks in one step."""
+
+    def __init__(self, sequences: Sequence[Tensor], axis: str) -> None:
+        if not sequences:
+            raise UsageError("scan needs a sequence. To count steps, pass nk.ops.arange(axis, n).")
+        self.axis, self.axes, self.sequences = axis, sequences[0].axes, sequences
+        self.length = sequences[0].node.shape[sequences[0].index(axis)]
+        for x in sequences:
+            if x.node.shape[x.index(axis)] != self.length:
+                joint_extents(sequences[0], x)
+        self.stacks: dict[Node, Node] = {}
+        self.number = self._one_step(p.Iota(self.length)(), (axis,))[0]
+        along = union(x for tensor in sequences for x in partition(tensor.factors, [axis])[0])
+        self.sources = {x.remade(*self._one_step(x.node, x.axes)): x for x in along}
+        self.gates = union(x.any(x.steps) for x in self.sources)
+        """Whether a row takes this step."""
+        self.steps = []
+        for x in sequences:
+            step = Tensor(*self._one_step(x.node, x.axes), partition(x.factors, [axis])[1])
+            shared = [f for f in self.sources if f.extents.items() <= step.extents.items()]
+            self.steps.append(masked_by(step, shared))
+
+    def _one_step(self, node: Node, axes: Sequence[str]) -> tuple[Node, tuple[str, ...]]:
+        stack = Tensor(node, axes).transpose(self.axis, ...)
+        step = build.parameter(stack.node.shape[1:], node.dtype)
+        self.stacks[step] = stack.node
+        return step, stack.axes[1:]
+
+    def by_row(self, value: Any) -> Tensor:
+        """A tensor with a copy for each row that may skip steps."""
+        peers = self.sequences if isinstance(value, float) else ()
+        x = as_tensor(value, common_dtype(value, *peers))
+        rows = joint_extents(*(Tensor(gate.node, gate.axes) for gate in self.gates), x)
+        return broadcast(x, x.extents if len(rows) == len(x.axes) else rows)
+
+    def widened(self, old: Tensor, new: Tensor, step: _Step) -> Tensor:
+        """The first carry, with the axes, dtype and mask that the cell gives the next one."""
+        extents = joint_extents(old, new)
+        if len(extents) > len(old.axes):
+            extents = {axis: extents[axis] for axis in self.axes if axis in extents} | extents
+        wide = broadcast(old.astype(promote([old.dtype, new.dtype])), extents)
+        masked_axes = {factor.axes for factor in old.factors}
+        return masked_by(wide, [x for x in self.lasting(new, step) if x.axes not in masked_axes])
+
+    def lasting(self, x: Tensor, step: _Step) -> Factors:
+        """The factors of x that are the same in every step."""
+        nodes = ordered(factor.node for factor in x.factors)
+        varying = dependents(nodes, [*step.parameters, *self.stacks])
+        return tuple(factor for factor in x.factors if factor.node not in varying)
+
+    def run(
+        self, carries: Sequence[Tensor], step: _Step, reverse: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        nexts = []
+        for x, old, new in zip(carries, step.parameters, step.carries):
+            new = broadcast(new.astype(x.dtype), x.extents)
+            changes = union([*new.factors, *x.factors, *self.gates])
+            nexts.append(selected(new.node, x.axes, changes, old))
+        outputs = [masked_by(self.by_row(x), self.gates) for x in step.outputs]
+        emitted = [node for x in outputs for node in (x.node, *(f.node for f in x.factors))]
+        emitted += [node for x in step.checks for node in (x.holds, *x.values.values())]
+
+        parameters = [*step.parameters, *self.stacks]
+        body, outer = build.close_over(parameters, [*nexts, *emitted], since=step.start)
+        op = p.Scan(body, self.length, len(carries), len(self.stacks), reverse)
+        results = op.results(*(x.node for x in carries), *self.stacks.values(), *outer)
+        stacks = dict(zip(emitted, results[len(carries) :]))
+
+        active("nk.ops.scan").checks += [
+            x._replace(holds=stacks[x.holds], values={k: stacks[v] for k, v in x.values.items()})
+            for x in step.checks
+        ]
+        rows = (x.any(x.steps | {self.axis}) for x in self.sources.values())
+        took_a_step = [x for x in rows if x.axes]
+        last = [
+            masked_by(Tensor(node, x.axes, x.factors), [*self.lasting(new, step), *took_a_step])
+            for node, x, new in zip(results, carries, step.carries)
+        ]
+        return last, [self._stacked(x, stacks, self.lasting(x, step)) for x in outputs]
+
+    def _stacked(self, x: Tensor, stacks: dict[Node, Node], lasting: Factors) -> Tensor:
+        def over_all_steps(factor: Factor) -> Factor:
+            if factor in lasting or factor in self.sources:
+                return self.sources.get(factor, factor)
+            axes = (self.axis, *factor.axes)
+            return Factor(stacks[factor.node], axes, factor.steps | {self.axis}, role=factor.role)
+
+        axes = axis_names([self.axis, *x.axes])
+        stack = Tensor(stacks[x.node], axes, union(map(over_all_steps, x.factors)))
+        before = self.axes[: self.axes.index(self.axis)]
+        return stack.transpose(*(axis for axis in before if axis in axes), self.axis, ...)
+
+
+@contextmanager
+def _inside(trace: Trace, number: Node) -> Iterator[list[Check]]:
+    """Trace a cell: with checks and a random key of its own, and no writes."""
+    outer = trace.checks, trace.key, trace.in_loop
+    trace.checks, trace.key, trace.in_loop = [], step_key(trace.key, number), True
+    try:
+        yield trace.checks
+    finally:
+        trace.checks, trace.key, trace.in_loop = outer
+
+
+def _tensors(tree: Any, what: str) -> list[Tensor]:
+    found = trees.leaves(tree)
+    for x in found:
+        if not isinstance(x, Tensor):
+            raise UsageError(f"{what} must be made of tensors, but has a {type(x).__name__}.")
+    return found
+
+
+def _carry_and_output(returned: Any, initial: Any) -> tuple[list[Tensor], Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise UsageError(
+            f"A cell returns (carry, output), but this one returned {returned!r}. "
+            "The output may be None."
+        )
+    carry, output = returned
+    if trees.outline(carry) != trees.outline(initial):
+        raise ShapeError(
+            f"A cell must return a carry that is arranged like the first one, {initial!r}, but "
+            f"returned {carry!r}."
+        )
+    return _tensors(carry, "The carry of a cell"), output
+
+
+def _form(x: Tensor) -> tuple[Any, ...]:
+    return x.axes, x.dtype, x.factors
+
+
+def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The same function, but its gradient runs it again in place of keeping its values.
+
+    That trades time for memory. Both passes make the same random draws, and writes happen once.
+    """
+
+    @functools.wraps(function, updated=())
+    def wrapped(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
+        trace, start = active("nk.ops.recompute"), next_serial()
+        returned = function(*arguments, **named)
+        if trace.nan_finder:  # it could not see the gradients inside the block
+            return returned
+        leaves = trees.leaves(returned)
+        results = [x.node for x in leaves if isinstance(x, Tensor) and x.dtype in FLOATS]
+        # Gradients are taken at the values of variables, so those stay outside the block.
+        versions = {node for nodes in trace.versions.values() for node in nodes}
+        given = {x for x in ordered(results) if x.serial < start or isinstance(x.op, p.Parameter)}
+        given |= versions
+        results = [x for x in results if x not in given]
+        outer = [x for x in ordered(results, stop=given) if x in given]
+        inner = {x: build.parameter(*x.type) for x in outer}
+        copies = rewrite(results, inner)
+        body = Region(tuple(inner.values()), tuple(copies[x] for x in results))
+        # Masks, checks and writes keep the first nodes, with which `simplify` merges the body.
+        block = dict(zip(results, p.Recompute(body).results(*outer)))
+        rebuilt: Result = trees.like(
+            returned,
+            [
+                Tensor(block[x.node], x.axes, x.factors, x.zeroed)
+                if isinstance(x, Tensor) and x.node in block
+                else x
+                for x in leaves
+            ],
+        )
+        return rebuilt
+
+    return wrapped

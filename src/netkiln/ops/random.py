@@ -1,0 +1,94 @@
+"""Counter-based random numbers: a hash of the seed, the call, the call site and the element.
+
+The hash is made of integer primitives, so every engine draws the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from netkiln.data.axes import axis_names, checked_size
+from netkiln.errors import ShapeError
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import FLOATS, dtype_name
+from netkiln.ir.graph import Array, Node
+from netkiln.ir.sizes import Size, product
+from netkiln.ops.elementwise import cos, log, sqrt
+from netkiln.ops.operands import on_tensors
+from netkiln.tensor.core import Tensor, floating
+from netkiln.tensor.trace import active
+
+_WORD = 2**64 - 1
+
+
+def call_key(seed: int, call: int) -> Array:
+    """The two 32-bit words that one call of a step draws from (the SplitMix64 finaliser)."""
+    state = 0
+    for word in (seed, call):
+        state = (state + word + 0x9E3779B97F4A7C15) & _WORD
+        state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+        state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _WORD
+        state ^= state >> 31
+    return np.array(divmod(state, 2**32), "uint32")
+
+
+def mix(x: Tensor) -> Tensor:
+    """A bijection of uint32 in which each bit changes about half of the result's."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+def step_key(key: Node, step: Node) -> Node:
+    """The key of one step of a loop."""
+    number = Tensor(step, ()).astype("uint32")
+    return mix(mix(Tensor(key, ("Word",)) + 0x85EBCA6B) ^ mix(number)).node
+
+
+def wraps(extents: dict[str, Size]) -> Tensor:
+    """How often a 32-bit count of the elements has wrapped: for each row only, which is cheap."""
+    (axis, size), *inner = extents.items()
+    stride = Tensor(p.SizeOf(product(length for _, length in inner))(), ())
+    return (Tensor(p.Iota(size, "int64")(), [axis]) * stride >> 32).astype("uint32")
+
+
+def bits(extents: dict[str, Size]) -> Tensor:
+    trace, shape = active("A random draw"), tuple(extents.values())
+    trace.draws += 1
+    words = (build.reshape(p.Slice(0, index, 1, 1)(trace.key), ()) for index in range(2))
+    first, second = (mix(Tensor(x, ()) + trace.draws * 0x9E3779B9 % 2**32) for x in words)
+    counter = Tensor(build.flat_positions(shape, range(len(shape)), "int32"), tuple(extents))
+    if build.index_dtype(product(shape)) == "int64":
+        second += wraps(extents) * 0x9E3779B9
+    return mix(mix(counter.astype("uint32") ^ first) + second)
+
+
+def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
+    """Fresh draws strictly between 0 and 1, with the axes of `like`, then those of `sizes`."""
+    if not isinstance(like, Tensor | None):
+        raise ShapeError(f"A draw takes a tensor to be like, or sizes such as C=3, not {like!r}.")
+    extents = {} if like is None else like.extents
+    axis_names([*extents, *sizes])
+    extents |= {axis: checked_size(axis, size) for axis, size in sizes.items()}
+    dtype = dtype_name(dtype or ("float32" if like is None else floating(like).dtype))
+    if dtype not in FLOATS:
+        raise ShapeError(f"Random draws are float32 or float64, not {dtype}.")
+    # 23 bits and a half are exact in float32.
+    draws = ((bits(extents) >> 9).astype("int32").astype(dtype) + 0.5) * 2.0**-23
+    return Tensor(draws.node, draws.axes, () if like is None else like.factors)
+
+
+def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
+    """Fresh standard normal draws, with the axes of `like`, then those of `sizes`."""
+    radius, angle = (uniform(like, dtype=dtype, **sizes) for _ in range(2))
+    return sqrt(-2 * log(radius)) * cos(2 * math.pi * angle)
+
+
+@on_tensors
+def categorical(logits: Tensor, axis: str = "C") -> Tensor:
+    """A fresh position along an axis, drawn with the probabilities softmax(logits)."""
+    return (logits - log(-log(uniform(logits)))).argmax(axis)

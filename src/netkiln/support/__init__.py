@@ -1,0 +1,1 @@
+"""Helpers that know nothing of tensors: arguments, forks, memory, signals, files, trees."""
