@@ -15,7 +15,7 @@ from netkiln.data.padding import Padded, as_padded, is_list
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.shaping import as_float
-from netkiln.layers.values import LARGE_OFFSET
+from netkiln.layers.values import LARGE_OFFSET, Rescale
 from netkiln.module.layer import Preprocessor, Scope
 from netkiln.support.arguments import listing
 from netkiln.tensor.core import Tensor
@@ -119,6 +119,23 @@ class Standardize(Preprocessor):
         for axis in axes:
             x.index(axis)
         return ops.constant(statistic, axes, x.dtype)
+
+
+def has_large_offset(layer: Rescale | Standardize) -> bool:
+    """Whether the layer's shift would cancel most digits of a float32 input."""
+    if isinstance(layer, Rescale):
+        return abs(layer.offset) > LARGE_OFFSET
+    return bool((np.abs(layer.mean) / LARGE_OFFSET > layer.std).any())
+
+
+def reordered(layer: Standardize, columns: Names) -> Standardize:
+    """The layer for the same columns in another order."""
+    places = {name: place for place, name in enumerate(layer.columns)}
+    mean, std = (
+        [x[places[name]] for name in columns] if isinstance(x, tuple) else x
+        for x in (layer.mean, layer.std)
+    )
+    return replace(layer, mean=mean, std=std, columns=columns)
 
 
 def _named(value: Any) -> Names:

@@ -14,6 +14,7 @@ from netkiln.ir.graph import Node, ordered
 from netkiln.ir.numbering import Numbering
 from netkiln.ops.structure import full_like
 from netkiln.tensor.core import Tensor, masked_by
+from netkiln.tensor.nans import nan_guard
 from netkiln.tensor.trace import active, once_per_trace
 from netkiln.tensor.variables import Variable
 
@@ -77,8 +78,8 @@ def _gradients(
     """Each source's gradient is the sum of those at the nodes that stand for it."""
     nodes = [node for group in groups for node in group]
     found = all_cotangents([(value.node, build.full((), 1, value.dtype))], nodes)
-    if finder := active("nk.grad").nan_finder:
-        finder.check_gradients(found)
+    if guard := nan_guard("nk.grad"):
+        guard.check_gradients(found)
     results: list[Tensor | None] = []
     for x, group in zip(sources, groups):
         terms = [Tensor(found[node], x.axes) for node in group if node in found]

@@ -18,6 +18,7 @@ from netkiln.support import trees
 from netkiln.tensor.core import Tensor, as_tensor, broadcast, lined_up, masked_by
 from netkiln.tensor.factors import Factor, Factors, partition, selected, union
 from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.nans import nan_guard
 from netkiln.tensor.trace import Check, Trace, active
 
 Arguments = ParamSpec("Arguments")
@@ -211,7 +212,7 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     def wrapped(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         trace, start = active("nk.ops.recompute"), next_serial()
         returned = function(*arguments, **named)
-        if trace.nan_finder:  # it could not see the gradients inside the block
+        if nan_guard():  # it could not see the gradients inside the block
             return returned
         leaves = trees.leaves(returned)
         results = [x.node for x in leaves if isinstance(x, Tensor) and x.dtype in FLOATS]

@@ -47,31 +47,32 @@ class Guarded:
     if not TYPE_CHECKING:  # a type checker would take any name for an attribute
 
         def __setattr__(self, name, value):
-            if name[:1] != "_" and (reason := _refusal(self, name)):
+            if name[:1] != "_" and (reason := self._refusal(name)):
                 raise NoSuchAttribute(f"Cannot set {name!r} of {type(self).__name__}. {reason}.")
             super().__setattr__(name, value)
 
-
-def _refusal(target: Guarded, name: str) -> str | None:
-    kind = type(target)
-    member: Any = getattr(kind, name, None)
-    if getattr(member, "fset", None) or inspect.isroutine(member):
-        return None
-    if name in kind._settable.split():
-        return None
-    if name in kind._fixed:
-        return kind._fixed[name] if name in vars(target) or isinstance(member, property) else None
-    if isinstance(member, property):
-        return "It can only be read"
-    if not kind.__module__.startswith("netkiln."):  # its own code may read it
-        return None
-    if name in kind._elsewhere:
-        return kind._elsewhere[name]
-    setters = [key for key in dir(kind) if getattr(getattr(kind, key, None), "fset", None)]
-    settable = sorted({*setters, *kind._settable.split()})
-    ways = {**kind._fixed, **kind._elsewhere} | {key: f"Write {key!r}" for key in settable}
-    if close := difflib.get_close_matches(name, ways, 1, 0.85):
-        return f"Did you mean {close[0]!r}? {ways[close[0]]}"
-    if kind._takes_notes:
-        return None
-    return f"Nothing would read it. What can be set is: {', '.join(settable) or 'nothing'}"
+    def _refusal(self, name: str) -> str | None:
+        """Why the attribute cannot be set, or None if it can."""
+        kind = type(self)
+        member: Any = getattr(kind, name, None)
+        if getattr(member, "fset", None) or inspect.isroutine(member):
+            return None
+        if name in self._settable.split():
+            return None
+        if name in self._fixed:
+            is_set = name in vars(self) or isinstance(member, property)
+            return self._fixed[name] if is_set else None
+        if isinstance(member, property):
+            return "It can only be read"
+        if not kind.__module__.startswith("netkiln."):  # its own code may read it
+            return None
+        if name in self._elsewhere:
+            return self._elsewhere[name]
+        setters = [key for key in dir(kind) if getattr(getattr(kind, key, None), "fset", None)]
+        settable = sorted({*setters, *self._settable.split()})
+        ways = {**self._fixed, **self._elsewhere} | {key: f"Write {key!r}" for key in settable}
+        if close := difflib.get_close_matches(name, ways, 1, 0.85):
+            return f"Did you mean {close[0]!r}? {ways[close[0]]}"
+        if self._takes_notes:
+            return None
+        return f"Nothing would read it. What can be set is: {', '.join(settable) or 'nothing'}"

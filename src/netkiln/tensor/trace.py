@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from netkiln.engines.base import Cell
 from netkiln.errors import Error, ShapeError, UsageError
@@ -16,9 +16,6 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, current_origin
 from netkiln.ir.sizes import Size
 from netkiln.tensor.locks import Lock
-
-if TYPE_CHECKING:
-    from netkiln.jit.nans import NanFinder
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -66,7 +63,8 @@ class Trace:
     in_loop: bool = False
     is_fallback: bool = False
     """Whether this is the program for calls in which something that `assume` said is false."""
-    nan_finder: NanFinder | None = None
+    debug_nans: bool = False
+    nan_finder: Any = None
     remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def read(self, cell: Cell) -> Node:

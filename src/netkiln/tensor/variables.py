@@ -39,7 +39,6 @@ class Variable(Guarded, Tensor):
         "grad": "nk.grad gives gradients, and updater.apply takes them",
     }
     _trained_on: tuple[Any, ...] = ()
-    """What training has shown it, as `graph.trained` records it."""
 
     def __init__(self, value: Any, axes: Axes = "", *, dtype: Any = None, name: str = "") -> None:
         self.name, self.axes = name or type(self).__name__.lower(), axis_names(axes)
@@ -151,3 +150,12 @@ class Weight(Variable):
                 check(given.astype(self.dtype) == given, message, value=given)
             value = given
         return super().set(value)
+
+
+def trained_on(variable: Variable) -> tuple[Any, ...]:
+    """The record of the data that a variable was trained on, which its copies and pickles keep."""
+    return variable._trained_on
+
+
+def set_trained_on(variable: Variable, record: tuple[Any, ...]) -> None:
+    variable._trained_on = record
