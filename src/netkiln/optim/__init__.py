@@ -1,14 +1,8 @@
 """Optimizers: chains of plugins that turn each gradient into what its weight loses."""
 
-from netkiln.optim.adaptive import Adadelta, Adagrad, Adam, Adamax, AMSGrad, Nadam, RMSProp
-from netkiln.optim.averaging import Average
 from netkiln.optim.chain import Only, Optimizer
-from netkiln.optim.clipping import ClipGlobalNorm, ClipNorm, ClipValue
-from netkiln.optim.gating import Accumulate, SkipNonFinite
-from netkiln.optim.momentum import Lion, Momentum
-from netkiln.optim.orthogonal import Muon
-from netkiln.optim.penalties import L1, L2, WeightDecay
-from netkiln.optim.plugin import Plugin, Update
+from netkiln.optim.gating import Accumulate, Average, SkipNonFinite
+from netkiln.optim.plugin import Plugin
 from netkiln.optim.recipes import (
     adadelta,
     adagrad,
@@ -24,7 +18,29 @@ from netkiln.optim.recipes import (
     rmsprop,
     sgd,
 )
-from netkiln.optim.scaling import LearningRate, Scale, TrustRatio
+from netkiln.optim.rules import (
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AMSGrad,
+    Lion,
+    Momentum,
+    Muon,
+    Nadam,
+    RMSProp,
+)
+from netkiln.optim.scaling import (
+    L1,
+    L2,
+    ClipGlobalNorm,
+    ClipNorm,
+    ClipValue,
+    LearningRate,
+    Scale,
+    TrustRatio,
+    WeightDecay,
+)
 from netkiln.optim.schedules import (
     Cosine,
     Exponential,
@@ -35,6 +51,7 @@ from netkiln.optim.schedules import (
     StepDecay,
     WarmUp,
 )
+from netkiln.optim.update import Update
 from netkiln.optim.updater import Updater
 
 __all__ = [

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ops.labels import blaming, labelled
-from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.updater import Trainable, Updater
+from netkiln.optim.binding import Trainable
+from netkiln.optim.plugin import Adaptive, Nested, Plugin
+from netkiln.optim.update import Update, chain_of
+from netkiln.optim.updater import Updater
 from netkiln.support.arguments import look_up, matching
 from netkiln.tensor.core import Tensor
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Optimizer(Plugin):
+class Optimizer(Nested):
     """A chain of plugins. The gradient enters on the left, and each plugin rewrites the delta.
 
     It holds no state, so one optimizer may serve many models. It is itself a plugin.
+
+    >>> from netkiln import optim
+    >>> chain = optim.Optimizer(optim.ClipGlobalNorm(1.0), optim.Adam(), optim.LearningRate(1e-3))
     """
 
     plugins: tuple[Plugin, ...]
@@ -36,7 +41,7 @@ class Optimizer(Plugin):
         return f"Optimizer({', '.join(map(repr, self.plugins))})"
 
     def bind(self, trainable: Trainable, *, concurrent: bool = False) -> Updater:
-        """Fresh state for training a model, an `nk.Weight`, or a dict of those.
+        """Fresh state for what is `trainable`: a model, an `nk.Weight`, or a dict of those.
 
         With `concurrent`, several threads may run a step that uses it at the same time. Each
         weight changes together with its slots and step count, under its own lock.
@@ -46,20 +51,20 @@ class Optimizer(Plugin):
     def deltas(
         self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
     ) -> Mapping[str, Tensor]:
-        bound = next(iter(updates.values()))._weights
+        chains = {name: chain_of(update) for name, update in updates.items()}
+        weights = next(iter(chains.values())).weights
         for index, plugin in enumerate(self.plugins):
-            later = {name for x in self.plugins[index + 1 :] for name in x._normalized(bound)}
+            later = _normalized(self.plugins[index + 1 :], weights)
             with labelled(type(plugin).__name__), ExitStack() as stages:
-                for name, update in updates.items():
-                    stages.enter_context(update._stage(index, name in later))
-                given = {deltas[k].node: (-x._largest, x._largest) for k, x in updates.items()}
+                for name, chain in chains.items():
+                    stages.enter_context(chain.stage(index, name in later))
+                bounds = {name: chain.bound for name, chain in chains.items()}
+                given = {deltas[k].node: (-x.largest, x.largest) for k, x in bounds.items()}
                 deltas = _checked(plugin.deltas(deltas, updates), updates)
-                for name, update in updates.items():
-                    update._bound(plugin, given, deltas[name])
+                for name, bound in bounds.items():
+                    if not isinstance(plugin, Nested):
+                        bound.advance(plugin.largest_delta(bound.largest), given, deltas[name])
         return deltas
-
-    def largest_delta(self, largest: float) -> float:
-        return largest  # its plugins have given theirs
 
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
@@ -74,16 +79,9 @@ class Optimizer(Plugin):
                     changed[place + name] = float(value)
         return changed
 
-    def _walk(self) -> Iterator[Plugin]:
-        for plugin in self.plugins:
-            yield from plugin._walk()
-
-    def _normalized(self, names: Collection[str]) -> Collection[str]:
-        return {name for plugin in self.plugins for name in plugin._normalized(names)}
-
 
 @dataclass(frozen=True, init=False, repr=False)
-class Only(Plugin):
+class Only(Nested):
     """Apply plugins to the weights, or layers, whose names fit a pattern such as "*.kernel".
 
     The deltas of the others pass unchanged. A pattern that fits no weight is an error.
@@ -107,26 +105,29 @@ class Only(Plugin):
     def deltas(
         self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
     ) -> Mapping[str, Tensor]:
-        bound = next(iter(updates.values()))._weights  # frozen ones too
+        bound = chain_of(next(iter(updates.values()))).weights
         chosen = {name: updates[name] for name in matching(self.pattern, bound) if name in updates}
         if not chosen:
             return deltas
         return {**deltas, **Optimizer(*self.plugins).deltas({k: deltas[k] for k in chosen}, chosen)}
-
-    def largest_delta(self, largest: float) -> float:
-        return largest  # its plugins have given theirs
 
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]
     ) -> Mapping[str, float]:
         return Optimizer(*self.plugins).observe(scores, settings) if settings else {}
 
-    def _walk(self) -> Iterator[Plugin]:
-        return Optimizer(*self.plugins)._walk()
 
-    def _normalized(self, names: Collection[str]) -> Collection[str]:
-        normalized = set(Optimizer(*self.plugins)._normalized(names))
-        return normalized and normalized.intersection(matching(self.pattern, names))
+def _normalized(plugins: Sequence[Plugin], weights: Collection[str]) -> set[str]:
+    """The weights for which one of these plugins would cancel an earlier learning rate."""
+    found: set[str] = set()
+    for plugin in plugins:
+        if isinstance(plugin, Adaptive):
+            return set(weights)
+        if isinstance(plugin, Nested) and (inner := _normalized(plugin.plugins, weights)):
+            if isinstance(plugin, Only):
+                inner &= set(matching(plugin.pattern, weights))
+            found |= inner
+    return found
 
 
 def _checked(deltas: Mapping[str, Tensor], updates: Mapping[str, Update]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Plugins that decide whether the rest of the chain runs."""
+"""Plugins that act across updates: accumulating them, skipping them, averaging their results."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from netkiln import ops
 from netkiln.optim import fields
-from netkiln.optim.plugin import Plugin, Update
+from netkiln.optim.plugin import Plugin
+from netkiln.optim.statistics import bias_correction
+from netkiln.optim.update import Update, chain_of
 from netkiln.tensor.core import Tensor
 
 
@@ -24,23 +26,24 @@ class Accumulate(Plugin):
         fields.whole(self, "count")
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        if update._is_flush:  # only an earlier Accumulate can bring a delta
-            arrives, update._condition, update._gate = update._condition, None, None
+        chain = chain_of(update)
+        if chain.is_flush:  # only an earlier Accumulate can bring a delta
+            arrives, chain.condition, chain.gate = chain.condition, None, None
         held, total = update.slot("held", axes="", dtype="int64"), update.slot("total")
         examples = update.slot("examples", axes="", dtype="float64")
-        count, new = held + 1, update._examples
+        count, new = held + 1, chain.examples
         # A file of format 1 has not counted them.
         before = ops.where(examples == 0, held * ops.maximum(new, 1), examples)
-        if update._is_flush and arrives is not None:
+        if chain.is_flush and arrives is not None:
             count, new, delta = held + arrives, new * arrives, ops.where(arrives, delta, 0)
-        due = count >= (1 if update._is_flush else self.count)
-        update._examples = before + new
-        share = new / ops.where(update._examples == 0, 1, update._examples)
+        due = count >= (1 if chain.is_flush else self.count)
+        chain.examples = before + new
+        share = new / ops.where(chain.examples == 0, 1, chain.examples)
         rest = (1 - share) / ops.maximum(held, 1)  # `total` is the mean so far, times `held`
         mean = total * rest.astype(delta.dtype) + delta * share.astype(delta.dtype)
         total.set(ops.where(due, 0, mean * count.astype(delta.dtype)))
         held.set(ops.where(due, 0, count))
-        examples.set(ops.where(due, 0, update._examples))
+        examples.set(ops.where(due, 0, chain.examples))
         update.only_if(due)
         return mean
 
@@ -56,7 +59,36 @@ class SkipNonFinite(Plugin):
     """
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        update._must_be_finite.append(delta)
+        chain_of(update).bound.must_be_finite.append(delta)
+        return delta
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+AVERAGE_SLOT = "averaged_weight"
+
+
+@dataclass(frozen=True)
+class Average(Plugin):
+    """Keep an unbiased running mean of each weight after its updates, for `updater.averaged()`.
+
+    With a `decay` of None all updates count alike. It changes no delta, and may stand anywhere.
+    """
+
+    decay: float | None = 0.999
+
+    def __post_init__(self) -> None:
+        if self.decay is not None:
+            fields.reals(self, "decay", below=1)
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        if self.decay is None:
+            share = 1 / update.step.astype(update.weight.dtype)
+        else:
+            share = (1 - self.decay) / bias_correction(update, self.decay)
+        average = update.slot(AVERAGE_SLOT)
+        update.afterwards(lambda weight: average.set(average + share * (weight - average)))
         return delta
 
     def largest_delta(self, largest: float) -> float:

@@ -11,16 +11,23 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from netkiln import ops
+from netkiln.engines.base import Cell
+from netkiln.errors import Diverged
 from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of
+from netkiln.optim.intervals import Interval, largest_result
+from netkiln.tensor.control import assume
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
+from netkiln.tensor.variables import Variable
 
 LARGEST_GRADIENT = 1e15
 """Its square is a float32 with room to spare."""
@@ -30,6 +37,106 @@ LARGEST_DELTA = 1e27
 can overflow by it."""
 TYPICAL_SIZE = 32
 """What a variable axis counts for when two ways to a bound are compared."""
+
+
+_NOT_SOUND = (
+    "{name} would become {{new:g}} in {update}, which was therefore not made. Look for NaN, "
+    "infinity or huge numbers in the data, or for a gradient that does not exist, as of sqrt at 0; "
+    "lower the rate; or put nk.optim.SkipNonFinite() first in the optimizer."
+)
+
+
+class Bound:
+    """How large one weight's delta can be at some point of the chain, and what that rests on."""
+
+    def __init__(self) -> None:
+        self.largest, self.premises = LARGEST_GRADIENT, list[Tensor]()
+        self.decay = 0.0
+        """The multiple of the weight that plugins have added to the delta."""
+        self.must_be_finite: list[Tensor] = []
+        """The deltas that `SkipNonFinite` has seen. A later clip may hide their NaN."""
+        self._next_plugin()
+
+    def _next_plugin(self) -> None:
+        self.slots: dict[Variable, tuple[Node, float]] = {}
+        """Those that the running plugin uses, each with its old value and its first."""
+        self.settings, self.factors = list[Tensor](), list[Tensor]()
+        self.is_traced = True
+        """Whether all that it writes is in the trace when it returns."""
+
+    def advance(self, stated: float, deltas: Mapping[Node, Interval], result: Tensor) -> None:
+        """Go past a plugin. Unless it has stated a bound, its formula gives one."""
+        if stated == math.inf > self.largest and self.is_traced:
+            floats = {x: start for x, start in self.slots.items() if x.dtype in FLOATS}
+            given = {**deltas, **{old: (fill, fill) for old, fill in floats.values()}}
+            given |= {x.node: (0.0, LARGEST_RATE) for x in self.settings}
+            given |= {x.node: (-1.0, 1.0) for x in self.factors}
+            self.premises += [(x >= 0) & (x <= LARGEST_RATE) for x in self.settings]
+            stated = largest_result(
+                [result.node], given, {a: x.node for x, (a, _) in floats.items()}
+            )
+        self.largest = max(self.largest, stated)
+        self._next_plugin()
+
+
+class Write(NamedTuple):
+    name: str
+    variable: Variable
+    old: Tensor
+
+
+def writes_since(before: Mapping[Cell, Node], variables: Mapping[str, Variable]) -> list[Write]:
+    """Those whose value is no longer the one `before`, or else the one that the step began with."""
+    versions = active("An update").versions
+    return [
+        Write(name, x, Tensor(old, x.axes))
+        for name, x in variables.items()
+        if x.cell in versions and (old := before.get(x.cell, versions[x.cell][0])) is not x.node
+    ]
+
+
+def assume_sound(
+    gradients: Collection[Tensor],
+    bounds: Sequence[tuple[Bound, Tensor]],
+    writes: Sequence[Write],
+    deltas: Sequence[Tensor],
+    statistics: Sequence[Write],
+) -> None:
+    """The ordinary program: it looks only at what the `bounds`, each with its rate, leave open."""
+    premises = [_are_moderate(gradients)] if gradients else []
+    for bound, rate in bounds:
+        premises += bound.premises
+        if bound.decay:  # it must make the weight smaller
+            premises += [rate >= 0, rate * bound.decay <= 1]
+    unknown: list[Tensor] = [x.variable for x in statistics]
+    if any(bound.largest > LARGEST_DELTA for bound, _ in bounds):
+        unknown += [*(x.variable for x in writes), *deltas]
+    if totals := [_total(abs(x)) for x in unknown if x.dtype in FLOATS]:
+        premises.append(sum(totals[1:], totals[0]) <= _room("float32"))
+    assume(all_of(premises))
+
+
+def refuse_unsound(writes: Sequence[Write], step: Tensor | None) -> None:
+    """The fallback program of a chain without `SkipNonFinite`."""
+    update, number = ("this update", {}) if step is None else ("step {step}", {"step": step})
+    for name, variable, old in (x for x in writes if x.variable.dtype in FLOATS):
+        message = _NOT_SOUND.format(name=quoted(name), update=update)
+        ops.check(is_sound(variable, old), message, Diverged, new=variable.value, **number)
+
+
+def undo_unsound(writes: Sequence[Write], deltas: Sequence[Tensor]) -> Tensor:
+    """The fallback program of a chain with it. It gives whether the writes stand."""
+    sound = [is_sound(x, old) for _, x, old in writes if x.dtype in FLOATS]
+    is_made = all_of(x.all() for x in [*sound, *map(ops.isfinite, deltas)])
+    active("An update").gradients.add(is_made.node)  # so it is computed outside of any lock
+    for _, variable, old in writes:
+        variable.set(ops.where(is_made, variable, old))
+    return is_made
+
+
+def quoted(name: str) -> str:
+    """A name for the message of a check, which is a format string."""
+    return repr(name).replace("{", "{{").replace("}", "}}")
 
 
 def all_of(conditions: Iterable[Tensor]) -> Tensor:
@@ -47,18 +154,12 @@ def is_sound(new: Tensor, old: Tensor) -> Tensor:
     return (abs(new) <= room) | was_large | ~ops.isfinite(old)
 
 
-def are_surely_sound(values: Sequence[Tensor]) -> Tensor:
-    """If this holds, so does `is_sound` for each, which costs more."""
-    totals = [_total(abs(x)) for x in values]
-    return sum(totals[1:], totals[0]) <= _room("float32") if values else ops.constant(True)
-
-
 def _room(dtype: str) -> float:
     info = np.finfo(dtype)
     return float(info.max * info.eps / 4)
 
 
-def are_moderate(gradients: Iterable[Tensor]) -> Tensor:
+def _are_moderate(gradients: Iterable[Tensor]) -> Tensor:
     """If this holds, no element is beyond `LARGEST_GRADIENT`, or NaN."""
     by_rank = sorted(gradients, key=lambda x: -len(x.axes))  # a bias shares its kernel's factor
     first, *others = (_largest_square(x.node) for x in by_rank)

@@ -1,20 +1,25 @@
-"""Ready-made chains. Each has the formula and the defaults of PyTorch, or else of Optax.
-
-`schedule` multiplies the rate. `weight_decay` applies to all weights, biases included.
-"""
+"""Ready-made chains. Each has the formula and the defaults of PyTorch, or else of Optax."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from netkiln.errors import UsageError
-from netkiln.optim.adaptive import Adadelta, Adagrad, Adam, Adamax, AMSGrad, Nadam, RMSProp
 from netkiln.optim.chain import Optimizer
-from netkiln.optim.momentum import Lion, Momentum
-from netkiln.optim.orthogonal import Muon
-from netkiln.optim.penalties import L2, WeightDecay
 from netkiln.optim.plugin import Plugin
-from netkiln.optim.scaling import LearningRate, TrustRatio
+from netkiln.optim.rules import (
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AMSGrad,
+    Lion,
+    Momentum,
+    Muon,
+    Nadam,
+    RMSProp,
+)
+from netkiln.optim.scaling import L2, LearningRate, TrustRatio, WeightDecay
 from netkiln.support.arguments import real_number
 
 
@@ -25,12 +30,22 @@ def sgd(
     nesterov: bool = False,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Gradient descent, plain or with momentum."""
+    """Gradient descent, plain or with momentum.
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        momentum, nesterov: As for `Momentum`.
+    """
     return Optimizer(*_momentum(momentum, nesterov), *_rate(rate, schedule))
 
 
 def adagrad(rate: float = 0.01, *, eps: float = 1e-10, schedule: Plugin | None = None) -> Optimizer:
-    """Adagrad (Duchi et al., 2011)."""
+    """Adagrad (Duchi et al., 2011).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        eps: As for `Adagrad`.
+    """
     return Optimizer(Adagrad(eps), *_rate(rate, schedule))
 
 
@@ -43,14 +58,25 @@ def rmsprop(
     centered: bool = False,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """RMSProp (Tieleman and Hinton, 2012)."""
+    """RMSProp (Tieleman and Hinton, 2012).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        decay, eps, centered: As for `RMSProp`.
+        momentum: The decay of a `Momentum` behind it.
+    """
     return Optimizer(RMSProp(decay, eps, centered), *_momentum(momentum), *_rate(rate, schedule))
 
 
 def adadelta(
     rate: float = 1.0, *, decay: float = 0.9, eps: float = 1e-6, schedule: Plugin | None = None
 ) -> Optimizer:
-    """Adadelta (Zeiler, 2012)."""
+    """Adadelta (Zeiler, 2012).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        decay, eps: As for `Adadelta`.
+    """
     return Optimizer(Adadelta(decay, eps), *_rate(rate, schedule))
 
 
@@ -62,7 +88,15 @@ def adam(
     eps: float = 1e-8,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Adam (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        beta1, beta2, eps: As for `Adam`.
+
+    >>> nk.optim.adam(0.01)
+    Optimizer(Adam(beta1=0.9, beta2=0.999, eps=1e-08), LearningRate(rate=0.01))
+    """
     return Optimizer(Adam(beta1, beta2, eps), *_rate(rate, schedule))
 
 
@@ -74,7 +108,12 @@ def amsgrad(
     eps: float = 1e-8,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """AMSGrad (Reddi et al., 2018)."""
+    """AMSGrad (Reddi et al., 2018).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        beta1, beta2, eps: As for `Adam`.
+    """
     return Optimizer(AMSGrad(beta1, beta2, eps), *_rate(rate, schedule))
 
 
@@ -86,7 +125,12 @@ def adamax(
     eps: float = 1e-8,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Adamax (Kingma and Ba, 2015)."""
+    """Adamax (Kingma and Ba, 2015).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        beta1, beta2, eps: As for `Adam`.
+    """
     return Optimizer(Adamax(beta1, beta2, eps), *_rate(rate, schedule))
 
 
@@ -98,7 +142,12 @@ def nadam(
     eps: float = 1e-8,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Nadam (Dozat, 2016), with Optax's formula."""
+    """Nadam (Dozat, 2016), with Optax's formula.
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        beta1, beta2, eps: As for `Adam`.
+    """
     return Optimizer(Nadam(beta1, beta2, eps), *_rate(rate, schedule))
 
 
@@ -111,7 +160,13 @@ def adamw(
     eps: float = 1e-8,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        weight_decay: The strength of `WeightDecay`, on all weights.
+        beta1, beta2, eps: As for `Adam`.
+    """
     return Optimizer(Adam(beta1, beta2, eps), *_decay(weight_decay), *_rate(rate, schedule))
 
 
@@ -123,7 +178,13 @@ def lion(
     beta2: float = 0.99,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Lion (Chen et al., 2023)."""
+    """Lion (Chen et al., 2023).
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        weight_decay: The strength of `WeightDecay`, on all weights.
+        beta1, beta2: As for `Lion`.
+    """
     return Optimizer(Lion(beta1, beta2), *_decay(weight_decay), *_rate(rate, schedule))
 
 
@@ -134,7 +195,13 @@ def muon(
     momentum: float = 0.95,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """Muon (Jordan et al., 2024) for matrices and Nadam for other weights, as in Optax."""
+    """Muon (Jordan et al., 2024) for matrices and Nadam for other weights, as in Optax.
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        weight_decay: The strength of `WeightDecay`, on all weights.
+        momentum: The decay of `Muon`.
+    """
     return Optimizer(Muon(momentum), *_decay(weight_decay), *_rate(rate, schedule))
 
 
@@ -147,7 +214,13 @@ def lamb(
     eps: float = 1e-6,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """LAMB (You et al., 2020): AdamW with a trust ratio for each weight."""
+    """LAMB (You et al., 2020): AdamW with a trust ratio for each weight.
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        weight_decay: The strength of `WeightDecay`, on all weights.
+        beta1, beta2, eps: As for `Adam`.
+    """
     rule = Adam(beta1, beta2, eps), *_decay(weight_decay), TrustRatio()
     return Optimizer(*rule, *_rate(rate, schedule))
 
@@ -160,7 +233,12 @@ def lars(
     momentum: float = 0.9,
     schedule: Plugin | None = None,
 ) -> Optimizer:
-    """LARS (You et al., 2017): momentum with a trust ratio for each weight."""
+    """LARS (You et al., 2017): momentum with a trust ratio for each weight.
+
+    Args:
+        rate, schedule: The learning rate, and a plugin that multiplies it, such as `Cosine(1000)`.
+        weight_decay, trust, momentum: The numbers of `L2`, `TrustRatio` and `Momentum`.
+    """
     rule = *_decay(weight_decay, L2), TrustRatio(trust)
     return Optimizer(*rule, *_rate(rate, schedule), *_momentum(momentum))
 

@@ -1,16 +1,18 @@
-"""Plugins that multiply a whole delta by one number."""
+"""Plugins without memory: rates, clipping and penalties."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from netkiln import ops
 from netkiln.errors import UsageError
 from netkiln.optim import fields
 from netkiln.optim.guard import LARGEST_GRADIENT
-from netkiln.optim.plugin import Plugin, Update
+from netkiln.optim.plugin import Adaptive, Plugin
 from netkiln.optim.statistics import norm
+from netkiln.optim.update import Update, chain_of
 from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor
 
@@ -53,22 +55,105 @@ class Scale(Plugin):
 
 
 @dataclass(frozen=True)
-class TrustRatio(Plugin):
+class TrustRatio(Adaptive):
     """delta * coefficient * norm(weight) / norm(delta), as in LAMB and LARS.
 
     Where either norm is zero the delta passes unchanged.
     """
 
     coefficient: float = 1.0
-    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "coefficient")
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         size, move = norm(update.weight), norm(delta)
-        update._premises.append(size <= LARGEST_GRADIENT)
+        chain_of(update).bound.premises.append(size <= LARGEST_GRADIENT)
         return delta * ops.where((size == 0) | (move == 0), 1, self.coefficient * size / move)
 
     def largest_delta(self, largest: float) -> float:
         return self.coefficient * LARGEST_GRADIENT
+
+
+@dataclass(frozen=True)
+class _Clip(Plugin):
+    limit: float
+
+    def __post_init__(self) -> None:
+        fields.reals(self, "limit")
+
+    def _factor(self, *deltas: Tensor) -> Tensor:
+        size = norm(*deltas)
+        return ops.where(size > self.limit, self.limit / size, 1)
+
+
+@dataclass(frozen=True)
+class ClipValue(_Clip):
+    """Hold each element between -limit and limit."""
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        return ops.clip(delta, -self.limit, self.limit)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+@dataclass(frozen=True)
+class ClipNorm(_Clip):
+    """Scale each weight's delta, so that its own Euclidean norm is at most `limit`."""
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        return delta * self._factor(delta)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+@dataclass(frozen=True)
+class ClipGlobalNorm(_Clip):
+    """Scale all deltas by one factor, so that their joint Euclidean norm is at most `limit`."""
+
+    def deltas(
+        self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
+    ) -> Mapping[str, Tensor]:
+        factor = self._factor(*deltas.values())
+        return {name: delta * factor for name, delta in deltas.items()}
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+@dataclass(frozen=True)
+class _Penalty(Plugin):
+    strength: float
+
+    def __post_init__(self) -> None:
+        fields.reals(self, "strength")
+
+
+@dataclass(frozen=True)
+class L1(_Penalty):
+    """delta + strength * sign(weight): first in a chain, the penalty strength * sum(abs(w))."""
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        return delta + self.strength * ops.sign(update.weight)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest + self.strength
+
+
+@dataclass(frozen=True)
+class L2(_Penalty):
+    """delta + strength * weight: first in a chain, the penalty strength / 2 * sum(w^2)."""
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        chain_of(update).bound.decay += self.strength
+        return delta + self.strength * update.weight
+
+    def largest_delta(self, largest: float) -> float:
+        return largest + self.strength * LARGEST_GRADIENT  # a weight that decays stays as small
+
+
+@dataclass(frozen=True)
+class WeightDecay(L2):
+    """delta + strength * weight: just before the learning rate, the decoupled decay of AdamW."""

@@ -10,7 +10,8 @@ from typing import Literal
 from netkiln import ops
 from netkiln.errors import DataError, UsageError
 from netkiln.optim import fields
-from netkiln.optim.plugin import Plugin, Update
+from netkiln.optim.plugin import Plugin
+from netkiln.optim.update import Update
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor
 
@@ -32,7 +33,12 @@ class Schedule(Plugin):
 
 @dataclass(frozen=True)
 class WarmUp(Schedule):
-    """A line from `start` up to 1 over `steps` updates. The schedule `then` begins there."""
+    """A factor that rises to 1 in a line.
+
+    Args:
+        steps, start: The number of updates that the line takes, and its first factor.
+        then: The schedule that begins at its end. With None the factor stays at 1.
+    """
 
     steps: int
     then: Schedule | None = None
@@ -55,7 +61,12 @@ class WarmUp(Schedule):
 
 @dataclass(frozen=True)
 class Linear(Schedule):
-    """A line from 1 to `end` over `steps` updates, or with `power` a polynomial; then `end`."""
+    """A factor that falls from 1 in a line.
+
+    Args:
+        steps, end: The number of updates that the fall takes, and the factor from then on.
+        power: The exponent of a polynomial fall.
+    """
 
     steps: int
     end: float = 0.0
@@ -86,7 +97,12 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True)
 class Exponential(Schedule):
-    """decay^(count / steps). A `staircase` falls only once every `steps` updates."""
+    """The factor decay^(count / steps).
+
+    Args:
+        decay, steps: The factor falls by `decay` over every `steps` updates.
+        staircase: Whether it falls all at once, at their end.
+    """
 
     decay: float
     steps: int = 1
@@ -128,7 +144,12 @@ class StepDecay(Schedule):
 
 @dataclass(frozen=True)
 class OneCycle(Schedule):
-    """Half a cosine from `start` to 1 over the share `rise` of `steps`, then another to `end`."""
+    """A factor that rises to 1 along half a cosine wave, and falls along another.
+
+    Args:
+        steps, rise: The number of updates, and the share of them in which the factor rises.
+        start, end: The first and the last factor.
+    """
 
     steps: int
     rise: float = 0.3
@@ -149,11 +170,13 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True)
 class Plateau(Plugin):
-    """Multiply the rate by `decay` once more than `patience` reports in a row bring no progress.
+    """Lower the rate when a score stalls. `fit` reports after each epoch, to `updater.observe`.
 
-    Reports come from `updater.observe`, which `fit` calls after each epoch. Progress is a score
-    `monitor` that beats the best so far by the share `threshold`. `mode` is "min" or "max", and
-    may be left out for a loss. The factor on the rate never falls below `floor`.
+    Args:
+        monitor, mode: The score, and "min" or "max". For a loss, the mode may be None.
+        decay, floor: What the factor on the rate is multiplied by, and its least value.
+        patience: It waits for so many reports in a row without progress, and acts on the next.
+        threshold: The share by which a score must beat the best so far.
     """
 
     monitor: str = "val_loss"

@@ -6,7 +6,7 @@ import math
 
 from netkiln import ops
 from netkiln.optim.guard import LARGEST_GRADIENT, sum_of_squares
-from netkiln.optim.plugin import Update
+from netkiln.optim.update import Update
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.named import common_dtype
 from netkiln.tensor.trace import active

@@ -2,49 +2,31 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
+
+import numpy as np
 
 from netkiln import config, ops
-from netkiln.engines.base import Cell
-from netkiln.errors import DataError, Diverged, ShapeError, UsageError
+from netkiln.data.arrays import clean
+from netkiln.data.padding import Argument
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import FLOATS, INTEGERS
+from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.graph import Node
 from netkiln.jit.step import Step
-from netkiln.ops.gradient import gradients_or_none
-from netkiln.ops.labels import labelled
-from netkiln.optim.averaging import AVERAGE_SLOT
-from netkiln.optim.concurrency import refuse_unsafe
-from netkiln.optim.feeding import GradientFeed
-from netkiln.optim.gating import Accumulate, SkipNonFinite
-from netkiln.optim.guard import LARGEST_DELTA, all_of, are_moderate, are_surely_sound, is_sound
-from netkiln.optim.plugin import COUNT, Plugin, Update
+from netkiln.optim.binding import Binding, Trainable
+from netkiln.optim.gating import AVERAGE_SLOT, Accumulate
+from netkiln.optim.guard import quoted
+from netkiln.optim.plugin import Plugin
+from netkiln.optim.update import COUNT
+from netkiln.support import forks
 from netkiln.support.arguments import listing, look_up, real_number
 from netkiln.support.attributes import Guarded
-from netkiln.tensor.control import assume
-from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeholder
-from netkiln.tensor.trace import active, is_tracing, tracing
+from netkiln.tensor.core import Operand, Tensor
+from netkiln.tensor.trace import active, is_tracing
 from netkiln.tensor.variables import Variable, Weight
-
-_NOT_SOUND = (
-    "{name} would become {{new:g}} in {update}, which was therefore not made. Look for NaN, "
-    "infinity or huge numbers in the data, or for a gradient that does not exist, as of sqrt at 0; "
-    "lower the rate; or put nk.optim.SkipNonFinite() first in the optimizer."
-)
-
-
-@runtime_checkable
-class HasVariables(Protocol):
-    @property
-    def variables(self) -> Mapping[str, Variable]: ...
-
-
-Trainable: TypeAlias = "HasVariables | Weight | Mapping[str, Trainable]"
 
 
 class Updater(Guarded):
@@ -53,6 +35,15 @@ class Updater(Guarded):
     `state` holds every variable, by these keys: `<weight>:step`, `<weight>:<place>.<slot>`,
     `:<place>.<setting>` and, in a chain with a schedule, `:count`. A place is a plugin's position
     in the chain, such as `2`, or `2.0` in a nested chain.
+
+    Args:
+        optimizer, trainable, concurrent: As for `Optimizer.bind`.
+
+    >>> weight = nk.Weight(1.0)
+    >>> updater = nk.optim.sgd(0.25).bind(weight)
+    >>> nk.compile()(lambda: updater.minimize(weight**2))()
+    >>> float(weight.numpy())
+    0.5
     """
 
     _fixed: ClassVar = {
@@ -62,29 +53,16 @@ class Updater(Guarded):
     _elsewhere: ClassVar = {"lr learning_rate": "Write updater.rate = 1e-4"}
 
     def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool = False) -> None:
-        self.optimizer, self.concurrent = optimizer, bool(concurrent)
-        variables = _by_name(trainable)
-        self._weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
-        self._statistics = {name: x for name, x in variables.items() if name not in self._weights}
-        """State that layers write themselves. An update that is not made takes that back too."""
-        self._skips = any(isinstance(plugin, SkipNonFinite) for plugin in optimizer._walk())
-        self._accumulates = any(isinstance(plugin, Accumulate) for plugin in optimizer._walk())
-        self._skipped = Variable(0, dtype="int64", name="skipped")
-        self._lent = 0
-        """The number of open `averaged` blocks."""
-        self.state = {
-            f"{name}:step": Variable(0, dtype="int64", name=f"{name}:step")
-            for name in self._weights
-        }
-        for weight, step in zip(self._weights.values(), self.state.values()):
-            step.lock = weight.lock
-        with tracing() as trace:  # a dry run, in which plugins make state for frozen weights too
-            gradients = {name: placeholder(x.type) for name, x in self._weights.items()}
-            self._write(gradients, self._updates(gradients))
-        if concurrent:
-            refuse_unsafe(trace, self._weights, self.state)
+        self._binding = binding = Binding(optimizer, trainable, bool(concurrent))
+        self.optimizer, self.concurrent, self.state = optimizer, binding.concurrent, binding.state
+        self._weights = binding.weights
         self._feed = GradientFeed(self._weights, self._update_if_finite, self.concurrent)
         self._flush = GradientFeed({}, self._update_by_held, concurrent=False)
+
+    def __getattr__(self, name: str) -> Any:  # TEMPORARY
+        if name in ("_update", "_gradients", "_statistics", "_skips", "_skipped", "_lent"):
+            return getattr(self._binding, name[1:])
+        raise AttributeError(name)
 
     def minimize(self, loss: Tensor, *, examples: Operand | None = None) -> None:
         """Inside a compiled step, update the weights by the gradient of a scalar.
@@ -93,31 +71,18 @@ class Updater(Guarded):
         `Accumulate` weighs each loss by `examples`: by default, the count that its mean divides by.
         """
         active("updater.minimize")
-        gradients = self._gradients(loss)
-        self._update(gradients, _count_of_mean(loss.node) if examples is None else examples)
+        gradients = self._binding.gradients(loss)
+        self._binding.update(gradients, _count_of_mean(loss.node) if examples is None else examples)
 
     def flush(self) -> None:
         """Between steps, update by what `Accumulate` holds, if anything. `fit` ends epochs so."""
-        if self._accumulates:
+        if any(isinstance(plugin, Accumulate) for plugin in self._binding.plugins):
             self._flush({})
 
     @property
     def skipped(self) -> int:
         """The number of updates that `SkipNonFinite` has skipped since this was bound or loaded."""
-        return int(self._skipped.numpy())
-
-    def _gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        trained = {name: weight for name, weight in self._weights.items() if not weight.frozen}
-        found = gradients_or_none(loss, list(trained.values()))
-        gradients = {name: g for name, g in zip(trained, found) if g is not None}
-        if not gradients and self._weights:
-            reached = gradients_or_none(loss, list(self._weights.values()))
-            if all(g is None for g in reached):
-                raise UsageError(
-                    f"The loss has no gradient for any of the weights {listing(self._weights)}. "
-                    "Bind the optimizer to the model that the loss is computed from."
-                )
-        return gradients
+        return int(self._binding.skipped.numpy())
 
     def apply(self, gradients: Mapping[str, Any]) -> None:
         """Update some weights by gradients of your own: arrays from any thread, tensors in a step.
@@ -140,7 +105,7 @@ class Updater(Guarded):
                     f"Inside a step, the gradient of {name!r} must be a tensor {weight}, but is "
                     f"{gradient!r}."
                 )
-        self._update(gradients)
+        self._binding.update(gradients)
 
     def observe(self, scores: Mapping[str, float]) -> None:
         """Report scores such as {"val_loss": 0.3} between steps, to plugins such as `Plateau`.
@@ -165,15 +130,8 @@ class Updater(Guarded):
 
     def current_rates(self) -> dict[str, float]:
         """Each weight's rate in its next update: the product of rates, scales and schedules."""
-
-        def rates() -> dict[str, Tensor]:
-            values = {name: weight.value for name, weight in self._weights.items()}
-            with ops.only_if(ops.constant(False)):
-                self._write(values, updates := self._updates(values))
-            return {name: x._rate for name, x in updates.items()}
-
         with config.settings(engine="numpy"):  # a few scalars are not worth compiling
-            return {name: float(x) for name, x in Step(rates, ())().items()}
+            return {name: float(x) for name, x in Step(self._binding.rates, ())().items()}
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -194,13 +152,13 @@ class Updater(Guarded):
             if self.state[f"{name}:step"].numpy() and not self._weights[name].frozen
         }
         steps = {name: self.state[f"{name}:step"].numpy() for name in before}
-        self._lent += 1
+        self._binding.lent += 1
         try:
             for name in before:
                 self._weights[name].assign(averages[name].numpy())
             yield
         finally:
-            self._lent -= 1
+            self._binding.lent -= 1
             for name, value in before.items():
                 self._weights[name].assign(value)
         if any(self.state[f"{name}:step"].numpy() != x for name, x in steps.items()):
@@ -223,119 +181,23 @@ class Updater(Guarded):
         return rates[0]
 
     def _update_if_finite(self, gradients: Mapping[str, Tensor]) -> None:
-        if not self._skips:
+        if not self._binding.skips:
             for name, gradient in gradients.items():
-                message = f"The gradient of {_quoted(name)} holds {{x}}. To skip such updates, put "
+                message = f"The gradient of {quoted(name)} holds {{x}}. To skip such updates, put "
                 ops.check(
                     ops.isfinite(gradient),
                     message + "SkipNonFinite() first.",
                     DataError,
                     x=gradient,
                 )
-        self._update(gradients)
+        self._binding.update(gradients)
 
     def _update_by_held(self, _: object) -> None:
-        zeros = {name: ops.full_like(x, 0) for name, x in self._weights.items() if not x.frozen}
-        updates = self._updates(zeros)
-        for update in updates.values():
-            update._is_flush, update._condition = True, ops.constant(False)
-        self._write_if_sound(zeros, updates)
-
-    def _update(
-        self, given: Mapping[str, Tensor], examples: Operand = 1, step: Tensor | None = None
-    ) -> Tensor | None:
-        """Gives whether it is not skipped, or None if it never is. `step` is for the error."""
-        trace = active("An update")
-        gradients = {
-            name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
-            for name, x in self._weights.items()
-            if name in given and not x.frozen
-        }
-        trace.gradients.update(x.node for x in gradients.values())
-        trace.concurrent.add(self.concurrent)
-        return self._write_if_sound(gradients, self._updates(gradients, examples), step)
-
-    def _updates(self, names: Iterable[str], examples: Operand = 1) -> dict[str, Update]:
-        count = as_tensor(examples, "float64")
-        if count.axes:
-            raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
-        return {name: Update(name, self._weights, self.state, count) for name in names}
-
-    def _write(self, gradients: Mapping[str, Tensor], updates: Mapping[str, Update]) -> None:
-        with labelled("optimizer"):
-            deltas = self.optimizer.deltas(gradients, updates) if updates else {}
-            for name, update in updates.items():
-                delta = math.prod(update._postponed, start=deltas[name])
-                with _only_if_any([update]):
-                    weight = self._weights[name].set(update.weight - delta)
-                    self.state[f"{name}:step"].set(update.step)
-                    for function in update._afterwards:
-                        function(weight)
-            if updates and COUNT in self.state:
-                with _only_if_any(list(updates.values())):
-                    self.state[COUNT].set(self.state[COUNT] + 1)
-
-    def _write_if_sound(
-        self,
-        gradients: Mapping[str, Tensor],
-        updates: Mapping[str, Update],
-        step: Tensor | None = None,
-    ) -> Tensor | None:
-        """See `guard.py`."""
-        trace = active("An update")
-        before = {cell: versions[-1] for cell, versions in trace.versions.items()}
-        before |= {
-            x.cell: trace.versions[x.cell][0] for x in self._statistics.values() if x.cell in before
-        }
-        self._write(gradients, updates)
-        written = _written(self._weights | self.state | self._statistics, before)
-        seen = [delta for update in updates.values() for delta in update._must_be_finite]
-        with labelled("optimizer"):
-            if not trace.is_fallback:
-                premises = [x for update in updates.values() for x in _premises(update)]
-                premises += [are_moderate(gradients.values())] if gradients else []
-                if all(update._largest <= LARGEST_DELTA for update in updates.values()):
-                    written, seen = [x for x in written if x.name in self._statistics], []
-                unbounded = [x for _, x, _ in written if x.dtype in FLOATS] + seen
-                assume(all_of(premises) & are_surely_sound(unbounded))
-                return None
-            if not self._skips:
-                for name, variable, old in (x for x in written if x.variable.dtype in FLOATS):
-                    which = "this update" if step is None else "step {step}"
-                    message = _NOT_SOUND.format(name=_quoted(name), update=which)
-                    values = {"new": variable.value} | ({} if step is None else {"step": step})
-                    ops.check(is_sound(variable, old), message, Diverged, **values)
-                return None
-            sound = [is_sound(x, old) for _, x, old in written if x.dtype in FLOATS]
-            is_made = all_of(x.all() for x in [*sound, *map(ops.isfinite, seen)])
-            trace.gradients.add(is_made.node)
-            for _, variable, old in written:
-                variable.set(ops.where(is_made, variable, old))
-            self._skipped.set(self._skipped + ~is_made)
-            return is_made
+        self._binding.flush()
 
 
-class _Write(NamedTuple):
-    name: str
-    variable: Variable
-    old: Tensor
-
-
-def _written(variables: Mapping[str, Variable], before: Mapping[Cell, Node]) -> list[_Write]:
-    """Those whose value is no longer the one `before`, or else the one that the step began with."""
-    versions = active("An update").versions
-    return [
-        _Write(name, x, Tensor(old, x.axes))
-        for name, x in variables.items()
-        if x.cell in versions and (old := before.get(x.cell, versions[x.cell][0])) is not x.node
-    ]
-
-
-def _premises(update: Update) -> list[Tensor]:
-    """What `largest_delta` takes for granted. Among that, decay must make a weight smaller."""
-    if not update._decay:
-        return update._premises
-    return [*update._premises, update._rate >= 0, update._rate * update._decay <= 1]
+def binding_of(updater: Updater) -> Binding:
+    return updater._binding  # noqa: SLF001
 
 
 def _count_of_mean(loss: Node) -> Operand:
@@ -350,39 +212,41 @@ def _count_of_mean(loss: Node) -> Operand:
     return 1
 
 
-def _quoted(name: str) -> str:
-    """For the message of a check, which is a format string."""
-    return repr(name).replace("{", "{{").replace("}", "}}")
+class GradientFeed:
+    """Calls `update` on arrays, through one compiled step for each set of names."""
 
+    def __init__(
+        self,
+        weights: Mapping[str, Weight],
+        update: Callable[[Mapping[str, Tensor]], None],
+        concurrent: bool,
+    ) -> None:
+        self.weights, self.update, self.concurrent = weights, update, concurrent
+        self._steps: dict[tuple[str, ...], Step] = {}
+        self._turn = nullcontext() if concurrent else forks.new_lock()
 
-def _only_if_any(updates: list[Update]) -> AbstractContextManager[None]:
-    conditions = [x._condition for x in updates if x._condition is not None]
-    if len(conditions) < len(updates):
-        return nullcontext()
-    return ops.only_if(functools.reduce(operator.or_, conditions))
+    def __reduce__(self) -> Any:
+        return GradientFeed, (self.weights, self.update, self.concurrent)
 
+    def __call__(self, gradients: Mapping[str, Any]) -> None:
+        arrays = {name: self._array(name, value) for name, value in gradients.items()}
+        names = tuple(sorted(arrays))
+        step = self._steps.get(names) or self._steps.setdefault(names, self._step(names))
+        with self._turn:
+            step(*map(arrays.get, names))
 
-def _by_name(trainable: Any) -> dict[str, Variable]:
-    """Each variable once, under the first name that it has."""
-    names: dict[Variable, str] = {}
-    for name, variable in _walk(trainable, ""):
-        names.setdefault(variable, name)
-    variables = {name: variable for variable, name in names.items()}
-    if len(variables) < len(names):
-        raise UsageError(f"Two of the weights {listing(names.values())} have one name.")
-    return variables
+    def _array(self, name: str, value: Any) -> Any:
+        weight = look_up("weight", name, self.weights)
+        like = weight.cell
+        is_clean = type(value) is np.ndarray and value.dtype == like.dtype
+        array = value if is_clean else clean(value, f"The gradient of {name!r}", weight.dtype)
+        if array.shape != like.shape:
+            raise ShapeError(
+                f"The gradient of {name!r} must have the shape {like.shape}, but has the shape "
+                f"{array.shape}. Its axes are ({', '.join(weight.axes)})."
+            )
+        return array
 
-
-def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Variable]]:
-    if isinstance(trainable, Weight) or (path and isinstance(trainable, Variable)):
-        yield path or trainable.name, trainable
-    elif isinstance(trainable, HasVariables):
-        yield from _walk(trainable.variables, path)
-    elif isinstance(trainable, Mapping):
-        for key, part in trainable.items():
-            yield from _walk(part, f"{path}.{key}" if path else str(key))
-    else:
-        raise UsageError(
-            "An optimizer is bound to a model, an nk.Weight, or a dict of those, but got a "
-            f"{type(trainable).__name__}."
-        )
+    def _step(self, names: tuple[str, ...]) -> Step:
+        arguments = [Argument(name, self.weights[name].axes, frozenset()) for name in names]
+        return Step(lambda *tensors: self.update(dict(zip(names, tensors))), arguments)

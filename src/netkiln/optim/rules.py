@@ -1,23 +1,24 @@
-"""Plugins that divide each element by the size that its deltas have had."""
+"""Update rules that remember earlier deltas: momentum, and the adaptive ones."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from netkiln import ops
 from netkiln.optim import fields
-from netkiln.optim.plugin import Plugin, Update
-from netkiln.optim.statistics import bias_correction, nesterov_mean, over_root, running_mean
+from netkiln.optim.plugin import Adaptive, Plugin
+from netkiln.optim.statistics import bias_correction, nesterov_mean, norm, over_root, running_mean
+from netkiln.optim.update import Update
 from netkiln.tensor.core import Tensor
 
 
 @dataclass(frozen=True)
-class Adagrad(Plugin):
+class Adagrad(Adaptive):
     """delta / (sqrt(s) + eps), where s is `start` plus the sum of all squared deltas."""
 
     eps: float = 1e-10
     start: float = 0.0
-    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "eps", "start")
@@ -31,13 +32,17 @@ class Adagrad(Plugin):
 
 
 @dataclass(frozen=True)
-class RMSProp(Plugin):
-    """delta / (sqrt(s) + eps), where s is a running mean square, or if `centered` a variance."""
+class RMSProp(Adaptive):
+    """delta / (sqrt(s) + eps), where s is a running mean square, or if `centered` a variance.
+
+    Args:
+        decay: What each update keeps of the running means.
+        eps, centered: As in the formula.
+    """
 
     decay: float = 0.99
     eps: float = 1e-8
     centered: bool = False
-    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "decay", below=1)
@@ -55,12 +60,14 @@ class RMSProp(Plugin):
 
 
 @dataclass(frozen=True)
-class Adadelta(Plugin):
-    """delta * sqrt((x + eps) / (s + eps)), for running means of the squares in (s) and out (x)."""
+class Adadelta(Adaptive):
+    """delta * sqrt((x + eps) / (s + eps)), for means of the squares in (s) and out (x).
+
+    Each update keeps the share `decay` of them.
+    """
 
     decay: float = 0.9
     eps: float = 1e-6
-    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "decay", below=1)
@@ -77,11 +84,17 @@ class Adadelta(Plugin):
 
 
 @dataclass(frozen=True)
-class _TwoMoments(Plugin):
+class _TwoMoments(Adaptive):
+    """The base of Adam and its variants.
+
+    Args:
+        beta1, beta2: What each update keeps of the running means of the delta and of its size.
+        eps: It keeps the divisor above zero.
+    """
+
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
-    _normalizes = True
 
     def __post_init__(self) -> None:
         fields.reals(self, "beta1", "beta2", below=1)
@@ -139,3 +152,85 @@ class Nadam(_TwoMoments):
 
     def largest_delta(self, largest: float) -> float:
         return over_root(largest, self.eps)
+
+
+@dataclass(frozen=True)
+class Momentum(Plugin):
+    """v = decay * v + delta. It gives v, or with `nesterov`, delta + decay * v."""
+
+    decay: float = 0.9
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        fields.reals(self, "decay", below=1)
+        fields.flag(self, "nesterov")
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        slot = update.slot("velocity")
+        velocity = slot.set(self.decay * slot.value + delta)
+        return delta + self.decay * velocity if self.nesterov else velocity
+
+    def largest_delta(self, largest: float) -> float:
+        return largest / (1 - self.decay)
+
+
+@dataclass(frozen=True)
+class Lion(Adaptive):
+    """sign(beta1 * m + (1 - beta1) * delta), for a running mean m that decays by beta2."""
+
+    beta1: float = 0.9
+    beta2: float = 0.99
+
+    def __post_init__(self) -> None:
+        fields.reals(self, "beta1", "beta2", below=1)
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        before = update.slot("mean").value
+        running_mean(update, "mean", delta, self.beta2)
+        return ops.sign(self.beta1 * before + (1 - self.beta1) * delta)
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+@dataclass(frozen=True)
+class Muon(Adaptive):
+    """Nesterov's momentum, made nearly orthogonal and scaled by sqrt(max(1, out / in)).
+
+    That is for weights with two axes, (in, out). All others get `Nadam()`, as in Optax.
+
+    Args:
+        decay, eps: The momentum, and what keeps the divisor of the normalization above zero.
+        rounds: The number of Newton-Schulz iterations.
+    """
+
+    decay: float = 0.95
+    rounds: int = 5
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        fields.reals(self, "decay", below=1)
+        fields.whole(self, "rounds")
+        fields.reals(self, "eps")
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        if len(delta.axes) != 2:
+            return Nadam().delta(delta, update)
+        mean = nesterov_mean(update, delta, self.decay)
+        short, long = sorted(delta.axes, key=delta.size)
+        x = (mean * (1 / (norm(mean) + self.eps))).rename(**{short: "Row", long: "Column"})
+        for _ in range(self.rounds):
+            x = _newton_schulz(x)
+        fan_in, fan_out = map(delta.size, delta.axes)
+        return x.rename(Row=short, Column=long) * math.sqrt(max(1, fan_out / fan_in))
+
+    def largest_delta(self, largest: float) -> float:
+        return over_root(largest, min(self.eps, Nadam.eps))
+
+
+def _newton_schulz(x: Tensor) -> Tensor:
+    """Take each singular value of a wide matrix through a polynomial that draws it toward 1."""
+    inner = x.rename(Row="Inner")
+    gram = ops.dot(x, inner, "Column")
+    squared = ops.dot(gram.rename(Inner="Column"), gram.rename(Row="Column"), "Column")
+    return 3.4445 * x + ops.dot(2.0315 * squared - 4.775 * gram, inner, "Inner")

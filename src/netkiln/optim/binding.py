@@ -1,0 +1,184 @@
+"""An optimizer's state for some weights, and the update that a step traces."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from netkiln import ops
+from netkiln.errors import ShapeError, UsageError
+from netkiln.ops.gradient import gradients_or_none
+from netkiln.ops.labels import labelled
+from netkiln.optim import guard
+from netkiln.optim.concurrency import refuse_unsafe
+from netkiln.optim.gating import SkipNonFinite
+from netkiln.optim.plugin import Plugin, leaves
+from netkiln.optim.update import COUNT, ChainState, Update, chain_of
+from netkiln.support.arguments import listing
+from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeholder
+from netkiln.tensor.trace import active, tracing
+from netkiln.tensor.variables import Variable, Weight
+
+
+@runtime_checkable
+class HasVariables(Protocol):
+    @property
+    def variables(self) -> Mapping[str, Variable]: ...
+
+
+Trainable: TypeAlias = "HasVariables | Weight | Mapping[str, Trainable]"
+
+
+class Binding:
+    """The inside of an `Updater`."""
+
+    def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool) -> None:
+        self.optimizer, self.plugins, self.concurrent = optimizer, [*leaves(optimizer)], concurrent
+        variables = _by_name(trainable)
+        self.weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
+        self.statistics = {name: x for name, x in variables.items() if name not in self.weights}
+        """State that layers write themselves. An update that is not made takes that back too."""
+        self.skips = any(isinstance(plugin, SkipNonFinite) for plugin in self.plugins)
+        self.skipped = Variable(0, dtype="int64", name="skipped")
+        self.lent = 0
+        """The number of open `averaged` blocks."""
+        self.state: dict[str, Variable] = {}
+        for name, weight in self.weights.items():
+            step = self.state[f"{name}:step"] = Variable(0, dtype="int64", name=f"{name}:step")
+            step.lock = weight.lock
+        with tracing() as trace:  # a dry run, in which plugins make state for frozen weights too
+            self._write({k: placeholder(x.type) for k, x in self.weights.items()})
+        if concurrent:
+            refuse_unsafe(trace, self.weights, self.state)
+
+    def concurrently(self) -> Binding:
+        """A twin on the same state that takes each weight's lock."""
+        twin = Binding(self.optimizer, {**self.weights, **self.statistics}, concurrent=True)
+        twin.state, twin.skipped = self.state, self.skipped
+        return twin
+
+    def gradients(self, loss: Tensor) -> dict[str, Tensor]:
+        """Those of the weights that are not frozen, and that the loss depends on."""
+        trained = {name: weight for name, weight in self.weights.items() if not weight.frozen}
+        found = gradients_or_none(loss, list(trained.values()))
+        gradients = {name: g for name, g in zip(trained, found) if g is not None}
+        if not gradients and self.weights:
+            reached = gradients_or_none(loss, list(self.weights.values()))
+            if all(g is None for g in reached):
+                raise UsageError(
+                    f"The loss has no gradient for any of the weights {listing(self.weights)}. "
+                    "Bind the optimizer to the model that the loss is computed from."
+                )
+        return gradients
+
+    def update(
+        self, given: Mapping[str, Tensor], examples: Operand = 1, step: Tensor | None = None
+    ) -> Tensor | None:
+        """Update by gradients that are means over `examples`. `step` is a number for errors.
+
+        It gives whether the update is made, or None in a program that never skips one.
+        """
+        trace = active("An update")
+        gradients = {
+            name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
+            for name, x in self.weights.items()
+            if name in given and not x.frozen
+        }
+        trace.gradients.update(x.node for x in gradients.values())
+        trace.concurrent.add(self.concurrent)
+        return self._write_guarded(gradients, step, examples=examples)
+
+    def flush(self) -> None:
+        """Update by what `Accumulate` holds."""
+        zeros = {name: ops.full_like(x, 0) for name, x in self.weights.items() if not x.frozen}
+        self._write_guarded(zeros, None, is_flush=True, condition=ops.constant(False))
+
+    def rates(self) -> dict[str, Tensor]:
+        """Each weight's rate in its next update."""
+        with ops.only_if(ops.constant(False)):
+            chains = self._write({name: weight.value for name, weight in self.weights.items()})
+        return {name: chain.rate for name, chain in chains.items()}
+
+    def _write_guarded(
+        self, gradients: Mapping[str, Tensor], step: Tensor | None, **start: Any
+    ) -> Tensor | None:
+        trace = active("An update")
+        before = {cell: versions[-1] for cell, versions in trace.versions.items()}
+        for x in self.statistics.values():  # back to before the forward pass
+            before.pop(x.cell, None)
+        chains = self._write(gradients, **start).values()
+        statistics, own = (
+            guard.writes_since(before, x) for x in (self.statistics, self.weights | self.state)
+        )
+        deltas = [delta for chain in chains for delta in chain.bound.must_be_finite]
+        with labelled("optimizer"):
+            if not trace.is_fallback:
+                bounds = [(chain.bound, chain.rate) for chain in chains]
+                guard.assume_sound(gradients.values(), bounds, own, deltas, statistics)
+            elif not self.skips:
+                guard.refuse_unsound(own + statistics, step)
+            else:
+                is_made = guard.undo_unsound(own + statistics, deltas)
+                self.skipped.set(self.skipped + ~is_made)
+                return is_made
+        return None
+
+    def _write(
+        self, gradients: Mapping[str, Tensor], examples: Operand = 1, **start: Any
+    ) -> dict[str, ChainState]:
+        if (count := as_tensor(examples, "float64")).axes:
+            raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
+        updates = {
+            k: Update(k, ChainState(self.weights, self.state, count, **start)) for k in gradients
+        }
+        chains = {name: chain_of(update) for name, update in updates.items()}
+        with labelled("optimizer"):
+            deltas = self.optimizer.deltas(gradients, updates) if updates else {}
+            for (name, update), chain in zip(updates.items(), chains.values()):
+                delta = math.prod(chain.postponed, start=deltas[name])
+                with _only_if_any([chain]):
+                    weight = self.weights[name].set(update.weight - delta)
+                    self.state[f"{name}:step"].set(update.step)
+                    for function in chain.afterwards:
+                        function(weight)
+            if updates and COUNT in self.state:
+                with _only_if_any(chains.values()):
+                    self.state[COUNT].set(self.state[COUNT] + 1)
+        return chains
+
+
+def _only_if_any(chains: Iterable[ChainState]) -> AbstractContextManager[None]:
+    conditions: list[Any] = [chain.condition for chain in chains]
+    if any(condition is None for condition in conditions):
+        return nullcontext()
+    return ops.only_if(functools.reduce(operator.or_, conditions))
+
+
+def _by_name(trainable: Any) -> dict[str, Variable]:
+    """Each variable once, under the first name that it has."""
+    names: dict[Variable, str] = {}
+    for name, variable in _walk(trainable, ""):
+        names.setdefault(variable, name)
+    variables = {name: variable for variable, name in names.items()}
+    if len(variables) < len(names):
+        raise UsageError(f"Two of the weights {listing(names.values())} have one name.")
+    return variables
+
+
+def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Variable]]:
+    if isinstance(trainable, Weight) or (path and isinstance(trainable, Variable)):
+        yield path or trainable.name, trainable
+    elif isinstance(trainable, HasVariables):
+        yield from _walk(trainable.variables, path)
+    elif isinstance(trainable, Mapping):
+        for key, part in trainable.items():
+            yield from _walk(part, f"{path}.{key}" if path else str(key))
+    else:
+        raise UsageError(
+            "An optimizer is bound to a model, an nk.Weight, or a dict of those, but got a "
+            f"{type(trainable).__name__}."
+        )
