@@ -108,7 +108,7 @@ def seen_in(parts: Mapping[str, Part]) -> Any:
     if "seen" in data:
         return data["seen"]
     run = _old_run(parts["trainer"]) if "trainer" in parts else None
-    rows = lessons.as_json((lessons.Lesson(b"", True, old=run),) if run else ())
+    rows = lessons.as_json((lessons.Lesson(b"", True, legacy=run),) if run else ())
     inputs = data["graph"]["inputs"]
     tables = [{"key": x["key"], "table": Decoder().decode(x.get("table", {}))} for x in inputs]
     return {"names": seen.declared(tables), "rows": rows}

@@ -13,8 +13,8 @@ from netkiln.data.axes import BATCH
 from netkiln.data.frames import Names
 from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
+from netkiln.graph.columns import reordered, survey
 from netkiln.graph.inputs import Input, input_tensor, port_of
-from netkiln.graph.names import reordered, survey
 from netkiln.graph.precision import wide_uses
 from netkiln.graph.prediction import Predictor
 from netkiln.graph.weights import Weights
@@ -23,9 +23,19 @@ from netkiln.ir.dtypes import FLOATS, dtype_name
 from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
-from netkiln.module.layer import Layer, Run, Scope, connect, inside_forward
+from netkiln.module.layer import (
+    BoundLayer,
+    Call,
+    Context,
+    Node,
+    Run,
+    Scope,
+    connect,
+    context_of,
+    inside_forward,
+    unwrapped,
+)
 from netkiln.module.naming import name_layers
-from netkiln.module.node import Call, Node
 from netkiln.module.store import Key, Store, is_abstract, is_private
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
@@ -33,7 +43,7 @@ from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable
 
 
-class Graph(Layer):
+class Graph(BoundLayer):
     """Layers wired together, as one layer. `_wire` and then `_build` make one.
 
     Cutting, saving and drawing work on this, and `Model` offers them to users.
@@ -93,13 +103,10 @@ class Graph(Layer):
             return self._run(run, *(placeholder(port.type) for port in self._ports))
 
     def _run(self, run: Run, *inputs: Tensor) -> Any:
-        return self.forward(Scope(self._store, run), *inputs)
+        return self.forward(Scope(Context(self._store, run)), *inputs)
 
     def _infer(self, *inputs: Tensor) -> Any:
         return self._run(Run(), *inputs)
-
-    def _own_store(self) -> Store:
-        return self._store
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
         ports = self._ports
@@ -123,14 +130,16 @@ class Graph(Layer):
                 x.astype(scope.dtype) if is_widened and (user, node) not in self._wide_uses else x
             )
 
-        changes = self._changes(scope._store)
+        changes = self._changes(context_of(scope).store)
         for call in self._calls:
             layer, orders = changes.get(call, (call.layer, {}))
             operands = [value(node, call) for node in call.inputs]
             for place, order in orders.items():
-                axis = layer._owner()._ports[place].axis_of(len(order))
+                axis = unwrapped(layer)._ports[place].axis_of(len(order))
                 operands[place] = reordered(operands[place], axis, order)
-            results[call] = members(scope._child(self._keys[call], layer)._apply(layer, *operands))
+            results[call] = members(
+                context_of(scope).child(self._keys[call], layer).apply(layer, *operands)
+            )
         return map_members(lambda node: _batch_first(_renamed(value(node), shown)), self.outputs)
 
     def _changes(self, store: Store) -> Mapping[Call, Any]:

@@ -15,8 +15,16 @@ from netkiln.graph.base import Graph
 from netkiln.graph.inputs import Input
 from netkiln.ir.graph import Array
 from netkiln.jit.step import checked_seed
-from netkiln.module.layer import Layer, checked_layer, checked_name, connect
-from netkiln.module.node import Call, Node
+from netkiln.module.layer import (
+    Call,
+    Layer,
+    Node,
+    checked_layer,
+    checked_name,
+    connect,
+    own_store,
+    unwrapped,
+)
 from netkiln.module.store import (
     Key,
     Store,
@@ -104,7 +112,7 @@ def built(cls: type[G], /, **graph: Any) -> G:
     _rebind(model, variables | {name: variables[first] for name, first in tied.items()})
     stores = dict.fromkeys(store for _, store in model._store.walk())
     for store in stores:
-        own = store.layer._own_store()
+        own = own_store(store.layer)
         if own and own not in stores and live.isdisjoint(x for _, x in _by_every_name(own)):
             cast(Graph, store.layer)._attach(store)
     return model
@@ -123,7 +131,7 @@ def array_for(name: str, variable: Variable, arrays: Mapping[str, Array]) -> Arr
 
 def nested_models(model: Graph) -> set[Layer]:
     """The model, and those whose weights are among its own."""
-    return {store.layer for _, store in model._store.walk() if store.layer._own_store()}
+    return {store.layer for _, store in model._store.walk() if own_store(store.layer)}
 
 
 def pickled(model: Graph) -> tuple[Any, ...]:
@@ -163,7 +171,7 @@ def _wired(cls: type[G], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
     unnamed: dict[int, int] = {}
     for source, saved in enumerate(calls, len(inputs)):
         layer, key = checked_layer(saved["layer"]), saved["key"]
-        key = unnamed.setdefault(id(layer._owner()), source) if key is None else checked_name(key)
+        key = unnamed.setdefault(id(unwrapped(layer)), source) if key is None else checked_name(key)
         given = [look_up("node", place, nodes) for place in saved["inputs"]]
         with abstract_init():
             results = members(connect(layer, given, saved["key"] or ""))

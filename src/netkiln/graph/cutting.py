@@ -9,7 +9,12 @@ from typing import TypeVar
 from netkiln.graph.base import Graph
 from netkiln.graph.wiring import calls_between
 from netkiln.module.composite import Compose, Recompute
-from netkiln.module.layer import Layer, connect
+from netkiln.module.layer import (
+    Layer,
+    connect,
+    given_name,
+    unwrapped,
+)
 from netkiln.module.naming import name_layers
 from netkiln.module.store import Key, Store, joined
 from netkiln.support.arguments import look_up
@@ -51,7 +56,7 @@ def cut(model: Graph, name: str, kind: type[G]) -> G:
 
 def _parts(layer: Layer) -> dict[Key, Layer]:
     """What a model or a `Compose` is made of, in running order."""
-    owner, parts = layer._owner(), dict[Key, Layer]()
+    owner, parts = unwrapped(layer), dict[Key, Layer]()
     if isinstance(owner, Graph):
         for call, key in owner._keys.items():
             parts.setdefault(key, call.layer)
@@ -75,7 +80,7 @@ def _ending_at(
     kind: type[Graph], route: list[Key], layer: Layer, store: Store, drop_inputs: bool
 ) -> tuple[Layer, Store]:
     """The store is passed along, since in a copy of a model a nested one's is not its own."""
-    owner, name = layer._owner(), layer._given_name()
+    owner, name = unwrapped(layer), given_name(layer)
     if not route:
         return layer, store
     if isinstance(owner, Graph):
@@ -98,7 +103,7 @@ def _cut_model(
     key, *rest = route
     last = next(call for call in model._calls if model._keys[call] == key)
     layer, last_store = _ending_at(kind, rest, last.layer, store.children[key], drop_inputs=True)
-    operands, whole = list(last.inputs), last.layer._owner()
+    operands, whole = list(last.inputs), unwrapped(last.layer)
     if isinstance(whole, Graph) and isinstance(layer, Graph):
         operands = [x for x, wanted in zip(operands, whole.inputs) if wanted in layer.inputs]
     outputs = connect(layer, operands)

@@ -10,7 +10,12 @@ from typing import Any, NamedTuple, cast
 from netkiln.errors import UsageError
 from netkiln.graph.base import Graph
 from netkiln.graph.text import described, printable
-from netkiln.module.node import Call, Node
+from netkiln.module.layer import (
+    Call,
+    Node,
+    own_store,
+    unwrapped,
+)
 from netkiln.module.store import joined
 from netkiln.support.trees import members
 
@@ -65,10 +70,10 @@ class _Drawing:
 
         for call in model._calls:
             name, sources = joined(path, model._keys[call]), list(map(source, call.inputs))
-            if call.layer._own_store():
+            if own_store(call.layer):
                 with frame.subgraph(name=f"cluster{next(self.numbers)}") as inner:
                     inner.attr(label=_label(name) if name != path else "", labeljust="l")
-                    nested = cast(Graph, call.layer._owner())
+                    nested = cast(Graph, unwrapped(call.layer))
                     results[call] = self.layers(inner, nested, sources, name)
             else:
                 boxes[call] = self.box(frame, [name, described(call.layer)], "box")

@@ -12,8 +12,10 @@ from netkiln.data.ports import Port
 from netkiln.data.tables import Reader
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import FLOATS, dtype_name
-from netkiln.module.layer import checked_name
-from netkiln.module.node import Node
+from netkiln.module.layer import (
+    Node,
+    checked_name,
+)
 from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
 

@@ -19,9 +19,14 @@ from netkiln.graph.transfer import Transfer, load_by_name, move_toward
 from netkiln.graph.weights import Weights
 from netkiln.jit.explanation import Explanation
 from netkiln.jit.step import checked_seed, release_steps_on
-from netkiln.module.layer import Layer, Run, checked_layer, connect
+from netkiln.module.layer import (
+    Layer,
+    Node,
+    Run,
+    checked_layer,
+    connect,
+)
 from netkiln.module.naming import name_layers
-from netkiln.module.node import Node
 from netkiln.support.arguments import Choices, matching
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor

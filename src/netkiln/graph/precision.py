@@ -9,8 +9,14 @@ from netkiln.layers.embedding import Embedding
 from netkiln.layers.standardize import Standardize
 from netkiln.layers.values import Rescale
 from netkiln.module.composite import Compose
-from netkiln.module.layer import Layer, Preprocessor
-from netkiln.module.node import Call, Node
+from netkiln.module.layer import (
+    Call,
+    Layer,
+    Node,
+    Preprocessor,
+    own_store,
+    unwrapped,
+)
 
 _WITHOUT_WEIGHTS = {module.__name__ for module in (dropout, global_pools, merging, time)}
 _EXACT_IDS = 2**24
@@ -30,7 +36,7 @@ def wide_uses(calls: Sequence[Call]) -> set[tuple[Call, Node]]:
 
 def _needs_digits(layer: Layer, place: int, is_awaited: bool) -> bool:
     """`is_awaited` says that a later layer needs the digits of its result."""
-    layer = layer._owner()
+    layer = unwrapped(layer)
     if isinstance(layer, Standardize | Rescale) and layer._has_large_offset:
         return True
     if isinstance(layer, Embedding):
@@ -39,7 +45,7 @@ def _needs_digits(layer: Layer, place: int, is_awaited: bool) -> bool:
         for part in layer.layers[:0:-1]:
             is_awaited = _needs_digits(part, 0, is_awaited)
         return _needs_digits(layer.layers[0], place, is_awaited) if layer.layers else is_awaited
-    if layer._own_store():
+    if own_store(layer):
         return bool(layer._ports[place].is_wide)  # type: ignore[attr-defined]
     return is_awaited and (
         isinstance(layer, Preprocessor) or type(layer).__module__ in _WITHOUT_WEIGHTS

@@ -10,7 +10,7 @@ from netkiln.engines.base import Guards
 from netkiln.errors import FormatError, UsageError
 from netkiln.graph import lessons
 from netkiln.graph.base import Graph
-from netkiln.graph.names import Survey, survey
+from netkiln.graph.columns import Survey, survey
 from netkiln.module.store import Store, is_private
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import listing

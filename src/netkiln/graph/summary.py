@@ -19,7 +19,10 @@ from netkiln.data.ports import Port
 from netkiln.graph.text import described, printable
 from netkiln.ir.flops import flops
 from netkiln.layers.dense import Dense
-from netkiln.module.layer import Visit
+from netkiln.module.layer import (
+    Visit,
+    own_store,
+)
 from netkiln.module.store import Store, is_private
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor
@@ -73,7 +76,7 @@ def summary(
     given: Mapping[str, int],
 ) -> Summary:
     """A row for each layer that runs, after those of its sub-layers."""
-    visits = [x for x in visits if not x.store.layer._own_store()]
+    visits = [x for x in visits if not own_store(x.store.layer)]
     inserted = {x.store.children.get("flatten") for x in visits if isinstance(x.store.layer, Dense)}
     rows = [Row(printable(port.name), "Input", repr(port.type)) for port in ports]
     seen: set[Store] = set()

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input
+from netkiln.module.layer import (
+    Call,
+    Node,
+)
 from netkiln.module.naming import claim, distinct_names
-from netkiln.module.node import Call, Node
 
 
 def calls_between(inputs: Sequence[Input], outputs: Iterable[Node]) -> list[Call]:

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from netkiln import ops
-from netkiln.module.layer import Layer, Scope, checked_layer
+from netkiln.module.layer import (
+    Layer,
+    Scope,
+    Wrapper,
+    checked_layer,
+    context_of,
+    own_store,
+    unwrapped,
+)
 from netkiln.module.naming import name_layers
 from netkiln.module.store import Store
 from netkiln.support.trees import members
@@ -19,6 +27,9 @@ class Compose(Layer):
     """`Compose(a, b, c)` applies a, then b, then c. Without parts it is the identity.
 
     The outputs of each part are the inputs of the next. Weights are `<compose>.<part>.<weight>`.
+
+    Args:
+        *parts, layers: The layers, one by one or as a sequence.
     """
 
     layers: tuple[Layer, ...]
@@ -39,31 +50,25 @@ class Compose(Layer):
         keys = name_layers(self.layers)
         outputs: Any = inputs[0] if len(inputs) == 1 else inputs
         for layer in self.layers:
-            outputs = scope._child(keys[id(layer)], layer)._apply(layer, *members(outputs))
+            outputs = (
+                context_of(scope).child(keys[id(layer)], layer).apply(layer, *members(outputs))
+            )
         return outputs
 
 
 @dataclass(frozen=True)
-class Recompute(Layer):
+class Recompute(Wrapper):
     """A layer whose gradient runs it a second time, in place of keeping its inner values.
 
     Only time and memory change: results, draws, state and the names of weights are the layer's.
-    """
 
-    layer: Layer
+    Args:
+        layer: The layer to run twice. A `Compose` or a model makes that a whole block.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checked_layer(self.layer)
-
-    def _owner(self) -> Layer:
-        return self.layer._owner()
-
-    def _given_name(self) -> str | None:
-        return self.name or self.layer._given_name()
-
-    def _own_store(self) -> Store | None:
-        return self.layer._own_store()
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
         return ops.recompute(self.layer.forward)(scope, *inputs)
@@ -73,8 +78,8 @@ def stores_within(layers: Iterable[Layer]) -> list[Store]:
     """The weights of the models among these layers, and among the parts of a `Compose`."""
     stores: list[Store] = []
     for layer in layers:
-        if isinstance(owner := layer._owner(), Compose):
+        if isinstance(owner := unwrapped(layer), Compose):
             stores += stores_within(owner.layers)
-        elif store := layer._own_store():
+        elif store := own_store(layer):
             stores.append(store)
     return stores

@@ -1,14 +1,15 @@
-"""`Layer`, which is configuration, and `Scope`, through which it reaches its model's weights."""
+"""`Layer`, the `Node` that calling one gives, and the `Scope` through which it reaches weights."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,19 +18,22 @@ from netkiln import serialization
 from netkiln.data.axes import TensorType, checked_type
 from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
+from netkiln.ir import build
 from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
-from netkiln.module.node import Call, Folds, Node
+from netkiln.ir.sizes import Shape, Size
 from netkiln.module.store import Declared, Key, Store, abstract_init, abstract_variable, joined
 from netkiln.ops.labels import labelled
 from netkiln.serialization.equality import ByValue
 from netkiln.support.arguments import true_or_false, whole_number
 from netkiln.support.trees import arranged, map_members, members
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable, Weight
 
 V = TypeVar("V", bound=Variable)
+Folds: TypeAlias = dict[tuple[Size, bool], dict[str, Size]]
+"""The sizes of N and T that `FoldTime` merged, by their product and whether T runs slowest."""
 
 inside_forward: ContextVar[bool] = ContextVar("netkiln.inside_forward", default=False)
 _signatures: WeakKeyDictionary[type, inspect.Signature] = WeakKeyDictionary()
@@ -41,6 +45,17 @@ class Layer(ByValue):
 
     Layers compare by value, but share by identity: one object used twice in a model has one set
     of weights, and two equal objects have two.
+
+    Args:
+        name: What its weights are named after. None numbers it by its class: dense, dense_1, ...
+
+    >>> from dataclasses import dataclass
+    >>> @dataclass(frozen=True)
+    ... class Gain(nk.Layer):
+    ...     def forward(self, scope, x):
+    ...         return x * scope.weight("gain", 2.0, C=x.size("C"))
+    >>> nk.Sequential(nk.Input(C=2), Gain()).predict([1, 3])
+    array([2., 6.], dtype=float32)
     """
 
     name: str | None = field(default=None, kw_only=True)
@@ -60,7 +75,13 @@ class Layer(ByValue):
                 true_or_false(f"{setting.name} of {type(self).__name__}", value)
 
     def forward(self, scope: Scope, *inputs: Any, **unused: Any) -> Any:
-        """From tensors to a tensor, or to a tuple or dict of them."""
+        """The layer's formula, from tensors to a tensor, or to a tuple or dict of them.
+
+        Args:
+            scope: Gives the layer's weights, state and sub-layers.
+            *inputs: A tensor for each node that the layer is called on.
+            **unused: Never passed. It lets a subclass name its inputs freely.
+        """
         raise UsageError(f"{type(self).__name__} must define forward(self, scope, x).")
 
     def __call__(self, *inputs: Any) -> Any:
@@ -76,7 +97,7 @@ class Layer(ByValue):
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def output_type(self, *input_types: TensorType | Node) -> Any:
-        """The type, or the tuple or dict of types, that it gives for inputs of these types."""
+        """The type, or the tuple or dict of types, that it gives for inputs of `input_types`."""
         nodes = [Node(checked_type(x)) if isinstance(x, TensorType) else x for x in input_types]
         for x in nodes:
             if not isinstance(x, Node):
@@ -89,27 +110,88 @@ class Layer(ByValue):
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        """The layer that `to_json` described. A model in it gets fresh weights."""
+        """The layer that a `text` of `to_json` describes. A model in it gets fresh weights."""
         layer = serialization.from_json(text)
         if not isinstance(layer, cls):
             raise FormatError(f"The JSON holds a {type(layer).__name__}, not a {cls.__name__}.")
         return layer
 
-    def _own_store(self) -> Store | None:
-        """The weights that it brings into a model. Only another model has any."""
-        return None
-
-    def _owner(self) -> Layer:
-        """The layer whose weights it runs on: itself, unless it is only a wrapper."""
-        return self
-
-    def _given_name(self) -> str | None:
-        return self.name
-
 
 @dataclass(frozen=True)
 class Preprocessor(Layer):
     """A layer that never owns weights or state. Asking its scope for any is an error."""
+
+
+@dataclass(frozen=True)
+class Wrapper(Layer):
+    """A layer that runs another in a special way, on that one's weights and under its name."""
+
+    layer: Layer
+
+
+class BoundLayer(Layer):
+    """A layer that brings its own weights into any model that uses it. Only a model does."""
+
+    _store: Store
+
+
+def unwrapped(layer: Layer) -> Layer:
+    """The layer whose weights this one runs on: itself, unless it is a `Wrapper`."""
+    return unwrapped(layer.layer) if isinstance(layer, Wrapper) else layer
+
+
+def given_name(layer: Layer) -> str | None:
+    """The name that the user gave a layer, or the one that it wraps."""
+    return layer.name or (given_name(layer.layer) if isinstance(layer, Wrapper) else None)
+
+
+def own_store(layer: Layer) -> Store | None:
+    """The weights of a model, wrapped or not, and None for any other layer."""
+    layer = unwrapped(layer)
+    return layer._store if isinstance(layer, BoundLayer) else None  # noqa: SLF001
+
+
+class Node:
+    """A place in a graph: an `Input`, or an output of a layer, which calling the layer gives.
+
+    Args:
+        type: Its axes, sizes and dtype.
+        call, index: The use of a layer that gives it, and which output it is. None for an input.
+    """
+
+    def __init__(self, type: TensorType, call: Call | None = None, index: int = 0) -> None:
+        self.type, self.call, self.index = type, call, index
+
+    def __repr__(self) -> str:
+        return f"Node({self.type})"
+
+    def _has_no_operators(self, *operands: Any) -> NoReturn:
+        raise UsageError(
+            f"{self} is a place in a graph, which only layers take. Write nk.Add()(a, b), or "
+            "compute on tensors: nk.Lambda(lambda x: 2 * x)(a)."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _has_no_operators
+    __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = __abs__ = _has_no_operators
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One use of a layer in a graph. Its inputs exist before it, so `serial` is a running order."""
+
+    layer: Layer
+    inputs: tuple[Node, ...]
+    shapes: tuple[Shape, ...]
+    """Those of its outputs, whose variable sizes are formulas of those of the graph's inputs."""
+    folds: Folds
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+def placeholder_for(node: Node) -> Tensor:
+    """A tensor of a node's type and shape, without a value."""
+    if node.call is None:
+        return placeholder(node.type)
+    return Tensor(build.parameter(node.call.shapes[node.index], node.type.dtype), node.type.axes)
 
 
 class Visit(NamedTuple):
@@ -142,61 +224,87 @@ class Run:
 
 
 class Scope:
-    """What a layer's `forward` is given: its weights, its state, its sub-layers and the mode."""
+    """What a layer's `forward` is given: its weights, its state, its sub-layers and the mode.
 
-    def __init__(self, store: Store, run: Run, path: str = "") -> None:
-        self._store, self._run, self._path = store, run, path
-        self._preprocessor = store.layer if isinstance(store.layer, Preprocessor) else None
+    Args:
+        context: Where the layer stands in its model. Only the library makes scopes.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._run, self._path = context.run, context.path
 
     @property
     def training(self) -> bool:
         """Whether the model is being trained, rather than used."""
-        self._run.asked_mode = True
-        return self._run.training
+        self._context.run.asked_mode = True
+        return self._context.run.training
 
     @property
     def dtype(self) -> str:
         """The dtype of the model's weights."""
-        return self._store.dtype
+        return self._context.store.dtype
 
     def weight(self, name: str, init: Init = "glorot_uniform", **sizes: int) -> Weight:
-        """The layer's weight of this name, with these axes. It is made on first use."""
+        """The layer's weight of this name. It is made on first use.
+
+        Args:
+            name: Its name within the layer.
+            init: An initializer, the name of one, or a constant.
+            **sizes: Its axes in order, with their sizes, as in `C=3, K=8`.
+        """
         if "shape" in sizes or (isinstance(init, tuple) and not sizes):
             raise UsageError(f"A weight takes its sizes by axis name: weight({name!r}, C=3, K=8).")
-        return self._declare(Weight, name, init, self.dtype, sizes)
+        return self._context.declare(Weight, name, init, self.dtype, sizes)
 
     def state(self, name: str, init: Init = 0, *, dtype: Any = None, **sizes: int) -> Variable:
         """A variable that no optimizer touches. Read its `value`, and write it with `set`.
 
         Its `frozen` says whether `model.freeze` has asked that training leave it alone.
+
+        Args:
+            name, init, **sizes: As for `weight`.
+            dtype: None is the model's.
         """
-        return self._declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
+        return self._context.declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
         """A sub-layer as a function on tensors. Its weights are named after `name`.
 
         A name that is used again, as in a loop, stands for the same weights.
         """
-        return functools.partial(self._child(checked_name(name), layer)._apply, layer)
+        return functools.partial(self._context.child(checked_name(name), layer).apply, layer)
 
-    def _declare(
+
+def context_of(scope: Scope) -> Context:
+    return scope._context  # noqa: SLF001
+
+
+class Context:
+    """Where a layer stands in one pass through a model: its store and path. `Scope` wraps it."""
+
+    def __init__(self, store: Store, run: Run, path: str = "") -> None:
+        self.store, self.run, self.path = store, run, path
+        self.preprocessor = store.layer if isinstance(store.layer, Preprocessor) else None
+
+    def declare(
         self, kind: type[V], name: str, init: Init, dtype: str, sizes: Mapping[str, int]
     ) -> V:
-        if self._preprocessor is not None:
+        if self.preprocessor is not None:
             raise UsageError(
-                f"{type(self._preprocessor).__name__} is a preprocessor, which never owns weights "
+                f"{type(self.preprocessor).__name__} is a preprocessor, which never owns weights "
                 f"or state, but {name!r} was asked for in it. Derive it from nk.Layer."
             )
         shape = tuple(whole_number(f"{axis} of {name!r}", size) for axis, size in sizes.items())
-        store, wanted = self._store, TensorType(tuple(sizes), shape, dtype)
+        store, wanted = self.store, TensorType(tuple(sizes), shape, dtype)
         if checked_name(name) not in store.declared:
             if store.sealed:
                 raise UsageError(
                     f"{name!r} was not asked for when the model was built. A layer must ask for "
                     "the same weights each time it runs."
                 )
-            with abstract_init() if self._run.types_only else nullcontext():
-                new = abstract_variable(kind, wanted, joined(self._path, name))
+            with abstract_init() if self.run.types_only else nullcontext():
+                new = abstract_variable(kind, wanted, joined(self.path, name))
             store.declared[name] = Declared(new, resolve(init))
         variable = store.declared[name].variable
         if type(variable) is not kind:
@@ -208,46 +316,47 @@ class Scope:
             )
         return variable
 
-    def _child(self, key: Key, layer: Layer) -> Scope:
-        parent, run = self._store, self._run
-        layer = checked_layer(layer)._owner()
+    def child(self, key: Key, layer: Layer) -> Context:
+        parent, run = self.store, self.run
+        layer = unwrapped(checked_layer(layer))
         store = parent.children.get(key)
         if store is None and parent.sealed:
             store = Store(layer, parent.dtype, sealed=True)
         elif store is None:
-            store = layer._own_store() or run.stores.get(id(layer)) or Store(layer, parent.dtype)
+            store = own_store(layer) or run.stores.get(id(layer)) or Store(layer, parent.dtype)
             parent.children[key] = store
             run.adopt(store)
         elif type(store.layer) is not type(layer):
             raise UsageError(f"{store.layer} and {layer} are both named {key!r}. Rename one.")
-        child = Scope(store, run, joined(self._path, key))
-        child._preprocessor = self._preprocessor or child._preprocessor
+        child = Context(store, run, joined(self.path, key))
+        child.preprocessor = self.preprocessor or child.preprocessor
         return child
 
-    def _apply(self, layer: Layer, *inputs: Tensor) -> Any:
+    def apply(self, layer: Layer, *inputs: Tensor) -> Any:
         token, start, finder = inside_forward.set(True), next_serial(), active("A layer").nan_finder
         try:
-            with labelled(self._path):
-                _check_inputs(layer._owner(), inputs)
-                outputs = layer.forward(self, *(finder.entering(inputs) if finder else inputs))
+            with labelled(self.path):
+                _check_inputs(unwrapped(layer), inputs)
+                given = finder.entering(inputs) if finder else inputs
+                outputs = layer.forward(Scope(self), *given)
                 parts = members(outputs)
                 if not parts or not all(isinstance(x, Tensor) for x in parts):
                     raise UsageError(
                         f"forward must return a tensor, or a tuple or dict of them: {outputs!r}."
                     )
                 if finder:
-                    variables = {name: x for name, (x, _) in self._store.by_name().items()}
+                    variables = {name: x for name, (x, _) in self.store.by_name().items()}
                     finder.leaving(inputs, variables, parts)
         finally:
             inside_forward.reset(token)
         types = tuple(x.type for x in parts)
-        self._run.visits.append(Visit(self._path, self._store, types, start))
+        self.run.visits.append(Visit(self.path, self.store, types, start))
         return outputs
 
 
 def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
     """The nodes that a layer gives on these. It runs on throwaway weights to find their types."""
-    label = label or layer._given_name() or repr(layer)
+    label = label or given_name(layer) or repr(layer)
     for x in inputs:
         if not isinstance(x, Node):
             raise UsageError(
@@ -255,13 +364,13 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
                 'Arrays go to model.predict(x), and tensors to scope.layer("name", layer)(x).'
             )
     wide = any(x.type.dtype == "float64" for x in inputs)
-    store = layer._own_store() or Store(layer._owner(), "float64" if wide else "float32")
+    store = own_store(layer) or Store(unwrapped(layer), "float64" if wide else "float32")
     folds = {key: fold for x in inputs if x.call for key, fold in x.call.folds.items()}
     run = Run(types_only=True, folds=folds)
     with tracing():
-        outputs = Scope(store, run, label)._apply(layer, *(x._placeholder() for x in inputs))
-        call = Call(layer, tuple(inputs), run.folds)
-        nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(members(outputs))]
+        outputs = Context(store, run, label).apply(layer, *map(placeholder_for, inputs))
+        call = Call(layer, tuple(inputs), tuple(y.node.shape for y in members(outputs)), run.folds)
+        nodes = [Node(x.type, call, i) for i, x in enumerate(members(outputs))]
     return arranged(outputs, nodes)
 
 
@@ -275,7 +384,7 @@ def checked_layer(layer: object) -> Layer:
     if isinstance(layer, type) and issubclass(layer, Layer):
         raise UsageError(f"Expected a layer, but got its class. Write {layer.__name__}(...).")
     if not isinstance(layer, Layer):
-        way_out = " A function on tensors goes into nk.Lambda." * inspect.isroutine(layer)
+        way_out = " A function on tensors goes into nk.Lambda." if inspect.isroutine(layer) else ""
         raise UsageError(f"Expected a layer, but got {layer!r}.{way_out}")
     return layer
 

@@ -7,7 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from netkiln.errors import UsageError
-from netkiln.module.layer import Layer
+from netkiln.module.layer import (
+    Layer,
+    given_name,
+    own_store,
+    unwrapped,
+)
 from netkiln.module.store import Key, Store
 
 
@@ -17,22 +22,22 @@ def name_layers(layers: Iterable[Layer]) -> dict[int, Key]:
     The layers of an unnamed nested model keep their names as long as those are free.
     """
     layers = list(layers)
-    owners = {_identity(layer): layer._owner() for layer in layers}
+    owners = {_identity(layer): unwrapped(layer) for layer in layers}
     keys: dict[tuple[int, str | None], Key] = {(i, name): name for i, name in owners if name}
     taken = distinct_names("layers", (name for _, name in owners))
     for position, (identity, layer) in enumerate(owners.items()):
-        store = layer._own_store()
+        store = own_store(layer)
         if store and identity not in keys and taken.isdisjoint(inner := set(_visible_names(store))):
             keys[identity] = position
             taken |= inner
     for identity, layer in owners.items():
         if identity not in keys:
-            keys[identity] = claim("model" if layer._own_store() else _stem(layer), taken)
+            keys[identity] = claim("model" if own_store(layer) else _stem(layer), taken)
     return {id(layer): keys[_identity(layer)] for layer in layers}
 
 
 def _identity(layer: Layer) -> tuple[int, str | None]:
-    return id(layer._owner()), layer._given_name()
+    return id(unwrapped(layer)), given_name(layer)
 
 
 def _visible_names(store: Store) -> Iterator[str]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from netkiln import ops
+from netkiln.data.axes import BATCH
+from netkiln.data.padding import Argument
 from netkiln.errors import UsageError
 from netkiln.ir.graph import ordered
 from netkiln.ir.sizes import Size, symbols_of
@@ -76,6 +78,31 @@ def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
         raise UsageError(
             'No state was carried: for that, T must be a variable axis of the step, as in "N T? C".'
         )
+
+
+class Carrier:
+    """Passes a model's recurrent state from one compiled call to the next, as arguments.
+
+    It is made from `memory.last` of a trial pass. A step takes `arguments` after its inputs, runs
+    the model through `run`, and returns the next states.
+    """
+
+    def __init__(self, last: Mapping[str, Tensor]) -> None:
+        self.sizes = {name: {BATCH: None} | x.type.sizes for name, x in last.items()}
+        """Those of each state by axis, with N first. None is a size that may vary."""
+        self.arguments = [
+            Argument(name, tuple(sizes), frozenset(x for x in sizes if sizes[x] is None))
+            for name, sizes in self.sizes.items()
+        ]
+
+    def run(
+        self, function: Callable[[], Any], states: Sequence[Tensor], rows: Size
+    ) -> tuple[Any, list[Tensor]]:
+        """What `function` gives from these states, none at first, and the next for `rows` rows."""
+        with remembering(dict(zip(self.sizes, states))) as memory:
+            result = function()
+        last = {name: broadcast(x, {BATCH: rows, **x.extents}) for name, x in memory.last.items()}
+        return result, [last[x.name].transpose(*x.axes) for x in self.arguments]
 
 
 def memory_for(x: Tensor) -> Memory | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,33 +17,30 @@ from netkiln.init import Initializer
 from netkiln.support import limits
 from netkiln.tensor.variables import Variable
 
-if TYPE_CHECKING:
-    from netkiln.module.layer import Layer
-
 Key: TypeAlias = str | int
 """A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
 
 V = TypeVar("V", bound=Variable)
 
-_hollow: ContextVar[bool] = ContextVar("netkiln.hollow", default=False)
+_abstract: ContextVar[bool] = ContextVar("netkiln.abstract", default=False)
 
 
 @contextmanager
 def abstract_init() -> Iterator[None]:
     """Build models whose variables have types but no memory and no values, as a loader does."""
-    token = _hollow.set(True)
+    token = _abstract.set(True)
     try:
         yield
     finally:
-        _hollow.reset(token)
+        _abstract.reset(token)
 
 
 def is_abstract() -> bool:
-    return _hollow.get()
+    return _abstract.get()
 
 
 def abstract_variable(kind: type[V], type: TensorType, name: str) -> V:
-    """A variable of zeros."""
+    """A variable of zeros, which inside `abstract_init` take no memory."""
     zeros = np.broadcast_to(np.zeros((), type.dtype), [size or 1 for size in type.shape])
     if not is_abstract():
         with limits.room_for(zeros.nbytes, f"{name!r}, which is {type},", "Use smaller sizes."):
@@ -60,11 +57,21 @@ def joined(path: str, key: Key) -> str:
 
 
 def is_private(name: str) -> bool:
-    """Whether it is a layer's own note on a variable, as "mean#mass" is on "mean".
+    """Whether a variable is a layer's bookkeeping for another, as "mean#mass" is for "mean".
 
     Such state is saved and copied, but not listed. It is zero where a file lacks it.
     """
     return name.endswith("#mass")
+
+
+def trained_on(variable: Variable) -> tuple[Any, ...]:
+    """The record of the rows that a variable was trained on, as `graph.sketches` makes it."""
+    return variable._trained_on  # noqa: SLF001
+
+
+def set_trained_on(variables: Iterable[Variable], record: tuple[Any, ...]) -> None:
+    for variable in variables:
+        variable._trained_on = record  # noqa: SLF001
 
 
 class Declared(NamedTuple):
@@ -80,13 +87,13 @@ class Store:
     more of either.
     """
 
-    layer: Layer
+    layer: Any
     dtype: str
     declared: dict[str, Declared] = field(default_factory=dict)
     children: dict[Key, Store] = field(default_factory=dict)
     sealed: bool = False
     columns: dict[str, Names] = field(default_factory=dict)
-    """In a model's store: the names that training has seen, by input. Its cuts share them."""
+    """In a model's store: the column names from training, by input. Its cuts share them."""
     targets: dict[int, Names] = field(default_factory=dict)
     """Those of its targets, by the place of the output."""
 
@@ -110,7 +117,7 @@ class Store:
         return found
 
     def twin(self) -> Store:
-        """Another store of the same variables, which learns names by itself."""
+        """Another store of the same variables, with column names of its own."""
         return replace(self, columns=dict(self.columns), targets=dict(self.targets))
 
     def copy(self) -> Store:
@@ -126,5 +133,5 @@ def _copy(x: Variable) -> Variable:
     copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
     if x.frozen:
         copy.frozen = True
-    copy._trained_on = x._trained_on
+    set_trained_on([copy], trained_on(x))
     return copy

@@ -18,9 +18,12 @@ from netkiln.interop.onnx.source import Flowing, Known, Step
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape, symbol
 from netkiln.layers.normalization import BatchNorm
-from netkiln.module.layer import connect
+from netkiln.module.layer import (
+    Node,
+    connect,
+    placeholder_for,
+)
 from netkiln.module.naming import claim
-from netkiln.module.node import Node
 from netkiln.support.trees import members
 
 
@@ -131,7 +134,7 @@ class Builder:
     def _having(self, axis: str, nearby: Sequence[Flowing]) -> Node:
         """A node that has a variable axis of the inputs at its full size."""
         nodes = (x.node for x in [*nearby, *self.inputs.values()])
-        return next(x for x in nodes if x._placeholder().extents.get(axis) == symbol(axis))
+        return next(x for x in nodes if placeholder_for(x).extents.get(axis) == symbol(axis))
 
     def _name(self, given: str, kind: str) -> str:
         """PyTorch's "/block/fc/Gemm" gives block.fc.Gemm, so that freeze("block") finds it."""
@@ -140,5 +143,5 @@ class Builder:
 
 
 def _onnx_shape(node: Node) -> Shape:
-    x = node._placeholder()
+    x = placeholder_for(node)
     return tuple(size for axis, size in zip(dims(x), shape_of(x)) if axis != BATCH)
