@@ -322,6 +322,31 @@ def test_a_rate_ahead_of_a_rule_that_would_cancel_it_applies_at_the_end(interpre
     assert ahead["a"] != trained(rule, start, gradients)["a"]
 
 
+@pytest.mark.parametrize(
+    ("loss", "examples", "expected"),
+    [
+        (lambda squares, w: squares.mean(), None, 2),
+        (lambda squares, w: squares.mean("N").sum(), None, 2),
+        (lambda squares, w: squares.mean("N").mean("C"), None, 2),
+        (lambda squares, w: 0.01 * (w**2).mean() + squares.mean(), None, 2),
+        (lambda squares, w: squares.sum() / 2, None, 2),
+        (lambda squares, w: squares.mean(), 1, 3),
+    ],
+)
+def test_accumulate_counts_the_rows_in_a_step_of_ones_own(interpreted, loss, examples, expected):
+    weight = nk.Weight([0.0], "C")
+    updater = Optimizer(optim.Accumulate(3), optim.sgd(0.5)).bind(weight)
+
+    @nk.compile(y="N")
+    def step(y):
+        updater.minimize(loss((weight - y) ** 2, weight), examples=examples)
+
+    step(np.ones(3)), step(np.array([5.0]))
+    assert weight.numpy() == 0
+    updater.flush()
+    assert weight.numpy() == pytest.approx(expected)
+
+
 def kernels_of(model, optimizer):
     with nk.settings(engine="native"):
         trainer = nk.Trainer(model, "mse", optimizer)

@@ -10,11 +10,13 @@ import numpy as np
 
 from netkiln import config, ops
 from netkiln.data.arrays import clean
+from netkiln.data.axes import BATCH
 from netkiln.data.padding import Argument
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import INTEGERS
-from netkiln.ir.graph import Node
+from netkiln.ir.graph import Node, ordered
+from netkiln.ir.sizes import symbols_of
 from netkiln.jit.step import Step
 from netkiln.optim.binding import Binding, Trainable
 from netkiln.optim.gating import AVERAGE_SLOT, Accumulate
@@ -201,15 +203,25 @@ def binding_of(updater: Updater) -> Binding:
 
 
 def _count_of_mean(loss: Node) -> Operand:
-    """The divisor of the first mean among the scalars that a loss is made of, or else 1."""
+    """The divisor of the mean over the batch that is nearest to a loss, or else 1."""
     pending = [loss]
     for node in pending:
-        if node.op == p.Elementwise("divide") and isinstance(node.operands[1].op, p.Cast):
-            count = node.operands[1].operands[0]
-            if count.dtype in INTEGERS:
+        if node.op == p.Elementwise("divide"):
+            count = node.operands[1]
+            while isinstance(count.op, p.Broadcast | p.Cast):
+                count = count.operands[0]
+            if (
+                count.dtype in INTEGERS
+                and not count.rank
+                and any(map(_has_batch, ordered([count])))
+            ):
                 return Tensor(count, ())
-        pending += [x for x in node.operands if not x.rank and x not in pending]
+        pending += [x for x in node.operands if not _has_batch(x) and x not in pending]
     return 1
+
+
+def _has_batch(x: Node) -> bool:
+    return BATCH in symbols_of(*([x.op.size] if isinstance(x.op, p.SizeOf) else x.shape))
 
 
 class GradientFeed:
