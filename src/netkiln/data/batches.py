@@ -11,13 +11,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from netkiln.data import keys
-from netkiln.data.columns import Column, columns_of
-from netkiln.data.feed import Batch
-from netkiln.data.padding import Masked
-from netkiln.data.ports import common_length
+from netkiln.data.arrays import clean
+from netkiln.data.feed import Batch, Feed
+from netkiln.data.padding import Masked, Padded, is_list
+from netkiln.data.ports import BasePort, common_length
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.training.intake import Intake
 
 Plan: TypeAlias = tuple[Any, ...]
 """What fixes the batches of an epoch. A broken epoch goes on only under the same plan."""
@@ -29,6 +28,8 @@ ROWS_AT_A_TIME = 64
 
 
 class Source(Protocol):
+    """The batches of every epoch."""
+
     keeps_position: bool
     """Whether it goes on by itself from where it was left, as an iterator does."""
 
@@ -53,27 +54,29 @@ class Table:
     keeps_position = False
 
     def __init__(
-        self, feed: Intake, data: Sequence[Any], batch_size: int, seed: int | None = None
+        self, feed: Feed, data: Sequence[Any], batch_size: int, seed: int | None = None
     ) -> None:
-        self._feed, self._data, self._size, self._seed = feed, data, batch_size, seed
+        self._feed, self._data, self.batch_size, self.seed = feed, data, batch_size, seed
         self.count = self._read()
-        self._rows: Array | None = None
+        self.subset: Array | None = None
+        """The numbers of its rows, if it has only some of the data's."""
 
     def _read(self) -> int:
         ports, values = self._feed.assign(*self._data)
-        self._columns, self._names = columns_of(ports, values), self._feed.names
-        return common_length(ports, self._columns)  # type: ignore[arg-type]
+        self._columns = list(_columns(ports, values))
+        self._names = self._feed.known_names(*self._data[:2])
+        return common_length(ports, self._columns)
 
     @property
     def plan(self) -> Plan:
-        return "arrays", self.count, self._size, self._seed is not None
+        return "arrays", self.count, self.batch_size, self.seed is not None
 
     @property
     def length(self) -> int:
-        return math.ceil(self.count / self._size)
+        return math.ceil(self.count / self.batch_size)
 
     def hashes(self, place: int, rows: Array | None = None) -> Array:
-        """Those of the rows of one input or target, in the order of the feed's ports."""
+        """A hash of each row, or of these, of the input or target at this place in the feed."""
         column, port = self._columns[place], self._feed.ports[place]
         step = max(int(4 * BLOCK_BYTES / column.row_bytes), 1)
         step = step if math.isfinite(column.row_bytes) else ROWS_AT_A_TIME
@@ -85,24 +88,19 @@ class Table:
     def part(self, chosen: Array, batch_size: int | None = None) -> Table:
         """The rows where `chosen` is true. With a batch size of their own they keep their order."""
         part = copy.copy(self)
-        part._rows = np.flatnonzero(chosen)
-        part.count = len(part._rows)
+        part.subset = np.flatnonzero(chosen)
+        part.count = len(part.subset)
         if batch_size:
-            part._size, part._seed = batch_size, None
+            part.batch_size, part.seed = batch_size, None
         return part
-
-    @property
-    def batch_size(self) -> int:
-        return self._size
 
     def order(self, epoch: int) -> Array | None:
         """The rows of an epoch, or None for all rows as they stand."""
-        if self._names != self._feed.names:  # an iterable brought them after this was read
+        if self._names != self._feed.known_names(*self._data[:2]):  # an iterable has brought some
             self._read()
-        if self._seed is None:
-            return self._rows
-        rows = self.count if self._rows is None else self._rows
-        return _generator(self._seed, [epoch]).permutation(rows)
+        if self.seed is None:
+            return self.subset
+        return shuffled(self.count if self.subset is None else self.subset, self.seed, epoch)
 
     def take(self, rows: slice | Array) -> Batch:
         return [column.select(rows) for column in self._columns]
@@ -110,13 +108,13 @@ class Table:
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
         order = self.order(epoch)
         row_bytes = sum(column.row_bytes for column in self._columns)
-        block = self._size * max(1, int(BLOCK_BYTES / (row_bytes * self._size)))
-        spans = (slice(i, i + block) for i in range(done * self._size, self.count, block))
+        block = self.batch_size * max(1, int(BLOCK_BYTES / (row_bytes * self.batch_size)))
+        spans = (slice(i, i + block) for i in range(done * self.batch_size, self.count, block))
         blocks = (self._block(span if order is None else order[span]) for span in spans)
         return itertools.chain.from_iterable(blocks)
 
     def _block(self, rows: slice | Array) -> Iterable[Batch]:
-        return zip(*[Column.cut(column.select(rows), self._size) for column in self._columns])
+        return zip(*[_cut(column.select(rows), self.batch_size) for column in self._columns])
 
 
 class Loader:
@@ -125,7 +123,7 @@ class Loader:
     An epoch is one pass over it or, with `length`, that many batches of an endless round of passes.
     """
 
-    def __init__(self, feed: Intake, source: Any, length: int | None = None) -> None:
+    def __init__(self, feed: Feed, source: Any, length: int | None = None) -> None:
         self._feed, self._source = feed, source
         self.watcher: Callable[[Batch], None] | None = None
         self.is_one_shot = isinstance(source, Iterator) and length is None
@@ -182,5 +180,69 @@ def length_of(source: Any) -> int | None:
         return None
 
 
-def _generator(seed: int, key: Sequence[int]) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+def shuffled(rows: int | Array, seed: int, epoch: int) -> Array:
+    """The order of these rows, or of so many, in an epoch."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch])).permutation(rows)
+
+
+class Column:
+    """All rows of one input, target or weight, as the user holds them: here a plain array."""
+
+    row_bytes: float = math.inf
+    """Infinite for rows with a mask, which so are gathered, and padded, one batch at a time."""
+
+    def __init__(self, port: BasePort, values: Any) -> None:
+        self._port, self._values = port, values
+        if isinstance(values, np.ndarray):
+            self.row_bytes = 8 * math.prod(values.shape[1:]) or 1
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def select(self, rows: slice | Array) -> Any:
+        """These rows, ready for a step."""
+        block = self._port.converted(_picked(self._values, rows))
+        return block if block.flags.carray else clean(block.copy(), self._port.label)
+
+
+class MaskedColumn(Column):
+    def __init__(self, port: BasePort, value: Masked) -> None:
+        self._port, self._values, self._valid = port, value.values, value.valid
+        if len(self._valid) != len(self._values) or not len(self._values):
+            port.rows(value)  # which says what is wrong
+
+    def select(self, rows: slice | Array) -> Any:
+        batch = Masked(_picked(self._values, rows), self._valid[rows])
+        return self._port.converted(self._port.masked(batch))
+
+
+class RaggedColumn(Column):
+    def select(self, rows: slice | Array) -> Any:
+        return self._port.converted(self._port.listed(self._values[rows]))
+
+
+def _columns(ports: Sequence[BasePort], values: Sequence[Any]) -> Iterator[Column]:
+    """Lists beside padded arrays are padded as far as their longest example, so that both agree."""
+    is_mixed = any(port.argument.has_steps and not is_list(x) for port, x in zip(ports, values))
+    for port, x in zip(ports, values):
+        if port.argument.has_steps and is_list(x):
+            sequences = port.sequences(x)
+            if is_mixed:
+                sequences.keep_room()
+            yield RaggedColumn(port, sequences)
+        else:
+            yield MaskedColumn(port, x) if isinstance(x, Masked) else Column(port, port.rows(x))
+
+
+def _cut(block: Any, size: int) -> Iterable[Any]:
+    if isinstance(block, Padded) or len(block) <= size:
+        return (block,)
+    whole = len(block) - len(block) % size
+    batches = block[:whole].reshape(-1, size, *block.shape[1:])
+    return itertools.chain(batches, [block[whole:]] if whole < len(block) else [])
+
+
+def _picked(array: Array, rows: slice | Array) -> Array:
+    if isinstance(rows, slice) or not (array.flags.c_contiguous and array.flags.aligned):
+        return array[rows]
+    return array.take(rows, 0)  # faster, but it would first copy any other array whole

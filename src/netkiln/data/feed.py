@@ -1,4 +1,4 @@
-"""The way from a user's (x, y, sample_weight) to the arguments of a step."""
+"""The one route from a user's (x, y, sample_weight) to the arguments of a step."""
 
 from __future__ import annotations
 
@@ -7,40 +7,95 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from netkiln.data.frames import Names
 from netkiln.data.padding import Masked, Padded, is_list
-from netkiln.data.ports import Port, common_length, in_order, read_inputs
-from netkiln.data.targets import SampleWeight, Target, rank_of
+from netkiln.data.ports import (
+    BasePort,
+    Port,
+    TargetPort,
+    WeightPort,
+    common_length,
+    in_order,
+    rank_of,
+    read_inputs,
+)
 from netkiln.errors import UsageError
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import map_members
 
-AnyPort: TypeAlias = Port | Target | SampleWeight
 Batch: TypeAlias = Sequence[Any]
 """An array or a `Padded` for each input, then for each target, then for any of their weights."""
 
 
 class Feed:
-    def __init__(self, inputs: Sequence[Port], targets: Sequence[Target]) -> None:
+    """Deals the user's values out to the ports of a model's inputs and of any targets."""
+
+    def __init__(self, inputs: Sequence[Port], targets: Sequence[TargetPort] = ()) -> None:
         self.inputs, self.targets = inputs, targets
-        self.ports: list[AnyPort] = [*inputs, *targets]
+        self.ports: list[BasePort] = [*inputs, *targets]
         self._targets = [target.name for target in targets]
-        self._is_plain = len(self.ports) == 2 and not inputs[0].reader
+        self._takes_array = len(inputs) == 1 and not inputs[0].reader
+        self._takes_pair = self._takes_array and len(targets) == 1
+        first = inputs[0].type
+        self._dtype, self._rank = np.dtype(first.dtype), len(first.axes)
+        self._example = first.shape[1:] if self._takes_array and self._rank > 1 else None
+
+    def is_ready(self, x: Any, most: int) -> bool:
+        """Whether x is an array of up to so many examples that a step can take as it is."""
+        is_clean = type(x) is np.ndarray and x.dtype is self._dtype
+        return is_clean and x.shape[1:] == self._example and 0 < x.shape[0] <= most
+
+    def read(self, x: Any) -> Sequence[Any]:
+        """The numbers for each input, with columns picked by name and categories as ids."""
+        if self._takes_array and type(x) is np.ndarray and x.dtype.names is None:
+            return (x,)
+        return read_inputs(x, self.inputs)
+
+    def examples(self, values: Sequence[Any]) -> tuple[list[Any], bool, bool]:
+        """After `read`: each input's rows, whether it was one bare example, and whether a list.
+
+        Lists stay `Ragged`, so that each slice of them is padded only to its longest. Beside a
+        padded array they are padded whole, since the sizes of the two may have to agree.
+        """
+        ports = self.inputs
+        if len(values) == 1 and type(x := values[0]) is np.ndarray and x.dtype.kind in "biuf":
+            is_example = ports[0].is_example(x)
+            return [ports[0].shaped(x[None] if is_example else x)], is_example, False
+        lists = list(map(Port.is_ragged, ports, values))
+        values = [
+            x if is_ragged or isinstance(x, Masked) else port.array(x)
+            for port, x, is_ragged in zip(ports, values, lists)
+        ]
+        is_example = not any(lists) and all(map(Port.is_example, ports, map(values_of, values)))
+        if is_example:
+            values = [_as_batch(x) if isinstance(x, Masked) else x[None] for x in values]
+        only_lists = lists == [port.argument.has_steps for port in ports]
+        rows = [
+            port.sequences(x) if is_ragged and only_lists else port.rows(x)
+            for port, x, is_ragged in zip(ports, values, lists)
+        ]
+        return rows, is_example, any(lists)
 
     def batch(self, x: Any, y: Any, sample_weight: Any = None) -> Batch:
-        if self._is_plain and sample_weight is None and type(x) is type(y) is np.ndarray:
-            source, target = self.ports  # the usual call, kept short
-            if x.ndim == len(source.argument.axes) and x.dtype.names is None is y.dtype.names:
-                batch = source.converted(source.rows(x)), target.rows(y)
-                if len(x) == len(y):
-                    return batch
+        """One batch with its targets, or one bare example, as a step takes it."""
+        is_pair = self._takes_pair and sample_weight is None and type(x) is type(y) is np.ndarray
+        if is_pair and x.ndim == self._rank and x.dtype.kind in "biuf" and y.dtype.kind in "biuf":
+            source, target = self.ports  # there is nothing to deal out or to read
+            batch = source.converted(source.shaped(x)), target.shaped(y)
+            if x.shape[0] == y.shape[0]:
+                return batch
         ports, values = self.assign(x, y, sample_weight, may_be_bare=True)
         rows = [port.rows(value) for port, value in zip(ports, values)]
         common_length(ports, rows)
         return [port.converted(part) for port, part in zip(ports, rows)]
 
+    def known_names(self, x: Any, y: Any) -> list[Names]:
+        """The column names by which `assign` reads this data. Training may yet add some."""
+        return []
+
     def assign(
         self, x: Any, y: Any, sample_weight: Any, *, may_be_bare: bool = False
-    ) -> tuple[list[AnyPort], list[Any]]:
+    ) -> tuple[list[BasePort], list[Any]]:
         """Each value as it was given, with the port that it enters through."""
         if y is None:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
@@ -51,7 +106,7 @@ class Feed:
         if sample_weight is not None:
             weights = self._weights(sample_weight, values[0])
             ranks = [rank_of(weight, "sample_weight") for weight in weights]
-            ports, values = [*ports, *map(SampleWeight, self.targets, ranks)], values + weights
+            ports, values = [*ports, *map(WeightPort, self.targets, ranks)], values + weights
         return ports, values
 
     def _weights(self, given: Any, first_input: Any) -> list[Any]:
@@ -72,9 +127,10 @@ def _as_batch(example: Any) -> Any:
 
 
 def _length(value: Any) -> int:
-    value = value.values if isinstance(value, Masked) else value
+    value = values_of(value)
     return len(value) if is_list(value) else len(np.atleast_1d(value))
 
 
 def values_of(rows: Any) -> Any:
-    return rows.values if isinstance(rows, Padded) else rows
+    """The array without its mask."""
+    return rows.values if isinstance(rows, Padded | Masked) else rows

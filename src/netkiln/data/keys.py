@@ -1,4 +1,4 @@
-"""A number for each row that depends on its content alone, and not on its place or its dtype."""
+"""Row keys: a hash of each row's content, whatever its place or its dtype."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from netkiln.data.padding import Padded
-from netkiln.data.targets import has_steps
 from netkiln.ir.graph import Array
 
 MAX_COPIES = 256
@@ -20,7 +19,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 def hashed(port: Any, batch: Array | Padded) -> Array:
     """The hash of each row of one input or target. Saved models rely on it never changing."""
     values = np.where(batch.valid(), batch.values, 0) if isinstance(batch, Padded) else batch
-    if not has_steps(port.argument):
+    if not port.argument.has_steps:
         values = values.reshape(len(values), -1)
     with np.errstate(all="ignore"):
         narrow = values.astype("float32", copy=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln.data.arrays import clean, numeric
 from netkiln.data.axes import BATCH, FIXED_AXES, axis_names
-from netkiln.data.frames import column_names, holds_lists, labels
+from netkiln.data.frames import Names, column_names, holds_lists, labels
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 
@@ -40,6 +40,9 @@ class Masked:
 
     `valid` is (N, T) for values of (N, T, C) or (N, C, T). In general it has the first of these
     axes, as many as its rank, in the order of the values: N, T, the variable axes, the rest.
+
+    >>> nk.Masked(np.zeros((2, 3, 8)), np.arange(3) < [[3], [1]]).valid.sum(1).tolist()
+    [3, 1]
     """
 
     values: Any
@@ -47,8 +50,8 @@ class Masked:
     _columns = ()  # those of a frame of values; no field
 
     def __post_init__(self) -> None:
-        columns = labels(self.values) if column_names(self.values) else ()
-        object.__setattr__(self, "_columns", columns)
+        if column_names(self.values):
+            object.__setattr__(self, "_columns", labels(self.values))
         object.__setattr__(self, "values", numeric(self.values, "The values of nk.Masked"))
         valid = numeric(self.valid, "The mask of nk.Masked")
         if valid.dtype != bool and valid.ndim == 1 and valid.max(initial=0) > 1:
@@ -62,6 +65,11 @@ class Masked:
                 f"A mask of shape {self.valid.shape} does not fit values of shape "
                 f"{self.values.shape}. It needs some of their axes, as (N, T) does for (N, T, C)."
             )
+
+
+def columns_of(batch: Masked) -> Names:
+    """The column names of the frame that it was made from, if any."""
+    return batch._columns  # noqa: SLF001
 
 
 class Layout(NamedTuple):
@@ -277,6 +285,11 @@ class Argument(NamedTuple):
         marked = {word.removesuffix("?") for word in words if word.endswith("?")}
         names = axis_names(word.removesuffix("?") for word in words)
         return Argument(name, names, frozenset({BATCH, *marked}))
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether an axis other than the first may change its size."""
+        return any(axis in self.variable for axis in self.axes[1:])
 
     def padded(self, value: Any) -> Padded:
         """The value as a clean array, with the factors of its mask if it has one."""

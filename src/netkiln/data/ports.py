@@ -1,16 +1,16 @@
-"""A model's inputs, as arrays enter them."""
+"""Ports: each checks the arrays for one input, target or sample weight, and converts them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from netkiln.data.arrays import clean, numeric
-from netkiln.data.axes import TensorType
+from netkiln.data.axes import BATCH, TensorType
 from netkiln.data.frames import Names, column_names
-from netkiln.data.padding import Argument, Masked, Padded, Ragged, as_padded, is_list
+from netkiln.data.padding import Argument, Masked, Padded, Ragged, Role, as_padded, is_list
 from netkiln.data.tables import Reader, Record, by_name
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
@@ -20,7 +20,55 @@ Batch: TypeAlias = Array | Padded
 """Examples along the first axis. Both kinds have a length, and give rows by slice or indices."""
 
 
-class Port:
+class BasePort:
+    """The way into one argument of a step: `rows` checks a value, and `converted` makes it fit.
+
+    They are apart so that a data set is checked once, but converted only batch by batch.
+    """
+
+    name: str
+    label: str
+    argument: Argument
+
+    def rows(self, value: Any) -> Any:
+        """An array, which is not copied, or for `nk.Masked` and a list of sequences a `Padded`."""
+        if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+            if isinstance(value, Masked):
+                return self.masked(value)
+            if self.is_ragged(value):
+                return self.listed(self.sequences(value)[:])
+            value = self.array(value)
+        return self.shaped(value)
+
+    def converted(self, batch: Any) -> Any:
+        """The rows in the dtype that the step takes."""
+        return batch
+
+    def shaped(self, array: Array) -> Array:
+        """An array of numbers, checked, with the axes of the argument."""
+        raise NotImplementedError
+
+    def array(self, value: Any) -> Array:
+        return numeric(value, self.label)
+
+    def masked(self, value: Masked) -> Padded:
+        return self.argument.padded(value)
+
+    def is_ragged(self, value: Any) -> bool:
+        """Whether it is a list of examples whose sizes may differ, rather than one of numbers."""
+        return self.argument.has_steps and is_list(value)
+
+    def sequences(self, value: Any) -> Ragged:
+        """A list of sequences, with their shapes checked."""
+        return Ragged(value, self.argument.axes, self.argument.variable, self.label)
+
+    def listed(self, batch: Padded) -> Padded:
+        """Some of those sequences, padded, as the step takes them."""
+        masks = {layout._replace(role=Role.LIST): valid for layout, valid in batch.masks.items()}
+        return Padded(batch.values, batch.axes, masks)
+
+
+class Port(BasePort):
     """An input of one model, with its name and dtype settled.
 
     One that `is_wide` takes float64, as its values are rounded only after they are centred.
@@ -77,7 +125,6 @@ class Port:
         return self._fits(shape) and 0 not in shape
 
     def is_ragged(self, value: Any) -> bool:
-        """Whether it is a list of examples whose sizes may differ, rather than one of numbers."""
         if None not in self._example or not is_list(value):
             return False
         items = (numeric(item, self.label) for item in value)
@@ -95,27 +142,32 @@ class Port:
                 error.args = (f"{error} Each example of a list must have the axes ({axes}).",)
             raise
 
-    def rows(self, value: Any) -> Batch:
-        """A batch of any length, with its shape checked. An array is not yet copied or converted.
+    def has_no_rows(self, value: Any) -> bool:
+        """Whether it is an empty list or column, or an array of no examples of the right shape."""
+        value = value.values if isinstance(value, Masked) else value
+        if isinstance(value, list | tuple):
+            return not value
+        is_empty = isinstance(value, Sized) and not hasattr(value, "shape") and not len(value)
+        shape = np.shape(value) if is_empty else tuple(getattr(value, "shape", ()))
+        return shape[:1] == (0,) and (len(shape) == 1 or self._fits(shape[1:]))
 
-        `nk.Masked` and a list of sequences give a `Padded`.
-        """
-        batch = array = value
-        if type(value) is not np.ndarray or value.dtype.kind not in "biuf":
-            if isinstance(value, Masked) or self.is_ragged(value):
-                batch = as_padded(value, self.type.axes, self.argument.variable, self.label)
-                array = batch.values
-            else:
-                batch = array = self.array(value)
+    def shaped(self, array: Array) -> Array:
         if not (array.ndim and array.size and array.shape[1:] == self._example):
             self._check_shape(array.shape)
-        return batch  # type: ignore[no-any-return]
+        return array
+
+    def masked(self, value: Masked) -> Padded:
+        batch = as_padded(value, self.type.axes, self.argument.variable, self.label)
+        self.shaped(batch.values)
+        return batch
 
     def sequences(self, value: Any) -> Ragged:
-        """A list of sequences, with their shapes checked."""
-        ragged = Ragged(value, self.type.axes, self.argument.variable, self.label)
+        ragged = super().sequences(value)
         self._check_shape(ragged.shape)
         return ragged
+
+    def listed(self, batch: Padded) -> Padded:
+        return batch
 
     def converted(self, batch: Batch) -> Batch:
         if isinstance(batch, Padded):
@@ -138,6 +190,92 @@ class Port:
         return len(shape) == len(self._example) and all(
             wanted in (None, size) for wanted, size in zip(self._example, shape)
         )
+
+
+class TargetPort(BasePort):
+    """The array that one output is compared with: of the output's shape, or without its C.
+
+    It always enters a step with an axis C, so that (N,) and (N, 1) are one program.
+    """
+
+    def __init__(self, name: str, label: str, output: TensorType) -> None:
+        if BATCH not in output.axes:
+            raise ShapeError(f"The output {name!r} is {output}. To be trained it needs an axis N.")
+        self.name, self.label, self.output = name, label, output
+        axes = output.axes if "C" in output.axes else (*output.axes, "C")
+        variable = frozenset(axis for axis, size in output.sizes.items() if size is None)
+        self.argument = Argument(name, axes, variable)
+        self.positions = tuple(axis for axis in axes if axis != "C")
+        self._add_channel = (slice(None),) * axes.index("C") + (None,)
+        self._rank = len(axes)
+
+    def shaped(self, array: Array) -> Array:
+        if array.ndim == self._rank - 1:
+            return array[self._add_channel]
+        if array.ndim != self._rank:
+            raise self._misfit(array.shape)
+        return array
+
+    def masked(self, value: Masked) -> Padded:
+        batch = as_padded(value, self._axes_of(value), self.argument.variable, self.label)
+        return self._with_channel(batch)
+
+    def sequences(self, value: Any) -> Ragged:
+        return Ragged(value, self._axes_of(value), self.argument.variable, self.label)
+
+    def listed(self, batch: Padded) -> Padded:
+        return self._with_channel(super().listed(batch))
+
+    def _axes_of(self, value: Any) -> tuple[str, ...]:
+        is_flat = rank_of(value, self.label) == self._rank - 1
+        return self.positions if is_flat else self.argument.axes
+
+    def _with_channel(self, batch: Padded) -> Padded:
+        if batch.values.ndim != len(batch.axes):
+            raise self._misfit(batch.values.shape)
+        values = batch.values if "C" in batch.axes else batch.values[self._add_channel]
+        return Padded(values, self.argument.axes, batch.masks)
+
+    def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
+        way_out = " For one target a sequence, add nk.LastStep() or a global pool to the model."
+        return ShapeError(
+            f"{self.label} must have the axes of the output {self.output}, with or without C, "
+            f"but has the shape {shape}.{way_out if 'T' in self.positions[len(shape) :] else ''}"
+        )
+
+
+class WeightPort(BasePort):
+    """Weights along the first `rank` axes of an output, C aside: (N,), or (N, T) for each step."""
+
+    def __init__(self, target: TargetPort, rank: int) -> None:
+        self.name = self.label = "sample_weight"
+        self._is_column = rank == 2 and len(target.positions) == 1
+        rank -= self._is_column
+        if not 1 <= rank <= len(target.positions):
+            raise ShapeError(
+                f"sample_weight needs a weight for each example of the output {target.output}, or "
+                f"for each position ({', '.join(target.positions)}), but it has {rank} axes."
+            )
+        self.argument = Argument(self.name, target.positions[:rank], target.argument.variable)
+
+    def shaped(self, array: Array) -> Array:
+        if self._is_column and array.shape[1] != 1:
+            raise ShapeError(
+                f"sample_weight needs one weight for each example, but has the shape {array.shape}."
+            )
+        return array[:, 0] if self._is_column else array
+
+    def converted(self, batch: Any) -> Any:
+        return batch if isinstance(batch, Padded) else clean(batch, self.label, "float64")
+
+
+def rank_of(value: Any, label: str) -> int:
+    if isinstance(value, Masked):
+        return int(value.values.ndim)
+    if is_list(value):
+        examples = (numeric(example, label) for example in value)
+        return 1 + next((x.ndim for x in examples if x.shape != (0,)), 1)
+    return numeric(value, label).ndim
 
 
 def read_inputs(x: Any, ports: Sequence[Port]) -> Sequence[Any]:
@@ -176,7 +314,7 @@ def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
     return values
 
 
-def common_length(ports: Sequence[Any], arrays: Sequence[Batch]) -> int:
+def common_length(ports: Sequence[BasePort], arrays: Sequence[Sized]) -> int:
     """The number of examples, on which the arrays of all ports must agree."""
     count = len(arrays[0])
     for index, array in enumerate(arrays):

@@ -22,7 +22,7 @@ from netkiln.data.frames import (
     is_null,
     labels,
 )
-from netkiln.data.padding import Masked, is_list
+from netkiln.data.padding import Masked, columns_of, is_list
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import listing, real_number
@@ -69,20 +69,20 @@ class Record:
 
 
 def is_nameless(value: Any) -> bool:
-    """A quick test for the usual data: arrays, tensors and `Masked`, or a list that starts so."""
+    """A quick test that data has no column names, as the usual arrays and tensors have none."""
     if type(value) in (list, tuple) and value:
         value = value[0]
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OV"
     if isinstance(value, Masked):
-        return not value._columns
+        return not columns_of(value)
     return hasattr(type(value), "detach")
 
 
 def names_in(value: Any, may_be_row: bool) -> Names:
     """The labels of a frame, or of the first in a list. A row is a Series with text for labels."""
     if isinstance(value, Masked):
-        return value._columns
+        return columns_of(value)
     if is_nameless(value):
         return ()
     first = next(iter(value)) if is_list(value) else value
@@ -100,7 +100,7 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
         return value
     first = next(iter(value)) if is_list(value) and not hasattr(value, "_fields") else value
     has_keys = isinstance(first, Mapping) or hasattr(type(first), "_fields")
-    found = first._columns if isinstance(first, Masked) else labels(first)
+    found = columns_of(first) if isinstance(first, Masked) else labels(first)
     if not (has_keys or found) or not (names := find_names()):
         return value
     if has_keys:

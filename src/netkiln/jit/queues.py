@@ -1,4 +1,4 @@
-"""Calls whose results nobody reads, run without a stop in Python after each."""
+"""Queues that run the calls of a compiled function without waiting in Python for each result."""
 
 from __future__ import annotations
 
@@ -8,11 +8,38 @@ from typing import Any, Self, SupportsInt, cast
 
 from netkiln.engines.base import CheckFailed, DeviceRunner
 from netkiln.errors import Error
-from netkiln.jit.step import Request, Step
+from netkiln.jit.step import Compiled, Step, compiled_of
+from netkiln.ops.random import call_key
 
 SECONDS = 0.002
 MAX_LENGTH = 64
 MAX_AHEAD = 16
+
+
+class PendingCall:
+    """A call that has its arrays and its random key, and is yet to run.
+
+    It runs ahead of any counter, so it draws as the call of this `number`, or else as the next.
+    """
+
+    def __init__(self, step: Step | Compiled, values: Sequence[Any], number: int | None) -> None:
+        self._compiled = compiled = compiled_of(step) if isinstance(step, Step) else step
+        self.arrays, self._code = compiled.look_up(values)
+        self.runner, self.turn = self._code.runner, compiled.turn(self._code)
+        self._reserved: int | None = None
+        if self._code.traced.is_random:
+            if number is None:
+                number = self._reserved = compiled.reserve_number()
+            self.arrays.append(call_key(compiled.seed, number))
+
+    def withdraw(self) -> None:
+        """Give back the draws of a call that had no effect. The latest call must go first."""
+        if self._reserved is not None:
+            self._compiled.return_number(self._reserved)
+
+    def run(self) -> None:
+        with self.turn:
+            self._code.run(self.arrays)
 
 
 class BatchedCalls:
@@ -23,11 +50,11 @@ class BatchedCalls:
     """
 
     def __init__(self) -> None:
-        self._waiting: list[Request] = []
+        self._waiting: list[PendingCall] = []
         self._length = 1
 
-    def add(self, step: Step, values: Sequence[Any]) -> None:
-        self._waiting.append(Request(step, values))
+    def add(self, step: Step | Compiled, values: Sequence[Any], number: int | None = None) -> None:
+        self._waiting.append(PendingCall(step, values, number))
         if self._waiting[-1].runner is not self._waiting[0].runner:
             self._run(len(self._waiting) - 1)
         if len(self._waiting) >= self._length:
@@ -38,13 +65,13 @@ class BatchedCalls:
             self._run(len(self._waiting))
 
     def _run(self, count: int) -> None:
-        requests, self._waiting, start = self._waiting, self._waiting[count:], perf_counter()
+        calls, self._waiting, start = self._waiting, self._waiting[count:], perf_counter()
         try:
-            with requests[0].turn:
-                requests[0].runner.series([x.arrays for x in requests[:count]])
+            with calls[0].turn:
+                calls[0].runner.series([x.arrays for x in calls[:count]])
         except CheckFailed as failed:
             self._waiting = []
-            _one_by_one(requests[failed.call :])
+            _one_by_one(calls[failed.call :])
         fitting = int(SECONDS * count / max(perf_counter() - start, 1e-6))
         self._length = max(1, min(fitting, 2 * self._length, MAX_LENGTH))
 
@@ -56,7 +83,7 @@ class DeviceQueue:
     """
 
     def __init__(self) -> None:
-        self._started: list[tuple[Request, SupportsInt]] = []
+        self._started: list[tuple[PendingCall, SupportsInt]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -65,13 +92,13 @@ class DeviceQueue:
         if self._started:  # a failure here came before whatever ends the block
             self._wait_for(len(self._started))
 
-    def add(self, step: Step, values: Sequence[Any]) -> None:
-        request = Request(step, values)
-        request.arrays = [x.copy() for x in request.arrays]  # the caller may fill them again
+    def add(self, step: Step | Compiled, values: Sequence[Any], number: int | None = None) -> None:
+        call = PendingCall(step, values, number)
+        call.arrays = [x.copy() for x in call.arrays]  # the caller may fill them again
         after = self._started[-1][1] if self._started else None
-        with request.turn:
-            status = cast(DeviceRunner, request.runner).start(request.arrays, after)
-        self._started.append((request, status))
+        with call.turn:
+            status = cast(DeviceRunner, call.runner).start(call.arrays, after)
+        self._started.append((call, status))
         if len(self._started) >= MAX_AHEAD:
             self._wait_for(MAX_AHEAD // 2)  # the other half keeps the device busy
 
@@ -80,14 +107,14 @@ class DeviceQueue:
             del self._started[:count]
             return
         failed, self._started = [x for x in self._started if int(x[1])], []
-        _one_by_one([request for request, _ in failed])
+        _one_by_one([call for call, _ in failed])
 
 
-def _one_by_one(void: Sequence[Request]) -> None:
+def _one_by_one(void: Sequence[PendingCall]) -> None:
     """Run calls that had no effect, as the first failed a check. It may have been an assumption."""
-    for done, request in enumerate(void):
+    for done, call in enumerate(void):
         try:
-            request.run()
+            call.run()
         except Error as error:
             for later in reversed(void[done:]):
                 later.withdraw()

@@ -29,24 +29,24 @@ from netkiln.tensor.trace import is_tracing
 
 MAX_REMEMBERED_SHAPES = 1024
 
-_steps: WeakSet[Step] = WeakSet()
-_listing_steps = forks.new_lock()
+_all: WeakSet[Compiled] = WeakSet()
+_listing = forks.new_lock()
 
 
-class _Call(NamedTuple):
-    """All that is needed to run on arrays of one set of shapes."""
+class Executable(NamedTuple):
+    """A trace, compiled for arrays of one set of shapes."""
 
     traced: Traced
     sizes: dict[str, int]
     runner: Runner
 
-    def fallback(self, failed: CheckFailed, arrays: Sequence[Array]) -> _Call:
+    def fallback(self, failed: CheckFailed, arrays: Sequence[Array]) -> Executable:
         """The call to make in place of one whose assumption failed. Any other failure raises."""
         if error := self.traced.failure(failed.index, arrays, self.sizes):
             raise error from None
         traced = self.traced.fallback
         runner = engines.prepare(traced.program, traced.cells, self.sizes, config.current())
-        return _Call(traced, self.sizes, runner)
+        return Executable(traced, self.sizes, runner)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         try:
@@ -70,81 +70,78 @@ def checked_seed(seed: int | None) -> int:
     return int(seed)
 
 
-class Step:
-    """A compiled function: NumPy in, NumPy out, in one call of the engine.
+class Compiled:
+    """A function with its traces, its code for each set of shapes, and its count of random draws.
 
-    Its random draws depend only on `seed` and on `calls`, the number of calls that have drawn.
+    A call draws by `seed` and by its number: `calls`, or else what `counter` gives. That reads a
+    variable which the program itself advances, so that the count is saved and undone with it.
     """
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Argument], seed: int | None = None
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Argument],
+        seed: int,
+        counter: Callable[[], int] | None = None,
     ) -> None:
         self.function, self.arguments = function, tuple(arguments)
-        self.seed, self.calls = checked_seed(seed), 0
-        self._traces: dict[Signature, list[Traced]] = {}
-        self._known: dict[tuple[Any, ...], _Call] = {}
+        self.seed, self.calls, self._counter = seed, 0, counter
+        self.traces: dict[Signature, list[Traced]] = {}
+        self._known: dict[tuple[Any, ...], Executable] = {}
         self._changes = Guards.changes
-        self._preparing, self._running = forks.new_reentrant_lock(), forks.new_lock()
-        with _listing_steps:
-            _steps.add(self)
+        self._preparing, self.running = forks.new_reentrant_lock(), forks.new_lock()
+        with _listing:
+            _all.add(self)
 
-    def __call__(self, *values: Any, **named: Any) -> Any:
-        if named or len(values) != len(self.arguments):
-            values = self._in_order(values, named)
+    def run(self, values: Sequence[Any], number: int | None = None) -> Any:
+        """The results for these arguments. With a `number`, it draws as the call of that number."""
         if is_tracing():
             return self._inlined(values)
-        arrays, call = self._look_up(values)
-        traced = call.traced
-        if traced.takes_turns:
-            with self._running:
-                if traced.is_random:
-                    arrays.append(call_key(self.seed, self.calls))
-                results = call.run(arrays)
-                self.calls += traced.is_random
-        elif traced.is_random:
-            results = self._run_on_own_draws(call, arrays)
-        else:
-            results = call.run(arrays)
-        return traced.rebuild(results)
+        arrays, code = self.look_up(values)
+        traced = code.traced
+        if traced.is_random:
+            return traced.rebuild(self._run_with_key(code, arrays, number))
+        try:  # `code.run`, less a Python call
+            if traced.takes_turns:
+                with self.running:
+                    return traced.rebuild(code.runner(arrays))
+            return traced.rebuild(code.runner(arrays))
+        except CheckFailed as failed:
+            with self.turn(code):
+                return traced.rebuild(code.fallback(failed, arrays).run(arrays))
 
-    def explain(self, *values: Any, **named: Any) -> Explanation:
-        """The kernels that a call runs, what is fused in each, and its time. Changes nothing."""
-        arrays, call = self._look_up(self._in_order(values, named))
-        if call.traced.is_random:
+    def turn(self, code: Executable) -> AbstractContextManager[Any]:
+        """The lock to hold while this code runs, if calls of it must not overlap."""
+        return self.running if code.traced.takes_turns else nullcontext()
+
+    def explain(self, values: Sequence[Any]) -> Explanation:
+        arrays, code = self.look_up(values)
+        if code.traced.is_random:
             arrays.append(call_key(self.seed, self.calls))
-        return Explanation(*call.profile(arrays))
+        return Explanation(*code.profile(arrays))
 
     def release(self) -> None:
-        """Free the traces, code and workspaces. The next call makes them again."""
         with self._preparing:
-            self._traces, self._known = {}, {}
+            self.traces, self._known = {}, {}
 
-    def _uses(self, cells: Set[Cell]) -> bool:
+    def uses(self, cells: Set[Cell]) -> bool:
         with self._preparing:
-            traces = (x for candidates in self._traces.values() for x in candidates)
+            traces = (x for candidates in self.traces.values() for x in candidates)
             return any(not cells.isdisjoint(x.cells) for x in traces)
 
-    def _run_on_own_draws(self, call: _Call, arrays: list[Array]) -> list[Array]:
-        number = self._take_draws(arrays)
-        try:
-            return call.run(arrays)
-        except Error:
-            self._return_draws(number)
-            raise
-
-    def _take_draws(self, arrays: list[Array]) -> int:
-        """Number a call and add its key before it runs, since others may start before it ends."""
-        with self._running:
-            number = self.calls
+    def reserve_number(self) -> int:
+        """Count a call before it runs, since others may start before it ends."""
+        with self.running:
             self.calls += 1
-        arrays.append(call_key(self.seed, number))
-        return number
+            return self.calls - 1
 
-    def _return_draws(self, number: int) -> None:
-        with self._running:
+    def return_number(self, number: int) -> None:
+        """Take back the number of a call that had no effect, unless a later one is in use."""
+        with self.running:
             self.calls -= self.calls == number + 1
 
-    def _look_up(self, values: Sequence[Any]) -> tuple[list[Array], _Call]:
+    def look_up(self, values: Sequence[Any]) -> tuple[list[Array], Executable]:
+        """The arrays to pass, and the code for their shapes, which is compiled if need be."""
         if self._changes != Guards.changes:
             self._changes, self._known = Guards.changes, {}
         known = self._known  # if another thread freezes a weight meanwhile, it drops this dict
@@ -170,10 +167,10 @@ class Step:
                 known[exact] = call
         return arrays + masks, call
 
-    def _prepare(self, batches: Sequence[Padded]) -> _Call:
+    def _prepare(self, batches: Sequence[Padded]) -> Executable:
         arrays = [batch.values for batch in batches]
         signature, sizes = _signature(self.arguments, batches)
-        candidates = self._traces.setdefault(signature, [])
+        candidates = self.traces.setdefault(signature, [])
         traced = next((x for x in candidates if x.still_holds()), None)
         if traced is None:
             try:
@@ -188,16 +185,24 @@ class Step:
             candidates.append(traced)
         traced.check_sizes(sizes)
         runner = engines.prepare(traced.program, traced.cells, sizes, config.current())
-        return _Call(traced, sizes, runner)
+        return Executable(traced, sizes, runner)
 
-    def _in_order(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        names = [argument.name for argument in self.arguments]
-        if len(values) > len(names) or set(named) != set(names[len(values) :]):
-            given = [f"{len(values)} by position", *map(repr, named)]
-            raise UsageError(
-                f"The step takes the arguments ({', '.join(names)}), but got {', '.join(given)}."
-            )
-        return (*values, *(named[name] for name in names[len(values) :]))
+    def _run_with_key(
+        self, code: Executable, arrays: list[Array], number: int | None
+    ) -> list[Array]:
+        if code.traced.takes_turns:
+            with self.running:
+                if number is None:
+                    number = self._counter() if self._counter else self.calls
+                results = code.run([*arrays, call_key(self.seed, number)])
+                self.calls += 1
+                return results
+        reserved = self.reserve_number()
+        try:
+            return code.run([*arrays, call_key(self.seed, reserved if number is None else number)])
+        except Error:
+            self.return_number(reserved)
+            raise
 
     def _inlined(self, values: Sequence[Any]) -> Any:
         """Called inside another step, a step becomes part of it."""
@@ -209,37 +214,82 @@ class Step:
         return self.function(*values)
 
 
-class Request:
-    """A call of a step that has its arrays and its draws, and is yet to run."""
+class Step:
+    """A compiled function: NumPy in, NumPy out, in one call of the engine.
 
-    def __init__(self, step: Step, values: Sequence[Any]) -> None:
-        self._step = step
-        self.arrays, self._call = step._look_up(values)
-        self._traced, _, self.runner = self._call
-        self._number = step._take_draws(self.arrays) if self._traced.is_random else None
+    Its random draws depend only on `seed` and on `calls`, the number of calls that have drawn.
+
+    Args:
+        function, arguments: The function on tensors, and the name and axes of each argument.
+        seed: Fixes the draws. None takes a fresh one.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Argument], seed: int | None = None
+    ) -> None:
+        self.function, self.arguments, self._arity = function, tuple(arguments), len(arguments)
+        self._compiled = Compiled(function, arguments, checked_seed(seed))
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        if named or len(values) != self._arity:
+            values = self._in_order(values, named)
+        return self._compiled.run(values)
 
     @property
-    def turn(self) -> AbstractContextManager[Any]:
-        """What to hold while it runs."""
-        return self._step._running if self._traced.takes_turns else nullcontext()
+    def seed(self) -> int:
+        """It fixes the random draws, and may be assigned."""
+        return self._compiled.seed
 
-    def withdraw(self) -> None:
-        """Give back the draws of a call that had no effect. The latest call must go first."""
-        if self._number is not None:
-            self._step._return_draws(self._number)
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._compiled.seed = value
 
-    def run(self) -> None:
-        with self.turn:
-            self._call.run(self.arrays)
+    @property
+    def calls(self) -> int:
+        """The number of calls that have drawn. Assign it to repeat or to resume their draws."""
+        return self._compiled.calls
+
+    @calls.setter
+    def calls(self, value: int) -> None:
+        self._compiled.calls = value
+
+    def explain(self, *values: Any, **named: Any) -> Explanation:
+        """The kernels that a call runs, what is fused in each, and its time. Changes nothing.
+
+        Args:
+            values, named: The arguments of that call.
+        """
+        return self._compiled.explain(self._in_order(values, named))
+
+    def release(self) -> None:
+        """Free the traces, code and workspaces. The next call makes them again."""
+        self._compiled.release()
+
+    def _look_up(self, values: Sequence[Any]) -> None:
+        self._compiled.look_up(values)
+
+    def _in_order(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = [argument.name for argument in self.arguments]
+        if len(values) > len(names) or set(named) != set(names[len(values) :]):
+            given = [f"{len(values)} by position", *map(repr, named)]
+            raise UsageError(
+                f"The step takes the arguments ({', '.join(names)}), but got {', '.join(given)}."
+            )
+        return (*values, *(named[name] for name in names[len(values) :]))
+
+
+def compiled_of(step: Step) -> Compiled:
+    """The library's own view of a step."""
+    return step._compiled  # noqa: SLF001
 
 
 def release_steps_on(cells: Set[Cell]) -> None:
     """Release every step that reads or writes one of these variables."""
-    with _listing_steps:
-        steps = list(_steps)
-    for step in steps:
-        if step._uses(cells):
-            step.release()
+    with _listing:
+        found = list(_all)
+    for compiled in found:
+        if compiled.uses(cells):
+            compiled.release()
 
 
 def _signature(
@@ -277,6 +327,16 @@ def compile(*, seed: int | None = None, **axes: str) -> Callable[[Callable[..., 
     The function is traced once for each set of dtypes and sizes. N, and any axis written with a
     question mark ("N T? C"), may change size without a new trace. An argument may be `nk.Masked`,
     or, if it has such an axis, a list of examples of different lengths.
+
+    Args:
+        seed: Fixes the random draws. None takes a fresh one.
+        axes: The axes of each argument, under its name.
+
+    >>> @nk.compile(x="N C")
+    ... def row_sums(x):
+    ...     return x.sum("C")
+    >>> row_sums(np.ones((2, 3))).tolist()
+    [3.0, 3.0]
     """
 
     def decorate(function: Callable[..., Any]) -> Step:

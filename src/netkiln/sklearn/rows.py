@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from netkiln.data.batches import _generator
+from netkiln.data.batches import shuffled
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.training.trainer import Trainer
@@ -118,7 +118,7 @@ class SparseBatches:
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         order = np.arange(len(self._rows))
         if trainer := self._trainer:
-            order = _generator(trainer.seed, [trainer.epochs]).permutation(order)
+            order = shuffled(order, trainer.seed, trainer.epochs)
         for start in range(0, len(order), self._size):
             yield self._rows[order[start : start + self._size]].dense(self._scaling)
 

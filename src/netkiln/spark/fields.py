@@ -7,9 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from pyspark.sql import Column, DataFrame, functions, types
 
-from netkiln.data.ports import Port
+from netkiln.data.ports import Port, TargetPort
 from netkiln.data.tables import Reader
-from netkiln.data.targets import Target
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.support.arguments import listing
@@ -56,10 +55,10 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
     return list(map(field, model._ports))
 
 
-def target_fields(targets: Sequence[Target], label: str) -> list[Field]:
+def target_fields(targets: Sequence[TargetPort], label: str) -> list[Field]:
     """A target has the shape of its output, or that without C."""
 
-    def field(target: Target) -> Field:
+    def field(target: TargetPort) -> Field:
         sizes = target.output.sizes
         shapes = target.output.shape[1:], tuple(sizes[axis] for axis in target.positions[1:])
         if len(targets) == 1:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln import ops
-from netkiln.data.targets import Target
+from netkiln.data.ports import TargetPort
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
 from netkiln.losses.targets import class_labels, covers_classes, distribution, elementwise_target
@@ -45,7 +45,7 @@ def weighted_by_class(batch: Comparison, table: Tensor) -> Comparison:
 
 def tables(
     given: ClassWeight | None,
-    targets: Sequence[Target],
+    targets: Sequence[TargetPort],
     classes: Sequence[int],
     count: Callable[[int], Array],
 ) -> dict[int, Array]:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from netkiln.data import keys
-from netkiln.data.feed import AnyPort, Batch, Feed
+from netkiln.data.feed import Batch, Feed
 from netkiln.data.frames import Names, are_places
-from netkiln.data.ports import in_order
+from netkiln.data.ports import BasePort, TargetPort, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
-from netkiln.data.targets import Target
 from netkiln.graph import seen
 from netkiln.graph.lessons import Lesson, Lessons, lessons_of, with_lesson
 from netkiln.graph.model import Model
@@ -29,13 +28,13 @@ FIRST_BATCHES, BATCHES_BETWEEN_LOOKS = 16, 1024
 class Intake(Feed):
     """`places` are those of the targets among the model's outputs."""
 
-    def __init__(self, model: Model, targets: Sequence[Target], places: Sequence[int]) -> None:
+    def __init__(self, model: Model, targets: Sequence[TargetPort], places: Sequence[int]) -> None:
         super().__init__(model._ports, targets)
         self.model, self._places = model, places
 
-    @property
-    def names(self) -> list[Names]:
-        """Those of each input, and then of each target."""
+    def known_names(self, x: Any, y: Any) -> list[Names]:
+        if _are_nameless(x, self.inputs) and _are_nameless(y, self.targets):
+            return []
         found = survey(self.model._store)
         return [*found.columns, *(found.outputs[place].names for place in self._places)]
 
@@ -46,7 +45,7 @@ class Intake(Feed):
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
-    ) -> tuple[list[AnyPort], list[Any]]:
+    ) -> tuple[list[BasePort], list[Any]]:
         if y is not None and not _are_nameless(y, self.targets):
             names = [target.name for target in self.targets]
             y = dict(zip(names, map(self._target, range(len(names)), in_order(y, names, "target"))))
@@ -79,7 +78,7 @@ class Teaching(Intake):
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
-    ) -> tuple[list[AnyPort], list[Any]]:
+    ) -> tuple[list[BasePort], list[Any]]:
         if not (_are_nameless(x, self.inputs) and _are_nameless(y, self.targets)):
             self.learn_names(self.names_of(x, y))
         return super().assign(x, y, sample_weight, **options)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from netkiln import losses, metrics, ops
-from netkiln.data.targets import Target
+from netkiln.data.ports import TargetPort
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
@@ -60,7 +60,9 @@ class Objective:
             raise UsageError("loss is an empty dict. Give a loss for at least one output.")
         self._positions = sorted(look_up("output", name, positions) for name in by_output)
         self.targets = [
-            Target(names[i], f"The target {names[i]!r}" if names[1:] else "The target", types[i])
+            TargetPort(
+                names[i], f"The target {names[i]!r}" if names[1:] else "The target", types[i]
+            )
             for i in self._positions
         ]
         trained = {target.name: index for index, target in enumerate(self.targets)}
@@ -136,7 +138,7 @@ class Objective:
             found.append(Comparison(output, target, weight, meaning))
         return found
 
-    def _is_margin(self, target: Target) -> bool:
+    def _is_margin(self, target: TargetPort) -> bool:
         """Whether margins compete depends on the shape of their labels."""
         return (taken := self.taken[target.name]) is not None and taken.kind == "margin"
 

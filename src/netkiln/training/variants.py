@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from netkiln.data.feed import Batch, Feed, values_of
 from netkiln.data.padding import Argument
-from netkiln.data.targets import SampleWeight
+from netkiln.data.ports import WeightPort
 from netkiln.jit.step import Step
 from netkiln.tensor.core import Tensor
 
@@ -46,7 +46,7 @@ class Variants:
 
     def _step(self, ranks: Sequence[int]) -> Step:
         feed, function, names = self._feed, self._function, [x.name for x in self._states]
-        ports = [*feed.ports, *map(SampleWeight, feed.targets, ranks)]
+        ports = [*feed.ports, *map(WeightPort, feed.targets, ranks)]
         a, b, c = len(feed.inputs), len(feed.ports), len(ports)
 
         def traced(*given: Tensor) -> Any:
