@@ -8,9 +8,9 @@ from typing import TypeAlias
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ops.structure import check_range
-from netkiln.tensor.core import Tensor, floating, masked_by
+from netkiln.tensor.alignment import paired_target
+from netkiln.tensor.core import Tensor, floating, masked_by, wrapped
 from netkiln.tensor.factors import eliminated
-from netkiln.tensor.pairing import paired_target
 from netkiln.tensor.rows import iota
 from netkiln.tensor.trace import require
 
@@ -24,7 +24,7 @@ SUM_TOLERANCE = 0.02
 def resized(target: Tensor, output: Tensor, what: str = "target") -> Tensor:
     """The target with its steps where the output has them, and with the output's sizes."""
     expect_tensors(output, target)
-    target = paired_target(target, output, what)
+    target = wrapped(paired_target(target, output, what))
     for axis, given in target.extents.items():
         wanted = output.extents.get(axis, given)
         if given != wanted and not (isinstance(given, int) and isinstance(wanted, int)):

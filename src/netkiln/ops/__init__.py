@@ -25,7 +25,6 @@ from netkiln.ops.elementwise import (
     sqrt,
     stop_gradient,
     tanh,
-    where,
 )
 from netkiln.ops.loops import recompute, scan
 from netkiln.ops.masks import mask, unmask, valid
@@ -45,6 +44,7 @@ from netkiln.ops.structure import (
     take,
 )
 from netkiln.tensor.control import check, only_if
+from netkiln.tensor.core import where
 
 __all__ = [
     "arange",

@@ -6,23 +6,17 @@ import math
 import operator
 from collections.abc import Callable
 
-from netkiln.errors import ShapeError
-from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS, INTEGERS
 from netkiln.ops.operands import on_tensors
 from netkiln.tensor.core import (
     Operand,
     Tensor,
-    as_tensor,
-    broadcast,
     elementwise,
-    fitted,
     floating,
-    lined_up,
+    where,
 )
-from netkiln.tensor.factors import union
-from netkiln.tensor.named import common_dtype, joint_extents
+from netkiln.tensor.named import common_dtype
 
 
 def _unary(
@@ -62,22 +56,6 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of two. At a tie each gets half of the gradient."""
     return elementwise("minimum", a, b)
-
-
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    """a where the condition holds, else b. The result has the axes of a, b, then the condition."""
-    if not isinstance(condition, Tensor) or condition.dtype != "bool":
-        raise ShapeError(f"The condition of where must be a bool tensor, but is {condition!r}.")
-    dtype = common_dtype(a, b)
-    a, b, lined = lined_up([a, b, condition])
-    condition, choices = as_tensor(lined, "bool"), (as_tensor(a, dtype), as_tensor(b, dtype))
-    extents = joint_extents(*choices, condition)
-    if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
-        extents = condition.extents
-    factors = union(factor for x in (*choices, condition) for factor in x.factors)
-    nodes = (fitted(x, dtype, extents, factors) for x in (a, b))
-    node = build.apply("where", broadcast(condition, extents).node, *nodes)
-    return Tensor(node, tuple(extents), factors)
 
 
 @on_tensors

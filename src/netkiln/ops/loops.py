@@ -52,7 +52,7 @@ def scan(
             returned = cell(trees.like(initial, inner), trees.like(sequences, loop.steps))
             new, outputs = _carry_and_output(returned, initial)
             new = [lined_up(pair)[1] for pair in zip(inner, new)]
-        step = _Step(start, parameters, new, _tensors(outputs, "The output of a cell"), checks)
+        step = _CellTrace(start, parameters, new, _tensors(outputs, "The output of a cell"), checks)
         widened = [loop.widened(x, y, step) for x, y in zip(carries, new)]
         if list(map(_form, widened)) == list(map(_form, carries)):
             last, stacked = loop.run(carries, step, reverse)
@@ -60,7 +60,7 @@ def scan(
         carries = widened
 
 
-class _Step(NamedTuple):
+class _CellTrace(NamedTuple):
     """One tracing of a cell. Nodes from `start` on were made for it."""
 
     start: int
@@ -106,7 +106,7 @@ class _Loop:
         rows = joint_extents(*(Tensor(gate.node, gate.axes) for gate in self.gates), x)
         return broadcast(x, x.extents if len(rows) == len(x.axes) else rows)
 
-    def widened(self, old: Tensor, new: Tensor, step: _Step) -> Tensor:
+    def widened(self, old: Tensor, new: Tensor, step: _CellTrace) -> Tensor:
         """The first carry, with the axes, dtype and mask that the cell gives the next one."""
         extents = joint_extents(old, new)
         if len(extents) > len(old.axes):
@@ -115,14 +115,14 @@ class _Loop:
         masked_axes = {factor.axes for factor in old.factors}
         return masked_by(wide, [x for x in self.lasting(new, step) if x.axes not in masked_axes])
 
-    def lasting(self, x: Tensor, step: _Step) -> Factors:
+    def lasting(self, x: Tensor, step: _CellTrace) -> Factors:
         """The factors of x that are the same in every step."""
         nodes = ordered(factor.node for factor in x.factors)
         varying = dependents(nodes, [*step.parameters, *self.stacks])
         return tuple(factor for factor in x.factors if factor.node not in varying)
 
     def run(
-        self, carries: Sequence[Tensor], step: _Step, reverse: bool
+        self, carries: Sequence[Tensor], step: _CellTrace, reverse: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
         nexts = []
         for x, old, new in zip(carries, step.parameters, step.carries):

@@ -54,7 +54,7 @@ def valid(x: Tensor) -> Tensor:
         return Tensor(build.full((), True, "bool"), ())
     factor = joined(x.factors)
     extents = {axis: size for axis, size in x.extents.items() if axis in factor.axes}
-    node = factor.spread(extents)
+    node = factor.broadcast(extents)
     _masks_read()[node, tuple(extents)] = x.factors
     return Tensor(node, tuple(extents))
 

@@ -14,7 +14,7 @@ from netkiln.ops.structure import concat
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import new_factor
-from netkiln.tensor.rows import Rows, has_steps, iota, larger, map_along
+from netkiln.tensor.rows import RaggedRows, has_steps, iota, larger, map_along
 from netkiln.tensor.trace import require
 
 _TRIAL_SIZES = range(1024, 2048)
@@ -24,7 +24,7 @@ _TRIAL_SIZES = range(1024, 2048)
 def repeated(x: Tensor, axis: str, times: int) -> Tensor:
     """x with each step along an axis standing `times` times in a row."""
     if has_steps(x, axis):
-        rows = Rows(x, axis)
+        rows = RaggedRows(x, axis)
         room = rows.room * times
         values = rows.read(iota(axis, larger(room, 1)) // times)
         return rows.new_length(values, rows.count * times, room)
@@ -75,7 +75,7 @@ def _as_long_as(first: Tensor, x: Tensor, axis: str) -> Tensor:
         "to a size that the strides before this layer divide."
     )
     if has_steps(x, axis):
-        rows, count = Rows(x, axis), first.count(axis)
+        rows, count = RaggedRows(x, axis), first.count(axis)
         agree = (count == rows.count) | (count == 0) | (rows.count == 0)
         check(agree, message, ShapeError, a=count, b=rows.count)
         return rows.new_length(rows.read(iota(axis, size)), rows.count, size)

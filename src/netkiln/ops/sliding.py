@@ -15,7 +15,7 @@ from netkiln.ops import elementwise as functions
 from netkiln.ops.operands import check_fill, on_tensors
 from netkiln.tensor.core import Tensor, fill_masked, masked_by
 from netkiln.tensor.factors import eliminated, partition
-from netkiln.tensor.rows import Rows, has_steps, iota, larger, map_along
+from netkiln.tensor.rows import RaggedRows, has_steps, iota, larger, map_along
 from netkiln.tensor.trace import require
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -90,7 +90,7 @@ def windows(
     plain = []
     for slide in _settings(sizes, stride, dilation, padding):
         if has_steps(x, slide.axis):
-            x = _row_windows(Rows(x, slide.axis), slide, fill)
+            x = _row_windows(RaggedRows(x, slide.axis), slide, fill)
             continue
         length = x.node.shape[x.index(slide.axis)]
         require(
@@ -118,7 +118,7 @@ def _plain_windows(slides: Sequence[_Slide], x: Tensor, fill: float) -> Tensor:
     return Tensor(p.Windows(tuple(found), fill)(x.node), (*x.axes, *taps))
 
 
-def _row_windows(rows: Rows, slide: _Slide, fill: float) -> Tensor:
+def _row_windows(rows: RaggedRows, slide: _Slide, fill: float) -> Tensor:
     room = slide.count(rows.room)
     count = larger(room, 1)
     if slide.padding == "same" and slide.stride > 1 and slide.span > 2:
@@ -162,7 +162,7 @@ def overlap_add(
         count = x.node.shape[x.index(slide.axis)]
         x = _summable(x, [tap_axis(slide.axis)])
         if has_steps(x, slide.axis):
-            x = _row_overlap_add(Rows(x, slide.axis), slide, more)
+            x = _row_overlap_add(RaggedRows(x, slide.axis), slide, more)
             continue
         length = slide.length(count, more)
         message = f"The padding {slide.padding} leaves nothing of {slide.axis}={{count}} windows."
@@ -190,7 +190,7 @@ def _added_up(x: Tensor, lengths: Sequence[tuple[_Slide, Size]]) -> Tensor:
     return Tensor(p.OverlapAdd(found)(x.node), x.axes[: -len(found)])
 
 
-def _row_overlap_add(rows: Rows, slide: _Slide, extra: int) -> Tensor:
+def _row_overlap_add(rows: RaggedRows, slide: _Slide, extra: int) -> Tensor:
     room = slide.length(rows.room, extra)
     found = _added_up(rows.at_front(), [(slide, larger(room, 1))])
     if slide.stride == 1 and slide.count(1) == 1:

@@ -20,7 +20,7 @@ from netkiln.tensor.core import Tensor, drop_mask, fill_masked, lined_up, masked
 from netkiln.tensor.factors import eliminated, missing, partition, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.rows import (
-    Rows,
+    RaggedRows,
     concatenated,
     gather,
     has_steps,
@@ -76,7 +76,7 @@ def slice(
     step = int(step)
     start, stop = (bound if bound is None else int(bound) for bound in (start, stop))
     if has_steps(x, axis):
-        return _slice_rows(Rows(x, axis), start, stop, step)
+        return _slice_rows(RaggedRows(x, axis), start, stop, step)
     first, count = _cut_size(length, start, stop, step)
     require(count - 1, f"The slice [{start}:{stop}:{step}] of {axis}={{n}} is empty.", n=length)
     return map_along(
@@ -111,7 +111,7 @@ def _cut_size(length: Size, start: int | None, stop: int | None, step: int) -> t
     return substitute(first, {"length": length}), substitute(count, {"length": length})
 
 
-def _slice_rows(rows: Rows, start: int | None, stop: int | None, step: int) -> Tensor:
+def _slice_rows(rows: RaggedRows, start: int | None, stop: int | None, step: int) -> Tensor:
     first, count = _cut(rows.count, start, stop, step, functions.maximum, functions.minimum)
     if start is None and stop is None and abs(step) == 1:
         return rows.in_place(rows.read(first + step * rows.ranks))
@@ -140,7 +140,7 @@ def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tenso
     before, after = int(before), int(after)
     size = x.node.shape[x.index(axis)] + before + after
     if has_steps(x, axis):
-        rows = Rows(x, axis)
+        rows = RaggedRows(x, axis)
         room = rows.room + before + after
         values = rows.read(iota(axis, larger(room, 1)) - before, fill)
         return rows.new_length(values, rows.count + before + after, room)
@@ -214,7 +214,7 @@ def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
         check_range(indices, x.node.shape[x.index(axis)], what)
         found = map_along(x, axis, lambda y, _: gather(y, drop_mask(indices), axis))
         return masked_by(drop_mask(found), [*found.factors, *indices.factors])
-    rows = Rows(x, axis)
+    rows = RaggedRows(x, axis)
     has_any = rows.factor.any([axis])
     _check_up_to(indices, masked_by(rows.count - 1, [has_any]), what)
     found = gather(drop_mask(x), rows.places(drop_mask(indices)), axis)

@@ -9,37 +9,39 @@ from string import Formatter
 from netkiln.errors import DataError, Error, ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.graph import current_origin
-from netkiln.tensor.core import Tensor, broadcast, fill_masked
-from netkiln.tensor.named import joint_extents
+from netkiln.tensor.factors import selected
+from netkiln.tensor.named import Named, broadcast_node, joint_extents
 from netkiln.tensor.trace import Check, active
 
 
-def check(holds: Tensor, message: str, error: type[Error] = DataError, /, **values: Tensor) -> None:
+def check(holds: Named, message: str, error: type[Error] = DataError, /, **values: Named) -> None:
     """Make the step raise, and write nothing, unless `holds` is true wherever it is valid.
 
-    `message` is a format string, filled in with `values` at the first place that fails.
+    Args:
+        holds: A bool tensor.
+        message, values: A format string, and tensors that fill it in where `holds` first fails.
+        error: The class of the exception.
     """
-    if not isinstance(holds, Tensor) or holds.dtype != "bool":
+    if not isinstance(holds, Named) or holds.dtype != "bool":
         raise ShapeError(f"A check needs a bool tensor, but got {holds!r}.")
     if not isinstance(message, str):
         raise UsageError(f"The message of a check is a string, not {message!r}.")
     fields = {name for _, name, _, _ in Formatter().parse(message) if name is not None}
-    if not fields <= values.keys() or not all(isinstance(x, Tensor) for x in values.values()):
+    if not fields <= values.keys() or not all(isinstance(x, Named) for x in values.values()):
         raise UsageError(
             f"A check needs a tensor for each field of its message {message!r}, but got {values}. "
             "Write {{ and }} for plain braces."
         )
     trace, extents = active("nk.ops.check"), joint_extents(holds, *values.values())
-    holds = fill_masked(holds, True)
+    node = selected(broadcast_node(holds, extents), extents, holds.factors, True)
     if trace.condition is not None:
-        holds = holds | ~Tensor(trace.condition, ())
-    nodes = {name: broadcast(x, extents).node for name, x in values.items()}
-    trace.checks.append(
-        Check(broadcast(holds, extents).node, message, nodes, error, current_origin())
-    )
+        is_skipped = build.broadcast(build.apply("not", trace.condition), node.shape, ())
+        node = build.apply("or", node, is_skipped)
+    nodes = {name: broadcast_node(x, extents) for name, x in values.items()}
+    trace.checks.append(Check(node, message, nodes, error, current_origin()))
 
 
-def assume(holds: Tensor) -> None:
+def assume(holds: Named) -> None:
     """Let the program rely on a scalar that is nearly always true.
 
     A call in which it is false writes nothing. The function is then traced again with
@@ -49,13 +51,13 @@ def assume(holds: Tensor) -> None:
 
 
 @contextmanager
-def only_if(condition: Tensor) -> Iterator[None]:
-    """Let the writes and checks of a `with` block take effect only if a scalar holds."""
-    if not isinstance(condition, Tensor) or condition.dtype != "bool" or condition.axes:
+def only_if(condition: Named) -> Iterator[None]:
+    """Let the writes and checks of a `with` block take effect only if the scalar `condition` holds."""
+    if not isinstance(condition, Named) or condition.dtype != "bool" or condition.axes:
         raise ShapeError(f"A condition must be a bool tensor without axes, but is {condition!r}.")
     trace = active("nk.ops.only_if")
-    outer, condition = trace.condition, fill_masked(condition, False)
-    trace.condition = condition.node if outer is None else build.apply("and", outer, condition.node)
+    outer, node = trace.condition, selected(condition.node, (), condition.factors, False)
+    trace.condition = node if outer is None else build.apply("and", outer, node)
     try:
         yield
     finally:

@@ -11,9 +11,9 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS, dtype_name, extreme
-from netkiln.ir.graph import Node
-from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Size, product, symbol
+from netkiln.tensor.alignment import for_split, paired
+from netkiln.tensor.control import check
 from netkiln.tensor.factors import (
     Factor,
     Factors,
@@ -25,7 +25,13 @@ from netkiln.tensor.factors import (
     selected,
     union,
 )
-from netkiln.tensor.named import Named, common_dtype, joint_extents
+from netkiln.tensor.named import (
+    Named,
+    apply_by_position,
+    broadcast_node,
+    common_dtype,
+    where_by_position,
+)
 from netkiln.tensor.trace import require
 
 Operand: TypeAlias = "Tensor | float"
@@ -151,10 +157,8 @@ class Tensor(Named):
         axes = axis_names([*self.axes[:index], *parts, *self.axes[index + 1 :]])
         x = self
         if unknown and any(axis in f.steps and not f.is_fold(axis, shape) for f in x.factors):
-            from netkiln.tensor.pairing import for_split  # which is itself written with operators
-
             free = list(parts.values()).index(None)
-            x = for_split(x, axis, product(shape[:free]), product(shape[free + 1 :]))
+            x = wrapped(for_split(x, axis, product(shape[:free]), product(shape[free + 1 :])))
         factors = tuple(f.split(axis, dict(zip(parts, shape))) for f in x.factors)
         shape = (*x.node.shape[:index], *shape, *x.node.shape[index + 1 :])
         return Tensor(build.reshape(x.node, shape), axes, factors, x.zeroed)
@@ -267,8 +271,6 @@ class Tensor(Named):
 
 
 def _natural(exponent: Tensor) -> Tensor:
-    from netkiln.tensor.control import check  # which is itself written with operators
-
     message = "An integer has no whole power of {value}. Make the base a float, as in 2.0 ** n."
     check(exponent >= 0, message, value=exponent)
     return exponent
@@ -280,15 +282,18 @@ def placeholder(type: TensorType) -> Tensor:
     return Tensor(build.parameter(shape, type.dtype), type.axes)
 
 
+def wrapped(x: Named) -> Tensor:
+    """A result of `alignment` as a tensor."""
+    return x if isinstance(x, Tensor) else Tensor(x.node, x.axes, x.factors, x.zeroed)
+
+
 def floating(x: Tensor) -> Tensor:
     return x if x.dtype in FLOATS else x.astype("float32")
 
 
 def broadcast(x: Tensor, extents: Mapping[str, Size]) -> Tensor:
     """x in the order of `extents`, repeated along the axes that it lacks."""
-    axes = tuple(extents)
-    node = build.broadcast(x.node, tuple(extents.values()), map(axes.index, x.axes))
-    return Tensor(node, axes, x.factors, x.zeroed)
+    return Tensor(broadcast_node(x, extents), tuple(extents), x.factors, x.zeroed)
 
 
 def drop_mask(x: Tensor) -> Tensor:
@@ -331,52 +336,23 @@ def as_tensor(x: Operand, dtype: str) -> Tensor:
     return x.astype(dtype) if isinstance(x, Tensor) else Tensor(build.full((), x, dtype), ())
 
 
-def fitted(x: Operand, dtype: str, extents: Mapping[str, Size], factors: Factors) -> Node:
-    """x as an operand of an elementwise function whose result has these axes and this mask."""
-    axes, shape = tuple(extents), tuple(extents.values())
-    if not isinstance(x, Tensor):
-        return build.full(shape, x, dtype)
-    node = build.cast(x.node, dtype)
-    if x.axes != axes:
-        node = build.broadcast(node, shape, map(axes.index, x.axes))
-    if factors and x.dtype in FLOATS:
-        return selected(node, axes, missing(factors, x.factors))
-    return node
-
-
 def lined_up(operands: Sequence[AnyOperand], but: Collection[str] = ()) -> Sequence[AnyOperand]:
     """The operands with each row's steps in the same places. Masks along `but` take no part."""
     masked = [x for x in operands if isinstance(x, Tensor) and x.factors]
     if all(x.factors == masked[0].factors for x in masked[1:]):
         return operands
-    from netkiln.tensor.pairing import paired  # which is itself written with operators
-
-    moved: Iterator[Any] = iter(paired(masked, but))
+    moved: Iterator[Any] = map(wrapped, paired(masked, but))
     return [next(moved) if isinstance(x, Tensor) and x.factors else x for x in operands]
 
 
-def _needs_float64(function: str, tensors: Sequence[Tensor]) -> bool:
-    """Whether float32 operands would change more than the last digit of a result on integers."""
-    if function in ("floor_divide", "remainder") and all(x.dtype not in FLOATS for x in tensors):
-        return True
-    is_wide = any(x.dtype in ("int32", "uint32", "int64") for x in tensors)
-    return is_wide and function in ("add", "subtract", "sin", "cos", *ARITHMETIC, *p.COMPARISONS)
-
-
 def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor:
-    """With `swap` the function takes the operands last to first, but the axes keep their order."""
-    dtype = common_dtype(*operands)
-    takes = p.NUMBERS if function in ARITHMETIC else p.ELEMENTWISE[function]
-    if dtype not in takes:
-        if dtype in FLOATS:
-            raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
-        dtype = "int32" if "int32" in takes else "float32"
-    operands = tuple(lined_up(operands))
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    exact = "float64" if dtype == "float32" and _needs_float64(function, tensors) else dtype
-    extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
-    nodes = [fitted(x, exact, extents, factors) for x in operands]
-    node = (OPERATORS.get(function) or p.FUNCTIONS[function])(*(nodes[::-1] if swap else nodes))
-    return Tensor(
-        node if node.dtype == "bool" else build.cast(node, dtype), tuple(extents), factors
-    )
+    """An elementwise primitive by name. `swap` reverses its operands, but not the result's axes."""
+    return Tensor(*apply_by_position(function, lined_up(operands), swap))
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """a where `condition` holds, else b. The result has the axes of a, b, then the condition."""
+    if not isinstance(condition, Tensor) or condition.dtype != "bool":
+        raise ShapeError(f"The condition of where must be a bool tensor, but is {condition!r}.")
+    a, b, lined = lined_up([a, b, condition])
+    return Tensor(*where_by_position(as_tensor(lined, "bool"), a, b))

@@ -49,7 +49,7 @@ class Factor:
     def extents(self) -> dict[str, Size]:
         return dict(zip(self.axes, self.node.shape))
 
-    def spread(self, extents: Mapping[str, Size]) -> Node:
+    def broadcast(self, extents: Mapping[str, Size]) -> Node:
         return build.broadcast(
             self.node, tuple(extents.values()), map(list(extents).index, self.axes)
         )
@@ -89,7 +89,7 @@ class Factor:
             return replace(whole, node=build.reshape(whole.node, tuple(sizes.values())))
         others = {axis: size for axis, size in self.extents.items() if axis not in parts}
         shape = (*others.values(), product(parts.values()))
-        node = build.reshape(self.spread({**others, **parts}), shape)
+        node = build.reshape(self.broadcast({**others, **parts}), shape)
         has_steps = name not in FIXED_AXES and self.steps >= parts.keys() & self.axes
         stays_packed = self.packed in others
         return Factor(
@@ -114,7 +114,7 @@ class Factor:
             return self.fold.factor.renamed(dict(zip(self.fold.axes, (*self.axes[:-1], *parts))))
         others = {name: size for name, size in self.extents.items() if name != axis}
         extents = {**others, **parts}
-        last = self.spread({**others, axis: self.extents[axis]})
+        last = self.broadcast({**others, axis: self.extents[axis]})
         steps = parts.keys() - FIXED_AXES if axis in self.steps else parts.keys() & {"T"}
         stays_packed = self.packed in others
         return Factor(
@@ -172,7 +172,7 @@ def joined(factors: Factors) -> Factor:
 @once_per_trace
 def _joined(factors: Factors) -> Factor:
     extents = {axis: size for factor in factors for axis, size in factor.extents.items()}
-    node = functools.reduce(p.Elementwise("and"), (factor.spread(extents) for factor in factors))
+    node = functools.reduce(p.Elementwise("and"), (factor.broadcast(extents) for factor in factors))
     steps = frozenset().union(*(factor.steps for factor in factors))
     packed = factors[0].packed if len({factor.packed for factor in factors}) == 1 else None
     room = next((x.room for x in factors if packed and x.room is not None), None)
@@ -196,7 +196,7 @@ def selected(node: Node, axes: Iterable[str], factors: Factors, fill: Node | flo
     """`fill` where a factor fails, and a cotangent of zero. The factors are never joined."""
     extents = dict(zip(axes, node.shape))
     for factor in factors:
-        node = build.apply("where", factor.spread(extents), node, fill)
+        node = build.apply("where", factor.broadcast(extents), node, fill)
     return node
 
 

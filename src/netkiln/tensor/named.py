@@ -1,18 +1,24 @@
-"""What a tensor is before any operation: a node, axis names and a mask. How operands agree."""
+"""The base of `Tensor`: an IR node with axis names and a mask, and broadcasting by axis name.
+
+Everything here goes by position. `alignment` builds on it, and `Tensor` on both.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from netkiln.data.axes import TensorType, axis_names, describe
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir.dtypes import INTEGERS, promote
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import FLOATS, INTEGERS, promote
 from netkiln.ir.graph import Node
+from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Formula, Size
-from netkiln.tensor.factors import Factors
+from netkiln.tensor.factors import Factors, missing, selected, union
 
 
 class Named:
@@ -34,6 +40,7 @@ class Named:
 
     @property
     def dtype(self) -> str:
+        """The name of the elements' type, such as "float32"."""
         return self.node.dtype
 
     @property
@@ -43,6 +50,7 @@ class Named:
 
     @property
     def type(self) -> TensorType:
+        """The axes, their sizes and the dtype."""
         shape = tuple(size if isinstance(size, int) else None for size in self.extents.values())
         return TensorType(self.axes, shape, self.dtype)
 
@@ -57,7 +65,7 @@ class Named:
         return self.axes.index(axis)
 
     def size(self, axis: str) -> int:
-        """The size of an axis that does not vary."""
+        """The size of `axis`, which must not vary. `count` serves for one that does."""
         size = self.node.shape[self.index(axis)]
         if not isinstance(size, int):
             raise ShapeError(
@@ -86,6 +94,63 @@ def joint_extents(*tensors: Named) -> dict[str, Size]:
                     + ". Make them agree, or rename one if they are different axes."
                 )
     return extents
+
+
+def broadcast_node(x: Named, extents: Mapping[str, Size]) -> Node:
+    """The node of x in the order of `extents`, repeated along the axes that it lacks."""
+    return build.broadcast(x.node, tuple(extents.values()), map(tuple(extents).index, x.axes))
+
+
+def apply_by_position(
+    function: str, operands: Sequence[Named | float], swap: bool = False
+) -> tuple[Node, tuple[str, ...], Factors]:
+    """The node, axes and mask of an elementwise function. `swap` reverses only its operands."""
+    dtype = common_dtype(*operands)
+    takes = p.NUMBERS if function in ARITHMETIC else p.ELEMENTWISE[function]
+    if dtype not in takes:
+        if dtype in FLOATS:
+            raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
+        dtype = "int32" if "int32" in takes else "float32"
+    tensors = [x for x in operands if isinstance(x, Named)]
+    exact = "float64" if dtype == "float32" and _needs_float64(function, tensors) else dtype
+    extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
+    nodes = [_operand(x, exact, extents, factors) for x in operands]
+    node = (OPERATORS.get(function) or p.FUNCTIONS[function])(*(nodes[::-1] if swap else nodes))
+    return node if node.dtype == "bool" else build.cast(node, dtype), tuple(extents), factors
+
+
+def where_by_position(
+    condition: Named, a: Named | float, b: Named | float
+) -> tuple[Node, tuple[str, ...], Factors]:
+    """The node, axes and mask of a choice between a and b."""
+    dtype, choices = common_dtype(a, b), [x for x in (a, b) if isinstance(x, Named)]
+    extents = joint_extents(*choices, condition)
+    if len(extents) == len(condition.axes) and all(len(x.axes) < len(extents) for x in choices):
+        extents = condition.extents
+    factors = union(factor for x in (*choices, condition) for factor in x.factors)
+    nodes = (_operand(x, dtype, extents, factors) for x in (a, b))
+    return build.apply("where", broadcast_node(condition, extents), *nodes), tuple(extents), factors
+
+
+def _operand(x: Named | float, dtype: str, extents: Mapping[str, Size], factors: Factors) -> Node:
+    """x as an operand of an elementwise function whose result has these axes and this mask."""
+    axes, shape = tuple(extents), tuple(extents.values())
+    if not isinstance(x, Named):
+        return build.full(shape, x, dtype)
+    node = build.cast(x.node, dtype)
+    if x.axes != axes:
+        node = build.broadcast(node, shape, map(axes.index, x.axes))
+    if factors and x.dtype in FLOATS:
+        return selected(node, axes, missing(factors, x.factors))
+    return node
+
+
+def _needs_float64(function: str, tensors: Sequence[Named]) -> bool:
+    """Whether float32 operands would change more than the last digit of a result on integers."""
+    if function in ("floor_divide", "remainder") and all(x.dtype not in FLOATS for x in tensors):
+        return True
+    is_wide = any(x.dtype in ("int32", "uint32", "int64") for x in tensors)
+    return is_wide and function in ("add", "subtract", "sin", "cos", *ARITHMETIC, *p.COMPARISONS)
 
 
 def common_dtype(*operands: Named | float) -> str:

@@ -7,12 +7,19 @@ from dataclasses import replace
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.sizes import Size, bounds, maximum, symbols_of
-from netkiln.ops.elementwise import where
-from netkiln.tensor.core import Tensor, as_tensor, broadcast, drop_mask, fill_masked, masked_by
-from netkiln.tensor.factors import Factor, joined, joint_role, partition, ranks, union
-from netkiln.tensor.named import joint_extents
+from netkiln.tensor.alignment import packed
+from netkiln.tensor.core import (
+    Tensor,
+    as_tensor,
+    drop_mask,
+    fill_masked,
+    masked_by,
+    where,
+    wrapped,
+)
+from netkiln.tensor.factors import Factor, Factors, joined, joint_role, partition, union
+from netkiln.tensor.unmasked import RowLayout, Unmasked
 
 _LARGEST_SIZE = 2**31
 
@@ -45,15 +52,12 @@ def has_steps(x: Tensor, axis: str) -> bool:
 
 def gather(x: Tensor, indices: Tensor, axis: str) -> Tensor:
     """Look up places, clamped, along an axis. It knows nothing of masks."""
-    index = x.index(axis)
-    shared = [name for name in x.axes if name in indices.axes and name != axis]
-    own = [name for name in indices.axes if name not in shared]
-    rest = [name for name in x.axes if name not in shared and name != axis]
-    joint_extents(Tensor(p.Slice(index, 0, 1, 1)(x.node), x.axes).squeeze(axis), indices)
-    whole = indices if indices.dtype in INTEGERS else indices.astype("int64")
-    operands = x.transpose(*shared, axis, *rest).node, whole.transpose(*shared, *own).node
-    found = Tensor(p.Gather(len(shared))(*operands), [*shared, *own, *rest])
-    return found.transpose(*x.axes[:index], *own, *x.axes[index + 1 :])
+    return wrapped(Unmasked.of(x).gather(Unmasked.of(indices), axis))
+
+
+def at_front(x: Tensor, padding: Factors, axis: str) -> Tensor:
+    """x with the steps that this padding leaves at the front of each row, and no others."""
+    return wrapped(packed(x, padding, axis))
 
 
 def map_along(
@@ -71,15 +75,15 @@ def map_along(
     return Tensor(values.node, values.axes, tuple(map(follow, x.factors)))
 
 
-class Rows:
+class RaggedRows:
     """A tensor as rows, each of which is its valid steps along one axis, in order."""
 
     def __init__(self, x: Tensor, axis: str) -> None:
         self.x, self.axis, self.size = x, axis, x.extents[axis]
         self._own, self._others = partition(x.factors, [axis])
         self.factor = joined(self._own)
-        self.is_packed = self.factor.packed == axis
-        self.count = x.count(axis).astype(build.index_dtype(self.size))
+        self._layout = RowLayout(self.factor, axis, x.axes)
+        self.is_packed, self.count = self._layout.is_packed, wrapped(self._layout.count)
         """The number of steps in each row."""
         room = self.factor.room if self.is_packed else None
         self.room = self.size if room is None else room
@@ -88,17 +92,11 @@ class Rows:
     @property
     def ranks(self) -> Tensor:
         """At each valid position, the number of its step."""
-        return _ranks(self.factor, self.axis)
+        return wrapped(self._layout.ranks)
 
     def places(self, steps: Tensor) -> Tensor:
         """Where the steps of these numbers lie."""
-        if self.is_packed:
-            return steps
-        extents = {**self.count.extents, self.axis: self.size}
-        places = broadcast(where(holds(self.factor), iota(self.axis, self.size), 0), extents)
-        scatter = p.ScatterAdd(len(extents) - 1, self.size)
-        order = Tensor(scatter(places.node, broadcast(self.ranks, extents).node), tuple(extents))
-        return gather(order, steps, self.axis)
+        return wrapped(self._layout.places(Unmasked.of(steps)))
 
     def read(self, steps: Tensor, fill: float = 0) -> Tensor:
         """The values at the steps of these numbers, and `fill` beyond the ends of a row."""
@@ -131,7 +129,7 @@ class Rows:
         is_back = axis in home.axes and home.extents.items() <= values.extents.items()
         if is_back and home.packed != axis:
             fits = count <= holds(home).sum(axis)
-            numbers = where(fits, _ranks(home, axis), front)
+            numbers = where(fits, wrapped(RowLayout(home, axis).ranks), front)
             valid = (count > numbers) & (holds(home) | ~fits)
             values = gather(values, numbers, axis)
             factor = Factor(valid.node, valid.axes, steps, home=home, role=role)
@@ -139,12 +137,6 @@ class Rows:
             valid = count > front
             factor = Factor(valid.node, valid.axes, steps, axis, room, home, role=role)
         return masked_by(values, union([*self._others, factor]))
-
-
-def _ranks(factor: Factor, axis: str) -> Tensor:
-    if factor.packed == axis:
-        return iota(axis, factor.extents[axis])
-    return Tensor(ranks(factor.node, factor.axes.index(axis)), factor.axes)
 
 
 def concatenated(parts: list[Tensor], axis: str) -> Tensor:
@@ -162,7 +154,7 @@ def concatenated(parts: list[Tensor], axis: str) -> Tensor:
     for x, factors in zip(parts, along):
         extents = {name: x.extents[name] for name in axes}
         everywhere = build.full(tuple(extents.values()), True, "bool")
-        pieces.append(joined(factors).spread(extents) if factors else everywhere)
+        pieces.append(joined(factors).broadcast(extents) if factors else everywhere)
     node = p.Concat(axes.index(axis))(*pieces)
     steps = frozenset().union(*(factor.steps for factor in wholes))
     role = joint_role(wholes)
@@ -173,8 +165,8 @@ def concatenated(parts: list[Tensor], axis: str) -> Tensor:
 
     # Side by side, the steps are in order already. Closing the gaps lines them up with others.
     factor = Factor(node, tuple(axes), steps, home=wholes[0].home or wholes[0], role=role)
-    rows = Rows(Tensor(values.node, values.axes, (*others, factor)), axis)
+    rows = RaggedRows(Tensor(values.node, values.axes, (*others, factor)), axis)
     room: Size = 0
     for x in parts:
-        room += larger(Rows(x, axis).room, 0) if has_steps(x, axis) else x.extents[axis]
+        room += larger(RaggedRows(x, axis).room, 0) if has_steps(x, axis) else x.extents[axis]
     return rows.new_length(rows.read(iota(axis, larger(room, 1))), rows.count, room)
