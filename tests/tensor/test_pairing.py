@@ -152,7 +152,7 @@ def primitives(function, *values):
     step = compiled(function, *["N T? C"] * len(values))
     with nk.settings(engine="numpy"):
         step(*values)
-    ((traced,),) = step._traces.values()
+    ((traced,),) = step._compiled.traces.values()
     return {type(x.op) for x in ordered(traced.program.roots)}, len(traced.program.checks)
 
 

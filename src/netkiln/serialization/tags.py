@@ -6,6 +6,7 @@ the program has already defined.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import re
@@ -23,9 +24,6 @@ _PRIVATE_HOMES = {
 }
 _NAMESPACES = ("", "init.", "losses.", "metrics.", "ops.", "optim.", *_PRIVATE_HOMES)
 _FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
-_EXTENSIBLE = tuple(
-    f"netkiln.{x}" for x in ("init", "layers.", "metrics.", "module.", "optim.", "rl.")
-)
 _SCRIPTS = {"__main__", "__mp_main__"}
 
 
@@ -90,10 +88,16 @@ def may_stand_in(cls: type, owner: type | None, field: str) -> bool:
     Layers, plugins and metrics may stand anywhere, and so may what is called as an activation, an
     initializer or a loss is. Any other class must be named by the field's annotation.
     """
-    if any(base.__module__.startswith(_EXTENSIBLE) for base in cls.__mro__) or _is_formula(cls):
+    if not _extensible().isdisjoint(cls.__mro__) or _is_formula(cls):
         return True
     names = {base.__name__ for base in cls.__mro__[:-1]}
     return owner is not None and not names.isdisjoint(_declared(owner, field))
+
+
+@functools.cache
+def _extensible() -> set[type]:
+    """The library's classes that files hold, and their bases, wherever those are defined."""
+    return {x for cls in built_in_classes().values() for x in cls.__mro__ if is_built_in(x)}
 
 
 def _is_formula(cls: type) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
@@ -47,9 +49,33 @@ def true_or_false(what: str, value: object) -> bool:
     return bool(value)
 
 
+class Rule:
+    """Annotates a field with its check, which is called as `check(what, value, **limits)`."""
+
+    def __init__(self, check: Callable[..., object], **limits: Any) -> None:
+        self.check = functools.partial(check, **limits)
+
+
+Count: TypeAlias = Annotated[int, Rule(whole_number)]
+Finite: TypeAlias = Annotated[float, Rule(real_number)]
+NonNegative: TypeAlias = Annotated[float, Rule(real_number, least=0)]
+Probability: TypeAlias = Annotated[float, Rule(real_number, least=0, below=1)]
+
+
+def check_rules(settings: object) -> None:
+    """Check a dataclass by the rules in its annotations and its bases', unless those are text."""
+    for cls in reversed(type(settings).__mro__):
+        for name, kind in inspect.get_annotations(cls).items():
+            if get_origin(kind) is Union and getattr(settings, name, None) is not None:
+                kind = get_args(kind)[0]  # of `Count | None`
+            for rule in getattr(kind, "__metadata__", ()):
+                if isinstance(rule, Rule):
+                    rule.check(f"{name} of {type(settings).__name__}", getattr(settings, name))
+
+
 def listing(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
-    return ", ".join(quoted[:MAX_LISTED] + ["..."] * (len(quoted) > MAX_LISTED)) or "none"
+    return ", ".join([*quoted[:MAX_LISTED], "..."] if quoted[MAX_LISTED:] else quoted) or "none"
 
 
 def look_up(kind: str, name: object, choices: Mapping[str, T]) -> T:

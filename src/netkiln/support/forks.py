@@ -40,7 +40,7 @@ def in_each_child(function: Callable[[], object]) -> None:
 
 def _free_locks() -> None:
     for lock in _locks:
-        lock._at_fork_reinit()  # as the standard library does for its own
+        lock._at_fork_reinit()  # noqa: SLF001  # as the standard library does for its own
 
 
 in_each_child(_free_locks)

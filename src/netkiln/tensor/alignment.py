@@ -211,9 +211,8 @@ class _Pair:
             kept.append(theirs.factor.any([self.axis]))
         values = self._at(Unmasked.of(self.b), places)
         rows = {k: size for k, size in ours.factor.extents.items() if k not in values.axes}
-        return values.broadcast(values.extents | rows).masked(
-            [*across, *self.shared, *self.left, *kept]
-        )
+        values = values.broadcast(values.extents | rows)
+        return values.masked([*across, *self.shared, *self.left, *kept])
 
     def _share_a_home(self) -> bool:
         """Whether the steps of both have gone back to the places that they first had."""

@@ -52,7 +52,7 @@ def assume(holds: Named) -> None:
 
 @contextmanager
 def only_if(condition: Named) -> Iterator[None]:
-    """Let the writes and checks of a `with` block take effect only if the scalar `condition` holds."""
+    """Let the writes and checks of a `with` block take effect only if `condition` holds."""
     if not isinstance(condition, Named) or condition.dtype != "bool" or condition.axes:
         raise ShapeError(f"A condition must be a bool tensor without axes, but is {condition!r}.")
     trace = active("nk.ops.only_if")

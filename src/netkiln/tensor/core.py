@@ -77,7 +77,8 @@ class Tensor(Named):
 
     def sum(self, *axes: str) -> Tensor:
         """The sum over the axes. Bools and integers are added up in int64."""
-        return (self if self.dtype in FLOATS else self.astype("int64"))._reduce("add", axes)
+        is_wide = self.dtype in FLOATS or self.dtype == "int64"
+        return self._reduce("add", axes) if is_wide else self.astype("int64").sum(*axes)
 
     def mean(self, *axes: str) -> Tensor:
         """The mean over the axes."""

@@ -109,7 +109,6 @@ class RowLayout:
             return steps
         extents = {**self.count.extents, self.axis: self.size}
         places = broadcast_node(self.valid.where(self.positions, 0), extents)
-        order = p.ScatterAdd(len(extents) - 1, self.size)(
-            places, broadcast_node(self.ranks, extents)
-        )
+        scatter = p.ScatterAdd(len(extents) - 1, self.size)
+        order = scatter(places, broadcast_node(self.ranks, extents))
         return Unmasked(order, tuple(extents)).gather(steps, self.axis)
