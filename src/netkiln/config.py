@@ -1,4 +1,4 @@
-"""Where programs run: the engine, the thread count, the CPU target and the device."""
+"""Settings: where programs run, and what is checked and printed on the way."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import warnings
 from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netkiln.errors import UsageError
 from netkiln.support import forks, limits
@@ -17,7 +17,23 @@ ENGINES = ("native", "numpy", "jax")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
 DEVICES = ("auto", "cpu", "gpu")
 PRECISIONS = ("float32", "tf32")
+PASSES = "lower fuse parallelize layout split overwrite tile partition allocate"
+STAGES = ("ir", *PASSES.split(), "llvm", "asm", "hlo")
 MAX_THREADS = 256
+
+
+class Dump:
+    """The stages to print. No two are equal, so each block prints what has run before it too."""
+
+    def __init__(self, text: str) -> None:
+        self.stages = text.replace(",", " ").split() if isinstance(text, str) else [text]
+        self.printed: set[int] = set()
+        for stage in self.stages:
+            if stage not in STAGES:
+                raise UsageError(
+                    f"Unknown stage {stage!r} to dump. Choose from {', '.join(STAGES)}, and join "
+                    'several in one string, as in "ir,fuse".'
+                )
 
 
 class Settings(NamedTuple):
@@ -29,6 +45,7 @@ class Settings(NamedTuple):
     device: str = "auto"
     precision: str = "float32"
     debug_nans: bool = False
+    dump: Dump | None = None
 
 
 _override: ContextVar[Settings | None] = ContextVar("netkiln.settings", default=None)
@@ -65,44 +82,43 @@ def settings(
     device: str | None = None,
     precision: str | None = None,
     debug_nans: bool | None = None,
+    dump: str | None = None,
 ) -> AbstractContextManager[Settings]:
-    """Choose, for this thread and the length of a `with` block, where programs run.
+    """Choose how programs run, for this thread and the length of a `with` block.
 
-    `engine` is "native", "numpy" or "jax". `target` is "host" (the widest vectors of this CPU) or a
-    narrower instruction set: "avx512", "avx2", "sse2" or "neon". For "jax", `device` is "auto" (a
-    GPU if there is one), "gpu" or "cpu", and `precision="tf32"` lets a GPU round the factors of
-    float32 products to 10 bits. With `debug_nans`, a call in which a layer gives NaN, in its output
-    or its gradient, raises an error that names the first such layer.
+    None keeps a setting as it is. The defaults come from NETKILN_ENGINE, NETKILN_THREADS and so on,
+    which a process reads once.
 
-    The defaults come from NETKILN_ENGINE, NETKILN_THREADS, NETKILN_TARGET, NETKILN_DEVICE,
-    NETKILN_PRECISION and NETKILN_DEBUG_NANS (1 or 0), which a process reads once.
+    Args:
+        engine: "native", "numpy" or "jax".
+        threads: How many the native engine may use; at first, all the cores of the process.
+        target: "host" (the widest vectors of this CPU), "avx512", "avx2", "sse2" or "neon".
+        device: For "jax": "auto" (a GPU if there is one), "gpu" or "cpu".
+        precision: For "jax": "tf32" lets a GPU round the factors of float32 products to 10 bits.
+        debug_nans: Raise an error that names the first layer whose output or gradient is NaN.
+        dump: Stages of the compiler to print for each program that runs, as in "ir,fuse,llvm,asm".
+
+    >>> with nk.settings(dump="fuse"):
+    ...     _ = nk.compile(x="N")(lambda x: 2 * x + 1)(np.ones(3, "float32"))
+    ==== fuse (native, ...) ====
+    for i0 < N:
+        array1[i0] = ((2.0 * array0[i0]) + 1.0)
     """
-    now = current()
-    chosen = Settings(
-        now.engine if engine is None else engine,
-        now.threads if threads is None else threads,
-        now.target if target is None else target,
-        now.device if device is None else device,
-        now.precision if precision is None else precision,
-        now.debug_nans if debug_nans is None else debug_nans,
-    )
-    return _Block(_validated(chosen, device))
+    given = zip(Settings._fields, (engine, threads, target, device, precision, debug_nans, dump))
+    return _Block(_changed(current(), {name: x for name, x in given if x is not None}))
 
 
 @functools.cache
 def _from_environment() -> Settings:
-    threads = os.environ.get("NETKILN_THREADS") or str(_cores_to_use())
+    texts = {name: os.environ.get(f"NETKILN_{name.upper()}") for name in Settings._fields}
+    given: dict[str, Any] = {name: text for name, text in texts.items() if text}
+    threads = given.get("threads") or str(_cores_to_use())
     if not threads.strip().isdecimal():
         raise UsageError(f"NETKILN_THREADS must be a whole number, but is {threads!r}.")
-    engine = os.environ.get("NETKILN_ENGINE") or "native"
-    target = os.environ.get("NETKILN_TARGET") or "host"
-    device = os.environ.get("NETKILN_DEVICE") or "auto"
-    precision = os.environ.get("NETKILN_PRECISION") or "float32"
-    debug_nans = os.environ.get("NETKILN_DEBUG_NANS") or "0"
-    if debug_nans not in ("0", "1"):
+    if (debug_nans := given.get("debug_nans", "0")) not in ("0", "1"):
         raise UsageError(f"NETKILN_DEBUG_NANS must be 1 or 0, but is {debug_nans!r}.")
-    chosen = Settings(engine, int(threads), target, device, precision, debug_nans == "1")
-    return _validated(chosen, device)
+    given |= {"threads": int(threads), "debug_nans": debug_nans == "1"}
+    return _changed(Settings("native", 1, "host"), given)
 
 
 def _cores_to_use() -> int:
@@ -115,12 +131,13 @@ def _cores_to_use() -> int:
 forks.in_each_child(_from_environment.cache_clear)  # a worker may be given fewer cores
 
 
-def _validated(chosen: Settings, asked_device: str | None) -> Settings:
+def _changed(old: Settings, given: dict[str, Any]) -> Settings:
+    chosen = old._replace(**given | ({"dump": Dump(given["dump"])} if "dump" in given else {}))
     named = {"engine": ENGINES, "target": TARGETS, "device": DEVICES, "precision": PRECISIONS}
     for name, choices in named.items():
         if (value := getattr(chosen, name)) not in choices:
             raise UsageError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")
-    if asked_device == "gpu" and chosen.engine != "jax":
+    if given.get("device") == "gpu" and chosen.engine != "jax":
         raise UsageError(
             f'The device "gpu" needs the engine "jax", but the engine is {chosen.engine!r}. Set '
             'engine="jax" or NETKILN_ENGINE=jax too.'

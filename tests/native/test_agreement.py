@@ -13,10 +13,10 @@ from netkiln.config import Settings
 from netkiln.engines.base import Cell
 from netkiln.engines.native import runner, target
 from netkiln.engines.native.codegen.module import generate_module
-from netkiln.engines.native.executable import bucket_of
-from netkiln.engines.native.planning.plan import plan
+from netkiln.engines.native.compiler import plan
+from netkiln.engines.native.kernels import Bucket
+from netkiln.engines.native.runner import bucket_of
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.schedule import Bucket
 
 
 def outcome(case, engine, threads=1, name="host"):
@@ -68,9 +68,9 @@ def test_on_the_paths_of_large_programs(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(300, 308))
 @pytest.mark.parametrize(("name", "machine"), [("avx512", 62), ("neon", 183)])
 def test_other_targets_compile(seed, name, machine):
-    program, _, state, sizes = generated(seed)
+    program, _, _, sizes = generated(seed)
     bucket = Bucket(bucket_of(sizes))
-    text = generate_module(plan(program, target.TARGETS[name], bucket), list(sizes), len(state))
+    text = generate_module(plan(program, target.TARGETS[name], bucket), list(sizes))
     code = jit.compile_object(text, target.TARGETS[name])
     assert code[:4] == b"\x7fELF" and code[18] == machine
 

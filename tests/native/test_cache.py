@@ -26,7 +26,7 @@ def check(factor=2):
 
 
 def store(name, size=1000):
-    return cache.cached(name, lambda: cache.Entry(name.encode().ljust(size), {"name": name}))
+    return cache.cached(name, lambda: cache.CachedCode(name.encode().ljust(size), {"name": name}))
 
 
 def test_a_second_step_of_the_same_program_loads_from_the_cache(folder, compilations):

@@ -6,10 +6,10 @@ import pytest
 from generated_programs import generated
 
 import netkiln as nk
-from netkiln.engines.native.executable import bucket_of, size_range
-from netkiln.engines.native.planning.arena import lifetimes
-from netkiln.engines.native.planning.plan import plan
-from netkiln.engines.native.schedule import Bucket, Gate, Kernel, Packer, Share, kernels
+from netkiln.engines.native.compiler import plan
+from netkiln.engines.native.kernels import Bucket, Gate, Kernel, Packer, ParallelFor, kernels
+from netkiln.engines.native.runner import bucket_of, size_range
+from netkiln.engines.native.schedule.memory import lifetimes
 from netkiln.engines.native.target import TARGETS
 from netkiln.ir import build
 from netkiln.ir.graph import Program
@@ -143,7 +143,7 @@ def recurrent(units, batch, cell=lambda h: h):
 
 def test_threads_keep_their_examples_through_a_loop_whose_weights_are_packed_before_it():
     result = recurrent(200, batch=32)
-    (share,) = [item for item in result.items if isinstance(item, Share)]
+    (share,) = [item for item in result.items if isinstance(item, ParallelFor)]
     packer = result.items[result.items.index(share) - 1]
     (step,) = kernels(share.body)
     assert isinstance(packer, Packer) and list(step.packed.values()) == packer.writes
@@ -159,7 +159,7 @@ def test_the_gradient_of_a_bias_inside_a_loop_does_not_mix_the_examples():
 
     loss = ops.scan(step, ops.full_like(x.sum("T"), 0), x)[1].sum()
     items = planned(nk.grad(loss, [w, b]), [x, w, b]).items
-    assert sum(isinstance(item, Share) for item in items) == 2
+    assert sum(isinstance(item, ParallelFor) for item in items) == 2
 
 
 @pytest.mark.parametrize(
@@ -168,14 +168,14 @@ def test_the_gradient_of_a_bias_inside_a_loop_does_not_mix_the_examples():
     ids=["few examples", "weights beyond the cache", "examples that mix"],
 )
 def test_other_loops_are_shared_kernel_by_kernel(units, batch, cell):
-    assert not any(isinstance(item, Share) for item in recurrent(units, batch, cell).items)
+    assert not any(isinstance(item, ParallelFor) for item in recurrent(units, batch, cell).items)
 
 
 def test_the_gradient_of_a_one_by_one_convolution_is_a_plain_product():
     x, w = tensor(N=1, H=9, W=9, C=16), tensor(KH=1, KW=1, C=16, O=32)
     y = ops.dot(ops.windows(x, {"H": 1, "W": 1}), w, "KH KW C")
     last = planned([nk.grad(ops.tanh(y).sum(), x)], [x, w]).items[-1]
-    assert not last.steering_axes and list(last.axes.values()) == [81 * symbol("N"), 16]
+    assert not last.control_axes and list(last.axes.values()) == [81 * symbol("N"), 16]
 
 
 def test_a_transposed_convolution_stores_no_taps():

@@ -14,8 +14,7 @@ from processes import in_a_process
 
 import netkiln as nk
 from netkiln.engines.native import compiler, target
-from netkiln.engines.native.codegen import teamwork
-from netkiln.engines.native.runtime import jit, team
+from netkiln.engines.native.runtime import jit, pool
 
 X = np.random.default_rng(0).standard_normal((256, 300)).astype("float32")
 
@@ -34,7 +33,7 @@ def _native():
 
 
 def wide():
-    """Large enough for the team."""
+    """Large enough for the pool."""
     return nk.Sequential(nk.Input(C=300), nk.Dense(300), seed=0)
 
 
@@ -107,7 +106,7 @@ def test_spawned_workers_take_models_and_trainers(tmp_path):
 def test_the_interpreter_exits_cleanly_while_daemon_threads_run_and_compile():
     source = """
         from netkiln.engines.native import target
-        from netkiln.engines.native.codegen.teamwork import generate_team
+        from netkiln.engines.native.runtime.pool import generate_pool
         from netkiln.engines.native.runtime import jit
 
         def forever(work):
@@ -123,7 +122,7 @@ def test_the_interpreter_exits_cleanly_while_daemon_threads_run_and_compile():
         atexit.register(lambda: print((model.predict(x) == want).all()))
         forever(lambda: trainer.step(x, x))
         host = target.resolve("host")
-        forever(lambda: jit.compile_object(generate_team(host), host))
+        forever(lambda: jit.compile_object(generate_pool(host), host))
     """
     assert in_a_process(PRELUDE + source) == "True"
 
@@ -192,7 +191,7 @@ def test_idle_workers_go_to_sleep_and_wake_for_the_next_call():
         with nk.settings(threads=3):
             check_prediction(model)
         deadline = time.monotonic() + 100
-        while len(team.team_of(3).sleepers) < 2:
+        while len(pool.pool_of(3).sleepers) < 2:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
@@ -201,14 +200,14 @@ def test_it_works_where_no_thread_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(team, "_teams", {})
+    monkeypatch.setattr(pool, "_pools", {})
     monkeypatch.setattr(threading.Thread, "start", refuse)
     check_prediction(wide())
-    assert team._teams
+    assert pool._pools
 
 
 def test_a_dropped_model_frees_its_code_and_its_weights(monkeypatch):
-    check_prediction(wide())  # the team's code stays for good
+    check_prediction(wide())  # the pool's code stays for good
     engines, real = [], jit.llvm.create_mcjit_compiler
 
     def recording(*arguments):
@@ -234,7 +233,7 @@ def test_code_compiles_for_other_systems(name, triple, prepared):
         nk.Trainer(wide(), "mse", "sgd").step(X, X)
     other = dataclasses.replace(target.TARGETS[name], triple=triple)
     assert b"run" in compiler.compile_program(*prepared, other, {"N": (129, 256)}).code
-    assert b"launch" in jit.compile_object(teamwork.generate_team(other), other)
+    assert b"launch" in jit.compile_object(pool.generate_pool(other), other)
 
 
 def test_two_hundred_batch_sizes_or_lengths_need_at_most_sixteen_compilations(compilations):

@@ -187,9 +187,9 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
         from netkiln.config import Settings
         from netkiln.engines.base import Cell
         from netkiln.engines.native.interface import SCRATCH_BYTES
-        from netkiln.engines.native.planning.plan import plan
-        from netkiln.engines.native.executable import bucket_of
-        from netkiln.engines.native.schedule import Bucket
+        from netkiln.engines.native.compiler import plan
+        from netkiln.engines.native.runner import bucket_of
+        from netkiln.engines.native.kernels import Bucket
         from netkiln.ir.sizes import evaluate
 
         def exact_bytes(buffer, sizes):

@@ -2,18 +2,7 @@
 
 from dataclasses import replace
 
-from netkiln.engines.native import runner, target
-from netkiln.engines.native.planning import (
-    blocking,
-    chunks,
-    costs,
-    overwriting,
-    plan,
-    splitting,
-    survey,
-    tile_search,
-    unrolling,
-)
+from netkiln.engines.native import runner, target, tuning
 
 LIMITS = {
     "MAX_TERMS": 200,
@@ -23,27 +12,23 @@ LIMITS = {
     "MANY_OUTPUTS": 300,
     "STREAMED_BYTES": 200,
     "FIRST_CACHE_BYTES": 512,
-    "KIB": 64,
+    "FAR_BYTES": 64,
     "NEGLIGIBLE_BYTES": 0,
     "MAX_BLOCK": 96,
     "MAX_ELEMENTWISE_BLOCK": 48,
     "MIN_GROUP_ROWS": 8,
     "LARGE_CYCLES": 1000,
     "WORTH_UNROLLING": 0,
-    "PROGRAM_WORTH_SHARING": 0,
-    "KERNEL_WORTH_SHARING": 100,
-    "LOOP_STEP_WORTH_SHARING": 100,
+    "PARALLEL_PROGRAM": 0,
+    "PARALLEL_KERNEL": 100,
+    "PARALLEL_LOOP_STEP": 100,
     "PIECE_CYCLES": 30,
 }
 
 
 def shrink_limits(monkeypatch):
-    modules = blocking, chunks, costs, overwriting, plan, splitting, survey, tile_search, unrolling
     for name, value in LIMITS.items():
-        users = [module for module in modules if hasattr(module, name)]
-        assert users, name
-        for module in users:
-            monkeypatch.setattr(module, name, value)
+        monkeypatch.setattr(tuning, name, value)
     # Another target also keeps this code apart in the cache.
     monkeypatch.setattr(
         runner, "resolve", lambda name: replace(target.resolve(name), panel_bytes=16_384)

@@ -11,7 +11,7 @@ from generated_programs import generated
 import netkiln as nk
 from netkiln import engines
 from netkiln.engines.base import Cell
-from netkiln.engines.xla import compiler, devices, functions, lowering
+from netkiln.engines.xla import devices, functions, lowering, runner
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.autodiff import gradients
@@ -58,9 +58,9 @@ def window(axis, length, taps, stride=1, dilation=1, before=0, after=0):
 
 
 def hlo(program, precision="float32"):
-    job = compiler.Job.of(program, {}, devices.find_device("auto"), precision)
+    job = runner.Job.of(program, {}, devices.find_device("auto"), precision)
     with devices.using(job.device):
-        return compiler.lowered(job).as_text()
+        return runner.lowered(job).as_text()
 
 
 def test_every_primitive_and_function_has_a_rule():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import netkiln as nk
-from netkiln.engines.xla import compiler, devices, runner
+from netkiln.engines.xla import devices, runner
 from netkiln.jit.queues import MAX_AHEAD, BatchedCalls
 
 _rng = np.random.default_rng(0)
@@ -228,7 +228,7 @@ def test_ctrl_c_just_after_the_state_was_donated_loses_nothing(monkeypatch):
 
     def interrupted(job):
         def call(*given):
-            results = compiler.compiled(job)(*given)
+            results = runner.compiled(job)(*given)
             signal.raise_signal(signal.SIGINT)
             return results
 
@@ -262,16 +262,16 @@ def test_one_thread_reads_while_another_trains():
 
 
 def test_compiled_programs_are_shared_and_bounded_and_many_sizes_get_a_warning(monkeypatch):
-    monkeypatch.setattr(compiler, "MANY_SIZES", 3)
+    monkeypatch.setattr(runner, "MANY_SIZES", 3)
     first, second = (nk.compile(x="N")(lambda x: x.sum() + 0.125) for _ in range(2))
     with pytest.warns(UserWarning, match=r"3 times .* \{'N': 3\}.* nk.Masked"):
         assert [first(np.ones(size)) for size in (1, 2, 3)] == [1.125, 2.125, 3.125]
-    before = compiler.compiled.cache_info()
+    before = runner.compiled.cache_info()
     assert second(np.ones(2)) == 2.125
-    after = compiler.compiled.cache_info()
-    assert (after.misses, after.maxsize) == (before.misses, compiler.MAX_PROGRAMS)
-    compiler.compiled.cache_clear()
-    assert first(np.ones(2)) == 2.125 and compiler.compiled.cache_info().misses == 1
+    after = runner.compiled.cache_info()
+    assert (after.misses, after.maxsize) == (before.misses, runner.MAX_PROGRAMS)
+    runner.compiled.cache_clear()
+    assert first(np.ones(2)) == 2.125 and runner.compiled.cache_info().misses == 1
 
 
 def test_explain_names_the_kernels_of_each_layer_and_changes_nothing():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
@@ -63,7 +65,7 @@ class Cell:
     def array(self) -> Array:
         """The host's memory, to read and write in place. Taking it ends a stay on a device.
 
-        It never moves, so compiled code may keep its address until `Assumptions.changes` grows.
+        It never moves, so compiled code may keep its address until `Guards.changes` grows.
         """
         with RESIDENCE:
             memory = self._fresh()
@@ -135,6 +137,12 @@ class Profile(NamedTuple):
     seconds: float
 
 
+def repeatedly() -> Iterator[int]:
+    """Count the calls of a profile: at least 3, and up to 200 within a fifth of a second."""
+    deadline = time.perf_counter() + 0.2
+    return itertools.takewhile(lambda n: n < 3 or time.perf_counter() < deadline, range(200))
+
+
 class Runner(Protocol):
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         """Run on contiguous, aligned arrays of exactly the program's types; update the state."""
@@ -144,6 +152,9 @@ class Runner(Protocol):
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """Time the program on a copy of the state."""
+
+    def stage_texts(self, stages: Sequence[str]) -> tuple[str, dict[str, str]]:
+        """What the program is compiled for, and the text of those stages that this engine has."""
 
 
 class DeviceRunner(Runner, Protocol):

@@ -74,6 +74,9 @@ class ReferenceRunner:
         self.values(self.program.roots, arguments)
         return Profile("numpy", 0, (), time.perf_counter() - start)
 
+    def stage_texts(self, stages: Sequence[str]) -> tuple[str, dict[str, str]]:
+        return "numpy", {}
+
 
 class Interpreter:
     def __init__(self, sizes: Mapping[str, int]) -> None:

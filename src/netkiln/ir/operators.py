@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.ir import build
 from netkiln.ir.build import apply
-from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.dtypes import FLOATS, SIGNED, itemsize
 from netkiln.ir.graph import Node
 from netkiln.ir.simplify import literal
 
@@ -58,12 +58,12 @@ def _power(base: Node, exponent: Node) -> Node:
 
 def _shift(function: str, x: Node, count: Node) -> Node:
     """A count that is negative, or the width or more, shifts every bit out."""
-    width, known = 8 * np.dtype(x.dtype).itemsize, literal(count)
+    width, known = 8 * itemsize(x.dtype), literal(count)
     shifted = apply(function, x, count)
     if known is not None and 0 <= known < width:
         return shifted
     fits = apply("and", apply("less_equal", 0, count), apply("less", count, width))
-    keeps_sign = function == "shift_right" and np.dtype(x.dtype).kind == "i"
+    keeps_sign = function == "shift_right" and x.dtype in SIGNED
     return apply("where", fits, shifted, apply(function, x, width - 1) if keeps_sign else 0)
 
 

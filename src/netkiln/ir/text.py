@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from netkiln.ir.graph import Node, Program, Region, Type, ordered
+from netkiln.ir.primitives import Constant
 from netkiln.ir.sizes import Shape
 
 
@@ -34,14 +36,15 @@ def _lines(parameters: Sequence[Node], groups: dict[str, tuple[Node, ...]]) -> I
         values = [getattr(node.op, name) for name in _shown_fields(kind)]
         regions = [value for value in values if isinstance(value, Region)]
         words = [repr(value) for value in values if not isinstance(value, Region)]
+        if isinstance(node.op, Constant) and not node.shape and not math.isnan(node.op.value):
+            words = [repr(node.op.value.item())]  # NaN keeps its digest, which has its bits
         words += [names[x] for x in node.operands]
         call = f"{kind.__name__}({', '.join(words)})"
         comment = node.origin and f"  # {node.origin!r}"
         yield f"{names[node]}: {_type_text(node.shape, node.dtype)} = {call}{comment}"
         for region in regions:
             yield from (f"    {x}" for x in _lines(region.parameters, {"yield": region.results}))
-    for word, group in groups.items():
-        yield f"{word} {', '.join(names[x] for x in group)}"
+    yield from (f"{word} {', '.join(names[x] for x in xs)}" for word, xs in groups.items() if xs)
 
 
 @functools.cache

@@ -1,35 +1,62 @@
-"""From a program to object code. A process that finds its code in the cache never loads this."""
+"""The native compiler's stages, in order. A process that finds its code cached never loads this."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-from netkiln.engines.base import KernelProfile
 from netkiln.engines.native.codegen.module import generate_module
 from netkiln.engines.native.interface import SMALLER
-from netkiln.engines.native.planning.plan import plan
-from netkiln.engines.native.planning.report import report
+from netkiln.engines.native.kernels import Bucket, Plan
+from netkiln.engines.native.lower import lowering
+from netkiln.engines.native.report import schedule_text
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.cache import Entry
-from netkiln.engines.native.schedule import Bucket
+from netkiln.engines.native.runtime.cache import CachedCode
+from netkiln.engines.native.schedule import fusion, layout, memory, parallel, splitting
 from netkiln.engines.native.target import Target
+from netkiln.engines.native.tiling import tiler
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Program
 from netkiln.ir.sizes import Range
 
+# Each changes the plan. Its name is also a stage of `nk.settings(dump=...)`.
+PASSES: list[tuple[str, Callable[[Plan], None]]] = [
+    ("lower", lowering.lower),
+    ("fuse", fusion.fuse),
+    ("parallelize", parallel.parallelize_loops),
+    ("layout", layout.lay_out),
+    ("split", splitting.split_reductions),
+    ("overwrite", memory.overwrite_inputs),
+    ("tile", tiler.tile),
+    ("partition", parallel.partition),
+    ("allocate", memory.allocate),
+]
 
-def compile_program(program: Program, target: Target, ranges: Mapping[str, Range]) -> Entry:
-    planned = plan(program, target, Bucket(ranges))
+
+def plan(program: Program, target: Target, ranges: Mapping[str, Range]) -> Plan:
+    planned = Plan(program, target, Bucket(ranges))
+    for _, run in PASSES:
+        run(planned)
+    return planned
+
+
+def compile_program(program: Program, target: Target, ranges: Mapping[str, Range]) -> CachedCode:
+    planned = plan(program, target, ranges)
     if sum(planned.bucket.most(place.size) for place in planned.arena.values()) > 2**62:
         raise UsageError(f"The workspace of this call is larger than any memory. {SMALLER}")
-    text = generate_module(planned, list(ranges), len(program.state))
-    facts = {"buffers": len(planned.arena), "is_shared": bool(planned.pieces)}
-    return Entry(jit.compile_object(text, target), facts)
+    code = jit.compile_object(generate_module(planned, list(ranges)), target)
+    return CachedCode(code, {"buffers": len(planned.arena), "is_parallel": bool(planned.pieces)})
 
 
-def describe(
-    program: Program, target: Target, ranges: Mapping[str, Range], sizes: Mapping[str, int]
-) -> list[KernelProfile]:
-    """The kernels in running order, without their times."""
-    with jit.LOCK:
-        return report(plan(program, target, Bucket(ranges)), sizes)
+def stage_texts(
+    program: Program, target: Target, ranges: Mapping[str, Range], stages: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    """Compile again, whatever is cached, and give each of these stages as text."""
+    planned = Plan(program, target, Bucket(ranges))
+    for name, run in PASSES:
+        run(planned)
+        if name in stages:
+            yield name, schedule_text(planned)
+    if "llvm" in stages:
+        yield "llvm", generate_module(planned, list(ranges))
+    if "asm" in stages:
+        yield "asm", jit.assembly(generate_module(planned, list(ranges)), target)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from netkiln.ir import sizes
+from netkiln.ir.dtypes import itemsize
 from netkiln.ir.primitives import COMPARISONS
 from netkiln.ir.sizes import Shape, Size
 
@@ -32,7 +33,7 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return itemsize(self.dtype)
 
     @property
     def span_bytes(self) -> Size:

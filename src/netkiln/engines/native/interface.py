@@ -15,11 +15,14 @@ SCRATCH_BYTES = 2**20
 
 ONE_PIECE_A_THREAD = 0
 
+LAUNCH, THREADS = 0, 1
+"""The first words of a thread pool: its function that runs a kernel, and its size."""
+
 SMALLER = "Use a smaller batch or shorter sequences."
 
 
 def in_binding_order(
-    give_way: T,
+    yield_core: T,
     sizes: Iterable[T],
     offsets: Iterable[T],
     state: Iterable[T],
@@ -27,9 +30,9 @@ def in_binding_order(
 ) -> list[T]:
     """The words that a caller binds to compiled code.
 
-    `give_way` is the function that yields the core, and `offsets` are those of the arena's buffers.
+    `yield_core` is the system's function for that, and `offsets` are those of the arena's buffers.
     """
-    return [give_way, *sizes, *offsets, *state, *constants]
+    return [yield_core, *sizes, *offsets, *state, *constants]
 
 
 def array_constants(roots: Sequence[Node]) -> list[p.Constant]:

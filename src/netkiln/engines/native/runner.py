@@ -1,26 +1,88 @@
-"""Calling compiled code."""
+"""Compiled code, loaded once for each bucket of sizes, and the runners that call it."""
 
 from __future__ import annotations
 
+import ctypes
 import math
 import time
 from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from netkiln.config import Settings
-from netkiln.engines.base import Cell, CheckFailed, Profile
-from netkiln.engines.native.executable import bucket_of, executable_for
-from netkiln.engines.native.interface import SCRATCH_BYTES, SMALLER, in_binding_order
+from netkiln.engines.base import Cell, CheckFailed, Profile, aligned_empty, repeatedly
+from netkiln.engines.native import tuning
+from netkiln.engines.native.interface import (
+    SCRATCH_BYTES,
+    SMALLER,
+    array_constants,
+    in_binding_order,
+)
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.runtime.team import team_of, yield_address
-from netkiln.engines.native.target import resolve
+from netkiln.engines.native.runtime.cache import CachedCode, cached
+from netkiln.engines.native.runtime.pool import pool_of, yield_address
+from netkiln.engines.native.target import Target, resolve
 from netkiln.ir.graph import Array, Program
-from netkiln.ir.sizes import evaluate
-from netkiln.ir.validity import check_sizes
+from netkiln.ir.sizes import Range, evaluate
+from netkiln.ir.text import program_text
+from netkiln.ir.validity import check_sizes, size_conditions
 from netkiln.support import limits
 
-PROFILE_SECONDS = 0.2
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
+_PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
+
+
+def size_range(size: int) -> Range:
+    """Sizes share code up to the next power of two. The smallest each need their own tiles."""
+    top = 1 << (size - 1).bit_length()
+    return (size, size) if size <= tuning.LARGEST_EXACT_SIZE else (top // 2 + 1, top)
+
+
+def bucket_of(sizes: Mapping[str, int]) -> dict[str, Range]:
+    return {name: size_range(size) for name, size in sorted(sizes.items())}
+
+
+def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]) -> Executable:
+    def make() -> CachedCode:
+        from netkiln.engines.native.compiler import compile_program
+
+        return compile_program(program, target, bucket)
+
+    with jit.LOCK:
+        known, key = _made.setdefault(program, {}), f"{target} {bucket}"
+        if key not in known:
+            known[key] = Executable(
+                program, target, cached(f"{key}\n{program_text(program)}", make)
+            )
+        return known[key]
+
+
+class Executable:
+    """A program's code for one target and one bucket of sizes, with its workspaces."""
+
+    def __init__(self, program: Program, target: Target, entry: CachedCode) -> None:
+        self.library = jit.Library(entry.code, target)
+        self.run = _RUN(self.library.address("run_tuple"))
+        self.place = _PLACE(self.library.address("place"))
+        self.buffers: int = entry.facts["buffers"]
+        self.is_parallel: bool = entry.facts["is_parallel"]
+        self.constants = [op.value.copy() for op in array_constants(program.roots)]
+        self.conditions = size_conditions(program.roots)
+        self.idle: list[Array] = []
+        """Each running call holds one."""
+
+    def take_workspace(self, size: int) -> Array:
+        try:
+            workspace = self.idle.pop()
+            if len(workspace) >= size:
+                return workspace
+            del workspace  # before a larger one is made
+        except IndexError:
+            pass
+        with limits.room_for(size, "The workspace of this call", SMALLER):
+            return aligned_empty((size,), "uint8")
 
 
 class NativeRunner:
@@ -30,9 +92,10 @@ class NativeRunner:
         self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
         with jit.LOCK:
             self.target = resolve(settings.target)
-        self.executable = executable_for(program, self.target, sizes)
+        self.bucket = bucket_of(sizes)
+        self.executable = executable_for(program, self.target, self.bucket)
         check_sizes(self.executable.conditions, sizes)
-        self.threads = settings.threads if self.executable.is_shared else 1
+        self.threads = settings.threads if self.executable.is_parallel else 1
         self.results = [
             (tuple(evaluate(size, sizes) for size in x.shape), np.dtype(x.dtype))
             for x in program.results
@@ -41,7 +104,7 @@ class NativeRunner:
         limits.require_memory(size, "The result of this call", SMALLER)
         words = in_binding_order(
             yield_address(),
-            (sizes[name] for name in sorted(sizes)),
+            (sizes[name] for name in self.bucket),
             [0] * self.executable.buffers,
             (cell.array.ctypes.data for cell in state),
             (x.ctypes.data for x in self.executable.constants),
@@ -63,14 +126,14 @@ class NativeRunner:
     def run(self, calls: tuple[tuple[Array, ...], ...], ticks: Array | None) -> None:
         executable, bindings = self.executable, self.bindings
         workspace = executable.take_workspace(self.workspace_bytes)
-        team = team_of(self.threads) if self.threads > 1 else None
-        if team and team.lock.acquire(False):
+        pool = pool_of(self.threads) if self.threads > 1 else None
+        if pool and pool.lock.acquire(False):
             try:
-                team.wake()
-                status = executable.run((None, bindings, workspace, team.memory, ticks, calls))
+                pool.wake()
+                status = executable.run((None, bindings, workspace, pool.memory, ticks, calls))
             finally:
-                team.rest()
-                team.lock.release()
+                pool.rest()
+                pool.lock.release()
         else:
             status = executable.run((None, bindings, workspace, None, ticks, calls))
         executable.idle.append(workspace)
@@ -79,17 +142,19 @@ class NativeRunner:
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""
-        from netkiln.engines.native.compiler import describe
+        from netkiln.engines.native import compiler, report
 
         copies = [Cell(cell.read()) for cell in self.state]
         for lock in self.program.locks:  # another thread may have held it just now
             copies[self.program.state.index(lock)].write(np.zeros((), "int64"))
         runner = NativeRunner(self.program, copies, self.sizes, self.settings)
         changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
-        kernels = describe(self.program, self.target, bucket_of(self.sizes), self.sizes)
+        with jit.LOCK:
+            kernels = report.report(
+                compiler.plan(self.program, self.target, self.bucket), self.sizes
+            )
         samples, durations = list[Array](), []
-        deadline = time.perf_counter() + PROFILE_SECONDS
-        while len(samples) < 3 or (time.perf_counter() < deadline and len(samples) < 200):
+        for _ in repeatedly():
             for index in changed:
                 copies[index].write(self.state[index].array)
             samples.append(np.zeros(len(kernels), "int64"))
@@ -102,3 +167,11 @@ class NativeRunner:
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
         engine = f"native, {self.target.name}, {threads}"
         return Profile(engine, self.workspace_bytes - SCRATCH_BYTES, tuple(profiles), seconds)
+
+    def stage_texts(self, stages: Sequence[str]) -> tuple[str, dict[str, str]]:
+        from netkiln.engines.native.compiler import stage_texts
+
+        with jit.LOCK:
+            texts = dict(stage_texts(self.program, self.target, self.bucket, stages))
+        ranges = (f"{name} from {low} to {high}" for name, (low, high) in self.bucket.items())
+        return ", ".join(["native", self.target.name, *ranges]), texts

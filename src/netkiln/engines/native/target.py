@@ -7,13 +7,8 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from netkiln.engines.native.tuning import KIB
 from netkiln.errors import UsageError
-
-KIB = 1024
-FIRST_CACHE_BYTES = 16 * KIB
-"""The share of the first-level cache that one operand of a reduction may fill."""
-STREAMED_BYTES = 512 * KIB
-"""A larger operand comes from beyond the second-level cache."""
 
 
 @dataclass(frozen=True)

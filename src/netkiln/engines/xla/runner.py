@@ -1,27 +1,116 @@
-"""Calling a compiled program on state that stays on the device."""
+"""Compiling a program with XLA for exact sizes, and calling it on state that stays on a device."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
+import math
+import re
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, SupportsInt
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from netkiln.config import Settings
-from netkiln.engines.base import RESIDENCE, Cell, CheckFailed, Profile
-from netkiln.engines.xla.compiler import Job, compiled
-from netkiln.engines.xla.devices import Device, describe, find_device, resident, using
-from netkiln.engines.xla.report import kernels
+from netkiln.engines.base import RESIDENCE, Cell, CheckFailed, KernelProfile, Profile, repeatedly
+from netkiln.engines.xla.devices import Device, check_room, describe, find_device, resident, using
+from netkiln.engines.xla.lowering import Lowering, scope_of
 from netkiln.errors import UsageError
-from netkiln.ir.graph import Array, Program
+from netkiln.ir.graph import Array, Program, ordered
+from netkiln.ir.text import program_text
 from netkiln.ir.validity import check_sizes, size_conditions
 from netkiln.support.interrupts import holding_interrupts
 
-PROFILE_SECONDS = 0.2
+MAX_PROGRAMS = 128
+MANY_SIZES = 32
+
+_digests: WeakKeyDictionary[Program, bytes] = WeakKeyDictionary()
+_compilations: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Job:
+    """Equal jobs compile to the same code, as those of a model and of its copy do."""
+
+    program: Program = field(compare=False)
+    digest: bytes
+    sizes: tuple[tuple[str, int], ...]
+    device: Device
+    precision: str
+
+    @staticmethod
+    def of(program: Program, sizes: Mapping[str, int], device: Device, precision: str) -> Job:
+        if program not in _digests:
+            _digests[program] = hashlib.sha256(program_text(program).encode()).digest()
+        return Job(program, _digests[program], tuple(sorted(sizes.items())), device, precision)
+
+
+def lowered(job: Job) -> jax.stages.Lowered:
+    """`Lowering.step` for the job's program, which may overwrite the state that it updates."""
+    program = job.program
+    lowering = Lowering(dict(job.sizes), job.precision, job.device.platform == "cpu")
+    read = [x for x in program.state if x not in program.updates]
+    groups = [
+        [lowering.type(x) for x in group] for group in (program.updates, read, program.arguments)
+    ]
+    place = jax.sharding.SingleDeviceSharding(job.device)
+    step = jax.jit(
+        functools.partial(lowering.step, program),
+        in_shardings=place,
+        out_shardings=place,
+        donate_argnums=0,
+        keep_unused=True,
+    )
+    return step.lower(*groups, jax.ShapeDtypeStruct((), "int32"))
+
+
+@functools.lru_cache(MAX_PROGRAMS)
+def compiled(job: Job) -> Compiled:
+    count = _compilations[job.program] = _compilations.get(job.program, 0) + 1
+    if count == MANY_SIZES:
+        warnings.warn(
+            f'The engine "jax" compiles a step anew for each set of sizes, and has now done so '
+            f"{count} times for one step, last for {dict(job.sizes)}. Keep to a few batch sizes, "
+            "and pad sequences to a few lengths with nk.Masked.",
+            stacklevel=1,
+        )
+    code = lowered(job).compile()
+    if memory := code.memory_analysis():
+        check_room(job.device, memory.temp_size_in_bytes + memory.output_size_in_bytes)
+    return code
+
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%\S+ = (.+?) ([\w-]+)\((.*)$", re.MULTILINE)
+_NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "broadcast", "iota"}
+
+
+def kernels(program: Program, text: str) -> Iterator[KernelProfile]:
+    """Each instruction that does work in XLA's optimized `text`. A loop counts as one."""
+    origins = {scope_of(x.origin): x.origin for x in ordered(program.roots) if x.origin}
+    bodies = {"" if entry else name: body for entry, name, body in _COMPUTATION.findall(text)}
+    for result, opcode, rest in _INSTRUCTION.findall(bodies.get("", "")):
+        if opcode in _NO_WORK:
+            continue
+        inner = "".join(bodies.get(name, "") for name in re.findall(r"calls=%([\w.-]+)", rest))
+        fused = [x for _, x, _ in _INSTRUCTION.findall(inner) if x not in _NO_WORK]
+        work = fused or re.findall(r'custom_call_target="([^"]+)"', rest) or [opcode]
+        scopes = dict.fromkeys(re.findall(r"nk_\w+", inner + rest))
+        yield KernelProfile(
+            " + ".join(origins[scope] for scope in scopes if scope in origins),
+            " ".join(dict.fromkeys(work)),
+            " ".join(re.findall(r"\w+\[[\d,]*\]", result)[:3]),
+            flops=0,
+            pieces=1,
+            seconds=math.nan,
+        )
 
 
 class XlaRunner:
@@ -69,8 +158,8 @@ class XlaRunner:
         """The median over repeated calls, each on the state as it is now, transfers included."""
         program, sizes = self.job.program, dict(self.job.sizes)
         twin = XlaRunner(program, [Cell(x.read()) for x in self.state], sizes, self.settings)
-        durations, deadline = list[float](), time.perf_counter() + PROFILE_SECONDS
-        while len(durations) < 3 or (time.perf_counter() < deadline and len(durations) < 200):
+        durations = []
+        for _ in repeatedly():
             with RESIDENCE, using(self.device):
                 for own, copy in zip(self.written, twin.written):
                     copy.settle(fresh := resident(own, self.device).copy())
@@ -86,6 +175,11 @@ class XlaRunner:
             tuple(kernels(program, code.as_text() or "")),
             statistics.median(durations),
         )
+
+    def stage_texts(self, stages: Sequence[str]) -> tuple[str, dict[str, str]]:
+        with using(self.device):
+            text = compiled(self.job).as_text() if "hlo" in stages else None
+        return f"jax, {describe(self.device)}", {"hlo": text or ""}
 
     def _launch(
         self, arguments: Sequence[Array], after: SupportsInt | None

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from netkiln.engines.native.codegen.builder import Builder, Value, constant
-from netkiln.engines.native.codegen.memory import KernelBuilder
+from netkiln.engines.native.codegen.builder import FunctionBuilder, Value, constant
 from netkiln.engines.native.codegen.transcendental import Transcendental
-from netkiln.ir.dtypes import FLOATS
-
-SIGNED = ("int32", "int64")
+from netkiln.ir.dtypes import FLOATS, SIGNED, itemsize
 
 # For floats, signed integers, and the rest.
 _OPCODES = {
@@ -38,7 +33,7 @@ _INTRINSICS = {
 _POLYNOMIALS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf")
 
 
-def apply(b: Builder, function: str, *operands: Value) -> Value:
+def apply(b: FunctionBuilder, function: str, *operands: Value) -> Value:
     """No multiplication is fused with an addition here, so a recomputed value has the same bits."""
     width = max(x.width for x in operands)
     if function == "where":
@@ -83,7 +78,7 @@ def apply(b: Builder, function: str, *operands: Value) -> Value:
             chosen = b.select(wins, x, y)
             return b.select(b.binary("fcmp uno", x, x), x, chosen) if is_float else chosen
         case "shift_left" | "shift_right":
-            bits = constant(8 * np.dtype(x.dtype).itemsize - 1, x.dtype, width)
+            bits = constant(8 * itemsize(x.dtype) - 1, x.dtype, width)
             opcode = "shl" if function == "shift_left" else "ashr" if x.dtype in SIGNED else "lshr"
             return b.binary(opcode, x, b.binary("and", others[0], bits))
         case "floor_divide":
@@ -91,25 +86,25 @@ def apply(b: Builder, function: str, *operands: Value) -> Value:
     raise NotImplementedError(function)
 
 
-def twice_sign_between(b: KernelBuilder, x: Value, y: Value) -> Value:
+def twice_sign_between(b: FunctionBuilder, x: Value, y: Value, has_avx2: bool) -> Value:
     """twice_sign(x - y). AVX2 negates the bits of 2.0 as an integer, which gives those of -2.0."""
-    if not (b.target.has_avx2 and x.dtype == "float32" and max(x.width, y.width) == 8):
+    if not (has_avx2 and x.dtype == "float32" and max(x.width, y.width) == 8):
         return apply(b, "twice_sign", apply(b, "subtract", x, y))
     # The difference must not be -0. The operand that changes less often sees to that.
-    moving, steady, two = (x, y, 2) if x.depth > y.depth else (y, x, -2)
-    difference = apply(b, "add", moving, apply(b, "subtract", constant(0, x.dtype), steady))
+    moving, invariant, two = (x, y, 2) if x.depth > y.depth else (y, x, -2)
+    difference = apply(b, "add", moving, apply(b, "subtract", constant(0, x.dtype), invariant))
     bits = (b.convert("bitcast", z, "int32") for z in (constant(two, x.dtype, 8), difference))
     return b.convert("bitcast", b.intrinsic("x86.avx2.psign.d", *bits), x.dtype)
 
 
-def accumulate(b: Builder, function: str, total: Value, *factors: Value) -> Value:
+def accumulate(b: FunctionBuilder, function: str, total: Value, *factors: Value) -> Value:
     """Fold a term, or the product of two factors, into a running total."""
     if len(factors) == 2:
         return b.intrinsic("fmuladd", *(b.splat(x, total.width) for x in factors), total)
     return apply(b, function, factors[0], total)
 
 
-def across_lanes(b: Builder, function: str, x: Value) -> Value:
+def across_lanes(b: FunctionBuilder, function: str, x: Value) -> Value:
     """Reduce a vector whose width is a power of two."""
     while x.width > 1:
         half = x.width // 2
@@ -117,12 +112,12 @@ def across_lanes(b: Builder, function: str, x: Value) -> Value:
     return x
 
 
-def cast(b: Builder, x: Value, dtype: str) -> Value:
+def cast(b: FunctionBuilder, x: Value, dtype: str) -> Value:
     if x.dtype == dtype:
         return x
     if dtype == "bool":
         return apply(b, "not_equal", x, constant(0, x.dtype))
-    old, new = (0 if name == "bool" else np.dtype(name).itemsize for name in (x.dtype, dtype))
+    old, new = (0 if name == "bool" else itemsize(name) for name in (x.dtype, dtype))
     if x.dtype in FLOATS and dtype in FLOATS:
         return b.convert("fpext" if new > old else "fptrunc", x, dtype)
     if x.dtype in FLOATS:
@@ -134,7 +129,7 @@ def cast(b: Builder, x: Value, dtype: str) -> Value:
     return b.convert("trunc" if new < old else "sext" if x.dtype in SIGNED else "zext", x, dtype)
 
 
-def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
+def _floor_divide(b: FunctionBuilder, x: Value, y: Value) -> Value:
     """Division by 0, and of the lowest value by -1, would trap."""
     zero, one = (constant(number, x.dtype, x.width) for number in (0, 1))
     by_zero = apply(b, "equal", y, zero)
@@ -149,7 +144,7 @@ def _floor_divide(b: Builder, x: Value, y: Value) -> Value:
     return b.select(trivial, b.binary("mul", x, y), floored)
 
 
-def _libm_erf(b: Builder, x: Value) -> Value:
+def _libm_erf(b: FunctionBuilder, x: Value) -> Value:
     b.declarations.add("declare double @erf(double) nounwind memory(none)")
     if x.width == 1:
         return b.pure(f"call double @erf({x})", x.dtype, 1, x)

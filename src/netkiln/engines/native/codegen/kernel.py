@@ -1,24 +1,24 @@
-"""A kernel as a function that runs a range of units."""
+"""One kernel as an LLVM function that runs a range of the units of its launch grid."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from netkiln.engines.native.codegen.builder import Value, Values
-from netkiln.engines.native.codegen.evaluation import Point, in_lanes
-from netkiln.engines.native.codegen.memory import KernelBuilder, Region
-from netkiln.engines.native.codegen.packing import Panel
-from netkiln.engines.native.codegen.tiles import TileGenerator
-from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native import tuning
+from netkiln.engines.native.codegen import arithmetic
+from netkiln.engines.native.codegen.builder import Value, Values, constant
+from netkiln.engines.native.codegen.memory import KernelBuilder, Memory, Point, Position, in_lanes
+from netkiln.engines.native.codegen.packing import Panel, Strip
+from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
-from netkiln.engines.native.planning.indexing import unravel
-from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket, Kernel, Packer
+from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Tiling
+from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.target import Target
-from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product
+from netkiln.ir.dtypes import FLOATS, itemsize
+from netkiln.ir.primitives import identity
+from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute, symbols_of
 
 SIGNATURE = "(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)"
 
@@ -35,31 +35,31 @@ def generate_kernel(kernel: Kernel, tiling: Tiling, target: Target, bucket: Buck
     generator.all_units()
     b = generator.b
     assert b.scratch_bytes <= SCRATCH_BYTES, tiling
-    units = product(generator.digits.values())
+    units = product(generator.grid.values())
     return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, units)
 
 
 class _Generator:
     def __init__(self, kernel: Kernel, tiling: Tiling, target: Target, bucket: Bucket) -> None:
-        self.kernel, self.tiling, self.bucket = kernel, tiling, bucket
-        self.b = b = KernelBuilder(target, kernel.writes if kernel.scatters else ())
-        self.digits = tiling.digits(kernel)
+        self.kernel, self.tiling = kernel, tiling
+        self.b = b = KernelBuilder(target, bucket, kernel.writes if kernel.scatters else ())
+        self.grid = tiling.grid(kernel)
         self.columns = kernel.axes[tiling.column] if tiling.column else 1
         if kernel.reduction:
-            self.tiles = TileGenerator(b, kernel, tiling, bucket)
+            self.tiles = TileGenerator(b, kernel, tiling)
             self.reduced = Expr("reduced", kernel.reduction.term.dtype)
             # A shifted tile may start before its block, so each row of results has a margin.
             self.margin = -(-tiling.span // 16) * 16
             self.pitch = self.margin + -(-tiling.block // 16) * 16
-            size = tiling.tile_rows * self.pitch * np.dtype(self.reduced.dtype).itemsize
+            size = tiling.tile_rows * self.pitch * itemsize(self.reduced.dtype)
             self.results = b.scratch(self.reduced.dtype, size)
 
     def all_units(self) -> None:
-        """Division finds the slow digits once for each run of the fastest."""
+        """Division finds the grid's slow indices once for each run of the fastest."""
         b = self.b
         begin, end = (b.named(Value(name, "int64")) for name in ("%begin", "%end"))
-        moving = {name: b.fixed(size) for name, size in self.digits.items() if size != 1}
-        still = dict.fromkeys(self.digits, 0)
+        moving = {name: b.fixed(size) for name, size in self.grid.items() if size != 1}
+        still = dict.fromkeys(self.grid, 0)
         if not moving:
             self.unit(still)
             return
@@ -68,37 +68,35 @@ class _Generator:
         def run(number: Size, _: Values) -> None:
             slow = dict(zip(moving, map(b.fixed, unravel(number, tuple(moving.values())))))
             start, stop = maximum(begin - number * count, 0), minimum(end - number * count, count)
-            b.count(start, stop, lambda digit, _: self.unit({**still, **slow, fastest: digit}))
+            b.count(start, stop, lambda index, _: self.unit({**still, **slow, fastest: index}))
 
         if moving:
             b.count(begin // count, ceil_div(end, count), run)
         else:
-            b.count(begin, end, lambda digit, _: self.unit({**still, fastest: digit}))
+            b.count(begin, end, lambda index, _: self.unit({**still, fastest: index}))
 
-    def unit(self, digits: Mapping[str, Size]) -> None:
-        at = {axis: digit for axis, digit in digits.items() if axis in self.kernel.axes}
-        first = digits["block"] * self.tiling.block
+    def unit(self, ids: Position) -> None:
+        at = {axis: index for axis, index in ids.items() if axis in self.kernel.axes}
+        first = ids["block"] * self.tiling.block
         if isinstance(self.kernel, Packer):
             for place, x in self.kernel.stores:
-                panel = Panel(
-                    self.b, x, self.kernel.terms_axes, self.bucket, self.tiling, place.buffer
-                )
-                panel.move_to(digits["block"])
+                panel = Panel(self.b, x, self.kernel.terms_axes, self.tiling, place.buffer)
+                panel.move_to(ids["block"])
                 panel.fill(at, *self.column_tiles(first))
         elif self.kernel.reduction:
-            tile = digits.get("group", 0) * self.digits.get("tile", 1) + digits.get("tile", 0)
+            tile = ids.get("group", 0) * self.grid.get("tile", 1) + ids.get("tile", 0)
             row = self.b.fixed(tile) * self.tiling.tile_rows
             # The last group may have tiles to spare.
             rows = product(self.kernel.axes[axis] for axis in self.tiling.rows)
             self.b.only_if(
-                [rows - 1 - row] * (self.tiling.groups > 1),
-                lambda: self.reduce_block(digits, at, row, first),
+                [rows - 1 - row] if self.tiling.groups > 1 else [],
+                lambda: self.reduce_block(ids, at, row, first),
             )
         else:
             self.finish_row(at, first)
 
     def block_length(self, first: Size) -> Size:
-        if self.bucket.most(self.columns) <= self.tiling.block:
+        if self.b.bucket.most(self.columns) <= self.tiling.block:
             return self.columns
         if self.columns % self.tiling.block == 0:
             return self.tiling.block
@@ -114,9 +112,7 @@ class _Generator:
         count = ceil_div(self.block_length(first), span)
         return count, lambda tile: self.shifted(first + tile * span, span, self.columns)
 
-    def reduce_block(
-        self, digits: Mapping[str, Size], at: Mapping[str, Size], new_row: Size, first: Size
-    ) -> None:
+    def reduce_block(self, ids: Position, at: Position, new_row: Size, first: Size) -> None:
         b, tiling = self.b, self.tiling
         row_shape = tuple(self.kernel.axes[axis] for axis in tiling.rows)
         first_row = self.shifted(new_row, tiling.tile_rows, product(row_shape))
@@ -146,44 +142,44 @@ class _Generator:
             self.finish_row(position, first, row * self.pitch + self.margin, later)
 
         for panel in self.tiles.panels:
-            panel.move_to(digits["block"])
+            panel.move_to(ids["block"])
         if tiling.panels and not tiling.packs_once:
-            b.when(self.panels_are_stale(digits), fill_panels)
+            b.when(self.panels_are_stale(ids), fill_panels)
         for strip in self.tiles.strips:
             strip.fill(at, first_row)
         b.count(0, tiles, one_tile)
         b.count(new_row - first_row, tiling.tile_rows, one_row)
 
-    def prefetch_epilogue(self, rows: Sequence[Mapping[str, Size]], column: Size) -> None:
+    def prefetch_epilogue(self, rows: Sequence[Position], column: Size) -> None:
         """Fetch what the stores will touch while the tile is still being reduced."""
         axis = str(self.tiling.column)
         for x in self.tiling.prefetched:
             for row in rows:
                 self.b.prefetch(x, {**row, axis: column}, axis, self.tiling.span)
 
-    def panels_are_stale(self, digits: Mapping[str, Size]) -> Value:
+    def panels_are_stale(self, ids: Position) -> Value:
         """Compare, then replace, the number that the scratch memory starts with."""
         number: Size = 0
-        for name, size in self.digits.items():
-            number = number * size + digits[name]
+        for name, size in self.grid.items():
+            number = number * size + ids[name]
             if name == "block":
                 break
-        b, header = self.b, Region(Value("%scratch", "pointer"), "int64")
+        b, header = self.b, Memory(Value("%scratch", "pointer"), "int64")
         held, wanted = b.load(header, 0), b.integer(number)
         b.store(wanted, header, 0)
         return b.binary("icmp ne", held, wanted)
 
     def finish_row(
         self,
-        at: Mapping[str, Size],
+        at: Position,
         first: Size,
         results: Size | None = None,
-        later: Mapping[str, Size] | None = None,
+        later: Position | None = None,
     ) -> None:
         """Evaluate the stores along one row of a block, and prefetch for the row `later`."""
         b, tiling = self.b, self.tiling
 
-        def vector(start: Size, width: int, _: Values) -> None:
+        def vector(width: int, start: Size, _: Values) -> None:
             here = {**at, tiling.column: in_lanes(first + start)} if tiling.column else at
             given = {}
             if results is not None:
@@ -196,4 +192,103 @@ class _Generator:
             for store, value in zip(self.kernel.stores, values):
                 point.store(store, value)
 
-        b.in_vectors(self.block_length(first), tiling.lanes * tiling.interleave, vector)
+        width = tiling.lanes * tiling.interleave
+        b.in_vectors(self.block_length(first), width, lambda w: partial(vector, w))
+
+
+class TileGenerator:
+    """The one generator of register-tiled reductions.
+
+    Dense and convolutional layers, their gradients, attention, pairwise distances and plain sums
+    all differ only in their term and its strides.
+    """
+
+    def __init__(self, b: KernelBuilder, kernel: Kernel, tiling: Tiling) -> None:
+        reduction = kernel.reduction
+        assert reduction
+        self.b, self.tiling = b, tiling
+        self.function, self.axes = reduction.function, reduction.axes
+        self.conditions, self.term = reduction.unguarded()
+        self.panels = [Panel(b, x, self.axes, tiling, kernel.packed.get(x)) for x in tiling.panels]
+        self.strips = [Strip(b, x, self.axes, tiling) for x in tiling.strips]
+        self.start = constant(
+            identity(self.function, self.term.dtype), self.term.dtype, tiling.width
+        )
+        self.is_float_sum = self.function == "add" and self.term.dtype in FLOATS
+        self.subtracts = any(x.detail == "subtract" for x in walk([self.term]))
+
+    def reduce(self, at: Position, rows: Sequence[Position], column: Size, tile: Size) -> Values:
+        """One result for each row and each of the tiling's offsets, from `column` on."""
+        b, tiling, names = self.b, self.tiling, list(self.axes)
+
+        def nest(depth: int, at: Position, totals: Values) -> Values:
+            """Each condition is tested in the outermost loop that decides it."""
+            later, just_bound = set(names[depth:]), names[depth - 1 : depth]
+            decided = (
+                substitute(condition, at)
+                for condition in self.conditions
+                if later.isdisjoint(symbols_of(condition))
+                and symbols_of(condition) >= {*just_bound}
+            )
+            return b.only_if(decided, lambda: descend(depth, at, totals), totals)
+
+        def descend(depth: int, at: Position, totals: Values) -> Values:
+            if depth == len(names):
+                return step(at, tiling.width, totals)
+            axis, extent = names[depth], substitute(self.axes[names[depth]], at)
+            if tiling.along_terms and axis == names[-1]:
+                return b.in_vectors(extent, tiling.width, lambda w: partial(vector, at, w), totals)
+            unroll = tiling.unroll if axis == names[-1] else 1
+            return b.unrolled(
+                extent, unroll, lambda k, xs: nest(depth + 1, {**at, axis: k}, xs), totals
+            )
+
+        def vector(at: Position, width: int, first: Size, totals: Values) -> Values:
+            return step({**at, names[-1]: in_lanes(first)}, width, totals)
+
+        def step(at: Position, width: int, totals: Values) -> Values:
+            for x in tiling.streamed:
+                ahead = {str(tiling.column): column + tuning.PREFETCH_BYTES // x.buffer.itemsize}
+                b.prefetch(x, {**at, **rows[0], **ahead}, str(tiling.column), tiling.span)
+            vectors = range(len(tiling.offsets))
+            shared = [{p.load: p.value(at, tile, n) for p in self.panels} for n in vectors]
+            results, remaining = [], iter(totals)
+            for number, row in enumerate(rows):
+                own = {strip.load: strip.value(at, number) for strip in self.strips}
+                for offset, given in zip(tiling.offsets, shared):
+                    here = {**at, **row}
+                    if tiling.column:
+                        start = column + offset
+                        here[tiling.column] = start if tiling.along_terms else in_lanes(start)
+                    results.append(
+                        self.add_term(Point(b, here, width, given | own), next(remaining))
+                    )
+            return results
+
+        totals = nest(0, at, [self.start] * (len(rows) * len(tiling.offsets)))
+        if tiling.along_terms:
+            return [arithmetic.across_lanes(b, self.function, total) for total in totals]
+        return totals
+
+    def add_term(self, point: Point, total: Value) -> Value:
+        b = self.b
+        if point.width == total.width:
+            return arithmetic.accumulate(b, self.function, total, *self.factors(point))
+        # The end of a dot product fills only some lanes.
+        term, lanes = b.splat(point.value(self.term), point.width), range(total.width)
+        if point.width == 1:
+            widened = b.insert(self.start, term, 0)
+        else:
+            start = constant(identity(self.function, term.dtype), term.dtype, term.width)
+            widened = b.shuffle(term, start, [min(lane, term.width) for lane in lanes])
+        return arithmetic.accumulate(b, self.function, total, widened)
+
+    def factors(self, point: Point) -> Values:
+        """The term, or two values whose product it is."""
+        if self.is_float_sum and self.term.detail == "multiply":
+            return [*map(point.value, self.term.operands)]
+        if self.is_float_sum and self.subtracts and self.b.target.has_avx2:
+            # The adders are busy with the term, so the multipliers sum it, with the same bits.
+            one = self.b.intrinsic("arithmetic.fence", constant(1, self.term.dtype))
+            return [point.value(self.term), one]
+        return [point.value(self.term)]

@@ -1,22 +1,25 @@
-"""A kernel's arguments, and vector loads and stores at any stride."""
+"""The instructions for a kernel's expressions, with vector loads and stores at any stride."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.base import CACHE_LINE
-from netkiln.engines.native.codegen.builder import Value, constant, type_text
-from netkiln.engines.native.codegen.integers import IndexBuilder
+from netkiln.engines.native.codegen import arithmetic
+from netkiln.engines.native.codegen.builder import IndexBuilder, Value, constant, type_text
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.kernels import Bucket, Store
 from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
+
+Position: TypeAlias = Mapping[str, Size]
 
 LANE = "lane"
 """The symbol for an element's position in its vector."""
 
 
-class Region(NamedTuple):
+class Memory(NamedTuple):
     """Memory that holds one dtype."""
 
     base: Value
@@ -32,9 +35,9 @@ class KernelBuilder(IndexBuilder):
     only in those have the same text, and are compiled once.
     """
 
-    def __init__(self, target: Target, accumulated: Collection[Buffer]) -> None:
+    def __init__(self, target: Target, bucket: Bucket, accumulated: Collection[Buffer]) -> None:
         super().__init__()
-        self.target = target
+        self.target, self.bucket = target, bucket
         self.arguments: list[Buffer | str] = []
         self.accumulated = accumulated
         self.scratch_bytes = CACHE_LINE  # the first line says which panels the rest holds
@@ -50,14 +53,14 @@ class KernelBuilder(IndexBuilder):
     def unbound(self, name: str) -> Value:
         return self.argument(name, "int64")
 
-    def region(self, buffer: Buffer) -> Region:
-        return Region(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.accumulated)
+    def region(self, buffer: Buffer) -> Memory:
+        return Memory(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.accumulated)
 
-    def scratch(self, dtype: str, size_bytes: int) -> Region:
+    def scratch(self, dtype: str, size_bytes: int) -> Memory:
         """Memory that belongs to the running thread."""
         base = self.offset(Value("%scratch", "pointer"), "uint8", constant(self.scratch_bytes))
         self.scratch_bytes += -(-size_bytes // CACHE_LINE) * CACHE_LINE
-        return Region(base, dtype)
+        return Memory(base, dtype)
 
     def per_lane(self, size: Size, width: int) -> Size:
         """`size`, with `LANE` standing for a vector of this width."""
@@ -78,7 +81,7 @@ class KernelBuilder(IndexBuilder):
         return coefficient(offset, LANE)
 
     def load(
-        self, region: Region, offset: Size, width: int = 1, mask: Value | None = None
+        self, region: Memory, offset: Size, width: int = 1, mask: Value | None = None
     ) -> Value:
         """A value that is the same in every lane comes as a scalar.
 
@@ -103,7 +106,7 @@ class KernelBuilder(IndexBuilder):
             return self.binary("icmp ne", value, constant(0, dtype, value.width))
         return value
 
-    def store(self, value: Value, region: Region, offset: Size, width: int = 1) -> None:
+    def store(self, value: Value, region: Memory, offset: Size, width: int = 1) -> None:
         value, stride = self.splat(value, width), self.stride(offset, width)
         if value.dtype == "bool":
             value = self.convert("zext", value, "uint8")
@@ -116,18 +119,18 @@ class KernelBuilder(IndexBuilder):
                 f"store {one}, {self.pointer(region, substitute(offset, {LANE: lane}))}, align 1"
             )
 
-    def prefetch(self, load: Expr, at: Mapping[str, Size], axis: str, count: int) -> None:
+    def prefetch(self, load: Expr, at: Position, axis: str, count: int) -> None:
         """Fetch `count` elements along an axis into the second-level cache. Any address is safe."""
         for start in range(0, count, CACHE_LINE // load.buffer.itemsize):
             offset = substitute(load.indices[0], {**at, axis: at[axis] + start})
             pointer = self.pointer(self.region(load.buffer), offset)
             self.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 2, i32 1)")
 
-    def pointer(self, region: Region, offset: Size) -> Value:
+    def pointer(self, region: Memory, offset: Size) -> Value:
         """To the first lane."""
         return self.address(region.base, _in_memory(region.dtype), substitute(offset, {LANE: 0}))
 
-    def pointers(self, region: Region, offset: Size, width: int, mask: Value | None) -> list[Value]:
+    def pointers(self, region: Memory, offset: Size, width: int, mask: Value | None) -> list[Value]:
         """To each lane."""
         if mask is None and self.stride(offset, width) is not None:
             return [self.pointer(region, substitute(offset, {LANE: n})) for n in range(width)]
@@ -140,3 +143,91 @@ class KernelBuilder(IndexBuilder):
 
 def _in_memory(dtype: str) -> str:
     return "uint8" if dtype == "bool" else dtype
+
+
+def in_lanes(start: Size) -> Size:
+    """The position of an axis along which a vector runs."""
+    return start + symbol(LANE)
+
+
+class Point:
+    """Evaluates expressions at one position of the loops. Those in `given` are known already."""
+
+    def __init__(
+        self,
+        builder: KernelBuilder,
+        at: Position,
+        width: int,
+        given: Mapping[Expr, Value] | None = None,
+        mask: Value | None = None,
+    ) -> None:
+        self.b, self.at, self.width, self.mask = builder, at, width, mask
+        self.known = dict(given or {})
+
+    def value(self, x: Expr) -> Value:
+        if x not in self.known:
+            self.known[x] = self.compute(x)
+        return self.known[x]
+
+    def offset(self, load: Expr) -> Size:
+        return substitute(load.indices[0], self.at)
+
+    def store(self, store: Store, value: Value) -> None:
+        point = self.looked_up(store.place) if store.place.op == "lookup" else self
+        self.b.store(value, self.b.region(store.buffer), point.offset(store.target), self.width)
+
+    def compute(self, x: Expr) -> Value:
+        b = self.b
+        match x.op:
+            case "literal":
+                return constant(x.detail, x.dtype)
+            case "index":
+                return arithmetic.cast(b, b.integer(self.per_lane(x.indices[0])), x.dtype)
+            case "load":
+                return b.load(b.region(x.buffer), self.offset(x), self.width, self.mask)
+            case "apply" if x.detail == "cast":
+                return arithmetic.cast(b, self.value(x.operands[0]), x.dtype)
+            case "apply" if x.detail == "twice_sign" and x.operands[0].detail == "subtract":
+                left, right = map(self.value, x.operands[0].operands)
+                return arithmetic.twice_sign_between(b, left, right, b.target.has_avx2)
+            case "apply":
+                return arithmetic.apply(b, x.detail, *map(self.value, x.operands))
+            case "lookup":
+                return self.looked_up(x).value(x.operands[1])
+            case "guard":
+                return self.guarded(x)
+        raise NotImplementedError(x.op)
+
+    def per_lane(self, index: Size) -> Size:
+        return self.b.per_lane(substitute(index, self.at), self.width)
+
+    def looked_up(self, x: Expr) -> Point:
+        b, index = self.b, arithmetic.cast(self.b, self.value(x.operands[0]), "int64")
+        index = arithmetic.apply(b, "minimum", index, b.integer(x.indices[0] - 1))
+        index = arithmetic.apply(b, "maximum", index, constant(0))
+        outer = {y: value for y, value in self.known.items() if x.detail not in y.symbols}
+        return Point(b, {**self.at, x.detail: b.named(index)}, self.width, outer, self.mask)
+
+    def guarded(self, x: Expr) -> Value:
+        """A branch where all lanes hold, and slow masked loads for the vectors at an edge."""
+        b, (inside, outside) = self.b, x.operands
+        holds = b.all_hold(map(self.per_lane, x.indices))
+        if holds is None:
+            return self.value(inside)
+
+        def under(mask: Value | None) -> Value:
+            value = Point(b, self.at, self.width, self.known, mask).value(inside)
+            return b.splat(value, self.width)
+
+        otherwise = b.splat(self.value(outside), self.width)
+        if holds.width > 1 and self.mask is not None:
+            return b.select(holds, under(b.binary("and", self.mask, holds)), otherwise)
+        if holds.width > 1:
+            some, mask = b.across("or", holds), holds
+            holds = b.across("and", mask)
+            (otherwise,) = b.when(
+                b.binary("xor", some, holds),
+                lambda: [b.select(mask, under(mask), otherwise)],
+                [otherwise],
+            )
+        return b.when(holds, lambda: [under(self.mask)], [otherwise])[0]

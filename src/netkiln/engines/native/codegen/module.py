@@ -1,49 +1,147 @@
-"""A whole program as one module: its kernels, and the function `run` that calls them in order.
+"""A whole program as one LLVM module: its kernels, and three entry points.
 
-    i64 run((None, bindings, workspace, team, ticks, calls))
+    i64 place(ptr bindings)
+    i64 run(ptr arrays, ptr bindings, ptr workspace, ptr pool, ptr ticks)
+    i64 run_tuple((None, bindings, workspace, pool, ticks, calls))
 
-It takes one Python tuple, since ctypes is slow to convert each argument. `calls` is a tuple of
-`count` tuples, each of the arguments and results of one run of the program. All else is a NumPy
-array. `interface.py` describes the bindings. `workspace` is the calling thread's scratch memory
-followed by the arena. `team` and `ticks` (a counter for each kernel) may be None. The result is 0
-if all went well. If check c failed in call i, which ends the series, it is (c + 1) * count + i.
+`place` completes the bindings (see `interface.py`) with the arena's offsets, and gives the bytes of
+workspace needed: the calling thread's scratch memory, then the arena.
+
+`run` needs no Python. `arrays` lists the addresses of the arguments, then of the results. `pool`
+and `ticks` (a counter for each kernel) may be null. It gives 0, or c + 1 if check c failed.
+
+`run_tuple` unpacks one Python tuple of NumPy arrays, since ctypes is slow to convert arguments. It
+calls `run` for each of `count` tuples in `calls`; if call i fails, it gives status * count + i.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 
+from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import support
-from netkiln.engines.native.codegen.bindings import GIVE_WAY, BoundBuilder, Slots, generate_place
-from netkiln.engines.native.codegen.builder import METADATA, Value, Values, constant
-from netkiln.engines.native.codegen.denormals import mode_functions
+from netkiln.engines.native.codegen.builder import (
+    METADATA,
+    FunctionBuilder,
+    IndexBuilder,
+    Value,
+    Values,
+    constant,
+    type_text,
+)
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
-from netkiln.engines.native.codegen.teamwork import THREADS
+from netkiln.engines.native.codegen.support import mode_functions
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.planning.plan import Plan
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Section, Share
+from netkiln.engines.native.interface import SCRATCH_BYTES, THREADS, in_binding_order
+from netkiln.engines.native.kernels import (
+    Arena,
+    CriticalSection,
+    Gate,
+    Item,
+    Kernel,
+    Loop,
+    ParallelFor,
+    Plan,
+)
 from netkiln.ir.sizes import Size, symbol
 
-ITEMS_A_DRIVER = 64
-"""Allocating a function's registers takes quadratic time, so a long program is a chain of them."""
+YIELD = "yield"
+NULL = Value("null", "pointer")
 
 
-def generate_module(plan: Plan, sizes: Sequence[str], states: int) -> str:
-    slots = Slots(sizes, plan.arena, states)
+class Slots:
+    """Where things lie in `bindings`."""
+
+    def __init__(self, sizes: Sequence[str], arena: Arena, states: int) -> None:
+        state, constants = [("state", n) for n in range(states)], [("constant", 0)]
+        bound: list[Hashable] = in_binding_order(YIELD, sizes, arena, state, constants)
+        self.numbers = {x: number for number, x in enumerate(bound)}
+
+    def of(self, x: str | Buffer) -> int:
+        if isinstance(x, Buffer) and x.home != "arena":
+            return self.numbers[x.home, 0] + x.slot
+        return self.numbers[x]
+
+
+class BoundBuilder(IndexBuilder):
+    """A function that has `%bindings`."""
+
+    def __init__(self, slots: Slots) -> None:
+        super().__init__()
+        self.slots = slots
+
+    def word(self, x: str | Buffer) -> Value:
+        return self.offset(Value("%bindings", "pointer"), "int64", constant(self.slots.of(x)))
+
+    def unbound(self, name: str) -> Value:
+        return self.pure(f"load i64, {self.word(name)}", "int64", 1)
+
+
+def generate_place(arena: Arena, slots: Slots) -> str:
+    b = BoundBuilder(slots)
+
+    def highest(values: Iterable[Value]) -> Value:
+        higher = functools.partial(b.intrinsic, "smax")
+        return functools.reduce(higher, [*values] or [constant(SCRATCH_BYTES)])
+
+    ends: dict[Buffer, Value] = {}
+    for buffer, (size, below) in arena.items():
+        start = highest(ends[other] for other in below)
+        b.do(f"store {start}, {b.word(buffer)}")
+        ends[buffer] = b.binary("add", start, b.integer(size))
+    covered = {other for _, below in arena.values() for other in below}
+    top = highest(end for buffer, end in ends.items() if buffer not in covered)
+    return f"define i64 @place(ptr %bindings) noinline optnone {{\n{b.text()}\nret {top}\n}}"
+
+
+def generate_module(plan: Plan, sizes: Sequence[str]) -> str:
+    slots = Slots(sizes, plan.arena, len(plan.program.state))
     module = _Module(plan, slots)
-    starts = range(0, max(len(plan.items), 1), ITEMS_A_DRIVER)
+    starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
     for start in starts:
-        driver, end = _Driver(module, "%workspace"), start + ITEMS_A_DRIVER
+        driver, end = _Driver(module, "%workspace"), start + tuning.ITEMS_A_DRIVER
         driver.sequence(plan.items[start:end])
         rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
         module.definitions[driver.definition(_drive(start), f"ret {rest}")] = None
     fixed = support.DISPATCH, mode_functions(plan.target), support.RUN, METADATA
-    return "\n".join([*module.definitions, generate_place(plan.arena, slots), *fixed])
+    arrays = len(plan.program.arguments) + len(plan.program.results)
+    entries = generate_place(plan.arena, slots), generate_run_tuple(arrays)
+    return "\n".join([*module.definitions, *entries, *fixed])
+
+
+def generate_run_tuple(arrays: int) -> str:
+    """Reading an array's address here takes a nanosecond; asking Python takes a microsecond."""
+    b, frame = FunctionBuilder(), Value("%frame", "pointer")
+    items, length, data = tuple.__basicsize__, object.__basicsize__, object.__basicsize__
+
+    def field(owner: Value, offset: int, dtype: str = "pointer") -> Value:
+        return b.effect(
+            f"load {type_text(dtype)}, {b.offset(owner, 'uint8', constant(offset))}", dtype
+        )
+
+    def data_or_null(array: Value) -> Value:
+        return b.when(b.binary("icmp ne", array, none), lambda: [field(array, data)], [NULL])[0]
+
+    def one_call(index: Value, _: Values) -> None:
+        call = field(b.offset(calls, "pointer", index), items)
+        for n in range(arrays):
+            address = field(field(call, items + 8 * n), data)
+            b.do(f"store {address}, {b.offset(addresses, 'pointer', constant(n))}")
+        status = b.effect(f"call i64 @run({addresses}, {others})", "int64")
+        code = b.binary("add", b.binary("mul", status, count), index)
+        b.return_if(b.binary("icmp ne", status, constant(0)), code)
+
+    addresses = b.effect(f"alloca ptr, i64 {arrays}", "pointer")
+    none, *given, calls = (field(frame, items + 8 * n) for n in range(6))
+    others, count = ", ".join(str(data_or_null(x)) for x in given), field(calls, length, "int64")
+    b.loop(constant(0), count, one_call)
+    return f"define i64 @run_tuple({frame}) {{\n{b.text()}\nret i64 0\n}}"
 
 
 def _drive(start: int) -> str:
     """The function that runs the items from this one on."""
-    return f"i64 @drive{start}(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)"
+    return f"i64 @drive{start}(ptr %arrays, ptr %bindings, ptr %workspace, ptr %pool, ptr %ticks)"
 
 
 class _Module:
@@ -76,7 +174,7 @@ class _Module:
 
 
 class _Driver(BoundBuilder):
-    """A function that calls kernels: the whole program's, or those of one thread's share."""
+    """A function that calls kernels: the program's, or one thread's in a parallel-for."""
 
     def __init__(self, module: _Module, scratch: str) -> None:
         super().__init__(module.slots)
@@ -97,18 +195,18 @@ class _Driver(BoundBuilder):
                 self.call(item)
             elif isinstance(item, Loop):
                 self.repeat(item)
-            elif isinstance(item, Share):
-                self.share(item)
-            elif isinstance(item, Section):
+            elif isinstance(item, ParallelFor):
+                self.parallel(item)
+            elif isinstance(item, CriticalSection):
                 self.locked(item)
             elif isinstance(item, Gate):
                 self.gate(item)
 
-    def locked(self, section: Section) -> None:
+    def locked(self, section: CriticalSection) -> None:
         lock = self.locate(section.lock)
-        give_way = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(GIVE_WAY))
+        yield_core = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(YIELD))
         self.module.definitions[support.ACQUIRE] = None
-        self.do(f"call void @acquire({lock}, {give_way})")
+        self.do(f"call void @acquire({lock}, {yield_core})")
         self.sequence(section.body)
         self.do(f"store atomic i64 0, {lock} release, align 8")
 
@@ -121,8 +219,7 @@ class _Driver(BoundBuilder):
 
     def gate(self, gate: Gate) -> None:
         flag = self.effect(f"load i8, {self.locate(gate.flag)}", "uint8")
-        failed = self.effect(f"icmp eq {flag}, 0", "bool")
-        self.when(failed, lambda: self.do(f"ret i64 {gate.check + 1}\n{self.name('unreached')}:"))
+        self.return_if(self.effect(f"icmp eq {flag}, 0", "bool"), constant(gate.check + 1))
 
     def call(self, kernel: Kernel) -> None:
         code = self.module.code(kernel)
@@ -131,57 +228,52 @@ class _Driver(BoundBuilder):
             for x in code.arguments
         ]
         ticks = f"ptr %ticks, i64 {self.module.numbers[kernel]}"
-        self.dispatch(
-            kernel,
-            self.module.define(code),
-            arguments,
-            code.units,
-            Value("%team", "pointer"),
-            ticks,
-        )
+        name, pool = self.module.define(code), Value("%pool", "pointer")
+        self.dispatch(kernel, name, arguments, code.units, pool, ticks)
 
-    def share(self, share: Share) -> None:
-        """To the team it is one more kernel, whose units are groups of examples."""
-        inner, units = _Driver(self.module, "%scratch"), share.batch // share.unit
+    def parallel(self, parallel: ParallelFor) -> None:
+        """To the pool it is one more kernel, whose units are groups of examples."""
+        inner, units = _Driver(self.module, "%scratch"), parallel.batch // parallel.unit
         begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
         is_last = inner.binary("icmp eq", inner.integer(end), inner.integer(units))
-        stop = inner.select(is_last, inner.integer(share.batch), inner.integer(end * share.unit))
-        inner.symbols[share.first] = inner.integer(begin * share.unit)
-        inner.symbols[share.rows] = inner.binary("sub", stop, inner.symbols[share.first])
-        inner.sequence(share.body)
-        name = f"@share.{share.first}"
+        stop = inner.select(
+            is_last, inner.integer(parallel.batch), inner.integer(end * parallel.unit)
+        )
+        inner.symbols[parallel.first] = inner.integer(begin * parallel.unit)
+        inner.symbols[parallel.rows] = inner.binary("sub", stop, inner.symbols[parallel.first])
+        inner.sequence(parallel.body)
+        name = f"@parallel.{parallel.first}"
         self.module.definitions[
             inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
         ] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
-        team, nobody = Value("%team", "pointer"), Value("null", "pointer")
+        pool = Value("%pool", "pointer")
         threads = self.when(
-            self.binary("icmp ne", team, nobody),
-            lambda: [self.effect(f"load i64, {self.byte(team, 8 * THREADS)}", "int64")],
+            self.binary("icmp ne", pool, NULL),
+            lambda: [self.effect(f"load i64, {self.byte(pool, 8 * THREADS)}", "int64")],
             [constant(1)],
         )
         # With many more threads than units, the caller runs the loop and they share its kernels.
         by_kernel = self.binary("icmp sge", threads[0], self.integer(2 * units))
-        handed.append(self.select(by_kernel, team, nobody))
+        handed.append(self.select(by_kernel, pool, NULL))
         self.dispatch(
-            share, name, handed, units, self.select(by_kernel, nobody, team), "ptr null, i64 0"
+            parallel, name, handed, units, self.select(by_kernel, NULL, pool), "ptr null, i64 0"
         )
 
     def dispatch(
-        self, item: Item, name: str, arguments: Values, units: Size, team: Value, ticks: str
+        self, item: Item, name: str, arguments: Values, units: Size, pool: Value, ticks: str
     ) -> None:
         self.most_arguments = max(self.most_arguments, len(arguments))
         for slot, value in enumerate(arguments):
             self.do(f"store {value}, {self.byte(Value('%list', 'pointer'), 8 * slot)}")
         self.do(
             f"call void @dispatch(ptr {name}, ptr %list, {self.integer(units)}, "
-            f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, {team}, {ticks})"
+            f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, {pool}, {ticks})"
         )
 
     def locate(self, buffer: Buffer) -> Value:
         if buffer.home == "array":
-            array = self.follow(Value("%arrays", "pointer"), support.TUPLE_ITEMS + 8 * buffer.slot)
-            return self.follow(array, support.ARRAY_DATA)
+            return self.follow(Value("%arrays", "pointer"), 8 * buffer.slot)
         bound = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(buffer))
         if buffer.home != "arena":
             return bound

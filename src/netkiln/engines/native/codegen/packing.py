@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from netkiln.engines.base import CACHE_LINE
+from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen.builder import Value, Values
-from netkiln.engines.native.codegen.evaluation import Point, in_lanes
-from netkiln.engines.native.codegen.memory import KernelBuilder
+from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, in_lanes
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.planning.tiling import Tiling
-from netkiln.engines.native.schedule import Bucket
+from netkiln.engines.native.kernels import Tiling
 from netkiln.ir.sizes import Size, coefficient, minimum, product, row_major, substitute, total
-
-PREFETCH_TERMS = 8
-STRIP_TERMS_A_TURN = 4
 
 
 class Packed:
@@ -24,36 +20,30 @@ class Packed:
         self,
         b: KernelBuilder,
         load: Expr,
-        terms: Mapping[str, Size],
-        bucket: Bucket,
+        terms: Position,
         tiles: int,
         run: int,
-        room: Buffer | None = None,
+        packed: Buffer | None = None,
     ) -> None:
         self.b, self.load, self.terms = b, load, terms
         self.first_tile: Size = 0
-        shape = (tiles, *map(bucket.most, terms.values()), run)
+        shape = (tiles, *map(b.bucket.most, terms.values()), run)
         self.tile_stride, *self.strides, _ = row_major(shape)
-        size = bucket.most(product(shape)) * load.buffer.itemsize
-        self.region = b.region(room) if room else b.scratch(load.dtype, size)
+        size = b.bucket.most(product(shape)) * load.buffer.itemsize
+        self.region = b.region(packed) if packed else b.scratch(load.dtype, size)
 
-    def position(self, at: Mapping[str, Size], tile: Size = 0) -> Size:
+    def position(self, at: Position, tile: Size = 0) -> Size:
         steps = (at[axis] * stride for axis, stride in zip(self.terms, self.strides))
         return (self.first_tile + tile) * self.tile_stride + total(steps)
 
-    def over(
-        self,
-        axes: Sequence[str],
-        at: Mapping[str, Size],
-        body: Callable[[Mapping[str, Size]], None],
-    ) -> None:
+    def over(self, axes: Sequence[str], at: Position, body: Callable[[Position], None]) -> None:
         if not axes:
             body(at)
             return
         extent = substitute(self.terms[axes[0]], at)
         self.b.count(0, extent, lambda index, _: self.over(axes[1:], {**at, axes[0]: index}, body))
 
-    def copy(self, at: Mapping[str, Size], width: int, position: Size) -> None:
+    def copy(self, at: Position, width: int, position: Size) -> None:
         value = Point(self.b, at, width).value(self.load)
         self.b.store(value, self.region, in_lanes(position), width)
 
@@ -61,91 +51,75 @@ class Packed:
 class Strip(Packed):
     """The rows of one tile."""
 
-    def __init__(
-        self,
-        b: KernelBuilder,
-        load: Expr,
-        terms: Mapping[str, Size],
-        bucket: Bucket,
-        tiling: Tiling,
-    ) -> None:
-        super().__init__(b, load, terms, bucket, 1, tiling.tile_rows)
+    def __init__(self, b: KernelBuilder, load: Expr, terms: Position, tiling: Tiling) -> None:
+        super().__init__(b, load, terms, 1, tiling.tile_rows)
         (self.axis,), self.rows = tiling.rows, tiling.tile_rows
 
-    def fill(self, at: Mapping[str, Size], first_row: Size) -> None:
+    def fill(self, at: Position, first_row: Size) -> None:
         *outer, innermost = self.terms
         next_line = first_row + CACHE_LINE // self.load.buffer.itemsize
 
-        def one_run(at: Mapping[str, Size]) -> None:
-            def one_term(term: Size, _: Values) -> Values:
+        def one_run(at: Position) -> None:
+            def one_term(term: Size, _: Values) -> None:
                 here = {**at, innermost: term}
                 self.copy(here | {self.axis: in_lanes(first_row)}, self.rows, self.position(here))
                 self.b.prefetch(self.load, here | {self.axis: next_line}, self.axis, 1)
-                return ()
 
-            self.b.unrolled(substitute(self.terms[innermost], at), STRIP_TERMS_A_TURN, one_term, ())
+            self.b.unrolled(substitute(self.terms[innermost], at), tuning.STRIP_UNROLL, one_term)
 
         self.over(outer, at, one_run)
 
-    def value(self, at: Mapping[str, Size], row: int) -> Value:
+    def value(self, at: Position, row: int) -> Value:
         return self.b.load(self.region, self.position(at) + row)
 
 
 class Panel(Packed):
-    """The columns of one block, or of all blocks if it has a `room` of its own."""
+    """The columns of one block, or of all blocks if it has a `packed` of its own."""
 
     def __init__(
-        self,
-        b: KernelBuilder,
-        load: Expr,
-        terms: Mapping[str, Size],
-        bucket: Bucket,
-        tiling: Tiling,
-        room: Buffer | None,
+        self, b: KernelBuilder, load: Expr, terms: Position, tiling: Tiling, packed: Buffer | None
     ) -> None:
         run = len(tiling.offsets) * tiling.width
-        super().__init__(b, load, terms, bucket, tiling.block // tiling.span, run, room)
+        super().__init__(b, load, terms, tiling.block // tiling.span, run, packed)
         assert tiling.column
         self.tiling, self.column, self.innermost = tiling, tiling.column, list(terms)[-1]
 
     def move_to(self, block: Size) -> None:
         self.first_tile = block * (self.tiling.block // self.tiling.span) * self.tiling.packs_once
 
-    def value(self, at: Mapping[str, Size], tile: Size, vector: int) -> Value:
+    def value(self, at: Position, tile: Size, vector: int) -> Value:
         position = self.position(at, tile) + vector * self.tiling.width
         return self.b.load(self.region, in_lanes(position), self.tiling.width)
 
-    def fill(
-        self, at: Mapping[str, Size], tiles: Size, first_column: Callable[[Size], Size]
-    ) -> None:
+    def fill(self, at: Position, tiles: Size, first_column: Callable[[Size], Size]) -> None:
         """Read the source in its own order: along the columns, or else along the terms."""
         b, offset, axes = self.b, self.load.indices[0], list(self.terms)
 
-        def one_term(at: Mapping[str, Size], tile: Size) -> None:
+        def one_term(at: Position, tile: Size) -> None:
             for vector, start in enumerate(self.tiling.offsets):
                 columns = {**at, self.column: in_lanes(first_column(tile) + start)}
                 self.copy(
                     columns, self.tiling.width, self.position(at, tile) + vector * self.tiling.width
                 )
 
-        def one_row(at: Mapping[str, Size]) -> None:
+        def one_row(at: Position) -> None:
             def one_tile(tile: Size, _: Values) -> None:
-                ahead = {**at, self.innermost: at[self.innermost] + PREFETCH_TERMS}
+                ahead = {**at, self.innermost: at[self.innermost] + tuning.PREFETCH_TERMS}
                 ahead[self.column] = first_column(tile)
                 b.prefetch(self.load, ahead, self.column, self.tiling.span)
                 one_term(at, tile)
 
             b.count(0, tiles, one_tile)
 
-        def transposed(at: Mapping[str, Size], tile: Size) -> None:
+        def transposed(at: Position, tile: Size) -> None:
             lanes, length = self.tiling.lanes, substitute(self.terms[self.innermost], at)
-            whole = b.rounded_down(length, lanes)
 
             def squares(first: Size, _: Values) -> None:
                 self.transpose({**at, self.innermost: first}, tile, first_column(tile))
 
-            b.count_if_any(0, whole, squares, step=lanes)
-            b.count_if_any(whole, length, lambda k, _: one_term({**at, self.innermost: k}, tile))
+            b.strip_mined(
+                length, lanes, squares, lambda k, _: one_term({**at, self.innermost: k}, tile)
+            )
 
         if coefficient(offset, self.column) == 1:
             self.over(axes, at, one_row)
@@ -156,7 +130,7 @@ class Panel(Packed):
         else:
             b.count(0, tiles, lambda tile, _: self.over(axes, at, lambda at: one_term(at, tile)))
 
-    def transpose(self, at: Mapping[str, Size], tile: Size, first_column: Size) -> None:
+    def transpose(self, at: Position, tile: Size, first_column: Size) -> None:
         """As many terms as a vector has lanes, turned over in registers one square at a time."""
         b, lanes, tiling = self.b, self.tiling.lanes, self.tiling
 

@@ -1,12 +1,12 @@
 """The functions that are the same in every module, as LLVM IR."""
 
-# Reading an array's address here takes a nanosecond; asking Python for it takes a microsecond.
-TUPLE_ITEMS, ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-TUPLE_LENGTH = object.__basicsize__
+from __future__ import annotations
+
+from netkiln.engines.native.target import Target
 
 DISPATCH = """
 define internal void @dispatch(ptr %kernel, ptr %arguments, i64 %units, i64 %pieces,
-                               ptr %scratch, ptr %team, ptr %ticks, i64 %number) noinline {
+                               ptr %scratch, ptr %pool, ptr %ticks, i64 %number) noinline {
 entry:
   %timed = icmp ne ptr %ticks, null
   br i1 %timed, label %start, label %choose
@@ -15,17 +15,17 @@ start:
   br label %choose
 choose:
   %began = phi i64 [0, %entry], [%now, %start]
-  %no.team = icmp eq ptr %team, null
+  %no.pool = icmp eq ptr %pool, null
   %one.piece = icmp eq i64 %pieces, 1
-  %alone = or i1 %no.team, %one.piece
+  %alone = or i1 %no.pool, %one.piece
   br i1 %alone, label %direct, label %shared
 direct:
   store i64 -1, ptr %scratch
   call void %kernel(ptr %arguments, i64 0, i64 %units, ptr %scratch)
   br label %done
 shared:
-  %launch = load ptr, ptr %team
-  call void %launch(ptr %team, ptr %kernel, ptr %arguments, i64 %units, i64 %pieces, ptr %scratch)
+  %launch = load ptr, ptr %pool
+  call void %launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %units, i64 %pieces, ptr %scratch)
   br label %done
 done:
   br i1 %timed, label %stop, label %leave
@@ -42,9 +42,9 @@ leave:
 }
 """
 
-# A holder that has lost its core gets it back sooner if the waiters give way.
+# A holder that has lost its core gets it back sooner if the waiters yield.
 ACQUIRE = """
-define internal void @acquire(ptr %lock, ptr %give.way) noinline {
+define internal void @acquire(ptr %lock, ptr %yield.core) noinline {
 entry:
   br label %look
 look:
@@ -61,72 +61,68 @@ wait:
   %long = icmp sgt i64 %more, 10000
   br i1 %long, label %yield, label %look
 yield:
-  call void %give.way()
+  call void %yield.core()
   br label %look
 leave:
   ret void
 }
 """
 
-# Only the calling thread, whose scratch memory is the workspace's, times the kernels of a share.
+# Only the calling thread, whose scratch memory is the workspace's, times a parallel-for.
 UNPACK = """
 %handed = load [5 x ptr], ptr %arguments
 %arrays = extractvalue [5 x ptr] %handed, 0
 %bindings = extractvalue [5 x ptr] %handed, 1
 %workspace = extractvalue [5 x ptr] %handed, 2
 %all.ticks = extractvalue [5 x ptr] %handed, 3
-%team = extractvalue [5 x ptr] %handed, 4
+%pool = extractvalue [5 x ptr] %handed, 4
 %is.caller = icmp eq ptr %scratch, %workspace
 %ticks = select i1 %is.caller, ptr %all.ticks, ptr null
 """
 
-RUN = f"""
-; The data of an array in the frame, or null where it has None, as it has in its first place.
-define internal ptr @data(ptr %frame, i64 %place) noinline {{
-entry:
-  %items = getelementptr i8, ptr %frame, i64 {TUPLE_ITEMS}
-  %none = load ptr, ptr %items
-  %item = getelementptr ptr, ptr %items, i64 %place
-  %array = load ptr, ptr %item
-  %is.none = icmp eq ptr %array, %none
-  br i1 %is.none, label %absent, label %present
-absent:
-  ret ptr null
-present:
-  %data.at = getelementptr i8, ptr %array, i64 {ARRAY_DATA}
-  %data = load ptr, ptr %data.at
-  ret ptr %data
-}}
-
-define i64 @run(ptr %frame) {{
-entry:
-  %bindings = call ptr @data(ptr %frame, i64 1)
-  %workspace = call ptr @data(ptr %frame, i64 2)
-  %team = call ptr @data(ptr %frame, i64 3)
-  %ticks = call ptr @data(ptr %frame, i64 4)
-  %calls.at = getelementptr i8, ptr %frame, i64 {TUPLE_ITEMS + 5 * 8}
-  %calls = load ptr, ptr %calls.at
-  %count.at = getelementptr i8, ptr %calls, i64 {TUPLE_LENGTH}
-  %count = load i64, ptr %count.at
+RUN = """
+define i64 @run(ptr %arrays, ptr %bindings, ptr %workspace, ptr %pool, ptr %ticks) {
   %mode = call i64 @flush_denormals()
-  %items = getelementptr i8, ptr %calls, i64 {TUPLE_ITEMS}
-  br label %next
-next:
-  %done = phi i64 [0, %entry], [%more, %passed]
-  %item = getelementptr ptr, ptr %items, i64 %done
-  %arrays = load ptr, ptr %item
-  %failed = call i64 @drive0(ptr %arrays, ptr %bindings, ptr %workspace, ptr %team, ptr %ticks)
-  %holds = icmp eq i64 %failed, 0
-  br i1 %holds, label %passed, label %leave
-passed:
-  %more = add i64 %done, 1
-  %again = icmp slt i64 %more, %count
-  br i1 %again, label %next, label %leave
-leave:
+  %status = call i64 @drive0(ptr %arrays, ptr %bindings, ptr %workspace, ptr %pool, ptr %ticks)
   call void @restore_mode(i64 %mode)
-  %scaled = mul i64 %failed, %count
-  %both = add i64 %scaled, %done
-  %status = select i1 %holds, i64 0, i64 %both
   ret i64 %status
-}}
+}
 """
+
+_X86 = """
+define internal i64 @flush_denormals() noinline {
+  %slot = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %slot)
+  %old = load i32, ptr %slot
+  %new = or i32 %old, 32832 ; FTZ and DAZ
+  store i32 %new, ptr %slot
+  call void @llvm.x86.sse.ldmxcsr(ptr %slot)
+  %mode = zext i32 %old to i64
+  ret i64 %mode
+}
+define internal void @restore_mode(i64 %mode) noinline {
+  %slot = alloca i32
+  %old = trunc i64 %mode to i32
+  store i32 %old, ptr %slot
+  call void @llvm.x86.sse.ldmxcsr(ptr %slot)
+  ret void
+}
+"""
+
+_ARM = """
+define internal i64 @flush_denormals() noinline {
+  %mode = call i64 @llvm.aarch64.get.fpcr()
+  %new = or i64 %mode, 16777216 ; FZ
+  call void @llvm.aarch64.set.fpcr(i64 %new)
+  ret i64 %mode
+}
+define internal void @restore_mode(i64 %mode) noinline {
+  call void @llvm.aarch64.set.fpcr(i64 %mode)
+  ret void
+}
+"""
+
+
+def mode_functions(target: Target) -> str:
+    """Denormals slow a step many times over. Flushing gives the old mode, to be restored."""
+    return _ARM if target.is_arm else _X86

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from netkiln.engines.native.codegen.builder import Builder, Value, constant
+import numpy as np
+
+from netkiln.engines.native.codegen.builder import FunctionBuilder, Value, constant
 
 
 class _Format(NamedTuple):
@@ -21,28 +22,11 @@ class _Format(NamedTuple):
     ln2_high: float
     """ln 2, with enough trailing zero bits that its product with any exponent is exact."""
     ln2_low: float
-    sqrt_half_bits: int
-
-
-def _bits(number: float, codes: str) -> int:
-    return int(struct.unpack(codes[1], struct.pack(codes[0], number))[0])
 
 
 _FORMATS = {
-    "float32": _Format(
-        "int32", 23, 127, 104, 7, 4, 0.693359375, -2.1219444005469058e-4, _bits(0.5**0.5, "fi")
-    ),
-    "float64": _Format(
-        "int64",
-        52,
-        1023,
-        746,
-        13,
-        10,
-        0.6931471803691238,
-        1.9082149292705877e-10,
-        _bits(0.5**0.5, "dq"),
-    ),
+    "float32": _Format("int32", 23, 127, 104, 7, 4, 0.693359375, -2.1219444005469058e-4),
+    "float64": _Format("int64", 52, 1023, 746, 13, 10, 0.6931471803691238, 1.9082149292705877e-10),
 }
 
 # A weighted least-squares fit of -log(1 - erf(x)) / x on [0, 4], lowest power first.
@@ -62,7 +46,7 @@ _ERF = (
 class Transcendental:
     """Functions of float values of one type. All pass NaN on, and are good to a few ulp."""
 
-    def __init__(self, builder: Builder, like: Value) -> None:
+    def __init__(self, builder: FunctionBuilder, like: Value) -> None:
         self.b, self.dtype, self.width = builder, like.dtype, like.width
         self.format = _FORMATS[like.dtype]
         self.overflow = (self.format.bias + 1.4) * math.log(2)
@@ -102,16 +86,13 @@ class Transcendental:
     def log(self, x: Value) -> Value:
         """With x = 2^n m and m near 1, log m = 2 atanh((m - 1) / (m + 1))."""
         b, f = self.b, self.format
-        shifted = b.binary(
-            "sub", b.convert("bitcast", x, f.integer), self.integer(f.sqrt_half_bits)
-        )
+        sqrt_half = self.integer(np.array(0.5**0.5, self.dtype).view(f.integer).item())
+        shifted = b.binary("sub", b.convert("bitcast", x, f.integer), sqrt_half)
         power = b.binary("ashr", shifted, self.integer(f.mantissa_bits))
         power = power if f.integer == "int32" else b.convert("trunc", power, "int32")
         n = b.convert("sitofp", power, self.dtype)
         fraction = b.binary("and", shifted, self.integer(2**f.mantissa_bits - 1))
-        m = b.convert(
-            "bitcast", b.binary("add", fraction, self.integer(f.sqrt_half_bits)), self.dtype
-        )
+        m = b.convert("bitcast", b.binary("add", fraction, sqrt_half), self.dtype)
         s = self.op("fdiv", self.op("fsub", m, 1), self.op("fadd", m, 1))
         square = self.op("fmul", s, s)
         series = self.polynomial(square, [2 / (2 * k + 3) for k in range(f.log_terms)])

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import llvmlite
 import platformdirs
 
+HASHED = ("engines", "ir")
+"""The packages whose source is part of each key: all code that shapes the output."""
 MAX_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.code")
@@ -27,15 +29,15 @@ _room: dict[Path, int] = {}
 """The bytes that this process may add to a folder before it measures it again."""
 
 
-class Entry(NamedTuple):
+class CachedCode(NamedTuple):
     code: bytes
     facts: dict[str, Any]
 
 
 def _compiler_digest() -> bytes | None:
     """None where the source is no plain files, as in a zip file or a frozen program."""
-    engine = Path(__file__).parents[1]
-    sources = sorted([*engine.rglob("*.py"), *(engine.parents[1] / "ir").glob("*.py")])
+    root = Path(__file__).parents[3]
+    sources = sorted(x for package in HASHED for x in (root / package).rglob("*.py"))
     digest = hashlib.sha256(f"{llvmlite.__version__} {sys.version} {_USER}".encode())
     for source in sources:
         digest.update(source.read_bytes())
@@ -46,7 +48,7 @@ def _compiler_digest() -> bytes | None:
 _COMPILER = _compiler_digest()
 
 
-def cached(description: str, make: Callable[[], Entry]) -> Entry:
+def cached(description: str, make: Callable[[], CachedCode]) -> CachedCode:
     """`description` must determine the entry, given this compiler."""
     folder = _folder()
     if folder is None or _COMPILER is None:
@@ -75,7 +77,7 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
-def _read(path: Path) -> Entry | None:
+def _read(path: Path) -> CachedCode | None:
     never_wait = getattr(os, "O_NONBLOCK", 0)  # opening a named pipe would
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | never_wait)) as file:
         if not _is_trusted(os.fstat(file.fileno())):
@@ -86,7 +88,7 @@ def _read(path: Path) -> Entry | None:
     with contextlib.suppress(OSError):
         os.utime(path)
     facts, _, code = payload.partition(b"\n")
-    return Entry(code, json.loads(facts))
+    return CachedCode(code, json.loads(facts))
 
 
 def _is_trusted(status: os.stat_result) -> bool:
@@ -96,7 +98,7 @@ def _is_trusted(status: os.stat_result) -> bool:
     return is_own and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES
 
 
-def _write(path: Path, entry: Entry) -> None:
+def _write(path: Path, entry: CachedCode) -> None:
     folder = path.parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     payload = json.dumps(entry.facts).encode() + b"\n" + entry.code

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -54,6 +54,14 @@ def _machine(target: Target) -> Any:
 
 
 def compile_object(text: str, target: Target) -> bytes:
+    return bytes(_emit(text, target, llvm.TargetMachine.emit_object))
+
+
+def assembly(text: str, target: Target) -> str:
+    return str(_emit(text, target, llvm.TargetMachine.emit_assembly))
+
+
+def _emit(text: str, target: Target, emit: Callable[[Any, Any], Any]) -> Any:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with (
         _using_llvm(),
@@ -63,7 +71,7 @@ def compile_object(text: str, target: Target) -> bytes:
         module.verify()  # bad IR would abort the process
         with _machine(target) as machine:
             module.triple, module.data_layout = target.triple, str(machine.target_data)
-            return bytes(machine.emit_object(module))
+            return emit(machine, module)
 
 
 class Library:

@@ -10,17 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.planning.chunks import MANY_OUTPUTS, chunk_terms
-from netkiln.engines.native.schedule import (
+from netkiln.engines.native.kernels import (
     Bucket,
     Item,
     Kernel,
     Loop,
     Nest,
+    ParallelFor,
+    Plan,
     Reduction,
-    Share,
     Store,
 )
 from netkiln.ir.primitives import identity
@@ -28,6 +30,7 @@ from netkiln.ir.sizes import (
     Shape,
     Size,
     ceil_div,
+    coefficient,
     minimum,
     product,
     row_major,
@@ -42,15 +45,15 @@ CHUNK = "chunk"
 Axes: TypeAlias = dict[str, Size]
 
 
-def split_reductions(items: Sequence[Item], bucket: Bucket) -> list[Item]:
-    return _Splitter(bucket).block(items)
+def split_reductions(plan: Plan) -> None:
+    plan.items = _Splitter(plan.bucket).block(plan.items)
 
 
 @dataclass(frozen=True)
 class _Splitter:
     bucket: Bucket
     is_in_loop: bool = False
-    share: Share | None = None
+    parallel: ParallelFor | None = None
 
     def block(self, items: Sequence[Item]) -> list[Item]:
         result: list[Item] = []
@@ -59,7 +62,7 @@ class _Splitter:
                 inner = replace(
                     self,
                     is_in_loop=self.is_in_loop or isinstance(item, Loop),
-                    share=item if isinstance(item, Share) else self.share,
+                    parallel=item if isinstance(item, ParallelFor) else self.parallel,
                 )
                 item = replace(item, body=inner.block(item.body))
             result += self.split(item) if isinstance(item, Kernel) else [item]
@@ -69,7 +72,7 @@ class _Splitter:
         wanted = chunk_terms(kernel, self.bucket, self.is_in_loop)
         if kernel.reduction is None or wanted is None:
             return [kernel]
-        has_many_outputs = self.bucket.points(kernel.axes) >= MANY_OUTPUTS
+        has_many_outputs = self.bucket.points(kernel.axes) >= tuning.MANY_OUTPUTS
         combine = self.in_turn if has_many_outputs else self.side_by_side
         return combine(kernel, *_cut(kernel.reduction, wanted, self.bucket))
 
@@ -101,14 +104,16 @@ class _Splitter:
 
     def whole_shape(self, axes: Mapping[str, Size]) -> Shape:
         """With room for all threads' examples."""
-        whole = {self.share.rows: self.share.batch} if self.share else {}
+        whole = {self.parallel.rows: self.parallel.batch} if self.parallel else {}
         return tuple(substitute(size, whole) for size in axes.values())
 
     def offset(self, axes: Mapping[str, Size]) -> Size:
         position = list[Size](map(symbol, axes))
         for index, size in enumerate(axes.values()):
-            if self.share and self.share.rows in symbols_of(size):
-                position[index] += substitute(size, {self.share.rows: symbol(self.share.first)})
+            if self.parallel and self.parallel.rows in symbols_of(size):
+                position[index] += substitute(
+                    size, {self.parallel.rows: symbol(self.parallel.first)}
+                )
         strides = row_major(self.whole_shape(axes))
         return total(index * stride for index, stride in zip(position, strides))
 
@@ -134,3 +139,52 @@ def _cut(reduction: Reduction, wanted: int, bucket: Bucket) -> tuple[Axes, Reduc
     change = e.substitution({axis: start + (symbol(axis) if length != 1 else 0)})
     term = e.transformed([reduction.term], change)[reduction.term]
     return outer | {CHUNK: ceil_div(extent, length)}, Reduction(reduction.function, inner, term)
+
+
+def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
+    """How many terms go into one chunk. None leaves the reduction whole."""
+    reduction = kernel.reduction
+    if reduction is None:
+        return None
+    terms, outputs = bucket.points(reduction.axes), bucket.points(kernel.axes)
+    lengths = [tuning.CHUNK_TERMS if terms > tuning.MAX_TERMS else terms]
+    if _sums_outer_products(reduction, bucket) and terms > 2 * tuning.OUTER_PRODUCT_TERMS:
+        # Where threads have work enough, longer chunks halve the traffic of partial results.
+        has_enough = (
+            outputs >= tuning.MANY_OUTPUTS
+            or terms >= tuning.ENOUGH_CHUNKS * tuning.OUTER_PRODUCT_TERMS
+        )
+        lengths.append(tuning.OUTER_PRODUCT_TERMS * (2 if has_enough else 1))
+    if outputs < tuning.FEW_OUTPUTS and terms * outputs >= tuning.WORTH_SPLITTING:
+        lengths.append(max(tuning.MIN_CHUNK_TERMS, terms // tuning.ENOUGH_CHUNKS))
+    # A loop packs its matrix once instead, into the order in which it is read.
+    if not is_in_loop and terms > 2 * tuning.MIN_CHUNK_TERMS:
+        for pitch in _streamed_pitches(kernel, reduction, bucket):
+            # A line that two tiles share must stay in the first-level cache between them.
+            lengths.append(tuning.MIN_CHUNK_TERMS // (2 if pitch % CACHE_LINE else 1))
+    return min(lengths) if min(lengths) < terms else None
+
+
+def _sums_outer_products(reduction: Reduction, bucket: Bucket) -> bool:
+    """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
+    return len(_term_strides(reduction, bucket)) > 1
+
+
+def _streamed_pitches(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> list[int]:
+    """Of the large matrices that few examples pass through. Short chunks read their rows whole."""
+    return [
+        stride * x.buffer.itemsize
+        for x, stride in _term_strides(reduction, bucket).items()
+        if len(reduction.axes) == 1
+        and x.buffer.home != "arena"
+        and bucket.most_bytes(x.buffer) > tuning.STREAMED_BYTES
+        and bucket.points({a: n for a, n in kernel.axes.items() if a not in x.symbols})
+        <= tuning.FEW_ROWS
+    ]
+
+
+def _term_strides(reduction: Reduction, bucket: Bucket) -> dict[e.Expr, int]:
+    """The loads whose terms are not neighbours in memory, and how far apart those are."""
+    innermost, found = list(reduction.axes)[-1], e.loads([reduction.term])
+    steps = {x: bucket.most(coefficient(x.indices[0], innermost) or 0) for x in found}
+    return {x: step for x, step in steps.items() if step > 1}

@@ -1,7 +1,7 @@
-"""Leave out the margins that no window reads.
+"""Rewrites of the IR around sliding windows, before it is lowered.
 
 Pooling 11 rows by 2 ignores the last one. Neither that row nor its gradient, which is zero, needs
-computing, and the saving reaches back through the layers before it.
+computing, and trimming it reaches back through the layers before.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, Primitive, ordered, origin
+from netkiln.ir.graph import Node, Primitive, ordered, origin, rewrite
 from netkiln.ir.simplify import literal
-from netkiln.ir.sizes import Shape, Size
+from netkiln.ir.sizes import Shape, Size, maximum
 
 
 def trimmed(roots: Sequence[Node]) -> list[Node]:
@@ -122,4 +122,44 @@ def _resized(x: Node, shape: Shape) -> Node:
     for axis, (have, want) in enumerate(zip(x.shape, shape)):
         if have != want:
             x = (p.Slice if _smaller(have, want) == want else p.Pad)(axis, 0, 1, want)(x)
+    return x
+
+
+def with_plain_windows(roots: Sequence[Node], parameters: Sequence[Node]) -> Mapping[Node, Node]:
+    """Maps each root to an equal node.
+
+    Padded windows get a padded copy to slide over, so that inner loops test no bounds. A transposed
+    convolution's product comes to stand right before its taps, so that it is never stored.
+    """
+    made: dict[tuple[Primitive, Node], Node] = {}
+
+    def make(op: Primitive, operands: tuple[Node, ...]) -> Node:
+        if isinstance(op, p.OverlapAdd):
+            return op(_as_contraction(operands[0]))
+        if not isinstance(op, p.Windows):
+            return op(*operands)
+        (x,), inside = operands, []
+        for window in op.windows:
+            if not _lies_inside(window):
+                length = maximum(window.reach, window.before + window.length)
+                pad = p.Pad(window.axis, window.before, 1, length, op.fill)
+                x = made.setdefault((pad, x), pad(x))
+                window = window._replace(length=length, before=0)
+            inside.append(window)
+        return p.Windows(tuple(inside))(x)
+
+    return rewrite(roots, {x: x for x in parameters}, make)
+
+
+def _lies_inside(window: p.Window) -> bool:
+    span = (window.taps - 1) * window.dilation + 1
+    spare = (window.length - span) // window.stride + 1 - window.positions
+    return window.before == 0 and isinstance(spare, int) and spare >= 0
+
+
+def _as_contraction(x: Node) -> Node:
+    match x.op, *(y.op for y in x.operands):
+        case p.Broadcast(_, axes), p.Contract(left, right, result) if len(axes) == x.rank:
+            moved = tuple(label for _, label in sorted(zip(axes, result)))
+            return p.Contract(left, right, moved)(*x.operands[0].operands)
     return x

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.planning.storage import reshape_groups
-from netkiln.engines.native.schedule import Reduction
+from netkiln.engines.native.kernels import Reduction
+from netkiln.engines.native.lower.storage import reshape_groups
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
 from netkiln.ir.sizes import Shape, Size, row_major, symbol, total
@@ -120,7 +120,8 @@ class Indexer:
             place = at[window.axis] + window.before
             if is_told:
                 tap = place % window.stride
-                conditions += [window.taps - 1 - tap] * (window.taps < window.stride)
+                if window.taps < window.stride:
+                    conditions.append(window.taps - 1 - tap)
                 index = place // window.stride
                 conditions += [window.positions - 1 - index]
             else:

@@ -1,4 +1,4 @@
-"""Kernels, and the sequence in which a call runs them."""
+"""The native engine's own IR: kernels, the loops around them, their tilings, and the plan."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
+from netkiln.engines.native.target import Target
+from netkiln.ir.graph import Program
 from netkiln.ir.primitives import identity
-from netkiln.ir.sizes import Range, Shape, Size, bounds, product, symbols_of
+from netkiln.ir.sizes import Range, Shape, Size, bounds, ceil_div, product, symbols_of
 
 
 class Store(NamedTuple):
@@ -80,7 +82,7 @@ class Kernel:
         return [store.buffer for store in self.stores]
 
     @property
-    def steering_axes(self) -> frozenset[str]:
+    def control_axes(self) -> frozenset[str]:
         """The axes that decide which terms count, or where to scatter. No tile spans them."""
         if self.reduction is None:
             places = (store.place for store in self.stores if store.place.op == "lookup")
@@ -124,6 +126,8 @@ class Packer(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Nest:
+    """Items that run in a loop, on several threads or under a lock."""
+
     body: Sequence[Item]
 
     @property
@@ -144,7 +148,7 @@ class Loop(Nest):
 
 
 @dataclass(frozen=True, eq=False)
-class Share(Nest):
+class ParallelFor(Nest):
     """Threads each run the whole body, on `rows` of the `batch` examples from `first` on.
 
     Examples are dealt out `unit` at a time, and the last unit takes the remainder.
@@ -157,7 +161,7 @@ class Share(Nest):
 
 
 @dataclass(frozen=True, eq=False)
-class Section(Nest):
+class CriticalSection(Nest):
     """Run the body while holding a lock."""
 
     lock: Buffer
@@ -230,3 +234,97 @@ class Bucket(dict[str, Range]):
     def _bounds(self, size: Size) -> Range:
         # Loop indices, which the extent of a last chunk depends on, are not negative.
         return bounds(size, dict.fromkeys(symbols_of(size), (0, 2**62)) | self)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a kernel's loops map onto vectors, registers and caches.
+
+    Results are stored in vectors along the *column* axis. The columns' operand does not depend on
+    the *row* axes, so a tile of rows by columns shares its loads. All other axes are *outer*. A
+    *unit* of work is one tile of rows by one block of columns; threads divide a kernel by units.
+    """
+
+    column: str | None
+    lanes: int
+    """Elements in a whole vector."""
+    block: int
+    """Columns in a unit."""
+    cycles: float
+    rows: tuple[str, ...] = ()
+    tile_rows: int = 1
+    groups: int = 1
+    """Runs of rows that each go through all blocks, so that a thread keeps to its own examples."""
+    span: int = 1
+    """Columns in a tile. A last tile that would stick out is shifted back, as is one of rows."""
+    width: int = 1
+    """Elements in an accumulator."""
+    along_terms: bool = False
+    """Accumulators run along the innermost reduced axis, one a column, as in a dot product."""
+    panels: tuple[Expr, ...] = ()
+    """Loads that are copied, for a block of columns, into the order in which tiles read them."""
+    packs_once: bool = False
+    """The panels are the same at each step of a loop, and are made before it."""
+    strips: tuple[Expr, ...] = ()
+    """Loads that are copied likewise for a tile of rows."""
+    prefetched: tuple[Expr, ...] = ()
+    """Loads and stores of the epilogue that would otherwise wait for memory."""
+    prefetched_early: tuple[Expr, ...] = ()
+    """Those that the epilogue of the tile above fetches instead."""
+    streamed: tuple[Expr, ...] = ()
+    """Loads of the term that come from memory as they lie, and are prefetched for a later tile."""
+    unroll: int = 1
+    """Terms in one turn of the innermost loop."""
+    interleave: int = 1
+    """Vectors that the epilogue works on at once."""
+
+    @property
+    def offsets(self) -> list[int]:
+        """The first column of each accumulator in a row of the tile."""
+        if self.along_terms:
+            return list(range(self.span))
+        return [min(start, self.span - self.width) for start in range(0, self.span, self.width)]
+
+    def grid(self, kernel: Kernel) -> dict[str, Size]:
+        """The launch grid, whose points are the units. Panels change only up to "block"."""
+        outer = {k: s for k, s in kernel.axes.items() if k != self.column and k not in self.rows}
+        blocks = {"block": ceil_div(kernel.axes[self.column], self.block) if self.column else 1}
+        if not self.rows:
+            return outer | blocks
+        assert kernel.reduction
+        free = {axis: size for axis, size in outer.items() if axis not in kernel.control_axes}
+        slow = symbols_of(*kernel.reduction.axes.values()).union(
+            *(x.symbols for x in self.panels), () if self.panels else free
+        )
+        tiles = ceil_div(product(kernel.axes[axis] for axis in self.rows), self.tile_rows)
+        first = {axis: size for axis, size in outer.items() if axis in slow}
+        first["group"] = self.groups
+        return first | blocks | free | {"tile": ceil_div(tiles, self.groups)} | outer
+
+
+class Allocation(NamedTuple):
+    """A buffer takes `size` bytes, from the end of the highest of those `below` it."""
+
+    size: Size
+    below: list[Buffer]
+
+
+Arena: TypeAlias = dict[Buffer, Allocation]
+"""Lowest first. Offsets follow from the true sizes, so a call takes only the memory it needs."""
+
+
+@dataclass
+class Plan:
+    """What the passes work on. Nothing in it depends on the thread count, so no result does."""
+
+    program: Program
+    target: Target
+    bucket: Bucket
+    items: list[Item] = field(default_factory=list)
+    """The schedule: kernels, and the loops and checks among them, in running order."""
+    tilings: dict[Kernel, Tiling] = field(default_factory=dict)
+    originals: dict[Kernel, Kernel] = field(default_factory=dict)
+    """For a kernel, the first of the same structure. It has that one's tiling and code."""
+    pieces: dict[Item, int] = field(default_factory=dict)
+    """How finely threads divide each kernel or loop. The caller alone runs those not listed."""
+    arena: Arena = field(default_factory=dict)

@@ -7,17 +7,15 @@ from dataclasses import replace
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.schedule import Bucket, Item, Kernel, Store, map_kernels
+from netkiln.engines.native.kernels import Bucket, Kernel, Plan, Store, map_kernels
 from netkiln.ir.sizes import Size, coefficient, substitute, symbols_of, total
 
-# Rows that lie a multiple of this many bytes apart compete for a few sets of the cache.
-ALIASING_BYTES = 1024
 
-
-def lay_out(items: Sequence[Item], bucket: Bucket) -> list[Item]:
+def lay_out(plan: Plan) -> None:
     """After this pass each load and store has one index: its offset in the buffer."""
-    return map_kernels(items, lambda kernel: [_laid_out(kernel, bucket)])
+    plan.items = map_kernels(plan.items, lambda kernel: [_laid_out(kernel, plan.bucket)])
 
 
 def _laid_out(kernel: Kernel, bucket: Bucket) -> Kernel:
@@ -45,7 +43,7 @@ def _loop_order(kernel: Kernel, bucket: Bucket) -> list[str]:
     guide = next(spanning, None)
     if guide:
         return sorted(kernel.axes, key=lambda axis: -_step(guide, axis, bucket))
-    free = [axis for axis in kernel.axes if axis not in kernel.steering_axes]
+    free = [axis for axis in kernel.axes if axis not in kernel.control_axes]
     return sorted(kernel.axes, key=lambda axis: axis in free[-1:])
 
 
@@ -69,7 +67,7 @@ def _choose_strides(store: Store, order: Sequence[str]) -> None:
     strides: list[Size] = [0] * len(buffer.shape)
     stride: Size = 1
     for rank, dimension in enumerate(sorted(range(len(strides)), key=depth)[::-1]):
-        if rank == 1 and stride * buffer.itemsize % ALIASING_BYTES == 0:
+        if rank == 1 and stride * buffer.itemsize % tuning.ALIASING_BYTES == 0:
             stride += CACHE_LINE // buffer.itemsize
         strides[dimension] = stride
         stride = stride * buffer.shape[dimension]

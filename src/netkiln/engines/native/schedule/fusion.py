@@ -1,29 +1,28 @@
-"""Join each kernel to those that produce its input, where it reads what the same point wrote."""
+"""Fusion: join each kernel to its producers, where it reads what the same point wrote."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.planning.ordering import in_running_order
-from netkiln.engines.native.schedule import (
+from netkiln.engines.native.kernels import (
     Bucket,
+    CriticalSection,
     Gate,
     Item,
     Kernel,
     Loop,
     Nest,
+    Plan,
     kernels,
     map_kernels,
 )
 from netkiln.ir.sizes import Size, symbol
-
-# Larger kernels spill registers and compile slowly.
-MAX_EXPRESSIONS = 240
-MAX_DEPTH = 100
 
 
 @dataclass(eq=False)
@@ -45,8 +44,8 @@ class _Group:
         return group
 
 
-def fuse(items: Sequence[Item], bucket: Bucket) -> list[Item]:
-    return _without_dead_stores(_fuse_block(items, bucket))
+def fuse(plan: Plan) -> None:
+    plan.items = _without_dead_stores(_fuse_block(plan.items, plan.bucket))
 
 
 def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
@@ -72,7 +71,8 @@ def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
                 earlier += writers[buffer]
         _link(group, {other.current() for other in producers + earlier})
         groups.append(group)
-        gates += [group] * isinstance(item, Gate)
+        if isinstance(item, Gate):
+            gates.append(group)
         for buffer in reads:
             readers[buffer].append(group)
         for buffer in writes:
@@ -149,7 +149,10 @@ def merge(first: Kernel, second: Kernel) -> Kernel | None:
         tuple(dict.fromkeys(first.origins + second.origins)),
     )
     expressions = merged.expressions
-    if len(expressions) > MAX_EXPRESSIONS or max(x.depth for x in expressions) > MAX_DEPTH:
+    if (
+        len(expressions) > tuning.MAX_EXPRESSIONS
+        or max(x.depth for x in expressions) > tuning.MAX_DEPTH
+    ):
         return None
     return merged if _may_update_in_place(merged) else None
 
@@ -184,3 +187,37 @@ def _without_dead_stores(items: Sequence[Item]) -> list[Item]:
     result = map_kernels(items, pruned)
     dropped = len(list(kernels(result))) < len(list(kernels(items)))
     return _without_dead_stores(result) if dropped else result
+
+
+def in_running_order(needs: Mapping[Item, Collection[Item]], bucket: Bucket) -> list[Item]:
+    """The order given, but that an item which takes no more memory runs as soon as it can.
+
+    A weight's gradient and update so follow the layer's own gradient, which is then still in
+    cache, and whose space is then free for the next layer's.
+    """
+    items = list(needs)
+    reads = {item: {b for b in item.reads if b.home == "arena"} for item in items}
+    readers = Counter(buffer for buffers in reads.values() for buffer in buffers)
+
+    def can_wait(item: Item) -> bool:
+        taken = sum(bucket.most_bytes(buffer) for buffer in set(item.writes) if buffer in readers)
+        freed = sum(bucket.most_bytes(buffer) for buffer in reads[item] if readers[buffer] == 1)
+        return isinstance(item, CriticalSection) or taken > freed + tuning.NEGLIGIBLE_BYTES
+
+    followers: dict[Item, list[int]] = {item: [] for item in items}
+    for position, item in enumerate(items):
+        for earlier in needs[item]:
+            followers[earlier].append(position)
+    waiting = [len(needs[item]) for item in items]
+    ready = sorted((can_wait(item), i) for i, item in enumerate(items) if not waiting[i])
+    order = []
+    while ready:
+        item = items[heapq.heappop(ready)[1]]
+        order.append(item)
+        readers.subtract(reads[item])
+        for position in followers[item]:
+            waiting[position] -= 1
+            if not waiting[position]:
+                heapq.heappush(ready, (can_wait(items[position]), position))
+    assert len(order) == len(items), "fusion made a cycle"
+    return order

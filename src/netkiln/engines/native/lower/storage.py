@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
+from netkiln.engines.native import tuning
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
 from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product
-
-MAX_INLINE_DEPTH = 24
 
 VIEWS = (p.Broadcast, p.Reshape, p.Slice, p.Windows, p.Barrier)
 FREE = (*VIEWS, p.Parameter, p.Constant, p.SizeOf, p.Iota, p.Scan, p.Result)
@@ -34,14 +33,14 @@ def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[
     for node in reversed(nodes):
         if isinstance(node.op, POINTWISE):
             shared = uses[node] > 1 and node not in inflated and not _is_rescaled(node)
-            if shared or node in reread or depths[node] > MAX_INLINE_DEPTH:
+            if shared or node in reread or depths[node] > tuning.MAX_INLINE_DEPTH:
                 stored.add(node)
         elif not isinstance(node.op, FREE):
             # The taps of a transposed convolution join its contraction's sum.
             joins = isinstance(node.op, p.Contract) and node in overlapped and uses[node] == 1
             if not joins:
                 stored.add(node)
-        if isinstance(node.op, VIEWS) and depths[node] > 2 * MAX_INLINE_DEPTH:
+        if isinstance(node.op, VIEWS) and depths[node] > 2 * tuning.MAX_INLINE_DEPTH:
             stored.add(node)
         inline = node not in stored
         operands = node.operands[:1] if isinstance(node.op, p.Barrier) else node.operands

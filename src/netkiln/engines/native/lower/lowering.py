@@ -1,4 +1,4 @@
-"""From a program to kernels that each compute one buffer."""
+"""Lowering: one kernel for each buffer, loops for scans, gates for checks, sections for locks."""
 
 from __future__ import annotations
 
@@ -7,24 +7,39 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr, Home
 from netkiln.engines.native.interface import array_constants
-from netkiln.engines.native.planning.guards import without_idle_guards
-from netkiln.engines.native.planning.indexing import Indexer, Reader, loop_axes, unrolled
-from netkiln.engines.native.planning.sections import in_sections, section_inputs
-from netkiln.engines.native.planning.storage import flattened, stored_nodes
-from netkiln.engines.native.planning.trimming import trimmed
-from netkiln.engines.native.planning.windows import with_plain_windows
-from netkiln.engines.native.schedule import Gate, Item, Kernel, Loop, Reduction, Store
+from netkiln.engines.native.kernels import (
+    CriticalSection,
+    Gate,
+    Item,
+    Kernel,
+    Loop,
+    Plan,
+    Reduction,
+    Store,
+)
+from netkiln.engines.native.lower.indexing import Indexer, Reader, loop_axes, unrolled
+from netkiln.engines.native.lower.storage import flattened, stored_nodes
+from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, Program, ordered
-from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
+from netkiln.ir.graph import Node, dependents, ordered
+from netkiln.ir.sizes import (
+    Shape,
+    Size,
+    coefficient,
+    product,
+    row_major,
+    substitute,
+    symbol,
+    symbols_of,
+)
 
-MAX_UNROLLED_TAPS = 9
 
-
-def lower(program: Program) -> list[Item]:
+def lower(plan: Plan) -> None:
     """New state is computed into the arena and copied home last. Fusion removes the copies."""
+    program = plan.program
     constants = {
         op: _outside(op(), "constant", slot)
         for slot, op in enumerate(array_constants(program.roots))
@@ -49,7 +64,7 @@ def lower(program: Program) -> list[Item]:
         block.emit(x, partial(e.load, buffer))
     for old, new in program.updates.items():
         block.emit(new, partial(e.load, state[old]))
-    return in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
+    plan.items = in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
 def _checks_first(items: Sequence[Item]) -> list[Item]:
@@ -211,9 +226,57 @@ def _shifted(place: Reader, axis: int, start: Size, at: Shape) -> Expr:
 def _is_small_window(reduction: Reduction, axes: Mapping[str, Size]) -> bool:
     """Pooling: a few terms, at places that move with the result's."""
     count = product(reduction.axes.values())
-    if not isinstance(count, int) or count > MAX_UNROLLED_TAPS:
+    if not isinstance(count, int) or count > tuning.MAX_UNROLLED_TAPS:
         return False
     reads = e.loads([reduction.term])
     indices = [symbols_of(index) for x in reads for index in x.indices]
     slides = any(not (x.isdisjoint(axes) or x.isdisjoint(reduction.axes)) for x in indices)
     return count == 1 or (slides and all(x.symbols >= axes.keys() for x in reads))
+
+
+def without_idle_guards(kernel: Kernel) -> Kernel:
+    """Drop the bounds checks that hold at every point of the kernel."""
+    axes = {**kernel.axes, **(kernel.reduction.axes if kernel.reduction else {})}
+
+    def pruned(x: Expr) -> Expr:
+        if x.op != "guard":
+            return x
+        return e.guard([c for c in x.indices if not _always_holds(c, axes)], *x.operands)
+
+    return kernel.changed(pruned)
+
+
+def _always_holds(condition: Size, axes: Mapping[str, Size]) -> bool:
+    """A linear condition is lowest at a corner of the loops."""
+    for axis, extent in axes.items():
+        slope = coefficient(condition, axis)
+        if not isinstance(slope, int):
+            return False
+        condition = substitute(condition, {axis: 0 if slope >= 0 else extent - 1})
+    return isinstance(condition, int) and condition >= 0
+
+
+def section_inputs(nodes: Sequence[Node], guarded: Sequence[Node]) -> set[Node]:
+    """What sections read from outside. It is copied first, as a section may overwrite its home."""
+    inside = dependents(nodes, guarded)
+    found = set()
+    for x in (x for node in inside for x in node.operands if x not in inside):
+        source = x.operands[0] if isinstance(x.op, p.Broadcast) else x
+        if not isinstance(source.op, p.Constant):
+            found.add(source)
+    return found
+
+
+def in_sections(items: Sequence[Item], locks: Mapping[Buffer, Buffer]) -> list[Item]:
+    """`locks` maps each guarded buffer to its lock. The sections come after all other work."""
+    owners, free = dict(locks), []
+    bodies: dict[Buffer, list[Item]] = {lock: [] for lock in locks.values()}
+    for item in items:
+        held = {owners[buffer] for buffer in item.reads + item.writes if buffer in owners}
+        if held:
+            (lock,) = held
+            bodies[lock].append(item)
+            owners |= dict.fromkeys(item.writes, lock)
+        else:
+            free.append(item)
+    return free + [CriticalSection(body, lock) for lock, body in bodies.items() if body]

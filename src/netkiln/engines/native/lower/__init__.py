@@ -1,0 +1,1 @@
+"""From a program to kernels that each compute one buffer."""

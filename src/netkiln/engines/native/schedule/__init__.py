@@ -1,0 +1,1 @@
+"""The passes that rewrite kernels: fusion, loop order, parallelism and memory."""

@@ -1,0 +1,221 @@
+"""Choose a kernel's register tile by trying all that fit, then its cache block and unrolling."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from netkiln.engines.base import CACHE_LINE
+from netkiln.engines.native import expression as e
+from netkiln.engines.native import tuning
+from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.kernels import Bucket, Kernel, Tiling
+from netkiln.engines.native.target import Target
+from netkiln.engines.native.tiling.costs import (
+    AccessAnalysis,
+    TileCosts,
+    epilogue_cycles,
+    instructions,
+)
+from netkiln.ir.sizes import product, symbols_of
+
+
+def choose_tiling(
+    kernel: Kernel, target: Target, bucket: Bucket, invariant: Collection[Expr] = ()
+) -> Tiling:
+    """`invariant` loads read the same values at each step of the loop that the kernel is in."""
+    facts = AccessAnalysis(kernel, target, bucket)
+    free = [axis for axis in kernel.axes if axis not in kernel.control_axes]
+    columns: list[str | None] = [*reversed(free)] or [None]
+    bases = [
+        Tiling(
+            column,
+            facts.lanes,
+            min(facts.count([column]), tuning.MAX_ELEMENTWISE_BLOCK),
+            epilogue_cycles(facts, column),
+        )
+        for column in columns
+    ]
+    if kernel.reduction is None:
+        return unrolled(facts, min(bases, key=lambda tiling: tiling.cycles))
+    options = (
+        best
+        for base in bases
+        for rows in _row_choices(facts, free, base.column)
+        for form in _forms(facts, replace(base, rows=rows), invariant)
+        if (best := _best_tile(facts, form))
+    )
+    return unrolled(facts, blocked(facts, min(options, key=lambda tiling: tiling.cycles)))
+
+
+def _row_choices(
+    facts: AccessAnalysis, free: list[str], column: str | None
+) -> Collection[tuple[str, ...]]:
+    """All axes that share an operand of the columns, or just the last, whose rows lie evenly."""
+    operands = facts.column_operands(column)
+    choices = (tuple(axis for axis in free if not x.moves_with([axis])) for x in operands)
+    rows = max(choices, key=facts.count, default=())
+    return dict.fromkeys([rows, rows[-1:]])
+
+
+def _least_columns(facts: AccessAnalysis, tiling: Tiling) -> int:
+    return facts.bucket.least(facts.kernel.axes[tiling.column]) if tiling.column else 1
+
+
+def _forms(facts: AccessAnalysis, base: Tiling, invariant: Collection[Expr]) -> Iterator[Tiling]:
+    """Vectors along the columns, without and with panels, and then along the terms."""
+    plain = replace(base, width=min(facts.lanes, _least_columns(facts, base)))
+    yield plain
+
+    safe = [x for x in facts.column_operands(base.column) if facts.always_in_bounds(x)]
+    others = facts.extents.keys() - {base.column}
+    once = [x for x in safe if x.load in invariant and not x.moves_with(others)]
+    if once and not facts.kernel.control_axes:
+        yield replace(plain, panels=tuple(x.load for x in once), packs_once=True)
+    if shared := [x for x in safe if base.rows and not x.moves_with(base.rows)]:
+        yield replace(plain, panels=tuple(x.load for x in shared))
+
+    if facts.innermost not in symbols_of(*facts.conditions):
+        # One long sum keeps the ports busy only with an accumulator of several vectors.
+        widest = min(facts.reduced[facts.innermost], facts.lanes * (1 if base.column else 4))
+        yield replace(base, along_terms=True, width=1 << widest.bit_length() - 1)
+
+
+def _best_tile(facts: AccessAnalysis, form: Tiling) -> Tiling | None:
+    """No tile is larger than the smallest problem of the bucket."""
+    costs, rows = TileCosts(facts, form), form.rows
+    is_even = len(rows) == 1 and all(isinstance(x.step(rows[0]), int) for x in facts.in_term)
+    least_rows = facts.bucket.least(product(facts.kernel.axes[axis] for axis in rows))
+    most_rows = min(least_rows, tuning.MAX_TILE_ROWS if is_even else tuning.MAX_ROW_POINTERS)
+    step, least = 1 if form.along_terms else form.width, _least_columns(facts, form)
+    found = []
+    for span in {min(least, step * (count + 1)) for count in range(tuning.MAX_TILE_VECTORS)}:
+        for tile_rows in range(1, most_rows + 1):
+            if (cycles := costs.cycles(tile_rows, span)) is None:
+                break
+            found.append((cycles, span, tile_rows))
+    if not found:
+        return None
+    cycles, span, tile_rows = min(found)
+    return replace(form, tile_rows=tile_rows, span=span, cycles=cycles)
+
+
+def blocked(facts: AccessAnalysis, tiling: Tiling) -> Tiling:
+    """The block's operand stays in the second-level cache while all the rows pass by."""
+    if tiling.column is None:
+        return tiling
+    columns, rows = facts.count([tiling.column]), facts.count(tiling.rows)
+    tiles = -(-columns // tiling.span)
+    operands = max(1, len(facts.column_operands(tiling.column)))
+    tile_bytes = operands * facts.terms * max(tiling.span, _stored_span(tiling)) * facts.itemsize
+    widest = tuning.MAX_BLOCK if tiling.rows else 4 * facts.lanes
+    fitting = min(facts.target.panel_bytes // tile_bytes, widest // tiling.span)
+    blocks = -(-tiles // max(1, fitting))
+
+    # Each group packs the panels again, which costs little if it has more rows than they do.
+    groups = min(max(1, rows // max(tuning.MIN_GROUP_ROWS, facts.terms)), tuning.MAX_GROUPS)
+    groups = 1 << groups.bit_length() - 1
+    has_one_group = groups == 1 and rows * columns == facts.points
+    if tiling.panels and has_one_group and tiles * tile_bytes > 4 * tuning.FIRST_CACHE_BYTES:
+        blocks += blocks % 2  # so that two threads do not pack the same panel
+
+    per_block = -(-tiles // blocks)
+    if tiling.cycles >= tuning.LARGE_CYCLES:
+        row_tiles = -(-facts.points // columns // tiling.tile_rows)
+        per_block = max(1, min(per_block, tiles // -(-tuning.ENOUGH_UNITS // row_tiles)))
+    streams = _epilogue_streams(facts, tiling)
+    # An optimizer's epilogue is long and divides, so memory has time to deliver during it.
+    state = tuple(x for x in streams if x.buffer.home == "state")
+    return replace(
+        tiling,
+        block=per_block * tiling.span,
+        groups=groups if blocks > 1 else 1,
+        strips=_strips(facts, tiling, per_block),
+        prefetched=tuple(
+            x for x in streams if x not in state and facts.terms >= tuning.MIN_PREFETCH_TERMS
+        ),
+        prefetched_early=state,
+        streamed=_streamed(facts, tiling),
+    )
+
+
+def _stored_span(tiling: Tiling) -> int:
+    """A panel holds whole vectors, even where the last one overlaps its neighbour."""
+    return 0 if tiling.along_terms else len(tiling.offsets) * tiling.width
+
+
+def _strips(facts: AccessAnalysis, tiling: Tiling, tiles: int) -> tuple[Expr, ...]:
+    """A tile that takes a few elements from each of many lines soon loses them."""
+    if len(tiling.rows) != 1 or tiling.along_terms or facts.terms < tuning.MIN_STRIP_TERMS:
+        return ()
+    found = tuple(
+        x.load
+        for x in facts.in_term
+        if x.step(tiling.rows[0]) == 1
+        and not x.moves_with([tiling.column])
+        and _repays_a_copy(facts.stride_bytes(x), tiles)
+        and facts.always_in_bounds(x)
+    )
+    size = len(found) * facts.terms * tiling.tile_rows * facts.itemsize
+    return found if size <= tuning.STRIP_BYTES else ()
+
+
+def _repays_a_copy(stride_bytes: int, tiles: int) -> bool:
+    """Lines that lie far apart are lost sooner: they collide, or take a page each."""
+    return stride_bytes >= CACHE_LINE and tiles > (4 if stride_bytes < tuning.FAR_BYTES else 2)
+
+
+def _streamed(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]:
+    """A tile takes a slice from each of more rows than a hardware prefetcher can follow."""
+    if tiling.along_terms or facts.count([tiling.column]) * facts.itemsize < tuning.FAR_BYTES:
+        return ()
+    return tuple(
+        x.load
+        for x in facts.column_operands(tiling.column)
+        if x.load not in tiling.panels
+        and x.step(tiling.column) == 1
+        and not x.is_looked_up
+        and facts.bucket.most_bytes(x.load.buffer) > tuning.STREAMED_BYTES
+    )
+
+
+def _epilogue_streams(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]:
+    least = facts.target.panel_bytes // 2
+    large = (x for x in facts.in_epilogue if facts.bucket.most_bytes(x.load.buffer) >= least)
+    direct = (x for x in large if not x.is_looked_up)
+    streams = (x for x in direct if x.step(tiling.column) == 1 and x.moves_with(tiling.rows))
+    return tuple(dict.fromkeys(x.load for x in streams))
+
+
+def unrolled(facts: AccessAnalysis, tiling: Tiling) -> Tiling:
+    if tiling.cycles < tuning.WORTH_UNROLLING:
+        return tiling
+    return replace(
+        tiling, unroll=_terms_a_turn(facts, tiling), interleave=_vectors_at_once(facts, tiling)
+    )
+
+
+def _terms_a_turn(facts: AccessAnalysis, tiling: Tiling) -> int:
+    """A product's tile issues nearly all that a core can, so even its loop counters take time.
+
+    Longer terms gain nothing, and their copies would spill registers.
+    """
+    reduction = facts.kernel.reduction
+    if not reduction or tiling.along_terms or tiling.tile_rows == 1 or tiling.width < tiling.lanes:
+        return 1
+    if not facts.has_short_term or facts.innermost in symbols_of(*facts.conditions):
+        return 1
+    length = reduction.axes[facts.innermost]
+    most = facts.reduced[facts.innermost]
+    if most >= tuning.LONG_LOOP:
+        return 4
+    otherwise = 2 if most >= tuning.LONG_LOOP // 2 else 1
+    return next((copies for copies in (4, 3, 5, 7, 2) if length % copies == 0), otherwise)
+
+
+def _vectors_at_once(facts: AccessAnalysis, tiling: Tiling) -> int:
+    """Two chains side by side hide each other's latency."""
+    length = facts.kernel.axes[tiling.column] if tiling.column else 1
+    is_long = facts.count([tiling.column]) >= 32 * tiling.lanes
+    has_chain = any(instructions(x) >= tuning.LONG_CHAIN for x in e.walk(facts.kernel.epilogue))
+    return 2 if has_chain and (is_long or length % (2 * tiling.lanes) == 0) else 1

@@ -1,0 +1,57 @@
+"""Every threshold of the native compiler, with its reason. Cycles are the cost model's guess."""
+
+KIB = 1024
+
+# Sizes of arrays
+LARGEST_EXACT_SIZE = 4  # up to here each size needs tiles, and so code, of its own
+NEGLIGIBLE_BYTES = 4 * KIB  # a smaller buffer is not worth waiting for, or overwriting
+FIRST_CACHE_BYTES = 16 * KIB  # the part of the first-level cache that one operand may fill
+STREAMED_BYTES = 512 * KIB  # a larger operand comes from beyond the second-level cache
+FAR_BYTES = KIB  # cache lines this far apart collide, and hardware does not prefetch them
+ALIASING_BYTES = KIB  # rows a multiple of this apart compete for a few sets of the cache
+
+# Lowering and fusion
+MAX_INLINE_DEPTH = 24  # a deeper value gets a buffer, as expressions are built by recursion
+MAX_UNROLLED_TAPS = 9  # pooling up to 3x3 becomes one expression, which can fuse
+MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and compile slowly
+
+# Splitting reductions, in terms
+MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
+OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own
+MIN_CHUNK_TERMS = 128  # shorter chunks cost too much to combine
+FEW_OUTPUTS, WORTH_SPLITTING = 512, 2**20  # much work for few outputs is parallel only by chunks
+ENOUGH_CHUNKS = 16  # to keep the threads busy
+MANY_OUTPUTS = 2**17  # one chunk then keeps all threads busy, and partial results would be large
+FEW_ROWS = 16  # so few examples wait for a large matrix to arrive, not for the arithmetic
+
+# Register tiles and cache blocks
+MAX_TILE_ROWS, MAX_TILE_VECTORS = 12, 8  # they bound the search for a tile
+MAX_ROW_POINTERS = 8  # rows that do not lie a fixed distance apart each take a general register
+MAX_BLOCK, MAX_ELEMENTWISE_BLOCK = 512, 1024  # columns; wider blocks leave threads too few units
+MIN_GROUP_ROWS, MAX_GROUPS = 128, 16  # each group of rows packs the panels again
+LARGE_CYCLES, ENOUGH_UNITS = 100_000, 16  # a large kernel has units enough to balance the threads
+MIN_STRIP_TERMS, STRIP_BYTES = 64, 96 * KIB  # fewer terms stay in cache; larger copies would not
+MIN_PREFETCH_TERMS = 16  # a shorter reduction ends before a prefetch for its epilogue arrives
+PREFETCH_TERMS, PREFETCH_BYTES = 8, 256  # how far packing and tiles look ahead, to hide latency
+
+# Unrolling
+WORTH_UNROLLING = 10_000  # cycles; a shorter kernel does not repay the compile time
+LONG_CHAIN = 24  # instructions that each wait for the last, as a polynomial's do
+LONG_LOOP = 32  # terms; a shorter loop is unrolled so that none is left over
+STRIP_UNROLL = 4  # copying one term is so little work that the loop's counter shows
+ITEMS_A_DRIVER = 64  # allocating a function's registers takes quadratic time
+
+# Threads, in cycles. Handing out a kernel takes a microsecond, and moving its data some more.
+PARALLEL_PROGRAM = 150_000  # a shorter program does not repay waking the pool
+PARALLEL_STREAM = 20_000  # but a product with one row moves almost nothing, and gains a cache
+PARALLEL_KERNEL, PARALLEL_LOOP_STEP = 8_000, 20_000  # a loop hands out its kernels at each step
+PIECE_CYCLES, LEAST_PIECE_CYCLES = 15_000, 3_000  # claiming a piece waits for all loads under way
+MAX_PIECES = 64  # more add claims, and little balance
+PAUSES_BEFORE_YIELDING = 200  # a spinning worker may hold the core of the thread that it waits for
+IDLE_ROUNDS_BEFORE_SLEEP = 2_000  # it outlasts the Python between two steps, since waking is slow
+
+# The core that the cost model assumes
+ARITHMETIC_PORTS = LOAD_PORTS = 2  # vector instructions of each kind in a cycle
+LATENCY = 4.4  # of one accumulation, with slack: eight accumulators only just keep the ports busy
+L2_BYTES = 18  # what the second-level cache delivers in a cycle
+FAR_LINE = 5  # cycles for a line from beyond that cache, where no hardware prefetcher follows
