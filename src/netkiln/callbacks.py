@@ -1,5 +1,6 @@
 """What `fit` does between its steps and epochs."""
 
-from netkiln.training.callbacks import Callback, Checkpoint, EarlyStopping, TensorBoard
+from netkiln.training.callbacks import Checkpoint, EarlyStopping, TensorBoard
+from netkiln.training.hooks import Callback
 
 __all__ = ["Callback", "Checkpoint", "EarlyStopping", "TensorBoard"]

@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 import netkiln as nk
-from netkiln.spark import spill
+from netkiln.spark import rows
 from netkiln.spark.fields import Field
 from netkiln.spark.predictions import heads_of, scores_of
 
@@ -18,7 +18,7 @@ SPARSE = {"type": 0, "size": 3, "indices": [2], "values": [7.0]}
 
 
 def spilled(batches, *shapes, dtype=None):
-    kept = spill.Spill(Field(("x",), "the input", shapes, dtype), rank=0)
+    kept = rows.Spill(Field(("x",), "the input", shapes, dtype), rank=0)
     for batch in batches:
         kept.add(pyarrow.array([batch[0], *batch])[1:])  # a slice, whose offset must count
     return kept.examples()
@@ -32,7 +32,7 @@ def test_a_row_is_flat_or_has_the_axes_of_the_input(row):
 
 
 def test_rows_are_on_disk_and_made_dense_a_few_at_a_time(monkeypatch, tmp_path):
-    monkeypatch.setattr(spill, "VALUES_AT_ONCE", 6)
+    monkeypatch.setattr(rows, "VALUES_AT_ONCE", 6)
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     empty = SPARSE | {"indices": [], "values": []}
     found = spilled([[SPARSE, DENSE, empty, SPARSE, SPARSE]], (3,), dtype="float32")
@@ -94,7 +94,7 @@ def test_bad_rows_are_refused(rows, shape, kind, pattern):
 )
 def test_the_loss_says_what_a_prediction_is(loss, outputs, predictions, probabilities):
     model = nk.Sequential(nk.Input(C=2), nk.Dense(len(outputs[0])))
-    scores = scores_of(nk.Trainer(model, loss)._objective)
+    scores = scores_of(nk.Trainer(model, loss)._state.objective)
     (head,) = heads_of(model, scores, with_probabilities=bool(probabilities))
     assert head.column(np.array(outputs)).to_pylist() == predictions
     assert head.rank == np.ndim(predictions) - 1
@@ -105,7 +105,7 @@ def test_the_loss_says_what_a_prediction_is(loss, outputs, predictions, probabil
 @pytest.mark.parametrize(("loss", "width"), [("cross_entropy", 3), ("binary_cross_entropy", 1)])
 def test_an_output_that_is_nan_is_in_no_class(loss, width):
     model = nk.Sequential(nk.Input(C=2), nk.Dense(width))
-    scores = scores_of(nk.Trainer(model, loss)._objective)
+    scores = scores_of(nk.Trainer(model, loss)._state.objective)
     (head,) = heads_of(model, scores, with_probabilities=True)
     outputs = np.array([[np.nan, 5, 0], [-1, -2, -3]])[:, :width]
     np.testing.assert_array_equal(head.column(outputs), [np.nan, 0])

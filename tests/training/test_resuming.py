@@ -128,13 +128,10 @@ class Interrupter:
 
 def test_ctrl_c_at_any_instruction_leaves_a_run_that_goes_on():
     trainer = new_trainer()
-    variables = [*trainer.model.variables.values(), *trainer.updater.state.values()]
-    first = [x.numpy() for x in variables], trainer._position.epoch, trainer._position.arrays()
+    first = trainer._state.export()
 
     def run(tracer):
-        for variable, value in zip(variables, first[0]):
-            variable.assign(value)
-        trainer._position.restore(*first[1:])  # a new trainer would have to trace again
+        trainer._state.restore(*first)  # a new trainer would have to trace again
         sys.settrace(tracer)
         try:
             trainer.fit(**DATA, epochs=2, progress=False)

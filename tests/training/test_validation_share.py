@@ -84,8 +84,8 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture(params=[4096, 64], ids=["all rows marked", "some rows marked"])
 def marks(request, monkeypatch):
-    for module in ("graph.lessons", "training.sources"):
-        monkeypatch.setattr(f"netkiln.{module}.MAX_MARKS", request.param)
+    for module in ("graph.sketches", "training.holdout"):
+        monkeypatch.setattr(f"netkiln.{module}.MAX_FINGERPRINTS", request.param)
 
 
 @pytest.mark.parametrize("heir", HEIRS)

@@ -22,6 +22,7 @@ from netkiln import optim
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
+from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import LogSoftmax, Softmax
 from netkiln.layers.dense import Dense
@@ -29,7 +30,7 @@ from netkiln.layers.standardize import Standardize
 from netkiln.module.layer import Layer, checked_layer
 from netkiln.optim.recipes import NAMED
 from netkiln.serialization.equality import comparable
-from netkiln.sklearn.rows import Rows, Scaling, SparseBatches, dense, pieces, rows_at_once
+from netkiln.sklearn.rows import Dataset, Scaling, SparseBatches, dense, pieces, rows_at_once
 from netkiln.support.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.training.callbacks import EarlyStopping
 from netkiln.training.holdout import ENOUGH_ROWS
@@ -44,7 +45,7 @@ STREAM_ROWS = 50_000
 """How many rows the automatic penalty of `partial_fit` expects."""
 
 
-class Network(BaseEstimator):  # type: ignore[misc]
+class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     """A subclass lists its settings in `__init__`, and says what its targets and its loss are."""
 
     layers: Sequence[int | Layer]
@@ -64,7 +65,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
     verbose: bool
     _trained_on: list[Array]
 
-    def _targets(self, rows: Rows, is_first: bool, classes: Any) -> Rows:
+    def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
         """The rows with the targets and the weights that the network is trained on."""
         raise NotImplementedError
 
@@ -76,7 +77,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         """The layers from the network's outputs to the estimator's."""
         raise NotImplementedError
 
-    def _strata(self, rows: Rows) -> Array | None:
+    def _strata(self, rows: Dataset) -> Array | None:
         """The groups that the validation rows should represent evenly."""
         return None
 
@@ -155,7 +156,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         is_first: bool,
         classes: Any = None,
         is_stream: bool = False,
-    ) -> Rows:
+    ) -> Dataset:
         self._check_settings(is_first)
         x, y = validate_data(
             self, X, y, reset=is_first, accept_sparse="csr", dtype=FLOATS, multi_output=True
@@ -163,7 +164,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         if not isinstance(x, np.ndarray) and not x.has_canonical_format:
             (x := x.copy()).sum_duplicates()
         y = y if isinstance(y, np.ndarray) else y.toarray()
-        rows = self._targets(Rows(x, y, _checked_weights(weights, len(y))), is_first, classes)
+        rows = self._targets(Dataset(x, y, _checked_weights(weights, len(y))), is_first, classes)
         if not len(rows := rows.counting()):
             raise DataError("Every row has the weight zero, so there is nothing to learn from.")
         if is_first:
@@ -196,13 +197,13 @@ class Network(BaseEstimator):  # type: ignore[misc]
                 "start anew, call fit with warm_start=False."
             )
 
-    def _trainer(self, rows: Rows, count: float) -> Trainer:
+    def _trainer(self, rows: Dataset, count: float) -> Trainer:
         outputs, loss = self._head()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         layers = [*self._hidden(), Dense(outputs, name="output")]
         dtype = self.dtype or rows.x.dtype
         model = Sequential(Input(C=rows.x.shape[1]), *layers, seed=seed, dtype=dtype)
-        if (output := model._output_types).axes != ("N", "C"):
+        if (output := network_of(model).output_types).axes != ("N", "C"):
             raise ShapeError(
                 f"The layers must give one vector for each row, but lead to {output}. End them "
                 "with nk.LastStep(), a global pool or nk.Flatten()."
@@ -229,7 +230,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
                 )
         return layers
 
-    def _held_out(self, rows: Rows, keys: Array) -> Array:
+    def _held_out(self, rows: Dataset, keys: Array) -> Array:
         """Whether each row is for validation, which none is that an earlier fit has trained on."""
         fraction = real_number("validation_fraction", self.validation_fraction, 0, below=1)
         held, strata = max(1, round(fraction * len(rows))), self._strata(rows)
@@ -265,9 +266,9 @@ class Network(BaseEstimator):  # type: ignore[misc]
 
     def _train(
         self,
-        rows: Rows,
+        rows: Dataset,
         epochs: int,
-        validation: Rows | None = None,
+        validation: Dataset | None = None,
         stopping: EarlyStopping | None = None,
     ) -> None:
         trainer, size = self.trainer_, whole_number("batch_size", self.batch_size)

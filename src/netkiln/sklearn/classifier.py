@@ -16,12 +16,12 @@ from netkiln.ir.graph import Array
 from netkiln.layers.activations import Sigmoid, Softmax
 from netkiln.module.layer import Layer
 from netkiln.optim.chain import Optimizer
-from netkiln.sklearn.base import Network
-from netkiln.sklearn.rows import Rows
+from netkiln.sklearn.base import BaseNetwork
+from netkiln.sklearn.rows import Dataset
 from netkiln.support.arguments import listing, real_number
 
 
-class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
+class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
     """A network trained on cross-entropy, for labels of any kind or a 0/1 matrix of several.
 
     `layers` are the hidden ones: a number is that many ReLU units, and the output layer is added.
@@ -100,7 +100,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _targets(self, rows: Rows, is_first: bool, classes: Any) -> Rows:
+    def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
         y = rows.y
         check_classification_targets(y)
         is_multilabel = y.ndim == 2 and type_of_target(y) == "multilabel-indicator"
@@ -116,7 +116,7 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
         if y.shape[1:] != wanted:
             raise ShapeError(f"y must have the shape {(len(y), *wanted)}, but has {y.shape}.")
         targets = (y > 0).astype("float32") if is_multilabel else self._numbers(y)
-        return Rows(rows.x, targets, self._weights(targets, rows.weights))
+        return Dataset(rows.x, targets, self._weights(targets, rows.weights))
 
     def _numbers(self, labels: Array) -> Array:
         found, places = np.unique(labels, return_inverse=True)
@@ -157,5 +157,5 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
     def _after(self) -> list[Layer]:
         return [Sigmoid() if self._is_multilabel else Softmax()]
 
-    def _strata(self, rows: Rows) -> Array | None:
+    def _strata(self, rows: Dataset) -> Array | None:
         return None if self._is_multilabel else rows.y

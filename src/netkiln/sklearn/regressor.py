@@ -14,11 +14,11 @@ from netkiln.layers.standardize import Standardize
 from netkiln.losses.targets import Score
 from netkiln.module.layer import Layer
 from netkiln.optim.chain import Optimizer
-from netkiln.sklearn.base import Network
-from netkiln.sklearn.rows import Rows, Scaling
+from netkiln.sklearn.base import BaseNetwork
+from netkiln.sklearn.rows import Dataset, Scaling
 
 
-class Regressor(RegressorMixin, Network):  # type: ignore[misc]
+class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
     """A network that predicts one number, or several, for each row.
 
     `loss` is a name such as "mse", "mae" or "huber", or a function on tensors. `standardize` also
@@ -71,7 +71,7 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _targets(self, rows: Rows, is_first: bool, classes: Any) -> Rows:
+    def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
         y = check_array(rows.y.reshape(len(rows), -1), dtype="float64", input_name="y")
         if is_first:
             self._target_shape, self.n_outputs_ = rows.y.shape[1:], y.shape[1]
@@ -81,7 +81,7 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         if self._target_scaling and not is_first:
             self._target_scaling = self._target_scaling.grown(y, rows.weights)
         y = self._target_scaling.applied(y) if self._target_scaling else y
-        return Rows(rows.x, y, rows.weights)
+        return Dataset(rows.x, y, rows.weights)
 
     def _head(self) -> tuple[int, Any]:
         return self.n_outputs_, self.loss

@@ -63,7 +63,7 @@ class Scaling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class Dataset:
     """`x` is an array or a sparse matrix."""
 
     x: Any
@@ -73,9 +73,9 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, chosen: Array) -> Rows:
+    def __getitem__(self, chosen: Array) -> Dataset:
         weights = None if self.weights is None else self.weights[chosen]
-        return Rows(self.x[chosen], self.y[chosen], weights)
+        return Dataset(self.x[chosen], self.y[chosen], weights)
 
     @property
     def is_sparse(self) -> bool:
@@ -86,7 +86,7 @@ class Rows:
         """Their number, in which a row of weight 2 counts twice."""
         return len(self) if self.weights is None else float(self.weights.sum())
 
-    def counting(self) -> Rows:
+    def counting(self) -> Dataset:
         """Without the rows of weight zero, which would still take their places in batches."""
         return self if self.weights is None or self.weights.all() else self[self.weights > 0]
 
@@ -108,7 +108,7 @@ class SparseBatches:
     """Only one batch at a time is made dense. Each pass has the order that an array's would."""
 
     def __init__(
-        self, rows: Rows, scaling: Scaling | None, size: int, trainer: Trainer | None = None
+        self, rows: Dataset, scaling: Scaling | None, size: int, trainer: Trainer | None = None
     ) -> None:
         self._rows, self._scaling, self._size, self._trainer = rows, scaling, size, trainer
 

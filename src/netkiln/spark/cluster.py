@@ -14,7 +14,7 @@ from pyspark.sql import Column, DataFrame, functions
 from netkiln.errors import DataError, UsageError, WorkerError
 from netkiln.spark.fields import numbered
 from netkiln.spark.task import RESULT, Task
-from netkiln.training.parallel.messages import described_failure
+from netkiln.training.parallel.group import described_failure
 
 SECONDS_FOR_EXECUTORS = 30
 _JAVA_FRAME = re.compile(r"\s+(at \S+\(.*\)|\.\.\. \d+ more)$", re.MULTILINE)
@@ -33,7 +33,7 @@ def pickled(value: object) -> bytes:
 
 def worker_count(frame: DataFrame, wanted: int | None) -> int:
     """Spark itself would wait ten minutes for slots that are not there."""
-    context: Any = frame.sparkSession.sparkContext._jsc.sc()
+    context: Any = frame.sparkSession.sparkContext._jsc.sc()  # noqa: SLF001
     if not context.isLocal() and context.conf().getBoolean(
         "spark.dynamicAllocation.enabled", False
     ):
@@ -48,7 +48,7 @@ def worker_count(frame: DataFrame, wanted: int | None) -> int:
         if time.monotonic() >= deadline:
             raise UsageError(
                 f"All {wanted or 1} workers must run at once, but the cluster has {slots} task "
-                f"slots{f' after {patience} seconds' * bool(patience)}. Lower numWorkers or "
+                f"slots{f' after {patience} seconds' if patience else ''}. Lower numWorkers or "
                 "spark.task.cpus, or add executors."
             )
         time.sleep(0.2)

@@ -17,17 +17,15 @@ from netkiln import config
 from netkiln.errors import FormatError, UsageError
 from netkiln.spark import cluster
 from netkiln.spark.fields import Field, checked_frame, input_fields, selected, target_fields
-from netkiln.spark.model import Model
-from netkiln.spark.params import column_name, parameter
-from netkiln.spark.persistence import Saved
+from netkiln.spark.model import Model, fitted
 from netkiln.spark.predictions import heads_of, scores_of
-from netkiln.spark.recovery import adopt_packed_run
-from netkiln.spark.task import Task
+from netkiln.spark.stage import Stage, column_name, parameter
+from netkiln.spark.task import Task, read_run, scratch_file
 from netkiln.support.arguments import real_number, whole_number
 from netkiln.support.disk import PathLike, checked_path
 from netkiln.training.parallel.settings import TIMEOUT
-from netkiln.training.request import TRAINING_BATCH_SIZE
-from netkiln.training.trainer import Trainer
+from netkiln.training.sources import TRAINING_BATCH_SIZE
+from netkiln.training.trainer import Trainer, state_of
 
 
 def _trainer(what: str, value: Any) -> Trainer:
@@ -45,10 +43,20 @@ def _folder(what: str, value: Any) -> str:
     return str(path.absolute())
 
 
-class Estimator(ml.Estimator[Model], Saved):
+class Estimator(ml.Estimator[Model], Stage):
     """Trains a copy of `trainer` on a DataFrame, in `numWorkers` tasks that run at once.
 
-    The trainer itself does not change. `explainParams()` describes the parameters.
+    The trainer itself does not change. None leaves a parameter at its default.
+
+    Args:
+        trainer, learningRate: The `nk.Trainer`, and a rate to replace its optimizer's.
+        featuresCol, labelCol, weightCol: The columns to read: "features", "label" and none.
+        predictionCol, probabilityCol: The columns to write: "prediction" and none.
+        validationIndicatorCol: A column that is true in the rows for validation.
+        numWorkers, timeout: The tasks (all slots), and the seconds to wait for one (300).
+        epochs, batchSize: The passes (1), and the rows of a step over all workers (32).
+        averageEvery: Take so many steps alone, then average the weights.
+        checkpointDir, checkpointInterval: A shared folder to resume from, and its steps (1000).
     """
 
     __module__ = "netkiln.spark"  # which saved folders record
@@ -108,12 +116,11 @@ class Estimator(ml.Estimator[Model], Saved):
         trainer = copy.deepcopy(_trainer("trainer", value("trainer")))
         if value("learningRate") is not None:
             trainer.rate = value("learningRate")
-        model = self._copyValues(Model(trainer.model))
-        model._scores = scores_of(trainer._objective)
-        heads_of(trainer.model, model._scores, with_probabilities=bool(value("probabilityCol")))
+        scores = scores_of(objective := state_of(trainer).objective)
+        heads_of(trainer.model, scores, with_probabilities=bool(value("probabilityCol")))
 
         fields = input_fields(trainer.model, frame, value("featuresCol"))
-        fields += target_fields(trainer._objective.targets, value("labelCol"))
+        fields += target_fields(objective.targets, value("labelCol"))
         if weights := value("weightCol"):
             fields.append(Field((weights,), "the weights (weightCol)"))
         columns = [selected(frame, field) for field in fields]
@@ -140,13 +147,13 @@ class Estimator(ml.Estimator[Model], Saved):
         )
         try:
             workers = cluster.worker_count(frame, value("numWorkers"))
-            adopt_packed_run(trainer, cluster.run(task, frame, columns, workers))
+            with scratch_file(cluster.run(task, frame, columns, workers)) as path:
+                read_run(trainer, path)
         finally:
             if task.checkpoint:
                 with suppress(OSError):
                     os.unlink(task.checkpoint)
-        model.history = trainer.history
-        return model
+        return self._copyValues(fitted(Model(trainer.model), scores, trainer.history))
 
     def _store(self, path: Path) -> dict[str, Any]:
         _trainer("trainer", self._value("trainer")).save(path)

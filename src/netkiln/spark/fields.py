@@ -11,6 +11,7 @@ from netkiln.data.ports import Port, TargetPort
 from netkiln.data.tables import Reader
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.support.arguments import listing
 
 Shape: TypeAlias = tuple[int | None, ...]
@@ -28,7 +29,7 @@ class Field(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"The column{'s' * (len(self.columns) > 1)} {listing(self.columns)}"
+        return f"The column{'s' if self.columns[1:] else ''} {listing(self.columns)}"
 
     @property
     def is_record(self) -> bool:
@@ -39,10 +40,11 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
     """A lone input is in the column `features`, and several are in columns of their names."""
 
     def field(port: Port) -> Field:
-        own = features if len(model._ports) == 1 else port.name
+        own = features if len(network_of(model).ports) == 1 else port.name
         named = tuple(map(str, port.columns))
         by_name = named and (set(named) <= set(frame.columns) or own not in frame.columns)
-        purpose = f"the input {port.name!r}" + " (featuresCol)" * (own == features and not by_name)
+        hint = " (featuresCol)" if own == features and not by_name else ""
+        purpose = f"the input {port.name!r}{hint}"
         columns = named if by_name else (own,)
         reader = port.reader
         if by_name and not (reader and reader.columns):  # the model has learned their names
@@ -52,7 +54,7 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
             reader = Reader(port.columns, *rules)
         return Field(columns, purpose, (port.type.shape[1:],), port.type.dtype, reader)
 
-    return list(map(field, model._ports))
+    return list(map(field, network_of(model).ports))
 
 
 def target_fields(targets: Sequence[TargetPort], label: str) -> list[Field]:
@@ -70,7 +72,7 @@ def target_fields(targets: Sequence[TargetPort], label: str) -> list[Field]:
 
 def leave_categories_to_fields(model: Model) -> None:
     """For a worker's own copy of the model, whose inputs arrive as ids already."""
-    for port in model._ports:
+    for port in network_of(model).ports:
         if port.reader and port.reader.categories:
             port.reader = None
 
@@ -105,8 +107,8 @@ def _column(frame: DataFrame, name: str, field: Field) -> Column:
     while isinstance(element, types.ArrayType):
         element, doubles = element.elementType, f"array<{doubles}>"
     takes_text = bool(field.reader and field.reader.categories)
-    allowed = types.NumericType, types.BooleanType, *[types.StringType] * takes_text
-    if not isinstance(element, allowed):
+    is_text = takes_text and isinstance(element, types.StringType)
+    if not is_text and not isinstance(element, types.NumericType | types.BooleanType):
         raise UsageError(
             f"The column {name!r}, for {field.purpose}, must hold vectors, numbers or arrays of "
             f"numbers, but is {kind.simpleString()}. Convert it first, as StringIndexer does text."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pyspark import ml
 from pyspark.ml.functions import array_to_vector
@@ -15,16 +15,21 @@ from netkiln.files import load, save
 from netkiln.graph.model import Model as Network
 from netkiln.spark.cluster import pickled
 from netkiln.spark.fields import checked_frame, input_fields, selected
-from netkiln.spark.persistence import Saved
 from netkiln.spark.predictions import Prediction, heads_of
+from netkiln.spark.stage import Stage
 from netkiln.training.history import History
 
+T = TypeVar("T", bound="Model")
 
-class Model(ml.Model, Saved):
+
+class Model(ml.Model, Stage):
     """Adds a column of predictions to a DataFrame: classes, if it was fitted with such a loss.
 
-    `network` is the `nk.Model`, and `history` holds the scores of the fit. Made by hand, from any
-    network, it writes the outputs as they are.
+    `history` holds the scores of the fit. Made by hand, it writes the outputs as they are.
+
+    Args:
+        network: The `nk.Model`.
+        featuresCol, predictionCol: The columns. None is "features" and "prediction".
     """
 
     __module__ = "netkiln.spark"  # which saved folders record
@@ -44,7 +49,7 @@ class Model(ml.Model, Saved):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         frame, probability = checked_frame(dataset), self._value("probabilityCol")
-        added = [self._value("predictionCol"), *[probability] * bool(probability)]
+        added = list(filter(None, [self._value("predictionCol"), probability]))
         for index, name in enumerate(added):
             if name in (*frame.columns, *added[:index]):
                 raise UsageError(
@@ -72,6 +77,10 @@ class Model(ml.Model, Saved):
 
     @classmethod
     def _restore(cls, path: Path, details: dict[str, Any]) -> Self:
-        model = cls(load(path))
-        model._scores, model.history = details["scores"], History(details["history"])
-        return model
+        return fitted(cls(load(path)), details["scores"], History(details["history"]))
+
+
+def fitted(model: T, scores: dict[str, str], history: History) -> T:
+    """The model with what a fit has found: what its outputs hold, and the scores of the run."""
+    model._scores, model.history = scores, history  # noqa: SLF001
+    return model

@@ -15,13 +15,14 @@ from pyspark.sql import Column, functions, types
 from netkiln.data.axes import TensorType
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.spark.fields import Field, leave_categories_to_fields, numbered
 from netkiln.spark.rows import Decoder
 from netkiln.spark.task import task_settings
 from netkiln.support.trees import members
-from netkiln.training.objective import Objective
+from netkiln.training.objective import Objective, output_names
 
 _SCORES = {
     ("logit", False): "logits",
@@ -101,17 +102,18 @@ class Head(NamedTuple):
 
 
 def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: bool) -> list[Head]:
-    if not model._by_row:
+    network = network_of(model)
+    if not network.predictor.by_row:
         raise UsageError(f"On Spark each output must have a row for every example, but: {model}.")
-    if model._predictor.mixes_examples:
+    if network.predictor.mixes_examples:
         raise UsageError(
             f"In {model} the examples of a batch affect each other, but a DataFrame has no "
             "batches. Collect the rows that belong together, and call predict on them."
         )
-    outputs = model._output_types
-    names = ["output", *(f"output_{index}" for index in range(1, len(members(outputs))))]
-    names = list(outputs) if isinstance(outputs, Mapping) else names
-    heads = [Head(name, x, scores.get(name)) for name, x in zip(names, members(outputs))]
+    outputs = network.output_types
+    heads = [
+        Head(name, x, scores.get(name)) for name, x in zip(output_names(outputs), members(outputs))
+    ]
     (_, output, kind), *others = heads
     has_them = not others and kind not in (None, "margins") and set(output.axes) <= {"N", "C"}
     if with_probabilities and not has_them:
@@ -173,10 +175,10 @@ class Prediction:
     def _columns(
         self, model: Model, decoders: Sequence[Decoder], given: Sequence[Any]
     ) -> list[Any]:
-        count, inputs = len(given[0]), {}
-        for port, decoder, column in zip(model._ports, decoders, given):
+        network, count, inputs = network_of(model), len(given[0]), {}
+        for port, decoder, column in zip(network.ports, decoders, given):
             inputs[port.name] = _filled_up(decoder(column).examples(decoder.shape))
-        found, is_one = model.predict(inputs), isinstance(model._output_types, TensorType)
+        found, is_one = model.predict(inputs), isinstance(network.output_types, TensorType)
         ys = [y[:count] for y in ([found] if is_one else members(found))]
         arrays = list(map(Head.column, self.heads, ys))
         if arrays[1:]:

@@ -1,9 +1,11 @@
-"""From a column of an Arrow batch to the examples of an array."""
+"""From the columns of Arrow batches to arrays, which a worker keeps on its local disk."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import os
+import tempfile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +16,12 @@ from netkiln.data.arrays import clean
 from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import Array
 from netkiln.spark.fields import Field, Shape
+from netkiln.support.disk import explained
 
 _SPARSE = 0
 
 
-class Rows(NamedTuple):
+class FlatRows(NamedTuple):
     """The values of all rows in one flat array, and a line with the sizes of each row."""
 
     values: Array
@@ -38,7 +41,7 @@ class Decoder:
     def __init__(self, field: Field) -> None:
         self.field, self.shape, self._is_settled = field, field.shapes[0], False
 
-    def __call__(self, column: Any) -> Rows:
+    def __call__(self, column: Any) -> FlatRows:
         field = self.field
         if field.reader and (field.is_record or field.reader.categories):
             values, sizes = self._read(column)
@@ -46,9 +49,9 @@ class Decoder:
             return self._vectors(column)
         else:
             values, sizes = self._flattened(column)
-        return Rows(clean(values, field.label, field.dtype), self._fitted(sizes))
+        return FlatRows(clean(values, field.label, field.dtype), self._fitted(sizes))
 
-    def _flattened(self, column: Any) -> Rows:
+    def _flattened(self, column: Any) -> FlatRows:
         count, sizes, owners = len(column), list[Array](), np.arange(len(column))
         self._refuse_nulls(column)
         while _is_list(column):
@@ -64,9 +67,9 @@ class Decoder:
             self._refuse_nulls(column)
             owners = owners.repeat(lengths) if _is_list(column) else owners
         values = column.to_numpy(zero_copy_only=False)
-        return Rows(values, np.array(sizes, "int64").reshape(len(sizes), count).T)
+        return FlatRows(values, np.array(sizes, "int64").reshape(len(sizes), count).T)
 
-    def _vectors(self, column: Any) -> Rows:
+    def _vectors(self, column: Any) -> FlatRows:
         """Spark's layout: a kind, the size and the indices of a sparse one, and the values."""
         self._refuse_nulls(column)
         kind, size, indices, stored = column.flatten()
@@ -81,9 +84,9 @@ class Decoder:
             dense = np.zeros(lengths.sum(), values.dtype)
             dense[places + (lengths.cumsum() - lengths).repeat(counts)] = values
             values = dense
-        return Rows(values, sizes)
+        return FlatRows(values, sizes)
 
-    def _read(self, column: Any) -> Rows:
+    def _read(self, column: Any) -> FlatRows:
         field, reader = self.field, self.field.reader
         assert reader and field.dtype
         parts = column.flatten() if field.is_record else [column]
@@ -94,11 +97,11 @@ class Decoder:
             given = [dict(zip(reader.columns, x)) if field.is_record else x[0] for x in rows]
             examples = [np.asarray(reader.read(x, field.label, field.dtype)) for x in given]
             values = np.concatenate([x.ravel() for x in examples])
-            return Rows(values, np.array([x.shape for x in examples]))
+            return FlatRows(values, np.array([x.shape for x in examples]))
         plain = [x.to_pylist() if reader.categories else x.to_numpy(False) for x in parts]
         table = dict(zip(reader.columns, plain)) if field.is_record else plain[0]
         array = np.asarray(reader.read(table, field.label, field.dtype))
-        return Rows(array.ravel(), np.tile(np.array(array.shape[1:], "int64"), (len(array), 1)))
+        return FlatRows(array.ravel(), np.tile(np.array(array.shape[1:], "int64"), (len(array), 1)))
 
     def _fitted(self, sizes: Array) -> Array:
         if not self._is_settled:
@@ -142,3 +145,37 @@ def _reshaped(sizes: Array, shape: Shape) -> tuple[Array, Array]:
 
 def _is_list(column: Any) -> bool:
     return bool(pyarrow.types.is_list(column.type) or pyarrow.types.is_large_list(column.type))
+
+
+VALUES_AT_ONCE = 2**22
+"""A batch of sparse vectors may be far larger once it is dense."""
+
+
+class Spill:
+    """One field's rows in a file without a name, which is gone even if the process is killed."""
+
+    def __init__(self, field: Field, rank: int) -> None:
+        folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
+        folder = folders[rank % len(folders)] or tempfile.gettempdir()
+        self._failure = f"Cannot keep this worker's rows in {folder!r} (spark.local.dir)"
+        with explained(self._failure):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._decoder, self._sizes, self._dtype = Decoder(field), list[Array](), np.dtype("float32")
+        self._rows_at_once = math.ceil(VALUES_AT_ONCE / math.prod(filter(None, field.shapes[0])))
+
+    def add(self, column: Any) -> None:
+        for start in range(0, len(column), self._rows_at_once):
+            values, sizes = self._decoder(column.slice(start, self._rows_at_once))
+            self._dtype = values.dtype
+            if None in self._decoder.shape:
+                self._sizes.append(sizes)
+            with explained(self._failure):
+                self._file.write(values.data)
+
+    def examples(self) -> Array | list[Array]:
+        """All rows, mapped into memory. Nothing can be added afterwards."""
+        with explained(self._failure), self._file as file:
+            file.flush()
+            values = np.memmap(file, self._dtype, "r") if file.tell() else np.empty(0, self._dtype)
+        sizes = np.concatenate(self._sizes or [np.empty((0, 0), "int64")])
+        return FlatRows(np.asarray(values), sizes).examples(self._decoder.shape)

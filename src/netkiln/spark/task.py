@@ -1,13 +1,15 @@
-"""What each task of the barrier stage does."""
+"""What each task of the barrier stage does, and the checkpoint that a retry starts from."""
 
 from __future__ import annotations
 
 import json
 import logging
 import pickle
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,18 @@ from pyarrow import compute
 from pyspark import BarrierTaskContext, TaskContext
 
 from netkiln import config
+from netkiln.checkpoint import container
 from netkiln.errors import DataError, Error
+from netkiln.graph.network import network_of
 from netkiln.spark.fields import Field, leave_categories_to_fields
-from netkiln.spark.recovery import Recovery, packed_run
-from netkiln.spark.spill import Spill
-from netkiln.training.parallel.group import Group, Lost, torch_distributed
+from netkiln.spark.rows import Spill
+from netkiln.support.disk import explained
+from netkiln.training.history import History
+from netkiln.training.hooks import Saver
+from netkiln.training.parallel.group import Group, Lost, describe_failure, torch_distributed
 from netkiln.training.parallel.launch import open_store, reach_store
-from netkiln.training.parallel.messages import describe_failure
 from netkiln.training.parallel.settings import Joined
-from netkiln.training.trainer import Trainer
+from netkiln.training.trainer import Trainer, state_of
 
 RESULT = "failure string, number int, piece binary"
 _RESULT = pyarrow.schema({"failure": "string", "number": "int32", "piece": "binary"})
@@ -73,7 +78,7 @@ class _Worker:
         self._task, self._context, self._rank = task, context, context.partitionId()
         self._hosts = [x.address.rpartition(":")[0].strip("[]") for x in context.getTaskInfos()]
         path, steps = task.checkpoint, task.checkpoint_steps
-        self._recovery = Recovery(path, steps=steps) if path else None
+        self._recovery = Recovery(Path(path), steps) if path else None
 
     def run(self, batches: Iterator[Any]) -> list[dict[str, Any]]:
         try:
@@ -94,7 +99,9 @@ class _Worker:
             return [] if group.is_broken else [self._failure(error)]
         if not group.is_first:
             return []
-        run = packed_run(self._trainer, self._recovery.earlier if self._recovery else {})
+        with scratch_file() as path:
+            write_run(self._trainer, path, self._recovery.earlier if self._recovery else {})
+            run = path.read_bytes()
         return [{"number": number, "piece": piece} for number, piece in pieces(run)]
 
     def _prepare(self, batches: Iterator[Any]) -> dict[str, Any]:
@@ -142,12 +149,11 @@ class _Worker:
             for spills, part in zip(sets, self._split(batch)):
                 for spill, column in zip(spills, part.columns):
                     spill.add(column)
-        feed, data = self._trainer._feed, []
+        state, data = state_of(self._trainer), []
+        sides = network_of(state.model).ports, state.objective.targets
         for spills in sets:
             arrays = (spill.examples() for spill in spills)
-            x, y = (
-                {port.name: next(arrays) for port in ports} for ports in (feed.inputs, feed.targets)
-            )
+            x, y = ({port.name: next(arrays) for port in ports} for ports in sides)
             data.append((x, y, next(arrays, None)))
         return data
 
@@ -162,3 +168,53 @@ class _Worker:
         if not isinstance(error, Error):  # its traceback goes to the executor's log
             logging.getLogger("netkiln").error("Worker %d failed.", self._rank, exc_info=error)
         return {"failure": describe_failure(error, self._rank, len(self._hosts))}
+
+
+def write_run(trainer: Trainer, path: Path, earlier: Mapping[str, list[float]]) -> None:
+    """A .nk container of the state, and of the scores since the first attempt.
+
+    Unlike `Trainer.save` it leaves out the build, which so may hold the user's own code.
+    """
+    scores = {name: np.array(earlier.get(name, []) + x) for name, x in trainer.history.items()}
+    history = container.Part(list(scores), scores)
+    container.write(path, {"state": state_of(trainer).export(), "history": history})
+
+
+def read_run(trainer: Trainer, path: Path) -> None:
+    parts = container.read(path)
+    state_of(trainer).restore(*parts["state"])
+    names, scores = parts["history"]
+    trainer.history = History({name: scores[name].tolist() for name in names})
+
+
+@contextmanager
+def scratch_file(data: bytes = b"") -> Iterator[Path]:
+    """Spark carries bytes, but containers are read from files and written to them."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "data.nk").write_bytes(data)
+        yield path
+
+
+@dataclass(frozen=True)
+class Recovery(Saver):
+    """Writes, after every `steps` steps and every epoch, what a retried stage goes on from."""
+
+    path: Path
+    steps: int
+    earlier: History = field(default_factory=History)
+
+    def resume(self, trainer: Trainer) -> None:
+        if self.path.exists():
+            read_run(trainer, self.path)
+            self.earlier.update(trainer.history)
+
+    def on_fit_begin(self, trainer: Trainer) -> None:
+        with explained(f"Cannot make the checkpointDir {str(self.path.parent)!r}"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def on_step_end(self, trainer: Trainer, loss: float) -> None:
+        if state_of(trainer).has_passed(self.steps):
+            self.on_epoch_end(trainer, {})
+
+    def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
+        write_run(trainer, self.path, self.earlier)

@@ -1,14 +1,14 @@
-"""Callbacks: what `fit` does between its steps and epochs."""
+"""The built-in callbacks."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,45 +17,21 @@ from netkiln.errors import DataError, UsageError
 from netkiln.ops.labels import blaming
 from netkiln.support.arguments import look_up, real_number, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained
+from netkiln.training.hooks import Callback, Saver, Writer
 from netkiln.training.saving import check_savable, check_suffix
-
-if TYPE_CHECKING:
-    from netkiln.training.trainer import Trainer
+from netkiln.training.trainer import Trainer, state_of
 
 _COUNT = re.compile(r"\{(epoch|step)(?::(\d*d?))?\}")
-
-
-class Callback:
-    """The base of callbacks. Override what you need; `trainer.stop()` ends the run."""
-
-    _writes: ClassVar[bool] = False
-    """Whether its work is a file or a log, which of several workers only the first writes."""
-
-    def on_fit_begin(self, trainer: Trainer) -> None:
-        """Before the first step. `trainer.history` already has the names of the scores."""
-
-    def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        """After each update, with the loss before it."""
-
-    def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        """After each epoch and its validation. `trainer.epochs` already counts it."""
-
-    def on_fit_end(self, trainer: Trainer) -> None:
-        """After the last epoch or a stop, but not after an error or Ctrl-C."""
-
-    def _wants_steps(self) -> bool:
-        return type(self).on_step_end is not Callback.on_step_end
-
-
-Callbacks: TypeAlias = Iterable[Callback | Callable[["Trainer", Mapping[str, float]], object]]
 
 
 @dataclass(frozen=True)
 class EarlyStopping(Callback):
     """Stop after `patience` epochs in a row in which `monitor` gains no more than `min_delta`.
 
-    However `fit` then comes to its end, the model gets the weights of its best epoch back. `mode`
-    is "min" or "max", and may be left out for the built-in scores.
+    Args:
+        monitor, patience, min_delta: The name of a score, a number of epochs, and the least gain.
+        mode: "min" or "max". None will do for the built-in scores.
+        restore_best: However `fit` comes to its end, the model gets its best epoch's weights back.
     """
 
     monitor: str = "val_loss"
@@ -75,12 +51,14 @@ class EarlyStopping(Callback):
 
     def on_fit_begin(self, trainer: Trainer) -> None:
         _direction(self, trainer)
-        if trainer._notes.get(self._key, {}).get("epochs", trainer.epochs) != trainer.epochs:
-            del trainer._notes[self._key]  # the run that it watched has gone on without it
+        notes = state_of(trainer).notes
+        if notes.get(self._key, {}).get("epochs", trainer.epochs) != trainer.epochs:
+            del notes[self._key]  # the run that it watched has gone on without it
         self._stop_if_due(trainer)  # a checkpoint may have been written as the run stopped
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        note = trainer._notes.get(self._key, {"best": np.array(math.inf), "waited": np.array(0)})
+        notes = state_of(trainer).notes
+        note = notes.get(self._key, {"best": np.array(math.inf), "waited": np.array(0)})
         cost = _cost(self, trainer, scores)
         if cost < note.get("lowest", note["best"]):
             weights = arrays_of(trainer.model.variables) if self.restore_best else {}
@@ -89,23 +67,25 @@ class EarlyStopping(Callback):
             note = note | {"best": np.array(cost), "waited": np.array(0)}
         else:
             note = note | {"waited": np.array(note["waited"] + 1)}
-        trainer._notes[self._key] = note | {"epochs": np.array(trainer.epochs)}
+        notes[self._key] = note | {"epochs": np.array(trainer.epochs)}
         self._stop_if_due(trainer)
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        trainer.model.weights.update(under("weights/", trainer._notes.pop(self._key, {})))
+        trainer.model.weights.update(under("weights/", state_of(trainer).notes.pop(self._key, {})))
 
     def _stop_if_due(self, trainer: Trainer) -> None:
-        if trainer._notes.get(self._key, {}).get("waited", 0) >= self.patience:
+        if state_of(trainer).notes.get(self._key, {}).get("waited", 0) >= self.patience:
             trainer.stop()
 
 
 @dataclass(frozen=True)
-class Checkpoint(Callback):
+class Checkpoint(Saver):
     """Save the trainer after every `epochs` epochs, or else after every `steps` steps.
 
-    With `monitor`, only an epoch that is the best so far is saved. "{epoch}" and "{step}" in the
-    path stand for those numbers, also as "{epoch:03d}"; without them each file replaces the last.
+    Args:
+        path: "{epoch}", "{step}" or "{epoch:03d}" in it number the files, which else replace it.
+        epochs, steps: The intervals. With neither, every epoch is saved.
+        monitor, mode: Save only an epoch that is the best so far, as `EarlyStopping` judges it.
     """
 
     path: PathLike
@@ -114,7 +94,6 @@ class Checkpoint(Callback):
     steps: int | None = None
     monitor: str | None = None
     mode: str | None = None
-    _writes = True
 
     def __post_init__(self) -> None:
         check_suffix(self.path)
@@ -124,14 +103,14 @@ class Checkpoint(Callback):
             raise UsageError("Scores come once an epoch, so Checkpoint takes monitor or steps.")
 
     def on_fit_begin(self, trainer: Trainer) -> None:
-        check_savable(trainer)
+        check_savable(state_of(trainer))
         if (path := self._prepared_path(trainer)).is_dir():
             raise UsageError(f"Checkpoint takes the path of a file, but {str(path)!r} is a folder.")
         if self.monitor:
             _direction(self, trainer)
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self.steps and trainer._has_passed(self.steps):
+        if self.steps and state_of(trainer).has_passed(self.steps):
             trainer.save(self._prepared_path(trainer))
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
@@ -140,18 +119,15 @@ class Checkpoint(Callback):
         if not self.monitor:
             trainer.save(self._prepared_path(trainer))
             return
-        key, notes = f"checkpoint:{self.monitor}:{Path(self.path).name}", trainer._notes
-        cost = _cost(self, trainer, scores)
+        key, state = f"checkpoint:{self.monitor}:{Path(self.path).name}", state_of(trainer)
+        notes, cost = state.notes, _cost(self, trainer, scores)
         if cost < notes.get(key, {}).get("best", math.inf):
-            trainer._notes = notes | {key: {"best": np.array(cost)}}
+            state.notes = notes | {key: {"best": np.array(cost)}}
             try:
                 trainer.save(self._prepared_path(trainer))
             except BaseException:
-                trainer._notes = notes  # a best that is in no file must not bar the next one
+                state.notes = notes  # a best that is in no file must not bar the next one
                 raise
-
-    def _wants_steps(self) -> bool:
-        return self.steps is not None
 
     def _prepared_path(self, trainer: Trainer) -> Path:
         counts, text = {"epoch": trainer.epochs, "step": trainer.steps}, os.fsdecode(self.path)
@@ -162,7 +138,7 @@ class Checkpoint(Callback):
 
 
 @dataclass(frozen=True)
-class TensorBoard(Callback):
+class TensorBoard(Writer):
     """Log each epoch's scores, and the loss of every `steps`-th step as "step_loss".
 
     `writer` has `add_scalar` and `flush`, as the `SummaryWriter` of PyTorch or tensorboardX does.
@@ -171,7 +147,6 @@ class TensorBoard(Callback):
     writer: Any
     _: KW_ONLY
     steps: int | None = None
-    _writes = True
 
     def __post_init__(self) -> None:
         whole_number("steps of TensorBoard", 1 if self.steps is None else self.steps)
@@ -182,38 +157,13 @@ class TensorBoard(Callback):
             )
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
-        if self.steps and trainer._has_passed(self.steps):
+        if self.steps and state_of(trainer).has_passed(self.steps):
             self.writer.add_scalar("step_loss", loss, trainer.steps)
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         for name, value in scores.items():
             self.writer.add_scalar(name, value, trainer.epochs)
         self.writer.flush()
-
-    def _wants_steps(self) -> bool:
-        return self.steps is not None
-
-
-@dataclass(frozen=True)
-class _Function(Callback):
-    function: Callable[[Trainer, Mapping[str, float]], object]
-
-    def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        self.function(trainer, scores)
-
-
-def in_running_order(callbacks: Callbacks | None) -> list[Callback]:
-    """Checkpoints come last, so that they hold what the others have done."""
-    callbacks = () if callbacks is None else callbacks
-    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    for x in given:
-        if isinstance(x, type) or not (isinstance(x, Callback) or callable(x)):
-            raise UsageError(
-                "A callback is an object such as nk.callbacks.EarlyStopping(), or a function of "
-                f"(trainer, scores), but got {x!r}."
-            )
-    found = [x if isinstance(x, Callback) else _Function(x) for x in given]
-    return sorted(found, key=lambda x: isinstance(x, Checkpoint))
 
 
 def _cost(
@@ -237,7 +187,7 @@ def _direction(callback: EarlyStopping | Checkpoint, trainer: Trainer) -> int:
         if name not in trainer.history and name.removeprefix("val_") in trainer.history:
             raise UsageError(f"Unknown score {name!r}. It needs validation= in fit.")
         look_up("score", name, trainer.history)
-        mode = callback.mode or trainer._objective.mode(name)
+        mode = callback.mode or state_of(trainer).objective.mode(name)
         if mode is None:
             raise UsageError(f'Say whether {name!r} should fall or rise: mode="min" or "max".')
         return look_up("mode", mode, {"min": 1, "max": -1})

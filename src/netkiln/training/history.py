@@ -1,9 +1,10 @@
-"""The scores of a run."""
+"""The scores of a run, and the progress bar that shows them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from netkiln.errors import UsageError
 from netkiln.support.arguments import look_up
@@ -17,12 +18,8 @@ class History(dict[str, list[float]]):
     def __missing__(self, name: str) -> list[float]:
         return look_up("score", name, self)
 
-    def _record(self, scores: Mapping[str, float]) -> None:
-        for name, value in scores.items():
-            self[name].append(value)
-
     def plot(self, *names: str) -> Any:
-        """A matplotlib figure with a panel for each score, or for those named, by epoch."""
+        """A matplotlib figure with a panel for each score, or for those in `names`, by epoch."""
         try:
             from matplotlib import pyplot
         except ImportError:
@@ -45,3 +42,46 @@ class History(dict[str, list[float]]):
             panel.locator_params(axis="x", integer=True)
             panel.legend()
         return figure
+
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+T = TypeVar("T")
+
+
+class ProgressBar:
+    """A bar for the running epoch, and a line for each finished one. Without a bar, nothing."""
+
+    def __init__(self, bar: Progress | None, epochs: int, batches: int | None) -> None:
+        self._bar, self._epochs, self._batches = bar, epochs, batches
+
+    def track(self, epoch: int, batches: Iterable[T], done: int) -> Iterable[T]:
+        if self._bar is None:
+            return batches
+        return self._bar.track(batches, self._batches, done, description=self._title(epoch))
+
+    def report(self, epoch: int, scores: Mapping[str, float]) -> None:
+        if self._bar is not None:
+            for task in self._bar.task_ids:
+                self._bar.remove_task(task)
+            values = (f"{name} {value:.4g}" for name, value in scores.items())
+            self._bar.console.out(self._title(epoch), *values, sep="  ", highlight=False)
+
+    def _title(self, epoch: int) -> str:
+        return f"epoch {epoch + 1}/{self._epochs}"
+
+
+@contextmanager
+def progress_bar(wanted: bool, epochs: int, batches: int | None) -> Iterator[ProgressBar]:
+    """It draws on standard error, and only if that is a terminal or a notebook."""
+    if wanted:
+        from rich.console import Console  # rich is slow to import
+        from rich.progress import Progress
+
+        console = Console(stderr=True)
+        if console.is_terminal or console.is_jupyter:
+            with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+                yield ProgressBar(bar, epochs, batches)
+            return
+    yield ProgressBar(None, epochs, batches)

@@ -1,4 +1,4 @@
-"""Measuring the statistics of batch norms anew, as their running averages are of older weights."""
+"""Recalibrating batch norms after an epoch, as their running averages are of older weights."""
 
 from __future__ import annotations
 
@@ -13,12 +13,11 @@ from netkiln import ops
 from netkiln.data.batches import Table
 from netkiln.data.feed import Batch
 from netkiln.errors import DataError
-from netkiln.graph.model import Model
 from netkiln.ir.graph import Array, ordered
 from netkiln.layers.normalization import MASS, UNSEEN
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
-from netkiln.training.variants import Tensors, Variants
+from netkiln.training.programs import Programs, Tensors
 
 BATCHES = 32
 """How many are measured. A moving average with the default momentum is worth 19."""
@@ -35,7 +34,7 @@ def without_lone_row(table: Table, epoch: int, done: int) -> Iterator[Batch]:
     return itertools.chain(itertools.islice(batches, max(whole - done, 0)), map(table.take, halves))
 
 
-class Norm(NamedTuple):
+class NormStatistics(NamedTuple):
     mean: Variable
     variance: Variable
     mass: Variable
@@ -46,20 +45,28 @@ class Norm(NamedTuple):
 
 
 class Norms:
-    def __init__(self, model: Model, variants: Callable[..., Variants]) -> None:
+    """The batch norms of a model."""
+
+    def __init__(self, programs: Programs) -> None:
+        model = programs.state.model
         paths = [name.removesuffix(MASS) for name in model.variables if name.endswith(MASS)]
         names = "mean", "variance", MASS
-        self.all = [Norm(*(model.variables[path + name] for name in names)) for path in paths]
-        self._model, self._measuring = model, variants(self._traced)
+        self.all = [
+            NormStatistics(*(model.variables[path + name] for name in names)) for path in paths
+        ]
+        self._programs = programs
+
+    @property
+    def are_new(self) -> bool:
+        """Whether any has yet to see a batch."""
+        return any(0 < x.mass.cell.item() < 2 * UNSEEN for x in self.all)
 
     def measure(self, batch: Batch, number: int = 0) -> dict[int, tuple[Array, Array, bool]]:
         """Each norm's statistics on a batch, and whether they follow weights."""
-        step = self._measuring.step_for(batch)
-        step.calls = number
-        return dict(step(*batch))
+        return dict(self._programs.compiled(_statistics).step_for(batch).run(batch, number))
 
-    def settle(
-        self, batches: Iterable[Batch], pooled: Callable[[Array], Array], is_ample: bool = True
+    def recalibrate(
+        self, batches: Iterable[Batch], pooled: Callable[[Array], Array], is_ample: bool
     ) -> None:
         """Set those that a layer has yet to estimate, or has estimated behind weights."""
         own = {i: x for i, x in enumerate(self.all) if x.mass.cell.item() and not x.frozen}
@@ -79,20 +86,20 @@ class Norms:
                 for variable, value in zip(norm, (*new, 1)):
                     variable.assign(value)
 
-    def _traced(self, batch: Tensors) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
-        """From their start, statistics become those of the batch. All writes are taken back."""
-        before = {x: x.value for x in self._model.variables.values()}
-        weights = {value.node for x, value in before.items() if isinstance(x, Weight)}
-        live = {i: x for i, x in enumerate(self.all) if not x.frozen}
-        for norm in live.values():
-            for variable, first in zip(norm, (0, 1, UNSEEN)):
-                variable.set(first)
-        self._model(*batch.inputs, training=True)
-        follows = {i: not weights.isdisjoint(ordered([x.mean.node])) for i, x in live.items()}
-        found = {
-            i: (x.mean.value, x.variance.value, ops.constant(follows[i])) for i, x in live.items()
-        }
-        for variable, value in before.items():
-            if variable.node is not value.node:
-                variable.set(value)
-        return found
+
+def _statistics(programs: Programs, batch: Tensors) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+    """From their start, statistics become those of the batch. All writes are taken back."""
+    model = programs.state.model
+    before = {x: x.value for x in model.variables.values()}
+    weights = {value.node for x, value in before.items() if isinstance(x, Weight)}
+    live = {i: x for i, x in enumerate(Norms(programs).all) if not x.frozen}
+    for norm in live.values():
+        for variable, first in zip(norm, (0, 1, UNSEEN)):
+            variable.set(first)
+    model(*batch.inputs, training=True)
+    follows = {i: not weights.isdisjoint(ordered([x.mean.node])) for i, x in live.items()}
+    found = {i: (x.mean.value, x.variance.value, ops.constant(follows[i])) for i, x in live.items()}
+    for variable, value in before.items():
+        if variable.node is not value.node:
+            variable.set(value)
+    return found

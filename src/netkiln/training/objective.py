@@ -1,11 +1,14 @@
-"""What a trainer computes from outputs and targets: the loss and the metrics."""
+"""What a trainer computes from outputs and targets: the loss, its class weights, the metrics."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from netkiln import losses, metrics, ops
 from netkiln.data.ports import TargetPort
@@ -19,8 +22,15 @@ from netkiln.losses.meaning import (
     meaning_of,
     taken_by,
 )
-from netkiln.losses.targets import Score, covers_classes, resized
-from netkiln.metrics.base import Comparison, Mean, Measure, Metric
+from netkiln.losses.targets import (
+    Score,
+    class_labels,
+    covers_classes,
+    distribution,
+    elementwise_target,
+    resized,
+)
+from netkiln.metrics.base import Comparison, Mean, Measure, Metric, ratio
 from netkiln.metrics.classification import Accuracy
 from netkiln.ops.labels import labelled
 from netkiln.support.arguments import look_up, real_number
@@ -52,18 +62,18 @@ class Objective:
         loss_weights: Mapping[str, float] | None,
     ) -> None:
         types = members(output_types)
-        names = ["output", *(f"output_{index}" for index in range(1, len(types)))]
-        names = list(output_types) if isinstance(output_types, Mapping) else names
+        names = output_names(output_types)
         positions = {name: index for index, name in enumerate(names)}
         by_output = loss if isinstance(loss, Mapping) else dict.fromkeys(names, loss)
         if not by_output:
             raise UsageError("loss is an empty dict. Give a loss for at least one output.")
-        self._positions = sorted(look_up("output", name, positions) for name in by_output)
+        self.places = sorted(look_up("output", name, positions) for name in by_output)
+        """Those of the trained outputs among all."""
         self.targets = [
             TargetPort(
                 names[i], f"The target {names[i]!r}" if names[1:] else "The target", types[i]
             )
-            for i in self._positions
+            for i in self.places
         ]
         trained = {target.name: index for index, target in enumerate(self.targets)}
         prefixes = {name: f"{name}_" if len(trained) > 1 else "" for name in trained}
@@ -73,8 +83,8 @@ class Objective:
         """What its loss takes each trained output for."""
         self.meanings: dict[str, Meaning] = {}
         self.factors = _loss_factors(loss_weights, trained)
-        self._losses = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
-        self.scores: dict[str, Metric] = dict(self._losses)
+        self.loss_scores = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
+        self.scores: dict[str, Metric] = dict(self.loss_scores)
         self._compared: dict[str, int] = {}
         per_output = chosen if isinstance(chosen, Mapping) else dict.fromkeys(trained, chosen)
         for output, group in per_output.items():
@@ -93,7 +103,7 @@ class Objective:
     def mode(self, name: str) -> str | None:
         """Whether a score should fall ("min") or rise ("max"). Of a user's metric it is unknown."""
         name = name if name in self.names else name.removeprefix(VALIDATION)
-        if name == "loss" or name in self._losses:
+        if name == "loss" or name in self.loss_scores:
             return "min"
         metric = self.scores[name]
         if type(metric) is not Mean:
@@ -110,7 +120,7 @@ class Objective:
         ]
 
     def trained(self, outputs: Any) -> list[Tensor]:
-        return [members(outputs)[position] for position in self._positions]
+        return [members(outputs)[position] for position in self.places]
 
     def check(self, outputs: Any) -> None:
         """Learn what each output means. Refuse one that its loss could never take."""
@@ -144,7 +154,7 @@ class Objective:
 
     def losses(self, batches: Sequence[Comparison]) -> dict[str, Measure]:
         measures = {}
-        for (name, loss), batch in zip(self._losses.items(), batches):
+        for (name, loss), batch in zip(self.loss_scores.items(), batches):
             with labelled(loss.name):
                 measures[name] = loss.measure(batch)
         return measures
@@ -163,20 +173,27 @@ class Objective:
 
     def results(self, statistics: Mapping[str, Mapping[str, Array]]) -> dict[str, float]:
         """An output with nothing to score adds nothing to the loss, and its own scores are NaN."""
-        counts = [bool(statistics[name]["mass"]) for name in self._losses]
+        counts = [bool(statistics[name]["mass"]) for name in self.loss_scores]
         if not any(counts):
             raise DataError(
                 "No position counts: wherever the output and the target are both valid, if "
                 "anywhere, the weight is 0. Look at the masks, the lengths and the weights."
             )
-        outputs = dict(zip(self._losses, itertools.count())) | self._compared
+        outputs = dict(zip(self.loss_scores, itertools.count())) | self._compared
         scores = {
             name: metric.result(statistics[name]) if counts[outputs[name]] else math.nan
             for name, metric in self.scores.items()
         }
-        terms = (k * scores[name] for name, k in zip(self._losses, self.factors.values()))
+        terms = (k * scores[name] for name, k in zip(self.loss_scores, self.factors.values()))
         total = sum(itertools.compress(terms, counts))
         return {"loss": total} | {name: x for name, x in scores.items() if name != "loss"}
+
+
+def output_names(outputs: Any) -> list[str]:
+    """The keys of a dict of outputs, or else "output", "output_1" and so on."""
+    if isinstance(outputs, Mapping):
+        return list(outputs)
+    return ["output", *(f"output_{index}" for index in range(1, len(members(outputs))))]
 
 
 def _converted(batch: Comparison, metric: Metric) -> Comparison:
@@ -238,3 +255,75 @@ def _checked_weight(weight: Tensor, output: Tensor) -> Tensor:
         message = "A weight must be a finite number from 0 up, but is {value}."
         ops.check(ops.isfinite(weight) & (weight >= 0), message, value=weight)
         return weight
+
+
+ClassWeight: TypeAlias = "str | Sequence[float] | Array | Mapping[Any, float | ClassWeight]"
+CLASS = "Class"
+
+
+def membership(batch: Comparison) -> Tensor:
+    """How far each position belongs to each class. A yes-or-no output has the classes 0 and 1."""
+    output, target = floating(batch.output), batch.target
+    with labelled("class_weight"):
+        if batch.is_binary:
+            y = elementwise_target(output, target)
+            ops.check(abs(y) <= 1, "One score has the classes 0 and 1, but got {value}.", value=y)
+            y = ops.relu(y.squeeze("C") if y.extents.get("C") == 1 else y)
+            return ops.where(ops.arange(CLASS, 2) == 1, y, 1 - y)
+        if covers_classes(output, target):
+            return distribution(output, target).rename(C=CLASS)
+        classes = ops.arange(CLASS, output.size("C"))
+        return (class_labels(output, target) == classes).astype(output.dtype)
+
+
+def weighted_by_class(batch: Comparison, table: Tensor) -> Comparison:
+    shares = membership(batch)
+    weight = (shares * table.astype(shares.dtype)).sum(CLASS)
+    return batch._replace(weight=weight if batch.weight is None else weight * batch.weight)
+
+
+def class_tables(
+    given: ClassWeight | None, objective: Objective, count: Callable[[int], Array]
+) -> dict[int, Array]:
+    """A weight for each class, by the number of the target. `count` finds the classes' sizes."""
+    targets, classes = objective.targets, objective.classes()
+    numbers = {target.name: index for index, target in enumerate(targets)}
+    if isinstance(given, Mapping) and _is_by_output(given, len(targets)):
+        chosen = {look_up("trained output", name, numbers): x for name, x in given.items()}
+    elif given is not None and len(targets) > 1:
+        raise UsageError("With several trained outputs, class_weight is a dict by output name.")
+    else:
+        chosen = {} if given is None else {0: given}
+    return {
+        index: _balanced(count(index))
+        if isinstance(weights, str) and look_up("class_weight", weights, {"balanced": True})
+        else _table(weights, classes[index])
+        for index, weights in sorted(chosen.items())
+    }
+
+
+def _is_by_output(given: Mapping[Any, Any], outputs: int) -> bool:
+    is_by_label = outputs == 1 and all(isinstance(x, Real) for x in given.values())
+    return bool(given) and all(isinstance(key, str) for key in given) and not is_by_label
+
+
+def _balanced(counts: Array) -> Array:
+    """Every class that occurs gets the same total weight, and an example the mean weight 1."""
+    return np.asarray(ratio(counts.sum() * (counts > 0), np.count_nonzero(counts) * counts))
+
+
+def _table(weights: Any, classes: int) -> Array:
+    if hasattr(weights, "items"):  # a pandas Series too goes by its keys, which may be in any order
+        weights = dict(weights.items())
+        for key in weights:
+            if key not in range(classes):
+                raise UsageError(
+                    f"class_weight has the key {key!r}, but the classes are 0..{classes - 1}."
+                )
+        weights = [weights.get(number, 1) for number in range(classes)]
+    if np.shape(weights) != (classes,):
+        raise UsageError(
+            f'class_weight is "balanced", a dict by class number, or {classes} numbers, but got '
+            f"{weights!r}."
+        )
+    return np.array([real_number("A class weight", x, 0) for x in np.asarray(weights).tolist()])

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from netkiln.checkpoint.models import Extra, opened, save_model
-from netkiln.checkpoint.variables import arrays_of, check_fit, prefixed, under, with_later_slots
 from netkiln.errors import FormatError, UsageError
 from netkiln.files import FORMATS
 from netkiln.interop import dl4j
@@ -18,12 +16,9 @@ from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import listing, whole_number
 from netkiln.support.disk import PathLike, checked_path
 from netkiln.training.objective import Losses, Metrics
-from netkiln.training.position import Epoch
+from netkiln.training.state import Epoch, TrainState
 
-if TYPE_CHECKING:
-    from netkiln.training.trainer import Trainer
-
-T = TypeVar("T", bound="Trainer")
+T = TypeVar("T")
 
 _FORM = {
     **dict.fromkeys(["optimizer", "seed", "epochs", "plan"], Any),
@@ -35,13 +30,10 @@ _FORM = {
 }
 
 
-def save_trainer(trainer: Trainer, path: PathLike) -> None:
+def save_trainer(state: TrainState, path: PathLike) -> None:
     check_suffix(path)
-    arrays = prefixed("optimizer/", arrays_of(trainer.updater.state))
-    arrays |= prefixed("position/", trainer._position.arrays())
-    for number, note in enumerate(trainer._notes.values()):
-        arrays |= prefixed(f"notes/{number}/", note)
-    save_model(trainer.model, path, trainer=Extra(_settings(trainer), arrays))
+    values, arrays = state.export(with_model=False)
+    save_model(state.model, path, trainer=Extra(_build(state) | values, arrays))
 
 
 def check_suffix(path: PathLike) -> None:
@@ -53,16 +45,32 @@ def check_suffix(path: PathLike) -> None:
         )
 
 
-def check_savable(trainer: Trainer) -> None:
-    Encoder().encode(trainer.model)
-    Encoder().encode(_settings(trainer))
+def check_savable(state: TrainState) -> None:
+    Encoder().encode(state.model)
+    Encoder().encode(_build(state))
 
 
 def load_trainer(
-    make: Callable[..., T], path: PathLike, loss: Losses | None, metrics: Metrics | None
+    make: Callable[..., T],
+    state_of: Callable[[T], TrainState],
+    path: PathLike,
+    loss: Losses | None,
+    metrics: Metrics | None,
 ) -> T:
+    """`make` takes the arguments of `Trainer`."""
     if dl4j.claims(source := checked_path(path)):
-        return _taken_over(make, source, loss, metrics)
+        from netkiln.interop.dl4j import archive, training
+
+        with archive.opened(source) as file:
+            found = training.read_training(file, needs_loss=loss is None)
+            trainer = make(
+                found.model, loss or found.losses, found.optimizer, metrics=metrics or ()
+            )
+            state = state_of(trainer)
+            found.restore(state.updater)
+            state.steps.assign(found.steps)
+            state.epoch, state.truncate = Epoch(found.epochs), found.truncate
+        return trainer
     with opened(path, "trainer") as (model, (saved, arrays)):
         checked("Its trainer", saved, _FORM)
         if loss is None:
@@ -78,50 +86,25 @@ def load_trainer(
             loss_weights=saved["loss_weights"],
             seed=whole_number("The seed", saved["seed"], 0),
         )
-        epoch = Epoch(whole_number("The number of epochs", saved["epochs"], 0), saved["plan"])
-        if epoch.plan is not None and set(saved["scores"]) != set(trainer._objective.names):
+        state = state_of(trainer)
+        if saved["plan"] is not None and set(saved["scores"]) != set(state.objective.names):
             raise FormatError(
                 f"It was saved within an epoch, whose scores are {listing(saved['scores'])}, but "
-                f"the loss and metrics given make {listing(trainer._objective.names)}."
+                f"the loss and metrics given make {listing(state.objective.names)}."
             )
-        state = with_later_slots(trainer.updater.state, under("optimizer/", arrays))
-        check_fit(trainer.updater.state, state, "the optimizer")
-        for name, variable in trainer.updater.state.items():
-            variable.assign(state[name])
-        trainer._truncate = checked("Its truncation", saved.get("truncate"), int | None)
-        trainer._position.restore(epoch, under("position/", arrays))
-        trainer._notes = {key: under(f"notes/{i}/", arrays) for i, key in enumerate(saved["notes"])}
+        state.restore(saved, arrays, with_model=False)
     return trainer
 
 
-def _taken_over(
-    make: Callable[..., T], path: Path, loss: Losses | None, metrics: Metrics | None
-) -> T:
-    """The trainer that goes on where DL4J stopped."""
-    from netkiln.interop.dl4j import archive, training
-
-    with archive.opened(path) as file:
-        found = training.read_training(file, needs_loss=loss is None)
-        trainer = make(found.model, loss or found.losses, found.optimizer, metrics=metrics or ())
-        found.restore(trainer.updater)
-        trainer._position.steps.assign(found.steps)
-        trainer._position.epoch, trainer._truncate = Epoch(found.epochs), found.truncate
-    return trainer
-
-
-def _settings(trainer: Trainer) -> dict[str, Any]:
-    objective = trainer._objective
+def _build(state: TrainState) -> dict[str, Any]:
+    """What it takes to make the trainer again, besides its model."""
+    objective = state.objective
     return {
-        "optimizer": trainer.updater.optimizer,
+        "optimizer": state.updater.optimizer,
         "loss": {output: _entry(x) for output, x in objective.loss_of.items()},
         "loss_weights": objective.factors,
         "metrics": {output: tuple(map(_entry, x)) for output, x in objective.metrics_of.items()},
         "scores": tuple(objective.names),
-        "seed": trainer.seed,
-        "truncate": trainer._truncate,
-        "epochs": trainer.epochs,
-        "plan": trainer._position.epoch.plan,
-        "notes": tuple(trainer._notes),
     }
 
 

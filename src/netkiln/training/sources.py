@@ -2,34 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from netkiln.data import keys
 from netkiln.data.batches import Loader, Source, Table, is_loader
+from netkiln.data.feed import Feed
 from netkiln.errors import UsageError
-from netkiln.graph.lessons import MAX_MARKS, Lesson, spread_over
-from netkiln.ir.graph import Array
 from netkiln.ops.labels import blaming
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import whole_number
 from netkiln.training import holdout
-from netkiln.training.intake import Intake, Teaching
+from netkiln.training.feeds import ModelFeed, TrainingFeed
+from netkiln.training.hooks import Callback
+from netkiln.training.objective import ClassWeight
 
-SHARE_NEEDS_ARRAYS = "A share for validation needs arrays. Pass validation batches instead."
-
-Gather: TypeAlias = Callable[[Array], tuple[list[Array], int]]
-"""From one worker's array to those of all, and its own place among them."""
+TRAINING_BATCH_SIZE = 32
 
 
-def _alone(own: Array) -> tuple[list[Array], int]:
-    return [own], 0
+class FitOptions(NamedTuple):
+    """The arguments of `fit`. `data` is (x, y, sample_weight)."""
+
+    data: tuple[Any, Any, Any]
+    epochs: int
+    batch_size: int | None
+    validation: Any
+    shuffle: bool
+    class_weight: ClassWeight | None
+    callbacks: Sequence[Callback]
+    steps_per_epoch: int | None
+    truncate: int | None
+    workers: int
+    progress: bool
+
+    @property
+    def has_arrays(self) -> bool:
+        return not is_loader(*self.data[:2])
+
+    @property
+    def rows_in_batch(self) -> int:
+        return TRAINING_BATCH_SIZE if self.batch_size is None else int(self.batch_size)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether `validation` is a share of the rows."""
+        if isinstance(self.validation, Real) and not self.has_arrays:
+            raise UsageError(
+                "A share for validation needs arrays. Pass validation batches instead."
+            )
+        return isinstance(self.validation, Real)
+
+    def training_source(self, feed: Feed, seed: int) -> Table | Loader:
+        size, order = self.batch_size, seed if self.shuffle else None
+        source = source_of(feed, self.data, size, TRAINING_BATCH_SIZE, order, self.steps_per_epoch)
+        return self._repeatable("x", source)
+
+    def validation_source(self, feed: ModelFeed) -> Source:
+        given = self.validation
+        is_list_of_arrays = isinstance(given, list) and not all(
+            isinstance(item, tuple | list) for item in given
+        )
+        if isinstance(given, tuple) or is_list_of_arrays:
+            if len(given) in (2, 3):
+                with blaming("validation"):
+                    return Table(feed, (*given, None)[:3], feed.scoring_size)
+        elif is_loader(given):
+            return self._repeatable("validation", Loader(feed, given))
+        raise UsageError(
+            "validation is a pair (x, y), a triple with sample weights, an iterable of batches, or "
+            f"a share of the data such as 0.1, but got a {type(given).__name__}."
+        )
+
+    def sources(
+        self, training_feed: TrainingFeed, feed: ModelFeed, seed: int
+    ) -> tuple[Source, Source | None]:
+        """The data to train on, which the model is told of, and any to validate on."""
+        whole = self.training_source(training_feed, seed)
+        if self.holds_out:
+            parts = holdout.split(
+                training_feed, cast(Table, whole), self.validation, self.rows_in_batch
+            )
+            return cast(tuple[Source, Source], parts)
+        holdout.record(training_feed, whole)
+        return whole, None if self.validation is None else self.validation_source(feed)
+
+    def _repeatable(self, what: str, source: Table | Loader) -> Table | Loader:
+        if isinstance(source, Loader) and source.is_one_shot and self.epochs > 1:
+            raise UsageError(
+                f"{what} is an iterator, which serves only once, but this run needs {self.epochs} "
+                "passes. Pass something that can be iterated again or, for an endless x, "
+                "steps_per_epoch."
+            )
+        return source
 
 
 def source_of(
-    feed: Intake,
+    feed: Feed,
     data: tuple[Any, Any, Any],
     batch_size: int | None,
     default_size: int,
@@ -51,86 +118,3 @@ def source_of(
             )
     length = None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch)
     return Loader(feed, x, length)
-
-
-def with_validation(
-    feed: Teaching, training: Table | Loader, validation: Any
-) -> tuple[Source, Source | None]:
-    """The data to train on, which the model is told of, and any to validate on."""
-    if isinstance(validation, Real):
-        if not isinstance(training, Table):
-            raise UsageError(SHARE_NEEDS_ARRAYS)
-        return split(feed, training, validation, training.batch_size)  # type: ignore[return-value]
-    record(feed, training)
-    return training, None if validation is None else validation_source(feed.intake, validation)
-
-
-def split(
-    feed: Teaching, table: Table | None, fraction: Any, batch_size: int, gather: Gather = _alone
-) -> tuple[Table | None, Table | None]:
-    """This worker's rows to train on and to hold out. None stands for no rows."""
-    fraction = real_number("validation", fraction, 0, below=1)
-    found, input_keys, (counts, own) = _keys(feed, table, None, gather)
-    rows = holdout.Rows(found, input_keys, counts, batch_size)
-    trained, held, lesson = holdout.choose(rows, fraction, feed.lessons)
-    feed.record(lesson, [x[trained] for x in input_keys])
-    return (
-        table.part(trained[own]) if table and trained[own].any() else None,
-        table.part(held[own], feed.scoring_size) if table and held[own].any() else None,
-    )
-
-
-def record(feed: Teaching, source: Table | Loader | None, gather: Gather = _alone) -> None:
-    """Tell the model that it is trained on all of these rows."""
-    if isinstance(source, Loader):
-        source.watcher = feed.look_at
-        return
-    count = source.count if source else 0
-    found, input_keys, _ = _keys(feed, source, spread_over(count), gather)
-    is_complete = all(x[0] <= MAX_MARKS for x in gather(np.array([count]))[0])
-    feed.record(Lesson.of(found, is_complete), input_keys)
-
-
-def _keys(
-    feed: Teaching, table: Table | None, rows: Array | None, gather: Gather
-) -> tuple[Array, list[Array], tuple[list[int], slice]]:
-    """The keys of all workers' rows, those by each of several inputs, and whose they are."""
-
-    def hashes(place: int) -> tuple[list[Array], int]:
-        return gather(table.hashes(place, rows) if table else np.zeros(0, "uint64"))
-
-    def targets() -> Array:
-        places = range(len(feed.inputs), len(feed.ports))
-        return keys.combined([np.concatenate(hashes(place)[0]) for place in places])
-
-    inputs = []
-    for place in range(len(feed.inputs)):
-        parts, rank = hashes(place)
-        inputs.append(np.concatenate(parts))
-    counts = list(map(len, parts))
-    own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-    return keys.row_keys(keys.combined(inputs), targets), keys.singly(inputs), (counts, own)
-
-
-def validation_source(feed: Intake, validation: Any) -> Source:
-    is_list_of_arrays = isinstance(validation, list) and not all(
-        isinstance(item, tuple | list) for item in validation
-    )
-    if isinstance(validation, tuple) or is_list_of_arrays:
-        if len(validation) in (2, 3):
-            with blaming("validation"):
-                return Table(feed, (*validation, None)[:3], feed.scoring_size)
-    elif is_loader(validation):
-        return Loader(feed, validation)
-    raise UsageError(
-        "validation is a pair (x, y), a triple with sample weights, an iterable of batches, or a "
-        f"share of the data such as 0.1, but got a {type(validation).__name__}."
-    )
-
-
-def check_passes(what: str, source: Source | None, passes: int) -> None:
-    if isinstance(source, Loader) and source.is_one_shot and passes > 1:
-        raise UsageError(
-            f"{what} is an iterator, which serves only once, but this run needs {passes} passes. "
-            "Pass something that can be iterated again or, for an endless x, steps_per_epoch."
-        )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from netkiln.data.batches import Source
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.jit.explanation import Explanation
 from netkiln.jit.step import checked_seed
@@ -19,18 +17,16 @@ from netkiln.optim.chain import Optimizer
 from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.attributes import Guarded
 from netkiln.support.disk import PathLike
-from netkiln.training.callbacks import Callbacks, in_running_order
-from netkiln.training.class_weights import ClassWeight, tables
-from netkiln.training.fitting import Fit
+from netkiln.training.dispatch import dispatcher_for
+from netkiln.training.fit import Fit
 from netkiln.training.history import History
-from netkiln.training.intake import Intake, Teaching
-from netkiln.training.objective import Losses, Metrics, Objective
-from netkiln.training.parallel.settings import DataParallel, chosen
-from netkiln.training.position import Position
+from netkiln.training.hooks import Callbacks, in_running_order
+from netkiln.training.objective import ClassWeight, Losses, Metrics, Objective
+from netkiln.training.parallel.settings import DataParallel, chosen, group_for
 from netkiln.training.programs import Programs
-from netkiln.training.request import Request
 from netkiln.training.saving import load_trainer, save_trainer
-from netkiln.training.sources import source_of
+from netkiln.training.sources import FitOptions, source_of
+from netkiln.training.state import TrainState
 
 _ANOTHER = "Make another nk.Trainer(model, loss, optimizer). The model keeps what it has learned"
 
@@ -38,11 +34,19 @@ _ANOTHER = "Make another nk.Trainer(model, loss, optimizer). The model keeps wha
 class Trainer(Guarded):
     """Trains a model in place.
 
-    A loss or a metric is a name, or a function of the tensors (output, target). With several
-    outputs the losses are summed, each times its entry in `loss_weights`, and a dict by output name
-    gives each its own. `seed` fixes the shuffling and the random draws of the layers.
-
     `updater` is the optimizer with its state, and `history` holds the scores of the latest `fit`.
+
+    Args:
+        model: An `nk.Model` or `nk.Sequential`.
+        loss, metrics: Names, or functions of (output, target). A dict gives each output its own.
+        optimizer: A chain of `nk.optim`, or the name of one.
+        loss_weights: A factor for each output's loss in their sum, by name. None is 1 for all.
+        seed: Fixes the shuffling and the random draws of the layers. None takes a fresh one.
+
+    >>> trainer = nk.Trainer(nk.Sequential(nk.Input(C=4), nk.Dense(1)), "mse")
+    >>> history = trainer.fit(np.ones((64, 4)), np.ones(64), epochs=3, progress=False)
+    >>> len(history["loss"]), trainer.steps
+    (3, 6)
     """
 
     _settable = "history"
@@ -78,54 +82,39 @@ class Trainer(Guarded):
             )
         if isinstance(optimizer, str):
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
-        self.model, self._seed, self.history = model, checked_seed(seed), History()
-        self._objective = Objective(model._output_types, loss, metrics, loss_weights)
-        self._objective.check(model._training_outputs)
-        self.updater = optimizer.bind(model)
-        self._position = Position(self._objective.scores)
-        self._notes: dict[str, dict[str, Array]] = {}
-        """What the built-in callbacks remember. It is saved with the trainer."""
-        self._truncate: int | None = None
-        """The default of `fit`, which a trainer from a DL4J file may bring along."""
-        self._prepare()
-
-    def _prepare(self) -> None:
-        """Make what belongs to this process, and so to no pickle or copy."""
-        parts = self.model, self._objective, self.updater, self._position, self.seed
-        self._programs, self._stopping = Programs(*parts), False
-        self._stride = 1
-        """The steps since callbacks were last called. Workers that average take several."""
-        self._steps = self._position.steps.cell
-        self._feed = Intake(self.model, self._objective.targets, self._objective._positions)
-        self._teaching = Teaching(self._feed, self._steps.item)
+        seed, network = checked_seed(seed), network_of(model)
+        objective = Objective(network.output_types, loss, metrics, loss_weights)
+        objective.check(network.training_outputs)
+        self.model, self.updater, self.history = model, optimizer.bind(model), History()
+        self._state = TrainState(model, objective, self.updater, seed)
+        self._programs = Programs(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_programs", "_feed", "_teaching", "_steps"
-        return {key: x for key, x in vars(self).items() if key not in own}
+        return {key: x for key, x in vars(self).items() if key != "_programs"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._prepare()
+        self._programs = Programs(self._state)
 
     @property
     def steps(self) -> int:
         """The number of steps taken so far, by `step` and `fit`."""
-        return int(self._steps.item())
+        return int(self._state.steps.cell.item())
 
     @property
     def epochs(self) -> int:
         """The number of epochs finished so far."""
-        return self._position.epoch.finished
+        return self._state.epoch.finished
 
     @property
     def seed(self) -> int:
         """It fixes the shuffling and the layers' draws. Another holds from the next call on."""
-        return self._seed
+        return self._state.seed
 
     @seed.setter
     def seed(self, value: int | None) -> None:
-        self._seed = checked_seed(value)
-        self._prepare()
+        self._state.seed = checked_seed(value)
+        self._programs = Programs(self._state)
 
     @property
     def rate(self) -> float:
@@ -137,35 +126,53 @@ class Trainer(Guarded):
         self.updater.rate = value
 
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
-        """Make one update on a batch, and give the loss before it."""
-        teaching = self._teaching
+        """Make one update on a batch, and give the loss before it.
+
+        Args:
+            x, y, sample_weight: The inputs, the targets, and any weight of each row or step.
+        """
+        feed, update = self._programs.training_feed, self._programs.update
         try:
-            batch = teaching.batch(x, y, sample_weight)
-            step = self._programs.update.step_for(batch)
-            step.calls = self._steps.item()
-            teaching.look_at(batch)
-            return float(step(*batch))
+            batch = feed.batch(x, y, sample_weight)
+            if feed.until_sample:  # the first test of `sample`, less a Python call
+                feed.until_sample -= 1
+            else:
+                feed.sample(batch)
+            step = update.unweighted if sample_weight is None else update.step_for(batch)
+            return float(step.run(batch))
         except Exception:
-            teaching.step_failed()
+            feed.step_failed()
             raise
 
     def gradients(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
-        """The gradient that `step` would use, for each weight not frozen. Changes nothing."""
-        batch = self._feed.batch(x, y, sample_weight)
-        step = self._programs.gradients.step_for(batch)
-        step.calls = self.steps
-        return dict(step(*batch))
+        """The gradient that `step` would use, for each weight not frozen. Changes nothing.
+
+        Args:
+            x, y, sample_weight: As for `step`.
+        """
+        batch = self._programs.feed.batch(x, y, sample_weight)
+        return dict(self._programs.compiled(Programs.gradients).step_for(batch).run(batch))
 
     def explain(self, x: Any, y: Any, sample_weight: Any = None) -> Explanation:
-        """The kernels that `step` runs on this batch, with the time in each. Changes nothing."""
-        batch = self._feed.batch(x, y, sample_weight)
-        return self._programs.update.step_for(batch).explain(*batch)
+        """The kernels that `step` runs on this batch, with the time in each. Changes nothing.
+
+        Args:
+            x, y, sample_weight: As for `step`.
+        """
+        batch = self._programs.feed.batch(x, y, sample_weight)
+        return self._programs.update.step_for(batch).explain(batch)
 
     def evaluate(
         self, x: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
     ) -> dict[str, float]:
-        """The loss and the metrics over arrays or an iterable of batches. Changes nothing."""
-        source = source_of(self._feed, (x, y, sample_weight), batch_size, self._feed.scoring_size)
+        """The loss and the metrics over arrays or an iterable of batches. Changes nothing.
+
+        Args:
+            x, y, sample_weight: As for `fit`.
+            batch_size: The rows to score at a time. None is 256, or all if they affect each other.
+        """
+        feed = self._programs.feed
+        source = source_of(feed, (x, y, sample_weight), batch_size, feed.scoring_size)
         return self._programs.evaluate(source.batches())
 
     def fit(
@@ -188,20 +195,23 @@ class Trainer(Guarded):
     ) -> History:
         """Train for `epochs` more epochs. One that was broken off is finished as the first.
 
-        Arrays are shuffled and cut into batches of 32, or of `batch_size`. Without y, x is an
-        iterable of (x, y) or (x, y, sample_weight), and `steps_per_epoch` may end its epochs.
-        `validation` is (x, y), such an iterable, or the share of the rows to hold out, which
-        never has one that the model was trained on.
-        `class_weight` is "balanced", or weights by class number, for the training loss.
-        `truncate` makes an update after every so many steps along T, and carries the state on.
-        `workers` threads update the weights at once, in an order that does not repeat.
-        Under torchrun the processes train together, as `parallel` says, unless it is False.
-
         An epoch's training scores cover its examples, each as it was seen before its update.
+
+        Args:
+            x, y, sample_weight: Arrays. Without y, x is an iterable of (x, y) or (x, y, weights).
+            epochs, steps_per_epoch: How long to train. The latter ends an iterable's epochs.
+            batch_size, shuffle: How arrays are cut into batches. None is 32 rows.
+            validation: (x, y), an iterable, or a share of the rows, of those never trained on.
+            class_weight: "balanced", or weights by class number, for the training loss.
+            callbacks: Objects of `nk.callbacks`, or functions of (trainer, scores) for each epoch.
+            truncate: Update after every so many steps along T, and carry the state on.
+            workers: Threads that update the weights at once, in an order that does not repeat.
+            parallel: How processes share the work. With None they do under torchrun.
+            progress: Whether to show a bar on a terminal or in a notebook.
         """
-        settings = chosen(parallel)
-        with (settings and settings._join()) or nullcontext() as group:
-            request = Request(
+        settings, state = chosen(parallel), self._state
+        with group_for(settings) or nullcontext() as group:
+            options = FitOptions(
                 (x, y, sample_weight),
                 whole_number("epochs", epochs, 0),
                 batch_size,
@@ -210,32 +220,29 @@ class Trainer(Guarded):
                 class_weight,
                 in_running_order(callbacks),
                 steps_per_epoch,
-                self._truncate if truncate is None else whole_number("truncate", truncate),
+                state.truncate if truncate is None else whole_number("truncate", truncate),
                 whole_number("workers", workers),
                 progress,
             )
             if settings and group:
-                from netkiln.training.parallel.fitting import fit_together
+                from netkiln.training.parallel import rounds
 
-                with self._teaching.fitting():
-                    return fit_together(self, request, settings, group)
-        with self._teaching.fitting():
-            return self._fit_alone(request)
-
-    def _fit_alone(self, request: Request) -> History:
-        feed = self._teaching
-        training, held_out = request.split(feed, request.whole(feed, self.seed))
-        weights, callbacks = self._class_weights(request.class_weight, training), request.callbacks
-        fit = Fit(self, training, held_out, weights, callbacks, request.truncate, request.workers)
-        return fit.run(request.epochs, request.progress)
+                rounds.start_alike(state, options, settings, group)
+                if state.seed != self._programs.seed:  # it is now the first worker's
+                    self._programs = Programs(state)
+                dispatcher = rounds.dispatcher_for(self._programs, options, settings, group)
+            else:
+                dispatcher = dispatcher_for(self._programs, options)
+            with self._programs.training_feed.fitting():
+                return Fit(self, dispatcher).run()
 
     def stop(self) -> None:
         """End the running `fit` before its next step. Call it from a callback or another thread."""
-        self._stopping = True
+        self._state.stopping = True
 
     def save(self, path: PathLike) -> None:
-        """Write all that the run needs to go on bit for bit. `nk.load` opens it as a model."""
-        save_trainer(self, path)
+        """Write to `path` all that it takes to go on bit for bit. `nk.load` opens its model."""
+        save_trainer(self._state, path)
 
     @classmethod
     def load(
@@ -243,26 +250,13 @@ class Trainer(Guarded):
     ) -> Self:
         """The trainer that `save` wrote, or that of a DL4J zip.
 
-        A file holds no code, so pass your own functions again.
+        Args:
+            path: The file.
+            loss, metrics: Your own functions again, as a file holds no code. None is as saved.
         """
-        return load_trainer(cls, path, loss, metrics)
+        return load_trainer(cls, state_of, path, loss, metrics)
 
-    def _has_passed(self, interval: int) -> bool:
-        """Whether the count of steps has just reached a multiple of the interval."""
-        return self.steps % interval < self._stride
 
-    def _class_weights(
-        self,
-        given: ClassWeight | None,
-        source: Source,
-        pooled: Callable[[Array], Array] = np.asarray,
-    ) -> dict[int, Array]:
-        def count(target: int) -> Array:
-            if source.keeps_position:
-                raise UsageError(
-                    'class_weight="balanced" must first count the classes, which would use up an '
-                    "iterator. Give the weights as numbers."
-                )
-            return pooled(self._programs.class_counts(target, filter(None, source.batches())))
-
-        return tables(given, self._objective.targets, self._objective.classes(), count)
+def state_of(trainer: Trainer) -> TrainState:
+    """The library's own view of a trainer."""
+    return trainer._state  # noqa: SLF001

@@ -10,24 +10,21 @@ from typing import Any
 import numpy as np
 
 from netkiln import ops
-from netkiln.data.axes import BATCH
 from netkiln.data.batches import Source
-from netkiln.data.feed import Batch, Feed, values_of
-from netkiln.data.padding import Argument, Padded
+from netkiln.data.feed import Batch, values_of
+from netkiln.data.padding import Padded
 from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.model import Model
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Array, ordered
 from netkiln.ir.sizes import symbol, symbols_of
 from netkiln.jit.traced import WithMask
 from netkiln.losses.targets import resized
-from netkiln.module.recurrence import remembering
+from netkiln.module.recurrence import Carrier, remembering
 from netkiln.ops.labels import blaming
-from netkiln.tensor.core import placeholder
+from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.pairing import at_front, padding_of
 from netkiln.tensor.trace import tracing
-from netkiln.training.objective import Objective
-from netkiln.training.variants import Tensors, Variants
+from netkiln.training.programs import Programs, Tensors
 
 
 class Chunk(list[Any]):
@@ -39,12 +36,8 @@ class Chunks:
 
     length = None
 
-    def __init__(
-        self, source: Source, feed: Feed, steps: int, model: Model, objective: Objective
-    ) -> None:
-        self._source, self._feed, self._steps = source, feed, steps
-        self._model, self._objective = model, objective
-        self._moving = Variants(self._steps_first, feed, seed=0)
+    def __init__(self, source: Source, programs: Programs, steps: int) -> None:
+        self._source, self._programs, self._steps = source, programs, steps
         self.plan, self.keeps_position = (*source.plan, steps), source.keeps_position
 
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
@@ -52,11 +45,11 @@ class Chunks:
         return itertools.islice(chunks, 0 if self.keeps_position else done, None)
 
     def _cut(self, batch: Batch) -> Iterator[Batch]:
-        feed = self._feed
+        feed = self._programs.feed
         axes = [port.argument.axes for port in feed.ports]
         axes += [t.positions[: values_of(w).ndim] for t, w in zip(feed.targets, batch[len(axes) :])]
         if not self._is_ready(batch, axes):
-            moved = self._moving.step_for(batch)(*batch)
+            moved = self._programs.compiled(_steps_first).step_for(batch).run(batch)
             batch = [moved.get(index, x) for index, x in enumerate(batch)]
         lengths = _lengths(batch, axes)
         if len(lengths) > 1:
@@ -82,33 +75,39 @@ class Chunks:
     @functools.cached_property
     def _marks_padding(self) -> bool:
         with tracing():
-            outputs = self._model(*(placeholder(port.type) for port in self._model._ports))
-            return any(padding_of(x, "T") for x in self._objective.trained(outputs))
-
-    def _steps_first(self, batch: Tensors) -> dict[int, WithMask]:
-        """The sequences of a batch, by their index in it. Of the model, only its masks are run."""
-        with ops.only_if(ops.constant(False)):  # its checks and writes are for the chunks
-            outputs = self._objective.trained(self._model(*batch.inputs))
-        tensors = [*batch.inputs, *map(resized, batch.targets, outputs)]
-        tensors += [resized(x, output, "weight") for x, output in zip(batch.weights, outputs)]
-        paddings = [padding_of(x, "T") for x in (*outputs, *batch.inputs)]
-        shared = tuple(x for x in paddings[0] if all(x in y for y in paddings[: len(outputs)]))
-        padding = shared or next(filter(None, paddings[len(outputs) :]), ())
-        return {
-            index: WithMask(at_front(x, padding, "T"))
-            for index, x in enumerate(tensors)
-            if padding and "T" in x.axes
-        }
+            return any(padding_of(x, "T") for x in _trial_outputs(self._programs))
 
 
-def carried_states(model: Model, objective: Objective) -> list[Argument]:
+def _steps_first(programs: Programs, batch: Tensors) -> dict[int, WithMask]:
+    """The sequences of a batch, by their index in it. Of the model, only its masks are run."""
+    with ops.only_if(ops.constant(False)):  # its checks and writes are for the chunks
+        outputs = programs.objective.trained(programs.state.model(*batch.inputs))
+    tensors = [*batch.inputs, *map(resized, batch.targets, outputs)]
+    tensors += [resized(x, output, "weight") for x, output in zip(batch.weights, outputs)]
+    paddings = [padding_of(x, "T") for x in (*outputs, *batch.inputs)]
+    shared = tuple(x for x in paddings[0] if all(x in y for y in paddings[: len(outputs)]))
+    padding = shared or next(filter(None, paddings[len(outputs) :]), ())
+    return {
+        index: WithMask(at_front(x, padding, "T"))
+        for index, x in enumerate(tensors)
+        if padding and "T" in x.axes
+    }
+
+
+def _trial_outputs(programs: Programs) -> list[Tensor]:
+    inputs = (placeholder(port.type) for port in programs.feed.inputs)
+    return programs.objective.trained(programs.state.model(*inputs))
+
+
+def carrier_for(programs: Programs) -> Carrier:
     """What passes from one chunk to the next. Attention and windows see their own chunk alone."""
+    model, feed = programs.state.model, programs.feed
     with blaming("truncate"):
-        if {port.type.sizes.get("T", 0) for port in model._ports} - {0} != {None}:
+        if {port.type.sizes.get("T", 0) for port in feed.inputs} - {0} != {None}:
             raise UsageError(f"It needs inputs of any length, as in Input(T=None, C=8): {model}.")
         with tracing(), remembering() as memory:
-            outputs = model(*(placeholder(port.type) for port in model._ports))
-        for target, output in zip(objective.targets, objective.trained(outputs)):
+            outputs = _trial_outputs(programs)
+        for target, output in zip(feed.targets, outputs):
             if output.extents.get("T") != symbol("T"):
                 raise UsageError(
                     "Inputs and targets are cut at the same steps, so an output must have a value "
@@ -122,11 +121,7 @@ def carried_states(model: Model, objective: Objective) -> list[Argument]:
                     f"The layer {node.origin!r} reverses time before a recurrent layer, whose "
                     "state would then not lead into the next chunk. Pass whole sequences."
                 )
-    states = []
-    for name, x in memory.last.items():
-        sizes = {BATCH: None} | x.type.sizes
-        states.append(Argument(name, tuple(sizes), frozenset(a for a in sizes if sizes[a] is None)))
-    return states
+    return Carrier(memory.last)
 
 
 def _lengths(batch: Batch, axes: Sequence[tuple[str, ...]]) -> set[int]:

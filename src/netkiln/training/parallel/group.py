@@ -1,21 +1,73 @@
-"""The workers of one run. Only this module and `launch` know that Gloo connects them."""
+"""The workers of one run, and their messages. Only this module and `launch` know of Gloo."""
 
 from __future__ import annotations
 
+import json
 import os
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import safetensors.numpy
 
-from netkiln.errors import Error, UsageError, WorkerError
+from netkiln import errors
+from netkiln.checkpoint.variables import prefixed, under
+from netkiln.errors import Diverged, Error, UsageError, WorkerError
 from netkiln.ir.graph import Array
-from netkiln.training.parallel.messages import Message, describe_failure, described_failure
+
+_KINDS: dict[str, type[errors.Error]] = {
+    kind.__name__: kind
+    for kind in (
+        Diverged,
+        errors.DataError,
+        errors.ShapeError,
+        errors.UsageError,
+        errors.FormatError,
+        errors.FileError,
+    )
+}
+
+
+class Message(NamedTuple):
+    """A value that JSON can hold, and arrays by name. Reading one runs no code."""
+
+    value: Any = None
+    arrays: Mapping[str, Array] = {}
+
+    def packed(self) -> bytes:
+        arrays = {name: np.asarray(x, order="C") for name, x in self.arrays.items()}
+        text = np.frombuffer(json.dumps(self.value).encode(), "uint8")
+        return safetensors.numpy.save({"value": text} | prefixed("arrays/", arrays))
+
+    def checksum(self) -> int:
+        found = zlib.crc32(json.dumps(self.value).encode())
+        for array in self.arrays.values():
+            found = zlib.crc32(np.ascontiguousarray(array).data, found)
+        return found
+
+    @staticmethod
+    def unpacked(data: bytes) -> Message:
+        parts = safetensors.numpy.load(data)
+        return Message(json.loads(parts["value"].tobytes()), under("arrays/", parts))
+
+
+def describe_failure(error: BaseException, rank: int, size: int) -> str:
+    kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), None)
+    cause = str(error) if isinstance(error, errors.Error) else repr(error)
+    return json.dumps([kind, f"Worker {rank} of {size} failed: {cause}"])
+
+
+def described_failure(description: str | bytes) -> errors.Error:
+    """It keeps its kind, so that every worker undoes the same work and catches the same error."""
+    kind, message = json.loads(description)
+    return _KINDS.get(kind, errors.WorkerError)(message)
+
 
 _FAILURE = "failure"
 
@@ -79,6 +131,9 @@ class Group:
     def values(self, value: Any) -> list[Any]:
         return [message.value for message in self.gather(Message(value))]
 
+    def arrays(self, own: Array) -> list[Array]:
+        return [message.arrays["own"] for message in self.gather(Message(arrays={"own": own}))]
+
     def from_first(self, make: Callable[[], Message]) -> Message:
         """The message that the first worker makes."""
         data = np.frombuffer(bytearray(make().packed() if self.is_first else b""), "uint8")
@@ -137,8 +192,9 @@ class Group:
         gloo, timeout = torch_distributed().ProcessGroupGloo, timedelta(seconds=self._timeout)
         if not host or "GLOO_SOCKET_IFNAME" in os.environ:
             return gloo(self._store, self.rank, self.size, timeout)
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        options = gloo._Options()  # noqa: SLF001
+        devices = [gloo.create_device(hostname=host)]
+        options._devices, options._timeout = devices, timeout  # noqa: SLF001
         return gloo(self._store, self.rank, self.size, options)
 
     def _guarded(self, call: Callable[[], Any]) -> Any:

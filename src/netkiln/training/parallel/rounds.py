@@ -1,52 +1,167 @@
-"""The two ways from one common state to the next: sum the gradients, or average the weights."""
+"""Steps across workers, in rounds: each sums their gradients, or averages their weights."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from netkiln import ops
+from netkiln.checkpoint.variables import arrays_of, frozen_names, set_frozen
+from netkiln.data.batches import Source
 from netkiln.data.feed import Batch
-from netkiln.engines.base import Guards
+from netkiln.data.padding import Argument
+from netkiln.engines.base import Guards, aligned_empty
+from netkiln.errors import DataError, UsageError
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
+from netkiln.jit.step import Compiled
 from netkiln.metrics.base import ratio
+from netkiln.optim.guard import all_of, is_sound
+from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
-from netkiln.training.parallel.exchange import Exchange
-from netkiln.training.parallel.group import Group
-from netkiln.training.parallel.replicas import variables_of
-from netkiln.training.parallel.shares import IDLE
-from netkiln.training.variants import Variants
+from netkiln.training.dispatch import Dispatcher, Loop
+from netkiln.training.hooks import Saver, Writer
+from netkiln.training.parallel.group import Group, Message
+from netkiln.training.parallel.settings import DataParallel
+from netkiln.training.parallel.shares import IDLE, shares_of
+from netkiln.training.programs import Programs, Tensors, spoiled
+from netkiln.training.sources import FitOptions
+from netkiln.training.state import MetricAccumulator, TrainState
 
-if TYPE_CHECKING:
-    from netkiln.training.trainer import Trainer
+_ALIGNMENT = 16
 
 
-class Rounds:
-    """All workers take a round, or none does: one that fails or is stopped changes nothing."""
+def start_alike(
+    state: TrainState, options: FitOptions, settings: DataParallel, group: Group
+) -> None:
+    """Give every worker the first one's state.
 
-    def __init__(self, trainer: Trainer, group: Group, numbers: int) -> None:
-        self._trainer, self._group, self._numbers = trainer, group, numbers
-        self._programs, self._position = trainer._programs, trainer._position
-        self._changes, self._exchange = -1, Exchange(group, {}, numbers)
+    Workers of another build would wait for each other in different places, or add unlike arrays.
+    """
+    if options.truncate or options.workers > 1:
+        raise UsageError(
+            f"{'truncate' if options.truncate else 'workers'} does not work across processes. "
+            "Leave it out, or pass parallel=False."
+        )
+    own = {
+        "epochs": options.epochs,
+        "batch_size": repr(options.batch_size),
+        "shuffle": bool(options.shuffle),
+        "steps_per_epoch": repr(options.steps_per_epoch),
+        "class_weight": repr(options.class_weight),
+        "x": "arrays" if options.has_arrays else "an iterable",
+        "validation": "left out" if options.validation is None else "given",
+        "sharded": bool(settings.sharded),
+        "average_every": repr(settings.average_every),
+        "the scores": state.objective.names,
+    }
+    own |= {name: f"{x.dtype} {x.extents}" for name, x in state.variables().items()}
+    first, *others = group.values(own)
+    for rank, other in enumerate(others, 1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise UsageError(
+                    f"All workers must build the same trainer and call fit alike, but {key} is "
+                    f"{first.get(key)} on worker 0 and {other.get(key)} on worker {rank}."
+                )
+    state.restore(*group.from_first(lambda: Message(*state.export())))
+
+
+def dispatcher_for(
+    programs: Programs, options: FitOptions, settings: DataParallel, group: Group
+) -> Dispatcher:
+    if not group.is_first:
+        own = [x for x in options.callbacks if not isinstance(x, Writer)]
+        options = options._replace(callbacks=own, progress=False)
+    return (Averaging if settings.average_every else Synchronous)(
+        programs, options, settings, group
+    )
+
+
+class Rounds(Dispatcher):
+    """All workers take a round, or none does: one that fails or is stopped changes nothing.
+
+    Whatever decides the course of the run comes out of an exchange, so that all take the same.
+    """
+
+    is_distributed = True
+
+    def __init__(
+        self, programs: Programs, options: FitOptions, settings: DataParallel, group: Group
+    ) -> None:
+        super().__init__(programs, options)
+        self._settings, self._group, self.worker = settings, group, (group.rank, group.size)
+        intervals = [x.steps for x in options.callbacks if isinstance(x, Saver) and x.steps]
+        self._checkpoint_intervals: list[int] = group.values(intervals)[0]
+        self._changes, self._exchange = -1, Exchange(group, {}, self._numbers)
         self._written: dict[str, Variable] = {}
-        self.is_stopped = False
+        self._is_stopped = False
         """Whether any worker had been told to stop when the latest round began."""
 
-    def take(self, batches: Iterator[Batch]) -> float | None:
-        """The loss over all workers, or None if the batches have ended or the run is stopped."""
+    def sources(self) -> tuple[Source, Source | None]:
+        return shares_of(self._group, self.programs, self.options, self._settings.sharded)
+
+    def run(self, loop: Loop, batches: Iterator[Batch]) -> bool:
+        self._leave_scores_to_first()
+        try:
+            super().run(loop, batches)
+        finally:
+            self.state.stride = 1
+        self.pool(self.state.scores)
+        if not self._is_stopped and not self.state.steps_in_epoch.numpy():
+            raise DataError("There is nothing to train on: no worker has any batches.")
+        return not self._is_stopped
+
+    def should_stop(self) -> bool:
+        """The first worker's variables count, whatever a callback or another CPU has done."""
+        state, variables = self.state, self.state.variables()
+        own = Message(frozen_names(state.model.variables), arrays_of(variables))
+        stops, checksums = zip(*self._group.values([state.stopping, own.checksum()]))
+        if len(set(checksums)) > 1:
+            frozen, arrays = self._group.from_first(lambda: own)
+            with self.hold:
+                for name, array in arrays.items():
+                    variables[name].assign(array)
+                set_frozen(state.model.variables, frozen)
+        return any(stops)
+
+    def total(self, own: Array) -> Array:
+        return np.asarray(sum(self._group.arrays(own)))
+
+    def pool(self, scores: MetricAccumulator) -> None:
+        parts = self._group.gather(Message(arrays=scores.arrays()))
+        scores.reset(scores.merged([part.arrays for part in parts]))
+
+    def _leave_scores_to_first(self) -> None:
+        """After a pooling, or else the next one would count its examples once for each worker."""
+        if not self._group.is_first:
+            self.state.scores.reset()
+
+    def _take(self, batches: Iterator[Batch]) -> float | None:
+        """One round. It gives the loss over all workers, or None at the end or after a stop."""
+        state, loss = self.state, None
         if self._changes != Guards.changes:  # something may have been frozen
             self._changes, (shared, self._written) = Guards.changes, self._variables()
             if shared.keys() != self._exchange.variables.keys():
                 self._exchange = Exchange(self._group, shared, self._numbers)
-        self._before = {name: x.cell.read() for name, x in self._written.items()}
-        self._rewind, stopping, loss = self._position.mark(), self._trainer._stopping, None
-        try:
-            loss = self._take(iter(()) if stopping else batches, stopping)
-        finally:
-            if loss is None:
-                self._undo()
+        with self.hold:
+            self._before = {name: x.cell.read() for name, x in self._written.items()}
+            self._rewind, stopping = state.mark(with_variables=False), state.stopping
+            steps = state.steps.cell.item()
+            try:
+                loss = self._round(iter(()) if stopping else batches, stopping)
+            finally:
+                if loss is None:
+                    self._undo()
+        state.stride = state.steps.cell.item() - steps
+        if loss is not None and any(map(state.has_passed, self._checkpoint_intervals)):
+            self.pool(state.scores)
+            self._leave_scores_to_first()
         return loss
 
     def _undo(self) -> None:
@@ -54,17 +169,16 @@ class Rounds:
         for name, value in self._before.items():
             self._written[name].cell.write(value)
 
-    def _run(self, variants: Variants, batch: Batch, *more: Array) -> Any:
-        """No two workers make the same random draws."""
-        step = variants.step_for(batch)
-        step.calls = self._trainer.steps * self._group.size + self._group.rank
-        return step(*batch, *more)
+    @property
+    def _numbers(self) -> int:
+        """How many plain numbers the exchange carries."""
+        raise NotImplementedError
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         """Those that have a place in the exchange, and those of them that a worker writes alone."""
         raise NotImplementedError
 
-    def _take(self, batches: Iterator[Batch], stopping: bool) -> float | None:
+    def _round(self, batches: Iterator[Batch], stopping: bool) -> float | None:
         raise NotImplementedError
 
 
@@ -76,48 +190,98 @@ class Synchronous(Rounds):
     each, which the workers must sum before they differentiate.
     """
 
-    def __init__(self, trainer: Trainer, group: Group, class_weights: Mapping[int, Array]) -> None:
-        self._outputs = len(trainer._objective.targets)
-        super().__init__(trainer, group, numbers=2 + 3 * self._outputs)
-        self._positions, self._gradients = self._programs.sharing(class_weights)
+    @property
+    def _numbers(self) -> int:
+        return 2 + 3 * len(self.programs.objective.targets)
+
+    def prepare(self, weighted: tuple[int, ...]) -> None:
+        divisors = [Argument(name, (), frozenset()) for name in self.programs.objective.loss_scores]
+        compiled = functools.partial(self.programs.compiled, worker=self.worker)
+        self._outputs, self._positions = len(divisors), compiled(_positions, weighted)
+        self._gradients = compiled(_gradients, weighted, extra=divisors)
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
-        model, weights = self._trainer.model.variables, self._trainer.updater._weights
+        model, weights = self.state.model.variables, self.programs.binding.weights
         state = {k: x for k, x in model.items() if not isinstance(x, Weight) and not x.frozen}
         return {name: x for name, x in weights.items() if not x.frozen} | state, state
 
-    def _take(self, batches: Iterator[Batch], stopping: bool) -> float | None:
+    def _round(self, batches: Iterator[Batch], stopping: bool) -> float | None:
         batch, exchange = next(batches, IDLE), self._exchange
         rows, numbers, divisors = 0, np.zeros((self._outputs, 3)), self._divisors(batch)
         if batch:
-            numbers[...], gradients, kept = self._run(self._gradients, batch, *divisors)
+            numbers[...], gradients, kept = self._gradients.step_for(batch).run([*batch, *divisors])
             rows = len(batch[0])
-            self._position.tally.keep(kept)
+            self.state.scores.keep(kept)
             exchange.give(gradients)
             exchange.give_changes(self._before, rows)
         stops, all_rows, *sums = exchange.sum([stopping, rows, *numbers.flat])
-        self.is_stopped = bool(stops)
+        self._is_stopped = bool(stops)
         if stops or not all_rows:
             return None
         positions, totals, masses = np.reshape(sums, numbers.shape).T
         scale = ratio(1.0, positions[0]) if self._outputs == 1 else 1.0
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
-        update = self._programs.applying(tuple(gradients))
-        update.calls = self._trainer.steps
-        if update(np.array(scale), np.array(positions.sum()), *gradients.values()):
+        update = _update(self.programs, tuple(gradients))
+        if update.run([np.array(scale), np.array(positions.sum()), *gradients.values()]):
             exchange.assign_means(self._before, all_rows)
         else:  # a skipped step counts in no score and no statistic
             self._undo()
-            for counter in (self._position.steps, self._position.steps_in_epoch):
+            for counter in (self.state.steps, self.state.steps_in_epoch):
                 counter.assign(counter.numpy() + 1)
-        return float(np.dot(list(self._trainer._objective.factors.values()), ratio(totals, masses)))
+        return float(np.dot(list(self.state.objective.factors.values()), ratio(totals, masses)))
 
     def _divisors(self, batch: Batch) -> list[Array]:
         if self._outputs == 1:
             return [np.ones(())]
-        own = self._run(self._positions, batch) if batch else [0] * self._outputs
+        own = self._positions.step_for(batch).run(batch) if batch else [0] * self._outputs
         self._group.sum(counts := np.array(own, float))
         return [np.array(count) for count in counts]
+
+
+def _positions(programs: Programs, batch: Tensors, weighted: Sequence[int]) -> list[Tensor]:
+    """The valid positions of each loss. Of the model, only its masks are computed."""
+    with ops.only_if(ops.constant(False)):  # layers must not write their state twice
+        losses, _ = programs.measure(programs.compare(batch), weighted)
+    return [x.positions for x in losses]
+
+
+def _gradients(programs: Programs, batch: Tensors, weighted: Sequence[int]) -> Any:
+    """A worker's half of a step, which takes a divisor for the total of each loss.
+
+    It gives each loss's positions, total and mass, then the gradients and the values to keep.
+    """
+    written = [x for x in programs.binding.statistics.values() if x.dtype in FLOATS]
+    before = [x.value for x in written]
+    losses, statistics = programs.measure(programs.compare(batch), weighted)
+    totals = (x.statistics["total"].astype("float64") for x in losses)
+    loss = programs.objective.total(map(ratio, totals, batch.extra))
+    are_sound = all_of(is_sound(new, old).all() for new, old in zip(written, before))
+    loss = spoiled(programs.checked_loss(loss, programs.state.steps + 1), ~are_sound)
+    numbers = [(x.positions, x.statistics["total"], x.statistics["mass"]) for x in losses]
+    return numbers, programs.binding.gradients(loss), programs.state.scores.add(statistics)
+
+
+def _update(programs: Programs, names: tuple[str, ...]) -> Any:
+    """The other half, which gives whether the update was made rather than skipped.
+
+    It takes a factor, the number of positions, then the summed gradients of these weights.
+    """
+    state, binding = programs.state, programs.binding
+
+    def apply(factor: Tensor, positions: Tensor, *gradients: Tensor) -> Tensor:
+        scaled = {k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)}
+        with ops.only_if(positions > 0):
+            is_made = binding.update(scaled, positions, state.steps + 1)
+        for counter in (state.steps, state.steps_in_epoch):
+            counter.set(counter + 1)
+        return ops.constant(True) if is_made is None else is_made
+
+    if (key := (_update, names)) not in programs.cache:
+        axes = [("factor", ()), ("positions", ()), *((x, binding.weights[x].axes) for x in names)]
+        arguments = [Argument(name, own, frozenset()) for name, own in axes]
+        seed = programs.seed ^ 1  # not dropout's draws
+        programs.cache[key] = Compiled(apply, arguments, seed, state.steps.cell.item)
+    return programs.cache[key]
 
 
 class Averaging(Rounds):
@@ -127,35 +291,30 @@ class Averaging(Rounds):
     again, so any one of them is a whole checkpoint.
     """
 
-    def __init__(
-        self, trainer: Trainer, group: Group, class_weights: Mapping[int, Array], steps: int
-    ) -> None:
-        super().__init__(trainer, group, numbers=4 + group.size)
-        self._fit = self._programs.fitting(class_weights, None, concurrent=False, resumes=False)
-        self._steps = steps
+    @property
+    def _numbers(self) -> int:
+        return 4 + self._group.size
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
-        variables = variables_of(self._trainer, frozen=False)
+        variables = self.state.variables(frozen=False)
         return variables, variables
 
-    def _take(self, batches: Iterator[Batch], stopping: bool) -> float | None:
-        position, tally, exchange = self._position, self._position.tally, self._exchange
-        counts = [(x, x.cell.item()) for x in (position.steps, position.steps_in_epoch)]
+    def _round(self, batches: Iterator[Batch], stopping: bool) -> float | None:
+        state, exchange = self.state, self._exchange
+        counts = [(x, x.cell.item()) for x in (state.steps, state.steps_in_epoch)]
         taken, rows, total, mass = [0] * self._group.size, 0, 0.0, 0.0
         last = self._mass()
-        for number, batch in enumerate(itertools.islice(batches, self._steps), 1):
+        for number, batch in enumerate(itertools.islice(batches, self._settings.average_every), 1):
             taken[self._group.rank] = number
             if batch:
-                loss = self._run(self._fit, batch)
+                step = self._fresh.step_for(batch)
+                loss = self._step_and_keep(batch) if self._gives_more else step.run(batch)
                 rows += len(batch[0])
-                if tally.keeps_values:
-                    loss, kept, _ = loss
-                    tally.keep(kept)
                 if gained := self._mass() - last - mass:
                     total, mass = total + gained * float(loss), mass + gained
         exchange.give_changes(self._before, rows)
         stops, all_rows, total, mass, *steps = exchange.sum([stopping, rows, total, mass, *taken])
-        self.is_stopped = bool(stops)
+        self._is_stopped = bool(stops)
         if stops or not any(steps):
             return None
         exchange.assign_means(self._before, all_rows)
@@ -164,5 +323,70 @@ class Averaging(Rounds):
         return float(ratio(total, mass))
 
     def _mass(self) -> float:
-        tally = self._position.tally
-        return sum(tally.sum_of(f"{name}/mass") for name in self._trainer._objective._losses)
+        scores = self.state.scores
+        return sum(scores.sum_of(f"{name}/mass") for name in self.state.objective.loss_scores)
+
+
+class Exchange:
+    """The one flat buffer that workers sum.
+
+    It has some numbers, then how much weight each variable was given, then an array for each.
+    A worker gives what it has. One without rows cannot even know which weights have a gradient.
+    """
+
+    def __init__(self, group: Group, variables: Mapping[str, Variable], numbers: int) -> None:
+        self.variables, self._group = variables, group
+        shapes = [(numbers,), (len(variables),), *(x.cell.shape for x in variables.values())]
+        rooms = (math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT for shape in shapes)
+        *starts, end = itertools.accumulate(rooms, initial=0)
+        is_double = any(x.dtype == "float64" for x in variables.values())
+        self._buffer = aligned_empty((end,), "float64" if is_double else "float32")
+        self._buffer.fill(0)
+        self._numbers, self._weights, *parts = (
+            self._buffer[start : start + math.prod(shape)].reshape(shape)
+            for start, shape in zip(starts, shapes)
+        )
+        self._parts = dict(zip(variables, parts))
+        self._given: dict[str, float] = {}
+
+    def give(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            self._parts[name][...], self._given[name] = array, 1.0
+
+    def give_changes(self, before: Mapping[str, Array], weight: float) -> None:
+        """Counters go as their change, since the buffer may not hold their value exactly."""
+        for name, old in before.items() if weight else ():
+            new = self.variables[name].cell.array
+            if (new != old).any():
+                value = new if new.dtype.kind == "f" else new.astype("int64") - old
+                np.multiply(value, weight, out=self._parts[name])
+                self._given[name] = weight
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Add up all that was given, and these numbers."""
+        given, self._given = self._given, {}
+        self._numbers[...] = numbers
+        self._weights[...] = [given.get(name, 0) for name in self._parts]
+        for name in self._parts.keys() - given.keys():
+            self._parts[name].fill(0)
+        self._group.sum(self._buffer)
+        return [float(x) for x in self._numbers.tolist()]
+
+    def sums(self) -> dict[str, Array]:
+        """Those that any worker gave. They hold until the next `give`."""
+        return dict(itertools.compress(self._parts.items(), self._weights.tolist()))
+
+    def assign_means(self, before: Mapping[str, Array], total: float) -> None:
+        """After `give_changes`. What no worker changed keeps its bits."""
+        for (name, part), weight in zip(self._parts.items(), self._weights.tolist()):
+            if (old := before.get(name)) is None:
+                continue
+            if not weight:
+                value = old
+            elif old.dtype.kind != "f":
+                value = old + np.rint(part / total).astype("int64")
+            else:
+                if weight < total:  # the other workers still have the old value
+                    part += (total - weight) * old
+                value = np.divide(part, total, out=part)
+            self.variables[name].cell.write(value)

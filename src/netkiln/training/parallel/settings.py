@@ -19,9 +19,10 @@ TIMEOUT = 300.0
 class DataParallel:
     """How the processes that torchrun started share a `fit`. A lone process trains as ever.
 
-    All pass the same data and take a part of each batch or, if `sharded`, each passes its own.
-    With `average_every`, they take that many steps alone and then average their weights.
-    A worker that keeps the others waiting for `timeout` seconds is an error.
+    Args:
+        sharded: Whether each passes its own data. Otherwise all pass the same, and share batches.
+        average_every: Take so many steps alone, then average the weights. None sums gradients.
+        timeout: The seconds after which a worker that keeps the others waiting is an error.
     """
 
     sharded: bool = False
@@ -33,13 +34,6 @@ class DataParallel:
             whole_number("average_every", self.average_every)
         real_number("timeout", self.timeout, 1)
 
-    def _join(self) -> Group | None:
-        if os.environ.get("WORLD_SIZE", "1") == "1":
-            return None
-        from netkiln.training.parallel.launch import launched_group
-
-        return launched_group(self.timeout)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Joined(DataParallel):
@@ -47,8 +41,16 @@ class Joined(DataParallel):
 
     group: Group
 
-    def _join(self) -> Group:
-        return self.group
+
+def group_for(settings: DataParallel | None) -> Group | None:
+    """The workers that share this call of `fit`, if there are several."""
+    if isinstance(settings, Joined):
+        return settings.group
+    if settings is None or os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    from netkiln.training.parallel.launch import launched_group
+
+    return launched_group(settings.timeout)
 
 
 def chosen(parallel: DataParallel | bool | None) -> DataParallel | None:

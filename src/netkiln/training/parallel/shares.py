@@ -6,8 +6,8 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,83 +15,62 @@ from netkiln.data.batches import Plan, Source, Table, length_of
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.padding import Masked, Padded
 from netkiln.errors import DataError, UsageError
-from netkiln.graph import seen
 from netkiln.ir.graph import Array
+from netkiln.training import holdout
 from netkiln.training.parallel.group import Group
-from netkiln.training.parallel.messages import Message
-from netkiln.training.request import Request
-from netkiln.training.sources import (
-    SHARE_NEEDS_ARRAYS,
-    check_passes,
-    record,
-    split,
-    validation_source,
-)
-
-if TYPE_CHECKING:
-    from netkiln.training.trainer import Trainer
+from netkiln.training.programs import Programs
+from netkiln.training.sources import FitOptions
 
 IDLE: Batch = ()
 
 
-class Share:
-    """A source, from a function of (epoch, done)."""
+@dataclass
+class WorkerSource:
+    """A source of one worker's batches, from a function of (epoch, done)."""
 
-    def __init__(
-        self,
-        batches: Callable[[int, int], Iterator[Batch]],
-        plan: Plan,
-        length: int | None,
-        keeps_position: bool = False,
-    ) -> None:
-        self._batches, self.plan, self.length = batches, plan, length
-        self.keeps_position = keeps_position
+    function: Callable[[int, int], Iterator[Batch]]
+    plan: Plan
+    length: int | None
+    keeps_position: bool = False
 
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
-        return self._batches(epoch, done)
+        return self.function(epoch, done)
 
 
-NOTHING = Share(lambda epoch, done: iter(()), ("nothing",), 0)
+NOTHING = WorkerSource(lambda epoch, done: iter(()), ("nothing",), 0)
 
 
 def shares_of(
-    group: Group, trainer: Trainer, request: Request, sharded: bool
+    group: Group, programs: Programs, options: FitOptions, sharded: bool
 ) -> tuple[Source, Source | None]:
     """This worker's part of the training data, and of any validation data."""
-    feed, seed = trainer._teaching, trainer.seed
-    first = group.from_first(lambda: Message(seen.as_json(trainer.model))).value
-    seen.forget(trainer.model)
-    seen.adoption(trainer.model, first, "The model")()
-    data = request.data if request.has_arrays else _peeked(request.data[0])
+    feed, seed = programs.training_feed, programs.seed
+    data = options.data if options.has_arrays else _peeked(options.data[0])
     for names in group.values(feed.names_of(*data[:2])):  # each worker's frame may have its order
         feed.learn_names(list(map(tuple, names)))
     if not sharded:
-        training, validation = request.split(feed, request.whole(feed, seed))
+        training, validation = options.sources(feed, programs.feed, seed)
         training = _part_of_whole(group, training, "x and y")
         return training, validation and _part_of_whole(group, validation, "validation")
 
     def gather(own: Array) -> tuple[list[Array], int]:
-        return [x.arrays["own"] for x in group.gather(Message(arrays={"own": own}))], group.rank
+        return group.arrays(own), group.rank
 
-    shard: Any = (
-        None if _rows(feed, request.data[0]) == 0 else request.whole(feed, seed + group.rank)
-    )
-    validation = None
-    if isinstance(request.validation, Real):
-        if not request.has_arrays:
-            raise UsageError(SHARE_NEEDS_ARRAYS)
-        shard, validation = split(feed, shard, request.validation, request.rows_in_batch, gather)
+    has_rows, validation = _rows(feed, options.data[0]) != 0, None
+    shard: Any = options.training_source(feed, seed + group.rank) if has_rows else None
+    if options.holds_out:
+        size = options.rows_in_batch
+        shard, validation = holdout.split(feed, shard, options.validation, size, gather)
     else:
-        if request.has_arrays or shard:
-            record(feed, shard, gather)
-        if request.validation is not None and not _is_empty(feed, request.validation):
-            validation = validation_source(feed.intake, request.validation)
-            check_passes("validation", validation, request.epochs)
-    if request.validation is not None:
+        if options.has_arrays or shard:
+            holdout.record(feed, shard, gather)
+        if options.validation is not None and not _is_empty(feed, options.validation):
+            validation = options.validation_source(programs.feed)
+    if options.validation is not None:
         if not any(group.values(validation is not None)):
             raise DataError("There is nothing to validate on: no worker has any rows for it.")
         validation = validation or NOTHING
-    return _part_of_shards(group, shard or NOTHING, request), validation
+    return _part_of_shards(group, shard or NOTHING, options), validation
 
 
 def _peeked(batches: Any) -> Sequence[Any]:
@@ -124,25 +103,25 @@ def _part_of_whole(group: Group, whole: Source, what: str) -> Source:
             rows = own(0, len(batch[0]))
             yield [_cut(x, rows) for x in batch] if rows.start < rows.stop else IDLE
 
-    return Share(batches, whole.plan, whole.length, whole.keeps_position)
+    return WorkerSource(batches, whole.plan, whole.length, whole.keeps_position)
 
 
-def _part_of_shards(group: Group, shard: Source, request: Request) -> Source:
+def _part_of_shards(group: Group, shard: Source, options: FitOptions) -> Source:
     """Each worker holds its own data. Arrays fill a batch in proportion to their rows."""
-    if not request.has_arrays:
+    if not options.has_arrays:
         lengths = group.values(shard.length)
         length = None if None in lengths else max(lengths)
-        return Share(shard.batches, ("streams", *lengths), length, shard.keeps_position)
+        return WorkerSource(shard.batches, ("streams", *lengths), length, shard.keeps_position)
     counts = group.values(shard.count if isinstance(shard, Table) else 0)
-    total, batch_size = sum(counts), request.rows_in_batch
+    total, batch_size = sum(counts), options.rows_in_batch
     if not total:
         raise DataError("There is nothing to train on: no worker has any rows.")
     plan, length = (
-        ("shards", batch_size, bool(request.shuffle), *counts),
+        ("shards", batch_size, bool(options.shuffle), *counts),
         math.ceil(total / batch_size),
     )
     if not isinstance(shard, Table):
-        return Share(NOTHING.batches, plan, length)
+        return WorkerSource(NOTHING.batches, plan, length)
 
     def span(step: int) -> slice:
         ends = (min(total, number * batch_size) for number in (step, step + 1))
@@ -164,14 +143,14 @@ def rows_among_first(taken: int, counts: Sequence[int], rank: int) -> int:
     return own
 
 
-def _of_table(table: Table, span: Callable[[int], slice], plan: Plan, length: int) -> Share:
+def _of_table(table: Table, span: Callable[[int], slice], plan: Plan, length: int) -> WorkerSource:
     def batches(epoch: int, done: int) -> Iterator[Batch]:
         order = table.order(epoch)
         for rows in map(span, range(done, length)):
             is_empty = rows.start == rows.stop
             yield IDLE if is_empty else table.take(rows if order is None else order[rows])
 
-    return Share(batches, plan, length)
+    return WorkerSource(batches, plan, length)
 
 
 def _rows(feed: Feed, x: Any) -> int | None:

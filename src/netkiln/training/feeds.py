@@ -1,4 +1,4 @@
-"""A trainer's feed: it follows the names that the model knows, and tells it what it is shown."""
+"""A trainer's feeds: they read columns by the model's names, and record what it is trained on."""
 
 from __future__ import annotations
 
@@ -12,36 +12,35 @@ import numpy as np
 from netkiln.data import keys
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.frames import Names, are_places
-from netkiln.data.ports import BasePort, TargetPort, in_order
+from netkiln.data.ports import BasePort, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
-from netkiln.graph import seen
-from netkiln.graph.lessons import Lesson, Lessons, lessons_of, with_lesson
-from netkiln.graph.model import Model
-from netkiln.graph.names import Survey, survey
+from netkiln.graph.network import network_of
+from netkiln.graph.sketches import RowSketch, with_sketch
 from netkiln.ir.graph import Array
-from netkiln.module.store import Store
+from netkiln.training.state import TrainState
 
-FIRST_BATCHES, BATCHES_BETWEEN_LOOKS = 16, 1024
+FIRST_BATCHES, BATCHES_BETWEEN_SAMPLES = 16, 1024
 """Of batches that come one by one, only some are hashed: that takes longer than a small step."""
 
 
-class Intake(Feed):
-    """`places` are those of the targets among the model's outputs."""
+class ModelFeed(Feed):
+    """A feed that also puts the columns of targets in the order that the model knows."""
 
-    def __init__(self, model: Model, targets: Sequence[TargetPort], places: Sequence[int]) -> None:
-        super().__init__(model._ports, targets)
-        self.model, self._places = model, places
-
-    def known_names(self, x: Any, y: Any) -> list[Names]:
-        if _are_nameless(x, self.inputs) and _are_nameless(y, self.targets):
-            return []
-        found = survey(self.model._store)
-        return [*found.columns, *(found.outputs[place].names for place in self._places)]
+    def __init__(self, state: TrainState) -> None:
+        self.network, self._places = network_of(state.model), state.objective.places
+        super().__init__(self.network.ports, state.objective.targets)
+        self.provenance = self.network.provenance
 
     @property
     def scoring_size(self) -> int:
         """How many rows to score at a time: all, if they affect each other."""
-        return self.model._predictor.batch_size
+        return self.network.predictor.batch_size
+
+    def known_names(self, x: Any, y: Any) -> list[Names]:
+        if _are_nameless(x, self.inputs) and _are_nameless(y, self.targets):
+            return []
+        found = self.provenance.columns()
+        return [*found.columns, *(found.outputs[place].names for place in self._places)]
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
@@ -53,28 +52,25 @@ class Intake(Feed):
 
     def _target(self, index: int, value: Any) -> Any:
         """A lone column has no order to get wrong, so its name is no reason to refuse it."""
-        store, place = self.model._store, self._places[index]
-        is_strict = len(store.targets.get(place, ())) > 1
+        place = self._places[index]
+        is_strict = len(self.provenance.targets.get(place, ())) > 1
         return by_name(value, lambda: self._known(place), self.targets[index].label, is_strict)
 
     def _known(self, place: int) -> Names:
         """Those that a nested model was trained on count, but not those of an input."""
-        flow = survey(self.model._store).outputs[place]
+        flow = self.provenance.columns().outputs[place]
         return () if flow.is_sure else flow.names
 
 
-class Teaching(Intake):
-    """For data that is trained on. `steps` gives the trainer's count."""
+class TrainingFeed(ModelFeed):
+    """A feed for data that is trained on. The model learns its column names and its row keys."""
 
-    def __init__(self, intake: Intake, steps: Callable[[], int]) -> None:
-        super().__init__(intake.model, intake.targets, intake._places)
-        self.intake, self._steps, self._looks = intake, steps, 0
+    def __init__(self, state: TrainState) -> None:
+        super().__init__(state)
+        self._steps, self._samples = state.steps.cell.item, 0
         self._undo: tuple[int, Callable[[], None]] | None = None
-        self._to_skip = 0
-
-    @property
-    def lessons(self) -> Lessons:
-        return lessons_of(self.model._variables.values())
+        self.until_sample = 0
+        """How many more batches may pass before one is recorded."""
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
@@ -96,63 +92,60 @@ class Teaching(Intake):
         return inputs + targets
 
     def learn_names(self, found: Sequence[Names]) -> None:
-        store, count = self.model._store, len(self.inputs)
-        surveys: dict[Store, Survey] = {}
-        for index, (homes, names) in enumerate(zip(survey(store, surveys).homes, found)):
-            if names and any(are_places(surveys[x].columns[place]) for x, place in homes):
+        provenance = self.provenance
+        for index, (is_unnamed, names) in enumerate(zip(provenance.unnamed_inputs(), found)):
+            if names and is_unnamed:
                 self._mark()
-                seen.learn_columns(self.model, index, names)
-        for place, names in zip(self._places, found[count:]):
-            if names and are_places(store.targets.get(place, ())):
+                provenance.learn_columns(index, names)
+        for place, names in zip(self._places, found[len(self.inputs) :]):
+            if names and are_places(provenance.targets.get(place, ())):
                 self._mark()
-                seen.learn_target(self.model, place, names)
+                provenance.learn_target(place, names)
 
-    def record(self, lesson: Lesson, input_keys: Sequence[Array]) -> None:
-        """With several inputs, `input_keys` are those of the lesson's rows by each alone."""
+    def record(self, rows: RowSketch, input_keys: Sequence[Array]) -> None:
+        """Note that these rows are trained on. `input_keys` are by each of several inputs alone."""
         self._mark()
-        lessons = with_lesson(self.lessons, lesson)
+        sketches = with_sketch(self.provenance.rows, rows)
         if input_keys:
             distinct = np.unique(np.concatenate(input_keys))
-            lessons = with_lesson(
-                lessons, Lesson.of(distinct, lesson.is_complete, is_by_input=True)
-            )
-        for variable in self.model._variables.values():
-            if not variable.frozen:
-                variable._trained_on = lessons
+            by_input = RowSketch.of(distinct, rows.is_complete, is_by_input=True)
+            sketches = with_sketch(sketches, by_input)
+        self.provenance.record_rows(sketches)
 
-    def look_at(self, batch: Batch) -> None:
+    def sample(self, batch: Batch) -> None:
         """Record the rows of a batch that comes by itself, if it is its turn."""
-        if self._to_skip:
-            self._to_skip -= 1
+        if self.until_sample:
+            self.until_sample -= 1
             return
         hashes = list(map(keys.hashed, self.ports, batch))
         inputs, targets = hashes[: len(self.inputs)], hashes[len(self.inputs) :]
         found = keys.row_keys(keys.combined(inputs), functools.partial(keys.combined, targets))
-        self._looks += 1
-        self.record(Lesson.of(found, is_complete=self._looks <= FIRST_BATCHES), keys.singly(inputs))
-        if self._looks > FIRST_BATCHES:
-            self._to_skip = BATCHES_BETWEEN_LOOKS
+        self._samples += 1
+        self.record(RowSketch.of(found, self._samples <= FIRST_BATCHES), keys.singly(inputs))
+        if self._samples > FIRST_BATCHES:
+            self.until_sample = BATCHES_BETWEEN_SAMPLES
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """A fit that ends without a step, or that is taken back, has shown the model nothing."""
-        first, rewind = self._steps(), seen.mark(self.model)
-        self._looks = self._to_skip = 0
+        first, rewind = self._steps(), self.provenance.snapshot()
+        self._samples, self.until_sample, self._undo = 0, 0, (first, rewind)
         try:
             yield
         finally:
-            self._looks, self._to_skip, self._undo = 0, 0, None
+            self._samples, self.until_sample, self._undo = 0, 0, None
             if self._steps() == first:
                 rewind()
 
     def step_failed(self) -> None:
+        """Make the model forget what it has learned since the last step that was taken."""
         if self._undo and self._undo[0] == self._steps():
             self._undo[1]()
-        self._undo, self._to_skip = None, 0
+        self._undo, self.until_sample = None, 0
 
     def _mark(self) -> None:
         if not (self._undo and self._undo[0] == self._steps()):
-            self._undo = self._steps(), seen.mark(self.model)
+            self._undo = self._steps(), self.provenance.snapshot()
 
 
 def _are_nameless(given: Any, ports: Sequence[Any]) -> bool:

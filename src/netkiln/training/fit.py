@@ -1,0 +1,187 @@
+"""`fit`, from top to bottom: the run, an epoch, and the step loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+
+from netkiln.data.batches import Source, Table
+from netkiln.data.feed import Batch
+from netkiln.errors import DataError, Diverged, ShapeError, UsageError
+from netkiln.ir.graph import Array
+from netkiln.ops.labels import blaming
+from netkiln.optim.schedules import Plateau
+from netkiln.support.arguments import look_up
+from netkiln.support.interrupts import holding_interrupts
+from netkiln.training.dispatch import Dispatcher
+from netkiln.training.history import VALIDATION, History, ProgressBar, progress_bar
+from netkiln.training.hooks import wants_steps
+from netkiln.training.norms import Norms, without_lone_row
+from netkiln.training.objective import class_tables
+from netkiln.training.state import Epoch
+from netkiln.training.truncation import Chunks, carrier_for
+
+
+class HasHistory(Protocol):
+    """What `fit` needs of the trainer, which it otherwise only hands to callbacks."""
+
+    history: History
+
+
+class Fit:
+    """One call of `fit`. All that must outlast it is in the `TrainState`."""
+
+    def __init__(self, trainer: HasHistory, dispatcher: Dispatcher) -> None:
+        self._trainer, self._dispatcher, self._state = trainer, dispatcher, dispatcher.state
+        self._programs = programs = dispatcher.programs
+        self._options = options = dispatcher.options
+        if programs.binding.lent:
+            raise UsageError(
+                "fit was called inside updater.averaged(), whose end would undo it. Train after "
+                "the block."
+            )
+        self._source: Source
+        self._source, self._validation = dispatcher.sources()
+        class_weights = class_tables(options.class_weight, programs.objective, self._class_counts)
+        if options.truncate:
+            programs.carrier = carrier_for(programs)
+            self._source = Chunks(self._source, programs, options.truncate)
+        dispatcher.prepare(programs.weigh_classes(class_weights))
+        self._norms = Norms(programs)
+        self._step_callbacks = list(filter(wants_steps, options.callbacks))
+
+    def run(self) -> History:
+        trainer, dispatcher, options = self._trainer, self._dispatcher, self._options
+        names = self._programs.objective.names
+        names += [VALIDATION + name for name in names if self._validation]
+        trainer.history, self._state.stopping = History({name: [] for name in names}), False
+        with blaming("Plateau"):  # it would say so only after the first epoch
+            for plugin in self._programs.binding.plugins:
+                if isinstance(plugin, Plateau):
+                    look_up("score", plugin.monitor, trainer.history)
+        with (
+            holding_interrupts() as dispatcher.hold,
+            progress_bar(options.progress, options.epochs, self._source.length) as bar,
+        ):
+            for callback in options.callbacks:
+                callback.on_fit_begin(trainer)
+            for epoch in range(options.epochs):
+                if dispatcher.should_stop():
+                    break
+                # The first epoch sees all rows of the arrays, so only there can they prove bad.
+                may_be_bad = options.has_arrays and not epoch
+                with self._undone_on_bad_data() if may_be_bad else nullcontext():
+                    scores = self._epoch(epoch, bar)
+                if scores is not None:
+                    self._close_epoch(scores)
+                    bar.report(epoch, scores)
+            with dispatcher.hold:
+                for callback in options.callbacks:
+                    callback.on_fit_end(trainer)
+        dispatcher.should_stop()  # workers meet here, so that none returns before the last file
+        return trainer.history
+
+    def _epoch(self, epoch: int, bar: ProgressBar) -> dict[str, float] | None:
+        """Train and validate. It gives the scores, or None if the run was stopped on the way."""
+        done, has_arrays = self._state.begin_epoch(self._source.plan), self._options.has_arrays
+        batches, latest = bar.track(epoch, self._batches(done), done), list[Batch]()
+        if self._norms.all and not has_arrays:
+            batches = _noting_last(batches, latest)
+        elif self._norms.all and not epoch:
+            self._prepare_norms()
+        if not self._dispatcher.run(self._steps, iter(batches)):
+            return None
+        self._state.updater.flush()
+        if self._norms.all and self._are_norms_read_after(epoch):
+            self._recalibrate(self._batches() if has_arrays else latest)
+        scores = self._programs.scores_of_epoch()
+        if self._validation:
+            with blaming("validation"):
+                batches = filter(None, self._validation.batches())
+                tested = self._programs.evaluate(batches, self._dispatcher.pool)
+                _check_finite(tested["loss"], is_first=not epoch)
+            scores |= {VALIDATION + name: value for name, value in tested.items()}
+        return scores
+
+    def _steps(self, take_step: Callable[[], Any]) -> None:
+        """The step loop. The dispatcher says what a step is, and when there are no more."""
+        while (loss := take_step()) is not None:
+            for callback in self._step_callbacks:
+                callback.on_step_end(self._trainer, float(loss))
+
+    def _close_epoch(self, scores: Mapping[str, float]) -> None:
+        with self._dispatcher.hold:
+            self._state.updater.observe(scores)
+            self._state.epoch = Epoch(self._state.epoch.finished + 1)
+            for name, value in scores.items():
+                self._trainer.history[name].append(value)
+            for callback in self._options.callbacks:
+                callback.on_epoch_end(self._trainer, dict(scores))
+
+    def _batches(self, done: int = 0) -> Iterator[Batch]:
+        source, epoch = self._source, self._state.epoch.finished
+        if self._norms.all and isinstance(source, Table):
+            return without_lone_row(source, epoch, done)
+        return source.batches(epoch, done)
+
+    def _class_counts(self, target: int) -> Array:
+        if self._source.keeps_position:
+            raise UsageError(
+                'class_weight="balanced" must first count the classes, which would use up an '
+                "iterator. Give the weights as numbers."
+            )
+        batches = filter(None, self._source.batches())
+        return self._dispatcher.total(self._programs.class_counts(target, batches))
+
+    def _prepare_norms(self) -> None:
+        """A batch norm has no statistics of one row, and goes by those that it has already."""
+        first = next(self._batches(), ())
+        is_lone = bool(first) and len(first[0]) == 1
+        if not self._dispatcher.is_distributed:
+            if is_lone:
+                self._norms.measure(first)  # which refuses it if there are none yet
+        elif self._norms.are_new and self._dispatcher.total(np.array(int(is_lone))):
+            self._recalibrate(self._batches())  # by the other workers' rows
+
+    def _are_norms_read_after(self, epoch: int) -> bool:
+        """Whether anything reads the statistics before they are next measured from scratch."""
+        is_plain = isinstance(self._source, Table) and self._source.batch_size > 2  # no lone row
+        is_last = epoch == self._options.epochs - 1
+        return bool(is_last or self._validation or self._options.callbacks or not is_plain)
+
+    def _recalibrate(self, batches: Iterable[Batch]) -> None:
+        with self._dispatcher.hold:
+            self._norms.recalibrate(batches, self._dispatcher.total, self._options.has_arrays)
+
+    @contextmanager
+    def _undone_on_bad_data(self) -> Iterator[None]:
+        roll_back = self._state.mark()
+        try:
+            yield
+        except Diverged:
+            raise
+        except (DataError, ShapeError):
+            with self._dispatcher.hold:
+                roll_back()
+            raise
+
+
+def _noting_last(batches: Iterable[Batch], latest: list[Batch]) -> Iterator[Batch]:
+    """An iterable may not serve again, and of a resumed epoch only the last batch is sure."""
+    for batch in batches:
+        if batch and (len(batch[0]) > 1 or not latest):
+            latest[:] = [batch]
+        yield batch
+
+
+def _check_finite(loss: float, is_first: bool) -> None:
+    """Rows that gave a finite loss in an earlier epoch are not to blame."""
+    if not math.isfinite(loss):
+        raise (DataError if is_first else Diverged)(
+            f"Its loss is {loss}, by which no epoch can be judged. Look for NaN, infinity or huge "
+            "numbers in its rows, and drop or fill them. If there are none, lower the rate."
+        )
