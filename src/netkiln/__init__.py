@@ -51,8 +51,7 @@ from netkiln.layers.standardize import Standardize
 from netkiln.layers.time import LastStep, MaskSteps, RepeatTime, ReverseTime
 from netkiln.layers.values import Clip, L2Normalize, Lambda, OneHot, Rescale, StopGradient
 from netkiln.module.composite import Compose, Recompute
-from netkiln.module.layer import Layer, Preprocessor, Scope
-from netkiln.module.node import Node
+from netkiln.module.layer import Layer, Node, Preprocessor, Scope
 from netkiln.module.recurrence import remembering
 from netkiln.ops.gradient import grad
 from netkiln.tensor.core import Tensor
