@@ -16,9 +16,12 @@ import netkiln as nk
 from netkiln.checkpoint import container
 from netkiln.serialization import tags
 from netkiln.serialization.fields import saved_fields
+from netkiln.support.trees import members
 
 HERE = Path(__file__).parent
 PINNED = json.loads((HERE / "tags.json").read_text())
+OUTPUTS = json.loads((HERE / "kept" / "outputs-0.1.json").read_text())
+"""What release 0.1.0 gave when it opened its own files, and after it had gone on from them."""
 
 
 def test_tags_and_fields_are_the_pinned_ones():
@@ -59,3 +62,32 @@ def test_a_kept_loop_is_restored():
     assert step.seed == 7 and rng.random() == np.random.default_rng(0).random()
     step()  # the second step of Adam at the rate 0.1 from [1, 2], under a constant gradient
     assert_close(weight.numpy(), [0.8, 1.8], "float32")
+
+
+def test_a_kept_run_of_adam_goes_on_from_the_middle_of_its_epoch():
+    """It has dropout and batch norm, so the draws, the order of rows and all state must fit."""
+    trainer, kept = nk.Trainer.load(HERE / "kept" / "adam-within-epoch-0.1.nk"), OUTPUTS["trainer"]
+    x = np.sin(np.arange(72.0) * 1.7).reshape(24, 3)
+    assert (trainer.steps, trainer.epochs) == (8, 1)
+    assert_close(trainer.model.predict(x[:3]), kept["saved"], "float32")
+    history = trainer.fit(x, (x[:, 0] > 0).astype(int), batch_size=4, progress=False)
+    assert trainer.steps == kept["steps"]
+    assert history == {name: pytest.approx(x, rel=1e-5) for name, x in kept["history"].items()}
+    assert_close(trainer.model.predict(x[:3]), kept["later"], "float32")
+
+
+@pytest.mark.parametrize("kind", ["DQN", "SAC", "PPO", "A2C", "A3C"])
+def test_a_kept_agent_learns_on_as_it_did(kind):
+    """DQN and SAC have their replay, PPO is recurrent, and A3C has one worker, so it repeats."""
+
+    def outputs():
+        size = agent.network.inputs[0].type.sizes["C"]
+        found = agent.network.predict(np.sin(np.arange(2.0 * size)).reshape(2, size))
+        return np.concatenate([y.ravel() for y in members(found)])
+
+    with nk.settings(engine="numpy"):
+        agent, kept = nk.rl.load(HERE / "kept" / f"agent-{kind.lower()}-0.1.nk"), OUTPUTS[kind]
+        assert (type(agent).__name__, agent.steps) == (kind, kept["steps"])
+        assert_close(outputs(), kept["saved"], "float32")
+        assert agent.learn(32, progress=False).lengths == kept["lengths"]
+        assert_close(outputs(), kept["later"], "float32")

@@ -8,6 +8,7 @@ import torch
 from comparisons import assert_close
 
 import netkiln as nk
+from netkiln.graph.network import network_of
 
 GRID = np.arange(12, dtype="float32").reshape(3, 4)
 
@@ -97,7 +98,7 @@ def test_ordinary_layers_are_not_taken_to_mix_examples():
     text = nk.Sequential(nk.Input(T=None, dtype="int32"), nk.Embedding(5, 4), *steps, *ends)
     pair = nk.Input(C=2), nk.Input(C=2)
     twins = nk.Model(pair, nk.Unstack(2)(nk.Dense(3)(nk.Stack()(*pair))))
-    assert [model._predictor.batch_size for model in (video, text, twins)] == [256] * 3
+    assert [network_of(model).predictor.batch_size for model in (video, text, twins)] == [256] * 3
 
 
 def test_zero_rows_give_empty_results(linear, forked):

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 import netkiln as nk
-from netkiln.graph.transfer import Transfer
-from netkiln.graph.weights import Weights
+from netkiln.graph.weights import Transfer, Weights
 from netkiln.jit.explanation import Explanation
 from netkiln.jit.step import Step
 

@@ -20,9 +20,9 @@ from netkiln.checkpoint.variables import (
     with_later_slots,
 )
 from netkiln.errors import FormatError, UsageError
-from netkiln.graph import seen
 from netkiln.graph.blueprint import array_for
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Step, checked_seed
 from netkiln.module.store import abstract_init
@@ -59,6 +59,11 @@ def restore(objects: Model | Mapping[str, Any], path: PathLike) -> dict[str, Any
     Models, updaters, compiled steps, weights and NumPy generators change in place: all of them, or
     none if one does not fit. Names left out are skipped. The result holds the file's arrays and
     plain values, such as an epoch count. A model alone takes the weights of a model's file.
+
+    >>> rng = np.random.default_rng(0)
+    >>> nk.save({"rng": rng, "epoch": 3}, "loop.nk")
+    >>> nk.restore({"rng": rng}, "loop.nk")
+    {'epoch': 3}
     """
     alone = isinstance(objects, Model)
     targets = {MODEL: objects} if isinstance(objects, Model) else _checked(objects)
@@ -126,7 +131,8 @@ def _saved(name: str, x: Any) -> Part:
         return Part({"kind": kind, "value": data}, {})
     variables = _variables(x)
     data = {"kind": kind, "frozen": frozen_names(variables)}
-    return Part(data | ({"seen": seen.as_json(x)} if kind == "model" else {}), arrays_of(variables))
+    seen = {"seen": network_of(x).provenance.as_json()} if kind == "model" else {}
+    return Part(data | seen, arrays_of(variables))
 
 
 def _plain(state: Any) -> Json:
@@ -175,12 +181,13 @@ def _change(name: str, x: Any, saved: Part) -> Callable[[], None]:
     variables, frozen = _variables(x), set(data["frozen"])
     arrays = with_later_slots(variables, arrays) if isinstance(x, Updater) else arrays
     check_fit(variables, arrays, repr(name))
-    adopt = seen.adoption(x, data["seen"], repr(name)) if "seen" in data else lambda: None
+    adopt = network_of(x).provenance.adoption(data["seen"], repr(name)) if "seen" in data else None
 
     def set_variables() -> None:
         for key, variable in variables.items():
             variable.assign(array_for(key, variable, arrays))
         set_frozen(variables, frozen)
-        adopt()
+        if adopt:
+            adopt()
 
     return set_variables

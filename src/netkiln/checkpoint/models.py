@@ -13,9 +13,11 @@ from netkiln.checkpoint import container
 from netkiln.checkpoint.container import Part
 from netkiln.checkpoint.variables import arrays_of, check_fit, frozen_names, set_frozen
 from netkiln.errors import FormatError, UsageError
-from netkiln.graph import lessons, seen
+from netkiln.graph import sketches
 from netkiln.graph.blueprint import fill, nested_models
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
+from netkiln.graph.provenance import declared_names
 from netkiln.ir.graph import Array
 from netkiln.module.store import abstract_init
 from netkiln.serialization import Decoder, Encoder, reading
@@ -44,7 +46,8 @@ def save_model(model: Model, path: PathLike, **extras: Extra) -> None:
     target, encoder = checked_path(path), Encoder()
     graph = encoder.encode(model)
     _check_no_stray_model(encoder.objects, nested_models(model))
-    data = {"graph": graph, "frozen": frozen_names(model.variables), "seen": seen.as_json(model)}
+    seen = network_of(model).provenance.as_json()
+    data = {"graph": graph, "frozen": frozen_names(model.variables), "seen": seen}
     parts = {MODEL: Part(data, arrays_of(model.variables))}
     for name, (value, arrays) in extras.items():
         encoder = Encoder()
@@ -65,7 +68,7 @@ def opened(path: PathLike, extra: str) -> Iterator[tuple[Model, Extra]]:
     """The model of a file and one extra: `with opened(path, "trainer") as (model, saved):`.
 
     Build from them inside the block, where any exception becomes a FormatError that names the file.
-    `formats.variables.check_fit` tells whether arrays fit variables.
+    `checkpoint.variables.check_fit` tells whether arrays fit variables.
     """
     source = checked_path(path)
     parts = container.read(source)
@@ -82,7 +85,7 @@ def opened(path: PathLike, extra: str) -> Iterator[tuple[Model, Extra]]:
 
 
 def _model(parts: Mapping[str, Part]) -> Model:
-    """It is built without memory for its weights, which it gets only if the file holds them."""
+    """The model of a file's parts. Its weights get memory only if the file holds them."""
     if MODEL not in parts:
         raise FormatError(
             "It holds the state of a loop, not a model. Read it with nk.restore, or an agent with "
@@ -98,35 +101,35 @@ def _model(parts: Mapping[str, Part]) -> Model:
     check_fit(model.variables, arrays, "the model")
     fill(model, arrays)
     set_frozen(model.variables, data["frozen"])
-    seen.adoption(model, seen_in(parts), "Its model")()
+    network_of(model).provenance.adoption(seen_in(parts), "Its model")()
     return model
 
 
 def seen_in(parts: Mapping[str, Part]) -> Any:
-    """What a file's model has seen. For a file of release 0.1, that follows from the rest."""
+    """What a file's model knows of its data. In one of release 0.1, that follows from the rest."""
     data = parts[MODEL].data
     if "seen" in data:
         return data["seen"]
-    run = _old_run(parts["trainer"]) if "trainer" in parts else None
-    rows = lessons.as_json((lessons.Lesson(b"", True, legacy=run),) if run else ())
+    run = _legacy_run(parts["trainer"]) if "trainer" in parts else None
+    rows = sketches.as_json((sketches.RowSketch(b"", True, legacy=run),) if run else ())
     inputs = data["graph"]["inputs"]
     tables = [{"key": x["key"], "table": Decoder().decode(x.get("table", {}))} for x in inputs]
-    return {"names": seen.declared(tables), "rows": rows}
+    return {"names": declared_names(tables), "rows": rows}
 
 
-def _old_run(trainer: Part) -> lessons.OldRun | None:
+def _legacy_run(trainer: Part) -> sketches.LegacyRun | None:
     data, arrays = trainer
     checked("Its trainer", data, {"seed": int, "epochs": int, "plan": list | None})
     steps, plan = int(arrays["position/steps"]), data["plan"] or ["none"]
     finished, epochs = steps - int(arrays.get("position/steps_in_epoch", 0)), data["epochs"]
     per_epoch = finished // epochs if epochs and not finished % epochs else 0
     rows = plan[1] if plan[0] == "arrays" else 0
-    return lessons.OldRun(data["seed"], per_epoch, rows) if steps else None
+    return sketches.LegacyRun(data["seed"], per_epoch, rows) if steps else None
 
 
 def _check_no_stray_model(objects: list[Any], known: Collection[object]) -> None:
     for x in objects:
-        if isinstance(x, Model) and x._store.layer not in known:
+        if isinstance(x, Model) and network_of(x).store.layer not in known:
             raise UsageError(
                 f"{x} cannot be saved here, as its weights are not among those of the file's "
                 'model. A layer that holds a model must call it as scope.layer("name", model)(x).'

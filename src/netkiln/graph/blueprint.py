@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from netkiln.data.axes import BATCH
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
-from netkiln.graph import seen
-from netkiln.graph.base import Graph
-from netkiln.graph.inputs import Input
+from netkiln.graph.graph import Graph, graph_of
+from netkiln.graph.inputs import Input, table_arguments
+from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store, rebind
+from netkiln.graph.provenance import model_stores
 from netkiln.ir.graph import Array
 from netkiln.jit.step import checked_seed
 from netkiln.module.layer import (
@@ -39,8 +41,6 @@ from netkiln.support.arguments import look_up
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.variables import Variable
 
-G = TypeVar("G", bound=Graph)
-
 _TEXT = str | None
 _FORM = {
     "name": _TEXT,
@@ -52,48 +52,52 @@ _FORM = {
 }
 
 
-def blueprint(model: Graph) -> dict[str, Any]:
-    """A node is "<source>:<output>", where the sources count the inputs and then the calls."""
-    sources = {x: number for number, x in enumerate([*model.inputs, *model._calls])}
+def blueprint(model: ModelBase) -> dict[str, Any]:
+    """A model's graph as plain values and layers, with the names of the weights that are tied.
+
+    A node is "<source>:<output>", where the sources count the inputs and then the calls.
+    """
+    graph = graph_of(model)
+    sources = {x: number for number, x in enumerate([*graph.inputs.values(), *graph.calls])}
 
     def place(node: Node) -> str:
         return f"{sources[node.call or node]}:{node.index}"
 
     first: dict[Variable, str] = {}
-    names = {path: first.setdefault(x, path) for path, x in _by_every_name(model._store)}
+    names = {path: first.setdefault(x, path) for path, x in _by_every_name(network_of(model).store)}
     return {
         "name": model.name,
-        "dtype": model.dtype,
+        "dtype": graph.dtype,
         "inputs": tuple(
             {
-                "key": port.name,
+                "key": key,
                 "name": x.name,
                 "dtype": x.dtype,
                 "sizes": tuple(pair for pair in x.type.sizes.items() if pair[0] != BATCH),
             }
-            | ({"table": x._table()} if x._table() else {})
-            for port, x in zip(model._ports, model.inputs)
+            | ({"table": table} if (table := table_arguments(x)) else {})
+            for key, x in graph.inputs.items()
         ),
         "calls": tuple(
             {
-                "key": key if isinstance(key := model._keys[call], str) else None,
+                "key": key if isinstance(key, str) else None,
                 "layer": call.layer,
                 "inputs": tuple(map(place, call.inputs)),
             }
-            for call in model._calls
+            for call, key in graph.calls.items()
         ),
-        "outputs": map_members(place, model.outputs),
+        "outputs": map_members(place, graph.outputs),
         "tied": {path: name for path, name in names.items() if path != name},
     }
 
 
-def built(cls: type[G], /, **graph: Any) -> G:
+def built(cls: type[M], /, **graph: Any) -> M:
     """The inverse of `blueprint`, with fresh weights."""
     tied = checked("The model", graph, _FORM)["tied"]
     if unknown := graph.keys() - _FORM.keys():
         raise FormatError(f"A model has no field {min(unknown)!r}. A newer netkiln may have it.")
     model = _wired(cls, **{key: value for key, value in graph.items() if key != "tied"})
-    found = dict(_by_every_name(model._store))
+    found = dict(_by_every_name(network_of(model).store))
     if not {*tied, *tied.values()} <= found.keys() or not tied.keys().isdisjoint(tied.values()):
         raise FormatError("It ties weights together that the model does not have.")
     for name in filter(is_private, found):  # it goes with the variable that it is a note on
@@ -109,54 +113,56 @@ def built(cls: type[G], /, **graph: Any) -> G:
         if name not in tied:
             variables[name] = _twin(x) if x in taken else x
             taken.add(x)
-    _rebind(model, variables | {name: variables[first] for name, first in tied.items()})
-    stores = dict.fromkeys(store for _, store in model._store.walk())
-    for store in stores:
+    model = _on_variables(model, variables | {name: variables[x] for name, x in tied.items()})
+    stores = dict.fromkeys(store for _, store in network_of(model).store.walk())
+    for store in stores:  # a nested model may be a field of any layer, so it cannot be replaced
         own = own_store(store.layer)
         if own and own not in stores and live.isdisjoint(x for _, x in _by_every_name(own)):
-            cast(Graph, store.layer)._attach(store)
+            rebind(store.layer, store)
     return model
 
 
-def fill(model: Graph, arrays: Mapping[str, Array]) -> None:
-    """Give memory and values to the variables of a model that was built `abstract_init`."""
-    for name, variable in model._variables.items():
+def fill(model: ModelBase, arrays: Mapping[str, Array]) -> None:
+    """Give memory and values to the variables of a model that was built in `abstract_init`."""
+    for name, variable in network_of(model).variables.items():
         variable.cell = Cell(array_for(name, variable, arrays))
 
 
 def array_for(name: str, variable: Variable, arrays: Mapping[str, Array]) -> Array:
-    """Private state that a file lacks is zero."""
+    """The saved array of a variable. Private state that a file lacks is zero."""
     return arrays[name] if name in arrays else np.zeros(variable.cell.shape, variable.dtype)
 
 
-def nested_models(model: Graph) -> set[Layer]:
+def nested_models(model: ModelBase) -> set[Layer]:
     """The model, and those whose weights are among its own."""
-    return {store.layer for _, store in model._store.walk() if own_store(store.layer)}
+    return {store.layer for _, store in network_of(model).store.walk() if own_store(store.layer)}
 
 
-def pickled(model: Graph) -> tuple[Any, ...]:
-    """Layers and variables travel as objects, so that what two pickled models share stays shared.
+def pickled(model: ModelBase) -> tuple[Any, ...]:
+    """What `pickle` needs of a model. Layers and variables travel as objects, so they stay shared.
 
     A graph of any length needs no recursion, and what `forward` makes need not be picklable.
     """
     graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
-    variables = dict(_by_every_name(model._store))
-    return _unpickled, (type(model), graph, variables, seen.learned_names(model))
+    variables = dict(_by_every_name(network_of(model).store))
+    names = [(x.columns, x.targets) for x in model_stores(network_of(model).store)]
+    return _unpickled, (type(model), graph, variables, names)
 
 
 def _unpickled(
-    cls: type[G], graph: Mapping[str, Any], variables: Mapping[str, Variable], names: Any = ()
-) -> G:
+    cls: type[M], graph: Mapping[str, Any], variables: Mapping[str, Variable], names: Any = ()
+) -> M:
     with abstract_init():
         model = _wired(cls, **graph)
-    if variables.keys() != dict(_by_every_name(model._store)).keys():
+    if variables.keys() != dict(_by_every_name(network_of(model).store)).keys():
         raise FormatError("A layer has other weights now than it had when it was pickled.")
-    _rebind(model, variables)
-    seen.relearn(model, names)
+    model = _on_variables(model, variables)
+    for store, (columns, targets) in zip(model_stores(network_of(model).store), names):
+        store.columns, store.targets = columns, targets
     return model
 
 
-def _wired(cls: type[G], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> G:
+def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
     ports = {
         checked_name(x["key"]): Input(
             dtype=x["dtype"],
@@ -177,24 +183,22 @@ def _wired(cls: type[G], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
             results = members(connect(layer, given, saved["key"] or ""))
         nodes |= {f"{source}:{index}": node for index, node in enumerate(results)}
         keys[results[0].call] = key
-    model = object.__new__(cls)
     ends = map_members(lambda place: look_up("node", place, nodes), outputs)
-    model._wire(ports, ends, dtype, name)
-    model._keys = {call: keys[call] for call in model._calls}
-    model._build({}, checked_seed(None))
-    return model
+    graph = Graph.between(ports, ends, dtype)
+    graph = replace(graph, calls={call: keys[call] for call in graph.calls})
+    return model_of(cls, graph, name, checked_seed(None), {})
 
 
 def _by_every_name(store: Store, path: str = "") -> Iterator[tuple[str, Variable]]:
-    """A shared variable comes once for each layer that leads to it."""
+    """Each variable with its name, a shared one once for each layer that leads to it."""
     for key, declared in store.declared.items():
         yield joined(path, key), declared.variable
     for name, child in store.children.items():
         yield from _by_every_name(child, joined(path, name))
 
 
-def _rebind(model: Graph, variables: Mapping[str, Variable]) -> None:
-    """Put the model on these variables. Stores are replaced, as other models may hold them."""
+def _on_variables(model: M, variables: Mapping[str, Variable]) -> M:
+    """The same model on these variables. Stores are replaced, as other models may hold them."""
     known: dict[tuple[int, ...], Store] = {}
 
     def rebound(old: Store, path: str) -> Store:
@@ -209,7 +213,7 @@ def _rebind(model: Graph, variables: Mapping[str, Variable]) -> None:
         identity = tuple(id(x.variable) for x in declared.values()) or _contents(new)
         return known.setdefault(identity, old if _contents(new) == _contents(old) else new)
 
-    model._attach(rebound(model._store, ""))
+    return on_store(model, rebound(network_of(model).store, ""))
 
 
 def _contents(store: Store) -> tuple[int, ...]:

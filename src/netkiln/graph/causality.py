@@ -23,7 +23,7 @@ LENGTH = symbol("T")
 
 def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace: Trace) -> None:
     """Raise an error that names the first layer whose result would depend on the chunks."""
-    walk = _Walk("T", {_last_loop(x.node) for x in states}, trace.key)
+    walk = _AxisAnalysis("T", {_last_loop(x.node) for x in states}, trace.key)
     try:
         walk.check([x.node for x in outputs])
     except _Mixes as found:
@@ -32,14 +32,14 @@ def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace:
         if len(versions) > 1:
             _refuse(versions[1], "changes its variables at each call")
     for x in outputs:
-        if any(walk._is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
+        if any(walk.is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
             merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
             _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
 
 
 def mixes_examples(outputs: Sequence[Tensor], trace: Trace) -> bool:
     """Whether an example's result may depend on the others in its batch, or on its place."""
-    walk = _Walk(BATCH, (), None)
+    walk = _AxisAnalysis(BATCH, (), None)
     walk.minds_positions = not trace.draws  # draws go by position, but any one will do
     try:
         walk.check([y.node for y in outputs] + [x.node for y in outputs for x in y.factors])
@@ -52,8 +52,8 @@ class _Mixes(Exception):
     """A node, and what it does along the axis."""
 
 
-class _Walk:
-    """One pass over a program, and over the bodies of its loops and blocks."""
+class _AxisAnalysis:
+    """Follows one axis through a program, and through the bodies of its loops and blocks."""
 
     def __init__(self, axis: str, carried: Collection[Primitive], key: Node | None) -> None:
         self.axis, self.length, self.carried, self.key = axis, symbol(axis), carried, key
@@ -79,13 +79,13 @@ class _Walk:
         mixed = () if self._moves_whole_batches(node) else mixed
         if self.key in operands:
             raise _Mixes(node, "draws random numbers at each call")
-        if isinstance(op, p.Iota | p.SizeOf) and self._is_along(op.size) and self.minds_positions:
+        if isinstance(op, p.Iota | p.SizeOf) and self.is_along(op.size) and self.minds_positions:
             raise _Mixes(node, "uses the positions of the steps, or their number")
-        if sum(map(self._is_along, node.shape)) > 1:
+        if sum(map(self.is_along, node.shape)) > 1:
             raise _Mixes(node, "pairs each step with the others")
         if isinstance(op, p.Slice) and mixed == (self.length, 1) and op.start == self.length - 1:
             self.ends.add(node)
-        elif any(map(self._is_along, mixed)) and not (
+        elif any(map(self.is_along, mixed)) and not (
             op in self.carried and mixed == (self.length,)
         ):
             raise _Mixes(node, "mixes or moves the steps along T")
@@ -102,7 +102,7 @@ class _Walk:
             sources = node.operands if isinstance(op, p.Scan) else [operand]
             if not self.ends.isdisjoint(sources):
                 self.ends.add(parameter)
-            if operand in self.strides and any(map(self._is_along, parameter.shape)):
+            if operand in self.strides and any(map(self.is_along, parameter.shape)):
                 self.strides[parameter] = self.strides[operand]
         self.check(op.body.results)
         self.inner[node] = op.body.results
@@ -110,11 +110,11 @@ class _Walk:
     def _inherit(self, node: Node, sources: Sequence[Node]) -> None:
         if not self.ends.isdisjoint(sources):
             self.ends.add(node)
-        if not any(map(self._is_along, node.shape)):
+        if not any(map(self.is_along, node.shape)):
             return
         if node in self.ends:
             raise _Mixes(node, "lets earlier steps see the last one")
-        varying = [x for x in sources if any(map(self._is_along, x.shape)) and x not in self.even]
+        varying = [x for x in sources if any(map(self.is_along, x.shape)) and x not in self.even]
         if not varying and not isinstance(node.op, p.Parameter | p.Result):
             self.even.add(node)
             return
@@ -124,17 +124,17 @@ class _Walk:
         stride = strides.pop() if strides else self.strides.get(node, 1)
         if isinstance(node.op, p.Reshape) and not self._keeps_axis(sources[0].shape, node.shape):
             overall, after = stride * self._after(sources[0].shape), self._after(node.shape)
-            stride, size = overall // after, next(filter(self._is_along, node.shape))
+            stride, size = overall // after, next(filter(self.is_along, node.shape))
             if stride * after != overall or size % (stride * self.length) != 0:
                 raise _Mixes(node, "regroups the steps along T")
         self.strides[node] = stride
 
-    def _is_along(self, size: Size) -> bool:
+    def is_along(self, size: Size) -> bool:
         return self.axis in symbols_of(size)
 
     def _keeps_axis(self, old: Shape, new: Shape) -> bool:
         """Whether a reshape changes only later axes, whose formulas need not look alike."""
-        end = list(map(self._is_along, old)).index(True) + 1
+        end = list(map(self.is_along, old)).index(True) + 1
         return old[:end] == new[:end]
 
     def _moves_whole_batches(self, node: Node) -> bool:
@@ -147,7 +147,7 @@ class _Walk:
         return is_plain and getattr(op, "step", 1) == 1 and all(x % self.length == 0 for x in cuts)
 
     def _after(self, shape: Shape) -> Size:
-        return product(shape[list(map(self._is_along, shape)).index(True) + 1 :])
+        return product(shape[list(map(self.is_along, shape)).index(True) + 1 :])
 
 
 def _mixed_sizes(node: Node) -> Shape:

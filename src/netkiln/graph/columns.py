@@ -1,4 +1,4 @@
-"""Following the names of columns through a model, to the layers that know them too.
+"""Following column names through a model, to the layers that have names of their own.
 
 An input's names are those of its `Input`, or of a `Standardize` or a nested model that it leads to.
 If there are none, it learns those of the first frame that it is trained on.
@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from netkiln import ops
 from netkiln.data.frames import Names, are_places, displaced
+from netkiln.data.ports import Port
+from netkiln.graph.graph import Graph, graph_of
+from netkiln.layers import standardize
 from netkiln.layers.dropout import Dropout
 from netkiln.layers.merging import Concat
 from netkiln.layers.normalization import Norm
@@ -31,14 +34,17 @@ from netkiln.module.store import Store
 from netkiln.support.arguments import listing
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import active
 
 Order: TypeAlias = tuple[int, ...]
 """For each column that a layer expects, its place among those that it gets."""
+Rewrites: TypeAlias = dict[Call, tuple[Layer, dict[int, Order]]]
+"""The layer to run in place of a call's own, and how to reorder its inputs first."""
 
 _IN_PLACE = Standardize, Rescale, Clip, L2Normalize, StopGradient, Dropout, Norm
 
 
-class Flow(NamedTuple):
+class NodeColumns(NamedTuple):
     """What is known of the columns of a node."""
 
     names: Names = ()
@@ -49,78 +55,93 @@ class Flow(NamedTuple):
 
 
 @dataclass
-class Survey:
-    """The names in one model."""
+class ColumnMap:
+    """The column names of one model's inputs and outputs, and what follows from them."""
 
     columns: list[Names]
     """Those of each input."""
-    homes: list[list[tuple[Store, int]]]
+    linked: list[list[tuple[Store, int]]]
     """For each input, the inputs that learn names with it: itself, and those that it leads to."""
-    outputs: list[Flow] = field(default_factory=list)
-    changes: dict[Call, tuple[Layer, dict[int, Order]]] = field(default_factory=dict)
-    """The layer to run in place of a call's own, and how to reorder its inputs first."""
+    outputs: list[NodeColumns] = field(default_factory=list)
+    rewrites: Rewrites = field(default_factory=dict)
     conflicts: list[str] = field(default_factory=list)
     may_change: bool = False
-    """Whether names that are yet to be learned could add to `changes`."""
+    """Whether names that are yet to be learned could add to `rewrites`."""
 
 
-def survey(store: Store, known: dict[Store, Survey] | None = None, model: Any = None) -> Survey:
-    """That of a model on this store, by default its own. `known` has those of nested ones."""
+def trace_columns(
+    store: Store, known: dict[Store, ColumnMap] | None = None, graph: Graph | None = None
+) -> ColumnMap:
+    """The column names of a graph on this store, by default its own. `known` caches nested ones."""
     known = {} if known is None else known
     if store not in known:
-        model = model or store.layer
+        graph = graph or graph_of(store.layer)
         own = [
-            (x.reader and x.reader.columns) or store.columns.get(x.name, ()) for x in model._ports
+            (x.reader and x.reader.columns) or store.columns.get(x.name, ()) for x in graph.ports
         ]
-        found = Survey(own, [[(store, index)] for index in range(len(own))])
-        _Walk(found, known, finds_names=True).through(model, store)
+        found = ColumnMap(own, [[(store, index)] for index in range(len(own))])
+        _Propagation(found, known, finds_names=True).through(graph, store)
         # A model that several inputs share, as in a siamese pair, may get other names from each.
-        uses = Counter(home for homes in found.homes for home in homes)
-        found.homes = [[home for home in homes if uses[home] == 1] for homes in found.homes]
-        found.changes, found.conflicts = {}, []
-        _Walk(found, known, finds_names=False).through(model, store)
+        uses = Counter(x for linked in found.linked for x in linked)
+        found.linked = [[x for x in linked if uses[x] == 1] for linked in found.linked]
+        found.rewrites, found.conflicts = {}, []
+        _Propagation(found, known, finds_names=False).through(graph, store)
         known[store] = found
     return known[store]
 
 
-def reordered(x: Tensor, axis: str, order: Order) -> Tensor:
-    places = ops.constant(order, "Place", "int32")
-    return ops.take(x, places, axis).rename(Place=axis)
+def rewrites_for(graph: Graph, store: Store) -> Rewrites:
+    """The changes that column names ask of a pass. Steps are traced again if those change."""
+    if not (found := trace_columns(store, graph=graph)).may_change:
+        return {}
+    guard = lambda: trace_columns(store, graph=graph).rewrites, found.rewrites
+    active("A model").assumptions.append(guard)
+    return found.rewrites
+
+
+def reordered(x: Tensor, port: Port, order: Order) -> Tensor:
+    """The columns of x in the order that the input of a nested model expects."""
+    axis = cast(str, port.axis_of(len(order)))
+    return ops.take(x, ops.constant(order, "Place", "int32"), axis).rename(Place=axis)
 
 
 @dataclass
-class _Walk:
-    found: Survey
-    known: dict[Store, Survey]
+class _Propagation:
+    """One pass that carries names from a graph's inputs to its outputs."""
+
+    found: ColumnMap
+    known: dict[Store, ColumnMap]
     finds_names: bool
     """Whether inputs without names take those of the layers that they reach."""
 
-    def through(self, model: Any, store: Store) -> None:
-        given = {x: Flow(self.found.columns[i], i) for i, x in enumerate(model.inputs)}
-        results: dict[Call, Sequence[Flow]] = {}
+    def through(self, graph: Graph, store: Store) -> None:
+        given = {
+            x: NodeColumns(self.found.columns[i], i) for i, x in enumerate(graph.inputs.values())
+        }
+        results: dict[Call, Sequence[NodeColumns]] = {}
 
-        def flow(node: Node) -> Flow:
+        def flow(node: Node) -> NodeColumns:
             return _at(results[node.call], node.index) if node.call else given[node]
 
-        for call in model._calls:
+        for call, key in graph.calls.items():
             orders: dict[int, Order] = {}
-            child, flows = store.children.get(model._keys[call]), list(map(flow, call.inputs))
+            child, flows = store.children.get(key), list(map(flow, call.inputs))
             layer, results[call] = self._layer(call.layer, child, flows, orders.__setitem__)
             if orders or layer is not call.layer:
-                self.found.changes[call] = layer, orders
+                self.found.rewrites[call] = layer, orders
         self.found.outputs = [
-            Flow(store.targets[i], is_sure=False) if i in store.targets else flow(node)
-            for i, node in enumerate(members(model.outputs))
+            NodeColumns(store.targets[i], is_sure=False) if i in store.targets else flow(node)
+            for i, node in enumerate(members(graph.outputs))
         ]
 
     def _layer(
         self,
         layer: Layer,
         store: Store | None,
-        flows: Sequence[Flow],
+        flows: Sequence[NodeColumns],
         reorder: Callable[[int, Order], None] | None,
-    ) -> tuple[Layer, Sequence[Flow]]:
-        """The layer to run in its place, and the flows of its outputs."""
+    ) -> tuple[Layer, Sequence[NodeColumns]]:
+        """The layer to run in its place, and the columns of its outputs."""
         if isinstance(layer, Recompute):
             inner, flows = self._layer(layer.layer, store, flows, reorder)
             return layer if inner is layer.layer else replace(layer, layer=inner), flows
@@ -136,7 +157,7 @@ class _Walk:
             return layer, self._model(store or own, flows, reorder)
         if isinstance(layer, Concat) and layer.axis == "C" and all(x.names for x in flows):
             names = tuple(name for x in flows for name in x.names)
-            return layer, [Flow(names, None, all(x.is_sure for x in flows))]
+            return layer, [NodeColumns(names, None, all(x.is_sure for x in flows))]
         if len(flows) != 1:
             return layer, ()
         if isinstance(layer, Standardize) and layer.columns:
@@ -144,13 +165,15 @@ class _Walk:
         if isinstance(layer, _IN_PLACE):
             return layer, flows
         is_weightless = isinstance(layer, Preprocessor) or (store and not store.by_name())
-        return layer, [Flow(flows[0].names, is_sure=False)] if is_weightless else ()
+        return layer, [NodeColumns(flows[0].names, is_sure=False)] if is_weightless else ()
 
-    def _standardize(self, layer: Standardize, flow: Flow) -> tuple[Layer, Sequence[Flow]]:
+    def _standardize(
+        self, layer: Standardize, flow: NodeColumns
+    ) -> tuple[Layer, Sequence[NodeColumns]]:
         own = layer.columns or ()
         names = self._meet(flow, own)
         if names != own and _is_reordering(names, own):
-            return layer._in_order(names), [flow]
+            return standardize.reordered(layer, names), [flow]
         if names and names != own and flow.is_sure and not are_places(names):
             self.found.conflicts.append(
                 f"Standardize has the statistics of the columns {listing(own)}, but gets "
@@ -159,17 +182,20 @@ class _Walk:
         return layer, [flow._replace(names=names or own)]
 
     def _model(
-        self, store: Store, flows: Sequence[Flow], reorder: Callable[[int, Order], None] | None
-    ) -> Sequence[Flow]:
-        model: Any = store.layer
-        inner, sources = survey(store, self.known), dict[int | None, int | None]()
-        for index, (port, flow, own) in enumerate(zip(model._ports, flows, inner.columns)):
+        self,
+        store: Store,
+        flows: Sequence[NodeColumns],
+        reorder: Callable[[int, Order], None] | None,
+    ) -> Sequence[NodeColumns]:
+        ports = graph_of(store.layer).ports
+        inner, sources = trace_columns(store, self.known), dict[int | None, int | None]()
+        for index, (port, flow, own) in enumerate(zip(ports, flows, inner.columns)):
             names = self._meet(flow, own)
             if not own or names == own:
                 sources[index] = flow.source
                 if self.finds_names and flow.source is not None:
-                    homes = self.found.homes[flow.source]
-                    homes += [x for x in inner.homes[index] if x not in homes]
+                    linked = self.found.linked[flow.source]
+                    linked += [x for x in inner.linked[index] if x not in linked]
             elif _is_reordering(names, own) and reorder and not port.reader:
                 reorder(index, tuple(map(names.index, own)))
             elif len(names) == len(own) and displaced(names, own):
@@ -185,7 +211,7 @@ class _Walk:
             for x in inner.outputs
         ]
 
-    def _meet(self, flow: Flow, own: Names) -> Names:
+    def _meet(self, flow: NodeColumns, own: Names) -> Names:
         """The names that arrive at a layer which has `own`."""
         self.found.may_change = True
         if self.finds_names and flow.source is not None:
@@ -195,8 +221,8 @@ class _Walk:
         return flow.names
 
 
-def _at(flows: Sequence[Flow], index: int) -> Flow:
-    return flows[index] if index < len(flows) else Flow()
+def _at(flows: Sequence[NodeColumns], index: int) -> NodeColumns:
+    return flows[index] if index < len(flows) else NodeColumns()
 
 
 def _is_reordering(names: Names, own: Names) -> bool:

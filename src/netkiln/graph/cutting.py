@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
-from netkiln.graph.base import Graph
-from netkiln.graph.wiring import calls_between
+from netkiln.graph.graph import Graph, calls_between, graph_of
+from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store
 from netkiln.module.composite import Compose, Recompute
 from netkiln.module.layer import (
     Layer,
@@ -19,8 +18,6 @@ from netkiln.module.naming import name_layers
 from netkiln.module.store import Key, Store, joined
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
-
-G = TypeVar("G", bound=Graph)
 
 
 def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
@@ -34,9 +31,9 @@ def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
 
 def _on(store: Store, layer: Layer) -> Layer:
     """The layer with any models in it on the weights of this store, which in a copy are others."""
-    if isinstance(layer, Graph):
-        is_own = layer._store.children == store.children
-        return layer if is_own else layer._on(replace(store))
+    if isinstance(layer, ModelBase):
+        is_own = network_of(layer).store.children == store.children
+        return layer if is_own else on_store(layer, replace(store))
     if isinstance(layer, Recompute):
         inner = _on(store, layer.layer)
         return layer if inner is layer.layer else replace(layer, layer=inner)
@@ -48,17 +45,17 @@ def _on(store: Store, layer: Layer) -> Layer:
     return layer
 
 
-def cut(model: Graph, name: str, kind: type[G]) -> G:
-    """`kind` is the class of the result, and of the nested models that are cut on the way."""
+def cut(model: ModelBase, name: str, kind: type[M]) -> M:
+    """A new model up to the layer `name`. It, and nested ones cut on the way, are of `kind`."""
     route = look_up("layer", name, dict(_routes(model)))
-    return _cut_model(kind, model, model._store, route, None, drop_inputs=True)
+    return _cut_model(kind, model, network_of(model).store, route, None, drop_inputs=True)
 
 
 def _parts(layer: Layer) -> dict[Key, Layer]:
     """What a model or a `Compose` is made of, in running order."""
     owner, parts = unwrapped(layer), dict[Key, Layer]()
-    if isinstance(owner, Graph):
-        for call, key in owner._keys.items():
+    if isinstance(owner, ModelBase):
+        for call, key in graph_of(owner).calls.items():
             parts.setdefault(key, call.layer)
     elif isinstance(owner, Compose):
         keys = name_layers(owner.layers)
@@ -77,15 +74,15 @@ def _routes(layer: Layer, path: str = "") -> Iterator[tuple[str, list[Key]]]:
 
 
 def _ending_at(
-    kind: type[Graph], route: list[Key], layer: Layer, store: Store, drop_inputs: bool
+    kind: type[ModelBase], route: list[Key], layer: Layer, store: Store, drop_inputs: bool
 ) -> tuple[Layer, Store]:
-    """The store is passed along, since in a copy of a model a nested one's is not its own."""
+    """A layer cut along a route, with its store. In a copy, a nested model's is not its own."""
     owner, name = unwrapped(layer), given_name(layer)
     if not route:
         return layer, store
-    if isinstance(owner, Graph):
+    if isinstance(owner, ModelBase):
         model = _cut_model(kind, owner, store, route, name, drop_inputs)
-        return model, model._store
+        return model, network_of(model).store
     assert isinstance(owner, Compose)
     keys = name_layers(owner.layers)
     count = [keys[id(part)] for part in owner.layers].index(route[0])
@@ -98,23 +95,27 @@ def _ending_at(
 
 
 def _cut_model(
-    kind: type[G], model: Graph, store: Store, route: list[Key], name: str | None, drop_inputs: bool
-) -> G:
-    key, *rest = route
-    last = next(call for call in model._calls if model._keys[call] == key)
+    kind: type[M],
+    model: ModelBase,
+    store: Store,
+    route: list[Key],
+    name: str | None,
+    drop_inputs: bool,
+) -> M:
+    graph, (key, *rest) = graph_of(model), route
+    last = next(call for call, own in graph.calls.items() if own == key)
     layer, last_store = _ending_at(kind, rest, last.layer, store.children[key], drop_inputs=True)
-    operands, whole = list(last.inputs), unwrapped(last.layer)
-    if isinstance(whole, Graph) and isinstance(layer, Graph):
-        operands = [x for x, wanted in zip(operands, whole.inputs) if wanted in layer.inputs]
+    operands = list(last.inputs)
+    if isinstance(layer, ModelBase):  # a nested model, whose cut may need fewer inputs
+        before, after = (graph_of(x).inputs.values() for x in (last.layer, layer))
+        operands = [x for x, wanted in zip(operands, before) if wanted in after]
     outputs = connect(layer, operands)
-    used = {x for call in calls_between(model.inputs, members(outputs)) for x in call.inputs}
-    ports = zip(model._ports, model.inputs)
-    inputs = {port.name: x for port, x in ports if x in used or not drop_inputs}
-
-    part = object.__new__(kind)
-    part._wire(inputs, outputs, model.dtype, name)
-    part._keys = {call: model._keys.get(call, key) for call in part._calls}  # dense_1 stays so
+    calls = calls_between(list(graph.inputs.values()), members(outputs))
+    used = {x for call in calls for x in call.inputs}
+    inputs = {label: x for label, x in graph.inputs.items() if x in used or not drop_inputs}
+    keys = {call: graph.calls.get(call, key) for call in calls}  # dense_1 stays so
     stores = {**store.children, key: last_store}
-    part._build({kept: stores[kept] for kept in part._keys.values()}, seed=0)
-    part._store.columns = store.columns
+    kept = {key: stores[key] for key in keys.values()}
+    part = model_of(kind, Graph(inputs, keys, outputs, graph.dtype), name, 0, kept)
+    network_of(part).store.columns = store.columns
     return part

@@ -23,14 +23,18 @@ from netkiln.tensor.core import Tensor
 class Input(Node):
     """One example, as `Input(H=28, W=28, C=1)`: its axes in the order of your array.
 
-    The batch axis N is implied, and a size of None may vary. The dtype is the model's by default.
+    Args:
+        **sizes, *positional: Sizes go by axis name, never by position. N is implied. None may vary.
+        dtype: None is the model's, or int32 for categories.
+        name: Its key in a dict of inputs. None numbers it: input, input_1, ...
+        columns: Taken by name from a data frame or a dict. They make a last axis C.
+        categories: Each value becomes its place in this list, an id for `Embedding` or `OneHot`.
+            Without `columns`, the values are those of the column `name`.
+        missing, unknown: What stands in for a missing value (None, NaN, null) and for an unknown
+            category: a category, or else a number or one for each column. None makes it an error.
 
-    `columns` are taken by name from a data frame or a dict, and make a last axis C. With
-    `categories`, each value becomes its place in that list, an id for `Embedding` or `OneHot`;
-    without `columns`, the values are those of the column `name`.
-
-    A missing value (None, NaN, null) or an unknown category is an error, unless `missing` or
-    `unknown` says what stands in: one of the categories, or else a number, or one for each column.
+    >>> nk.Input(T=None, C=8).type.sizes
+    {'N': None, 'T': None, 'C': 8}
     """
 
     def __init__(
@@ -65,12 +69,19 @@ class Input(Node):
         settings = [f"{axis}={size}" for axis, size in self.type.sizes.items() if axis != BATCH]
         options = {"dtype": self.dtype, "name": self.name}
         settings += [f"{key}={value!r}" for key, value in options.items() if value]
-        settings += [f"{key}={reprlib.repr(value)}" for key, value in self._table().items()]
+        settings += [f"{key}={reprlib.repr(x)}" for key, x in table_arguments(self).items()]
         return f"Input({', '.join(settings)})"
 
-    def _table(self) -> dict[str, Any]:
-        """The arguments that say how it reads a table."""
-        return self._reader.settings if self._reader else {}
+
+def reader_of(node: Input) -> Reader | None:
+    """How an input reads a table, if it was given columns or categories."""
+    return node._reader  # noqa: SLF001
+
+
+def table_arguments(node: Input) -> dict[str, Any]:
+    """The arguments of an input that say how it reads a table."""
+    reader = reader_of(node)
+    return reader.settings if reader else {}
 
 
 def _with_columns(sizes: dict[str, int | None], count: int) -> dict[str, int | None]:
@@ -84,7 +95,7 @@ def port_of(name: str, node: Input, dtype: str, is_wide: bool) -> Port:
     """The port of an input, in a model of this dtype."""
     is_wide = is_wide and node.dtype in (None, "float64")
     dtype = node.dtype or ("float64" if is_wide else dtype)
-    return Port(name, TensorType(node.type.axes, node.type.shape, dtype), node._reader, is_wide)
+    return Port(name, TensorType(node.type.axes, node.type.shape, dtype), reader_of(node), is_wide)
 
 
 def input_tensor(port: Port, x: Tensor, dtype: str) -> Tensor:

@@ -1,7 +1,7 @@
 """The earlier names of `sketches`, until their last users have switched."""
 
 from netkiln.graph import sketches
-from netkiln.module.store import trained_on
+from netkiln.tensor.variables import trained_on
 
 Lesson, Lessons, OldRun = sketches.RowSketch, sketches.Sketches, sketches.LegacyRun
 MAX_MARKS, spread_over = sketches.MAX_FINGERPRINTS, sketches.sample_places

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, cast
 
+from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
-from netkiln.graph import blueprint, seen
-from netkiln.graph.base import Graph
+from netkiln.graph import blueprint
 from netkiln.graph.cutting import cut, visible_layers
-from netkiln.graph.drawing import draw
+from netkiln.graph.display import draw, summary
+from netkiln.graph.graph import Graph, graph_of
 from netkiln.graph.hints import MigrationHints
 from netkiln.graph.inputs import Input
+from netkiln.graph.network import ModelBase, dry_run, network_of, on_store, run_model
 from netkiln.graph.prediction import BATCH_SIZE
-from netkiln.graph.transfer import Transfer, load_by_name, move_toward
-from netkiln.graph.weights import Weights
+from netkiln.graph.weights import Transfer, Weights, load_by_name, model_behind, move_toward
 from netkiln.jit.explanation import Explanation
 from netkiln.jit.step import checked_seed, release_steps_on
 from netkiln.module.layer import (
@@ -25,6 +26,7 @@ from netkiln.module.layer import (
     Run,
     checked_layer,
     connect,
+    inside_forward,
 )
 from netkiln.module.naming import name_layers
 from netkiln.support.arguments import Choices, matching
@@ -33,11 +35,20 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable
 
 
-class Model(MigrationHints, Graph):
-    """The layers between `inputs` and `outputs` (each a node, list or dict), with their weights.
+class Model(MigrationHints, ModelBase):
+    """The layers between inputs and outputs, with their weights.
 
-    `seed` fixes the first weights. `dtype` is float32, unless an input or a nested model is
-    float64. As a layer of another model, a model shares its weights with it.
+    As a layer of another model, a model shares its weights with it.
+
+    Args:
+        inputs, outputs: Each a node, or a list or dict of them.
+        seed: Fixes the first weights. None draws one.
+        dtype: That of the weights. None is float32, unless an input or a nested model is float64.
+
+    >>> x = nk.Input(C=4)
+    >>> model = nk.Model(x, nk.Add()(x, nk.Dense(4)(x)), seed=0)
+    >>> list(model.weights), model.predict(np.ones((5, 4))).shape
+    (['dense.kernel', 'dense.bias'], (5, 4))
     """
 
     def __init__(
@@ -49,19 +60,50 @@ class Model(MigrationHints, Graph):
         dtype: Any = None,
         name: str | None = None,
     ) -> None:
-        self._wire(inputs, outputs, dtype, name)
-        self._build({}, checked_seed(seed))
-        self._check_names()
+        super().__init__(Graph.between(inputs, outputs, dtype), name, checked_seed(seed), {})
+        self._network.provenance.check_columns()
+
+    def __call__(self, *inputs: Any, training: bool = False) -> Any:
+        """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            inputs = tuple(in_order(inputs[0], list(self._graph.inputs), "input"))
+        values = members(inputs[0]) if len(inputs) == 1 else inputs
+        if not all(isinstance(x, Tensor) for x in values):
+            self._graph.check_order(values)
+            return connect(self, values)
+        if inside_forward.get():
+            raise UsageError(
+                'Inside a layer, call a model as scope.layer("name", model)(x), so that its '
+                "weights are trained and saved with the rest."
+            )
+        return run_model(self._store, Run(training), *values)
+
+    def __repr__(self) -> str:
+        types = ", ".join(repr(port.type) for port in self._graph.ports)
+        return f"{type(self).__name__}({types} -> {self._network.output_types})"
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(self._graph.inputs.values())
+
+    @property
+    def outputs(self) -> Any:
+        return self._graph.outputs
+
+    @property
+    def dtype(self) -> str:
+        return self._graph.dtype
 
     def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
-        """The outputs for an array, or for a dict or list of them. One bare example is allowed.
+        """The outputs for a batch, or for one bare example. Any number of threads may call it.
 
-        In place of an array stands `nk.Masked`, or a list of sequences, for which each output that
-        has a variable axis is a list too. It works through 256 examples at a time, fewer if memory
-        is short, and all at once if they affect each other. `batch_size` sets that, and None is
-        all. Any number of threads may call it at once.
+        Args:
+            x: An array, or a dict or list of them. In place of one may stand `nk.Masked`, or a
+                list of sequences, for which each output that has a variable axis is a list too.
+            batch_size: How many examples to take at a time, or None for all. By default it is 256,
+                fewer if memory is short, and all if they affect each other.
         """
-        return self._predictor.predict(x, batch_size)
+        return self._network.predictor.predict(x, batch_size)
 
     def warmup(
         self,
@@ -72,37 +114,37 @@ class Model(MigrationHints, Graph):
     ) -> None:
         """Compile `predict` ahead for all combinations of sizes: `warmup([1, 32], T=[50, 100])`.
 
-        `masked` prepares for lists of sequences and right-padded `nk.Masked`, in place of arrays.
+        Args:
+            batch_sizes, **sizes: One size or several, for the batch and for each variable axis.
+            masked: Prepare for lists of sequences and right-padded `nk.Masked`, not for arrays.
         """
-        self._predictor.warmup(batch_sizes, sizes, masked)
+        self._network.predictor.warmup(batch_sizes, sizes, masked)
 
     def release(self) -> None:
         """Free the code and workspaces of `predict`, and of all trainers and steps on its weights.
 
         Weights and optimizer state stay. The rest comes back when it is next needed.
         """
-        self._predictor.release()
-        release_steps_on({x.cell for x in self._variables.values()})
+        self._network.predictor.release()
+        release_steps_on({x.cell for x in self._network.variables.values()})
 
     def explain(self, x: Any) -> Explanation:
-        """The kernels that predicting this batch runs, with the time in each."""
-        return self._predictor.explain(x)
+        """The kernels that predicting the batch x runs, with the time in each."""
+        return self._network.predictor.explain(x)
 
     def summary(self, **sizes: int) -> str:
         """A table of the layers in running order, with their output types, weights and FLOPs.
 
-        FLOPs are those of predicting one example, whose variable axes have the size 100 unless it
-        is given: `summary(T=500)`. A notebook shows the table as HTML.
+        FLOPs are those of predicting one example, whose variable axes have the size 100 unless
+        `sizes` gives it: `summary(T=500)`. A notebook shows the table as HTML.
         """
-        from netkiln.graph.summary import summary  # rich is slow to import
-
         run = Run()
-        outputs = members(self._dry_run(run))
-        return summary(self._ports, run.visits, outputs, sizes)
+        outputs = members(dry_run(self._store, run))
+        return summary(self._graph.ports, run.visits, outputs, sizes)
 
     def draw(self) -> Any:
         """The graph as a `graphviz.Digraph`. A notebook shows it, and `render` writes a file."""
-        return draw(self)
+        return draw(self._graph)
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -120,12 +162,12 @@ class Model(MigrationHints, Graph):
     @property
     def weights(self) -> Weights:
         """Weights and state as arrays, by `<layer>.<weight>`. Assign to a key to set it."""
-        return Weights(self._variables, self)
+        return Weights(self._network.variables, self)
 
     @property
     def variables(self) -> Mapping[str, Variable]:
         """Weights and state as tensors, for use inside a compiled step."""
-        return MappingProxyType(self._variables)
+        return MappingProxyType(self._network.variables)
 
     def freeze(self, pattern: str = "*") -> None:
         """Keep optimizers off the weights, or layers, whose names fit a pattern such as "conv*".
@@ -139,16 +181,24 @@ class Model(MigrationHints, Graph):
         self._set_frozen(pattern, False)
 
     def _set_frozen(self, pattern: str, frozen: bool) -> None:
-        for name in matching(pattern, self._variables):
-            self._variables[name].frozen = frozen
+        for name in matching(pattern, self._network.variables):
+            self._network.variables[name].frozen = frozen
 
     def copy(self) -> Self:
         """The same model on weights of its own, with the same values."""
-        return self._on(self._store.copy())
+        return on_store(self, self._store.copy())
 
     def __reduce__(self) -> tuple[Any, ...]:
         added = {key: x for key, x in vars(self).items() if key not in _own_attributes()}
         return *blueprint.pickled(self), added or None
+
+    # Until their last users have switched to `network_of`.
+    _ports = property(lambda self: self._network.ports)
+    _variables = property(lambda self: self._network.variables)
+    _predictor = property(lambda self: self._network.predictor)
+    _output_types = property(lambda self: self._network.output_types)
+    _training_outputs = property(lambda self: self._network.training_outputs)
+    _by_row = property(lambda self: self._network.by_row)
 
     def _saved(self) -> tuple[type, dict[str, Any]]:
         if type(self).forward is not Model.forward:
@@ -164,8 +214,8 @@ class Model(MigrationHints, Graph):
 
     def reset(self, seed: int | None = None) -> None:
         """Draw all weights anew, as a model built with this seed has them, and forget all data."""
-        self._draw(checked_seed(seed), set(self._variables.values()))
-        seen.forget(self)
+        self._network.initialize(checked_seed(seed), set(self._network.variables.values()))
+        self._network.provenance.forget()
 
     def move_toward(self, source: Model, rate: float | Tensor) -> None:
         """Set each weight to (1 - rate) * its own + rate * the source's, in or outside a step.
@@ -174,12 +224,13 @@ class Model(MigrationHints, Graph):
         """
         if not isinstance(source, Model):
             raise UsageError(f"move_toward takes a model, but got {source!r}.")
-        seen.check_alike(self, source)
-        move_toward(self._variables, source._variables, rate)
-        seen.inherit(self, source, list(self._variables), is_blend=True)
+        own, other = self._network, network_of(source)
+        own.provenance.check_alike(other.provenance)
+        move_toward(own.variables, other.variables, rate)
+        own.provenance.inherit(other.provenance, list(own.variables), is_blend=True)
 
     def load_weights(self, source: Model | Mapping[str, Any], *, strict: bool = False) -> Transfer:
-        """Copy the weights of a model, or a dict of arrays, whose names and shapes fit.
+        """Copy the weights whose names and shapes fit from `source`, a model or a dict of arrays.
 
         The result lists the names `loaded`, and gives the reason for each one `skipped`. It is an
         error if nothing fits, or with `strict` if anything is skipped. An error changes nothing.
@@ -189,18 +240,26 @@ class Model(MigrationHints, Graph):
                 f"load_weights takes a model or a dict of arrays, but got {source!r}. Open a file "
                 "with nk.load first."
             )
-        origin = source._owner if isinstance(source, Weights) else source
+        own, origin = self._network, model_behind(source) if isinstance(source, Weights) else source
         if not isinstance(origin, Model):
-            return load_by_name(self._variables, cast(Mapping[str, Any], source), strict)
-        seen.check_alike(self, origin)
-        found = source._variables if isinstance(source, Model) else source
-        transfer = load_by_name(self._variables, found, strict)
-        seen.inherit(self, origin, transfer.loaded)
+            return load_by_name(own.variables, cast(Mapping[str, Any], source), strict)
+        other = network_of(origin)
+        own.provenance.check_alike(other.provenance)
+        found = other.variables if isinstance(source, Model) else source
+        transfer = load_by_name(own.variables, found, strict)
+        own.provenance.inherit(other.provenance, transfer.loaded)
         return transfer
 
 
 class Sequential(Model):
-    """A model that applies its layers in order, to an `Input` or to another model's outputs."""
+    """A model that applies its layers in order.
+
+    Args:
+        *layers: An `Input`, or a model to go on from, and then the layers.
+
+    >>> nk.Sequential(nk.Input(C=4), nk.Dense(8, activation="relu"), nk.Dense(2))
+    Sequential((N, C=4) -> (N, C=2))
+    """
 
     def __init__(
         self,
@@ -218,19 +277,19 @@ class Sequential(Model):
         chain = [checked_layer(layer) for layer in layers[isinstance(first, Input) :]]
         inputs: Any = [first]
         if isinstance(first, Model):
-            inputs = {port.name: node for port, node in zip(first._ports, first.inputs)}
+            inputs = graph_of(first).inputs
         keys = name_layers(chain)
         outputs: Any = inputs if chain else first
         for layer in chain:
             key = keys[id(layer)]
-            if isinstance(layer, Graph):
-                layer._check_order(members(outputs))
+            if isinstance(layer, Model):
+                graph_of(layer).check_order(members(outputs))
             outputs = connect(layer, members(outputs), key if isinstance(key, str) else "")
         super().__init__(inputs, outputs, seed=seed, dtype=dtype, name=name)
 
 
 @functools.cache
 def _own_attributes() -> set[str]:
-    """All others were added by a user or a subclass."""
+    """The attributes that every model has. All others were added by a user or a subclass."""
     x = Input()
-    return {*vars(Model(x, x)), *vars(Model), *vars(Graph)}
+    return {*vars(Model(x, x)), *vars(Model), *vars(ModelBase)}

@@ -1,20 +1,183 @@
-"""A graph bound to a store of weights: what is behind a `Model`."""
+"""A graph bound to a store of weights, and running it. `Model` is the public face of that."""
 
 from __future__ import annotations
 
+import copy
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from netkiln.data.axes import BATCH
+from netkiln.errors import UsageError
+from netkiln.graph.columns import reordered, rewrites_for, trace_columns
+from netkiln.graph.graph import Graph, GraphLayer, graph_of
+from netkiln.graph.inputs import input_tensor
+from netkiln.graph.prediction import Predictor
 from netkiln.graph.provenance import Provenance
+from netkiln.graph.weights import Weights
+from netkiln.ir.sizes import symbol
+from netkiln.layers.shaping import OUTER
+from netkiln.module.composite import stores_within
+from netkiln.module.layer import Call, Context, Node, Run, Scope, context_of
+from netkiln.module.store import Key, Store, is_abstract, is_private
+from netkiln.support.trees import map_members, members
+from netkiln.tensor.core import Tensor, placeholder
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.variables import Variable
+
+M = TypeVar("M", bound="ModelBase")
 
 
+@dataclass(eq=False)
 class Network:
-    def __init__(self, model):
-        self.ports, self.variables, self.predictor = (
-            model._ports,
-            model._variables,
-            model._predictor,
+    """A graph with its weights. The `layer` of its store is the model that stands for it."""
+
+    graph: Graph
+    store: Store
+    output_types: Any
+    training_outputs: Any
+    """The outputs of a dry run in training mode, as tensors without values."""
+    by_row: bool
+    """Whether every output has one row for each example."""
+
+    def __post_init__(self) -> None:
+        self.ports = list(map(copy.copy, self.graph.ports))  # column names go with the store
+        for index, port in enumerate(self.ports):
+            port.find_columns = functools.partial(_columns, self.store, index)
+        self.variables = {name: x for name, (x, _) in self.store.by_name().items()}
+        self.predictor = Predictor(self.infer, self.ports, self.by_row)
+        self.provenance = Provenance(self.store, self.variables)
+
+    @staticmethod
+    def build(graph: Graph, store: Store, seed: int) -> Network:
+        """Run in both modes, so that the layers ask for all of their weights, then draw those."""
+        run = Run(training=True)
+        for nested in stores_within(call.layer for call in graph.calls):
+            run.adopt(nested)
+        training_outputs = outputs = dry_run(store, run)
+        if run.asked_mode:
+            outputs = dry_run(store, Run(stores=run.stores))
+        new = [x for _, x in store.walk() if not x.sealed]
+        for x in new:
+            x.sealed = True
+        types = map_members(lambda y: y.type, outputs)
+        by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))
+        network = Network(graph, store, types, training_outputs, by_row)
+        fresh = {variable for x in new for variable, _ in x.declared.values()}
+        if fresh and not is_abstract():
+            network.initialize(seed, fresh)
+        return network
+
+    def initialize(self, seed: int, chosen: Collection[Variable]) -> None:
+        """Draw the first values of some variables, each from a generator of its own."""
+        declared = sorted(self.store.by_name().items(), key=lambda item: is_private(item[0]))
+        Weights(self.variables).update(
+            {
+                name: init(np.random.default_rng([seed, index]), x.cell.shape)
+                for index, (name, (x, init)) in enumerate(declared)
+                if x in chosen
+            }
         )
-        self.output_types, self.training_outputs = model._output_types, model._training_outputs
-        self.provenance = Provenance(model)
+
+    def infer(self, *inputs: Tensor) -> Any:
+        """The outputs in prediction mode. With `ports`, it is all that an export needs."""
+        return run_model(self.store, Run(), *inputs)
 
 
-def network_of(model):
-    return Network(model)
+class ModelBase(GraphLayer):
+    """A network as a layer. Cutting and loading make these, and `Model` adds the user's methods."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, graph: Graph, name: str | None, seed: int, given: dict[Key, Store]) -> None:
+        super().__init__(name=name)
+        self._graph, self._store = graph, Store(self, graph.dtype, children=given)
+        self._network = Network.build(graph, self._store, seed)
+
+    def _bind(self, store: Store) -> Self:
+        store.layer = self
+        self._store, self._network = store, replace(self._network, store=store)
+        return self
+
+    def forward(self, scope: Scope, *inputs: Tensor) -> Any:
+        graph, context = self._graph, context_of(scope)
+        if len(inputs) != len(graph.inputs):
+            wanted = ", ".join(graph.inputs)
+            raise UsageError(f"The model takes the inputs ({wanted}), but got {len(inputs)}.")
+        # Further axes are repeated over, so layers that pick axes by default must not see them.
+        own = {"C", *(axis for port in graph.ports for axis in port.type.axes)}
+        hidden = {axis: axis + OUTER for x in inputs for axis in x.axes if axis not in own}
+        shown = {new: old for old, new in hidden.items()}
+        given: dict[Node, Tensor] = {
+            node: _renamed(input_tensor(port, x, scope.dtype), hidden)
+            for node, port, x in zip(graph.inputs.values(), graph.ports, inputs)
+        }
+        results: dict[Call, list[Tensor]] = {}
+
+        def value(node: Node, user: Call | None = None) -> Tensor:
+            x = results[node.call][node.index] if node.call else given[node]
+            is_widened = x.dtype == "float64" != node.type.dtype and node in graph.wide
+            is_rounded = is_widened and (user, node) not in graph.wide_uses
+            return x.astype(scope.dtype) if is_rounded else x
+
+        rewrites = rewrites_for(graph, context.store)
+        for call, key in graph.calls.items():
+            layer, orders = rewrites.get(call, (call.layer, {}))
+            operands = [value(node, call) for node in call.inputs]
+            for place, order in orders.items():
+                operands[place] = reordered(operands[place], graph_of(layer).ports[place], order)
+            results[call] = members(context.child(key, layer).apply(layer, *operands))
+        return map_members(lambda node: _batch_first(_renamed(value(node), shown)), graph.outputs)
+
+
+def network_of(model: ModelBase) -> Network:
+    return model._network  # noqa: SLF001
+
+
+def model_of(cls: type[M], graph: Graph, name: str | None, seed: int, given: dict[Key, Store]) -> M:
+    """A model of a graph, whose layers take the stores `given` by name, or else get new weights.
+
+    As in unpickling, the constructor of `cls` is passed by: a subclass's may take anything.
+    """
+    model = cls.__new__(cls)
+    ModelBase.__init__(model, graph, name, seed, given)
+    return model
+
+
+def on_store(model: M, store: Store) -> M:
+    """A new model of the same class, graph and attributes, on other weights."""
+    twin = type(model).__new__(type(model))
+    vars(twin).update(vars(model))
+    return rebind(twin, store)
+
+
+def rebind(model: M, store: Store) -> M:
+    """Put a model that no user has seen yet on other weights."""
+    return model._bind(store)  # noqa: SLF001
+
+
+def run_model(store: Store, run: Run, *inputs: Tensor) -> Any:
+    """One pass through the model that a store belongs to. A subclass may override its `forward`."""
+    return store.layer.forward(Scope(Context(store, run)), *inputs)
+
+
+def dry_run(store: Store, run: Run) -> Any:
+    """A pass on tensors without values."""
+    with tracing():
+        return run_model(store, run, *(placeholder(x.type) for x in graph_of(store.layer).ports))
+
+
+def _columns(store: Store, index: int) -> tuple[Any, ...]:
+    return trace_columns(store).columns[index]
+
+
+def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:
+    present = {old: new for old, new in names.items() if old in x.axes}
+    return x.rename(**present) if present else x
+
+
+def _batch_first(x: Tensor) -> Tensor:
+    return x.transpose(BATCH, ...) if BATCH in x.axes else x

@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from netkiln.data.axes import BATCH
+from netkiln.data.feed import Feed
 from netkiln.data.padding import Masked, Padded, Ragged
-from netkiln.data.ports import Batch, Port, common_length, read_inputs
+from netkiln.data.ports import Batch, Port, common_length
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
 from netkiln.ir.sizes import evaluate
 from netkiln.jit.explanation import Explanation
-from netkiln.jit.step import Step
+from netkiln.jit.step import Compiled
 from netkiln.jit.traced import WithMask
 from netkiln.support.arguments import listing, whole_number
 from netkiln.support.limits import TooLarge
@@ -36,20 +37,17 @@ BATCH_SIZE: int = _Default(256)
 
 
 class Predictor:
-    """`by_row` says that every output has one row for each example, so pieces can be joined.
+    """Runs a function on batches of any size. It keeps nothing of a call, so threads may share it.
 
-    It keeps nothing of a call, so that any number of threads may use it at once.
+    `by_row` says that every output has one row for each example, so pieces can be joined.
     """
 
     def __init__(self, function: Callable[..., Any], ports: Sequence[Port], by_row: bool) -> None:
         arguments = [port.argument for port in ports]
-        self.step = Step(function, arguments, seed=0)
-        self.list_step = Step(lambda *x: map_members(_ragged, function(*x)), arguments, seed=0)
+        self.function, self.ports, self.feed, self.by_row = function, ports, Feed(ports), by_row
+        self.step = Compiled(function, arguments, seed=0)
+        self.list_step = Compiled(lambda *x: map_members(_ragged, function(*x)), arguments, seed=0)
         """For lists of sequences: it gives a mask with each output that has a variable axis."""
-        self.ports, self.by_row = ports, by_row
-        self._dtype = np.dtype(ports[0].type.dtype)
-        self._is_plain = len(ports) == 1 and not ports[0].reader
-        self._example = (self._is_plain and ports[0].type.shape[1:]) or None
 
     @functools.cached_property
     def mixes_examples(self) -> bool:
@@ -63,21 +61,19 @@ class Predictor:
         return sys.maxsize if self.mixes_examples else int(BATCH_SIZE)
 
     def predict(self, x: Any, batch_size: int | None) -> Any:
-        is_clean = type(x) is np.ndarray and x.dtype is self._dtype and batch_size is BATCH_SIZE
-        if is_clean and x.shape[1:] == self._example and 0 < len(x) <= BATCH_SIZE:
+        if batch_size is BATCH_SIZE and self.feed.is_ready(x, BATCH_SIZE):
             try:
-                return self.step(x)  # on a small network, the checks below take longer
+                return self.step.run((x,))  # on a small network, the checks below take longer
             except (TooLarge, MemoryError):
                 pass
-        is_plain = type(x) is np.ndarray and self._is_plain and x.dtype.names is None
         if type(x) is list and not x and self.by_row:
             return self._nothing([x] * len(self.ports))
-        values = (x,) if is_plain else read_inputs(x, self.ports)
-        if self.by_row and all(map(_has_no_rows, self.ports, values)):
+        values = self.feed.read(x)
+        if self.by_row and all(map(Port.has_no_rows, self.ports, values)):
             return self._nothing(values)
-        batches, is_example, is_list = self._examples(values)
+        batches, is_example, is_list = self.feed.examples(values)
         if is_example:
-            outputs = self.step(*map(Port.converted, self.ports, batches))
+            outputs = self.step.run([*map(Port.converted, self.ports, batches)])
             if type(outputs) is np.ndarray and self.by_row:
                 return outputs[0]
             return map_members(lambda y: y[0], outputs) if self.by_row else outputs
@@ -89,8 +85,10 @@ class Predictor:
         if count <= batch_size or not self.by_row:
             try:
                 if not is_list:
-                    return self.step(*map(Port.converted, self.ports, batches))
-                outputs = self.list_step(*map(Port.converted, self.ports, map(_whole, batches)))
+                    return self.step.run([*map(Port.converted, self.ports, batches)])
+                outputs = self.list_step.run(
+                    [*map(Port.converted, self.ports, map(_whole, batches))]
+                )
                 return map_members(_unpadded, outputs)
             except (TooLarge, MemoryError):
                 if self.mixes_examples:
@@ -117,10 +115,10 @@ class Predictor:
                 start = rows.stop
 
     def explain(self, x: Any) -> Explanation:
-        batches, _, is_list = self._batch(read_inputs(x, self.ports))
+        batches, _, is_list = self.whole_batch(self.feed.read(x))
         common_length(self.ports, batches)
         step = self.list_step if is_list else self.step
-        return step.explain(*map(Port.converted, self.ports, batches))
+        return step.explain([*map(Port.converted, self.ports, batches)])
 
     def release(self) -> None:
         self.step.release()
@@ -144,15 +142,15 @@ class Predictor:
         for chosen in itertools.product(*choices):
             known = dict(zip([BATCH, *sizes], chosen))
             batches = [_zeros(port, known, masked) for port in self.ports]
-            for step in (self.step, self.list_step)[: 1 + masked]:
-                step._look_up(batches)
+            for step in [self.step, self.list_step] if masked else [self.step]:
+                step.look_up(batches)
 
     def _in_pieces(self, batches: Sequence[Batch | Ragged], batch_size: int, is_list: bool) -> Any:
         count, results = len(batches[0]), list[Any]()
         step = self.list_step if is_list else self.step
 
         def run(rows: slice) -> Any:
-            return step(*(port.converted(x[rows]) for port, x in zip(self.ports, batches)))
+            return step.run([port.converted(x[rows]) for port, x in zip(self.ports, batches)])
 
         for rows, outputs in self.pieces(run, count, batch_size):
             parts = list(map(_unpadded, members(outputs)))
@@ -166,7 +164,7 @@ class Predictor:
 
     def _traced(self) -> tuple[Any, Trace]:
         with tracing() as trace:
-            return self.step.function(*(placeholder(port.type) for port in self.ports)), trace
+            return self.function(*(placeholder(port.type) for port in self.ports)), trace
 
     def _nothing(self, values: Sequence[Any]) -> Any:
         """The outputs for no examples."""
@@ -183,51 +181,10 @@ class Predictor:
 
         return map_members(empty, self._traced()[0])
 
-    def _batch(self, values: Sequence[Any]) -> tuple[list[Batch], bool, bool]:
-        """The rows of each input, whether they are one bare example, and whether any is a list."""
-        batches, is_example, is_list = self._examples(values)
+    def whole_batch(self, values: Sequence[Any]) -> tuple[list[Batch], bool, bool]:
+        """As `Feed.examples`, but with lists of sequences padded."""
+        batches, is_example, is_list = self.feed.examples(values)
         return list(map(_whole, batches)), is_example, is_list
-
-    def _examples(self, values: Sequence[Any]) -> tuple[list[Any], bool, bool]:
-        """As `_batch`, but lists stay `Ragged`, so that each piece is padded only to its longest.
-
-        Beside a padded array they are padded whole, since the sizes of the two may have to agree.
-        """
-        if len(values) == 1 and type(x := values[0]) is np.ndarray and x.dtype.kind in "biuf":
-            port = self.ports[0]
-            is_example = port.is_example(x)
-            return [port.rows(x[None] if is_example else x)], is_example, False
-        values = list(values)
-        lists = list(map(Port.is_ragged, self.ports, values))
-        for index, port in enumerate(self.ports):
-            if not lists[index] and not isinstance(values[index], Masked):
-                values[index] = port.array(values[index])
-        arrays = (value.values if isinstance(value, Masked) else value for value in values)
-        is_example = not any(lists) and all(map(Port.is_example, self.ports, arrays))
-        if is_example:
-            values = [
-                Masked(x.values[None], x.valid[None]) if isinstance(x, Masked) else x[None]
-                for x in values
-            ]
-        only_lists = lists == [None in port.type.shape[1:] for port in self.ports]
-        batches = [
-            port.sequences(value) if is_list and only_lists else port.rows(value)
-            for port, value, is_list in zip(self.ports, values, lists)
-        ]
-        return batches, is_example, any(lists)
-
-
-def _has_no_rows(port: Port, value: Any) -> bool:
-    """Whether it is an empty list or column, or an array of no examples of the right shape."""
-    value = value.values if isinstance(value, Masked) else value
-    if isinstance(value, list | tuple):
-        return not value
-    shape = tuple(getattr(value, "shape", ())) or (np.shape(value) if _is_empty(value) else ())
-    return shape[:1] == (0,) and (len(shape) == 1 or port._fits(shape[1:]))
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, Sized) and not hasattr(value, "shape") and not len(value)
 
 
 def _whole(batch: Batch | Ragged) -> Batch:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from netkiln.data.arrays import numeric
 from netkiln.data.axes import BATCH
-from netkiln.data.padding import Argument, Masked, Padded
+from netkiln.data.padding import Masked, Padded
 from netkiln.data.ports import Batch, Port, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.causality import check_streamable
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
-from netkiln.ir.sizes import Size
-from netkiln.jit.step import Step
+from netkiln.jit.step import Compiled
 from netkiln.jit.traced import WithMask
-from netkiln.module.recurrence import remembering
+from netkiln.module.recurrence import Carrier, remembering
 from netkiln.support.trees import arranged, members
-from netkiln.tensor.core import Tensor, broadcast, placeholder
+from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.pairing import by_place
 from netkiln.tensor.trace import tracing
 
@@ -31,12 +31,17 @@ class Stream:
     It keeps the state of the recurrent layers, and reads the model's current weights. A model
     whose steps see each other in any other way, as through attention or windows, is refused. An
     output that went through `LastStep` is the one for the sequence so far.
+
+    >>> stream = nk.Stream(nk.Sequential(nk.Input(T=None, C=3), nk.LSTM(8)))
+    >>> stream.feed(np.ones((2, 5, 3))).shape, stream.step(np.ones((2, 3))).shape
+    ((2, 5, 8), (2, 8))
     """
 
     def __init__(self, model: Model) -> None:
         if not isinstance(model, Model):
             raise UsageError(f"Stream takes a model, but got {model!r}.")
-        self._model, self._ports = model, model._ports
+        self._model, self._predictor = model, network_of(model).predictor
+        self._ports = self._predictor.ports
         if {port.type.sizes.get("T", "absent") for port in self._ports} - {"absent"} != {None}:
             raise UsageError(
                 "A stream needs inputs of any length, as in Input(T=None, C=8), but the model "
@@ -45,23 +50,23 @@ class Stream:
         with tracing() as trace, remembering() as memory, by_place():
             self._outputs = model(*(placeholder(port.type) for port in self._ports))
             check_streamable(members(self._outputs), memory.last.values(), trace)
-        self._carried = [_state_argument(name, x) for name, x in memory.last.items()]
+        self._carrier = Carrier(memory.last)
         inputs = [port.argument for port in self._ports]
-        self._begin = Step(self._advance, inputs, seed=0)
-        self._resume = Step(self._advance, [*inputs, *self._carried], seed=0)
+        self._begin = Compiled(self._advance, inputs, seed=0)
+        self._resume = Compiled(self._advance, [*inputs, *self._carrier.arguments], seed=0)
         self.reset()
 
     def feed(self, x: Any) -> Any:
-        """The outputs for the next steps, given as to `predict`. Rows may differ in length."""
-        batches, is_example, is_list = self._model._predictor._batch(read_inputs(x, self._ports))
+        """The outputs for the next steps x, given as to `predict`. Rows may differ in length."""
+        batches, is_example, is_list = self._predictor.whole_batch(read_inputs(x, self._ports))
         outputs = self._run(batches)
         parts = [y.rows() if is_list and "T" in y.axes else y.values for y in outputs]
         return self._arranged(outputs, parts, is_example)
 
     def step(self, x: Any) -> Any:
-        """The outputs for one more step. Neither they nor the inputs have the axis T."""
+        """The outputs for one more step x. Neither they nor the inputs have the axis T."""
         chunks = list(map(_as_chunk, self._ports, read_inputs(x, self._ports)))
-        batches, is_example, _ = self._model._predictor._batch(chunks)
+        batches, is_example, _ = self._predictor.whole_batch(chunks)
         outputs = self._run(batches)
         parts = [
             y.values.squeeze(y.axes.index("T")) if "T" in y.axes else y.values for y in outputs
@@ -91,17 +96,15 @@ class Stream:
             arguments += self._states
         else:
             arguments += [Masked(x, ~self._fresh) for x in self._states]
-        outputs, self._states = (self._resume if self._states else self._begin)(*arguments)
+        outputs, self._states = (self._resume if self._states else self._begin).run(arguments)
         self._count, self._fresh = count, None
         return list(outputs)
 
     def _advance(self, *tensors: Tensor) -> tuple[list[WithMask], list[Tensor]]:
         inputs, states = tensors[: len(self._ports)], tensors[len(self._ports) :]
-        with remembering({x.name: state for x, state in zip(self._carried, states)}) as memory:
-            outputs = members(self._model(*inputs))
-        rows = {BATCH: inputs[0].extents[BATCH]}
-        last = [_for_each_row(memory.last[x.name], rows).transpose(*x.axes) for x in self._carried]
-        return list(map(WithMask, outputs)), last
+        rows = inputs[0].extents[BATCH]
+        outputs, last = self._carrier.run(lambda: self._model(*inputs), states, rows)
+        return list(map(WithMask, members(outputs))), last
 
     def _checked_count(self, batches: Sequence[Batch]) -> int:
         count = common_length(self._ports, batches)
@@ -126,15 +129,6 @@ class Stream:
         if is_example:
             parts = [part[0] if BATCH in y.axes else part for y, part in zip(outputs, parts)]
         return arranged(self._outputs, parts)
-
-
-def _state_argument(name: str, x: Tensor) -> Argument:
-    variable = frozenset(axis for axis, size in x.type.sizes.items() if size is None)
-    return Argument(name, (BATCH, *(axis for axis in x.axes if axis != BATCH)), variable | {BATCH})
-
-
-def _for_each_row(x: Tensor, rows: Mapping[str, Size]) -> Tensor:
-    return broadcast(x, {**rows, **x.extents})
 
 
 def _as_chunk(port: Port, value: Any) -> Any:

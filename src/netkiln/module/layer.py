@@ -25,10 +25,11 @@ from netkiln.ir.sizes import Shape, Size
 from netkiln.module.store import Declared, Key, Store, abstract_init, abstract_variable, joined
 from netkiln.ops.labels import labelled
 from netkiln.serialization.equality import ByValue
-from netkiln.support.arguments import true_or_false, whole_number
+from netkiln.support.arguments import check_rules, true_or_false, whole_number
 from netkiln.support.trees import arranged, map_members, members
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.trace import active, tracing
+from netkiln.tensor.nans import nan_guard
+from netkiln.tensor.trace import tracing
 from netkiln.tensor.variables import Variable, Weight
 
 V = TypeVar("V", bound=Variable)
@@ -73,6 +74,7 @@ class Layer(ByValue):
             object.__setattr__(self, setting.name, value)
             if setting.type in (bool, "bool"):
                 true_or_false(f"{setting.name} of {type(self).__name__}", value)
+        check_rules(self)
 
     def forward(self, scope: Scope, *inputs: Any, **unused: Any) -> Any:
         """The layer's formula, from tensors to a tensor, or to a tuple or dict of them.
@@ -157,10 +159,13 @@ class Node:
     Args:
         type: Its axes, sizes and dtype.
         call, index: The use of a layer that gives it, and which output it is. None for an input.
+        shape: Its sizes as formulas of those of the graph's inputs. None makes each its own.
     """
 
-    def __init__(self, type: TensorType, call: Call | None = None, index: int = 0) -> None:
-        self.type, self.call, self.index = type, call, index
+    def __init__(
+        self, type: TensorType, call: Call | None = None, index: int = 0, shape: Shape | None = None
+    ) -> None:
+        self.type, self.call, self.index, self._shape = type, call, index, shape
 
     def __repr__(self) -> str:
         return f"Node({self.type})"
@@ -181,17 +186,15 @@ class Call:
 
     layer: Layer
     inputs: tuple[Node, ...]
-    shapes: tuple[Shape, ...]
-    """Those of its outputs, whose variable sizes are formulas of those of the graph's inputs."""
     folds: Folds
     serial: int = field(default_factory=itertools.count().__next__)
 
 
 def placeholder_for(node: Node) -> Tensor:
     """A tensor of a node's type and shape, without a value."""
-    if node.call is None:
+    if (shape := node._shape) is None:  # noqa: SLF001
         return placeholder(node.type)
-    return Tensor(build.parameter(node.call.shapes[node.index], node.type.dtype), node.type.axes)
+    return Tensor(build.parameter(shape, node.type.dtype), node.type.axes)
 
 
 class Visit(NamedTuple):
@@ -333,20 +336,20 @@ class Context:
         return child
 
     def apply(self, layer: Layer, *inputs: Tensor) -> Any:
-        token, start, finder = inside_forward.set(True), next_serial(), active("A layer").nan_finder
+        token, start, guard = inside_forward.set(True), next_serial(), nan_guard()
         try:
             with labelled(self.path):
                 _check_inputs(unwrapped(layer), inputs)
-                given = finder.entering(inputs) if finder else inputs
+                given = guard.entering(inputs) if guard else inputs
                 outputs = layer.forward(Scope(self), *given)
                 parts = members(outputs)
                 if not parts or not all(isinstance(x, Tensor) for x in parts):
                     raise UsageError(
                         f"forward must return a tensor, or a tuple or dict of them: {outputs!r}."
                     )
-                if finder:
+                if guard:
                     variables = {name: x for name, (x, _) in self.store.by_name().items()}
-                    finder.leaving(inputs, variables, parts)
+                    guard.leaving(inputs, variables, parts)
         finally:
             inside_forward.reset(token)
         types = tuple(x.type for x in parts)
@@ -369,8 +372,8 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
     run = Run(types_only=True, folds=folds)
     with tracing():
         outputs = Context(store, run, label).apply(layer, *map(placeholder_for, inputs))
-        call = Call(layer, tuple(inputs), tuple(y.node.shape for y in members(outputs)), run.folds)
-        nodes = [Node(x.type, call, i) for i, x in enumerate(members(outputs))]
+        call = Call(layer, tuple(inputs), run.folds)
+        nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(members(outputs))]
     return arranged(outputs, nodes)
 
 

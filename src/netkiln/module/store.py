@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from netkiln.data.frames import Names
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
 from netkiln.support import limits
-from netkiln.tensor.variables import Variable
+from netkiln.tensor.variables import Variable, set_trained_on, trained_on
 
 Key: TypeAlias = str | int
 """A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
@@ -62,16 +62,6 @@ def is_private(name: str) -> bool:
     Such state is saved and copied, but not listed. It is zero where a file lacks it.
     """
     return name.endswith("#mass")
-
-
-def trained_on(variable: Variable) -> tuple[Any, ...]:
-    """The record of the rows that a variable was trained on, as `graph.sketches` makes it."""
-    return variable._trained_on  # noqa: SLF001
-
-
-def set_trained_on(variables: Iterable[Variable], record: tuple[Any, ...]) -> None:
-    for variable in variables:
-        variable._trained_on = record  # noqa: SLF001
 
 
 class Declared(NamedTuple):
@@ -133,5 +123,5 @@ def _copy(x: Variable) -> Variable:
     copy = type(x)(x.numpy(), x.axes, dtype=x.dtype, name=x.name)
     if x.frozen:
         copy.frozen = True
-    set_trained_on([copy], trained_on(x))
+    set_trained_on(copy, trained_on(x))
     return copy

@@ -14,9 +14,8 @@ from netkiln.errors import FormatError
 from netkiln.interop.bigdl.layers import Rename
 from netkiln.interop.bigdl.modules import WRAPPER, Module
 from netkiln.ir.graph import Array
-from netkiln.module.layer import Layer
+from netkiln.module.layer import Layer, Node
 from netkiln.module.naming import claim
-from netkiln.module.node import Node
 from netkiln.ops.labels import blaming
 
 Activity: TypeAlias = "Node | list[Activity]"

@@ -13,8 +13,7 @@ from netkiln.interop.bigdl.schema import CLASSES
 from netkiln.layers import merging
 from netkiln.layers.resizing import Slice
 from netkiln.layers.shaping import FoldTime, UnfoldTime
-from netkiln.module.layer import Layer
-from netkiln.module.node import Node
+from netkiln.module.layer import Layer, Node
 
 WHOLE_OUTPUT = -1
 MAX_PIECES = 1000

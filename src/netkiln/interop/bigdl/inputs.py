@@ -11,7 +11,7 @@ from netkiln.interop.bigdl import containers, recurrent, values, windows
 from netkiln.interop.bigdl.builder import Activity, usual_axes
 from netkiln.interop.bigdl.modules import WRAPPER, Module
 from netkiln.interop.importing import Described, Inputs, Sizes, example_sizes
-from netkiln.module.node import Node
+from netkiln.module.layer import Node
 from netkiln.support.trees import members
 
 _KEEP_SHAPE = (*values.UNCHANGED, *values.ELEMENTWISE, "Mul", "Reverse")

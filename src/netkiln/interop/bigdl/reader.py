@@ -14,7 +14,7 @@ from netkiln.interop.bigdl.builder import Builder
 from netkiln.interop.bigdl.inputs import in_tables, inputs_of, needs_of
 from netkiln.interop.bigdl.modules import WRAPPER, Module, read
 from netkiln.interop.importing import Inputs, give_weights, warn_of_left_out
-from netkiln.module.node import Node
+from netkiln.module.layer import Node
 from netkiln.module.store import abstract_init
 from netkiln.serialization import reading
 from netkiln.support.trees import members

@@ -14,8 +14,7 @@ from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSum
 from netkiln.layers.resizing import Pad, Slice, Upsample
 from netkiln.layers.shaping import Flatten, Permute, Unflatten
 from netkiln.layers.time import LastStep
-from netkiln.module.layer import Layer
-from netkiln.module.node import Node
+from netkiln.module.layer import Layer, Node
 from netkiln.support.trees import members
 
 WITHOUT_BATCH = 1

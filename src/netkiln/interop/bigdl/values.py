@@ -21,8 +21,7 @@ from netkiln.layers.embedding import Embedding
 from netkiln.layers.normalization import BatchNorm
 from netkiln.layers.values import Clip, Rescale
 from netkiln.module.composite import Compose
-from netkiln.module.layer import Layer
-from netkiln.module.node import Node
+from netkiln.module.layer import Layer, Node
 
 UNCHANGED = ("Input", "Identity", "Contiguous", "Echo")
 

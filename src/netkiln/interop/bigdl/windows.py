@@ -10,7 +10,7 @@ from netkiln.layers.convolution import Conv, ConvTranspose, MaxPool, MeanPool
 from netkiln.layers.normalization import LocalResponseNorm
 from netkiln.layers.resizing import Crop, Pad, Upsample
 from netkiln.layers.values import Rescale
-from netkiln.module.node import Node
+from netkiln.module.layer import Node
 
 SAME = (-1, -1)
 Margins = str | tuple[tuple[int, int], ...]

@@ -9,6 +9,7 @@ import numpy as np
 
 from netkiln.checkpoint.variables import set_frozen
 from netkiln.errors import FormatError
+from netkiln.graph.graph import graph_of
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.interop.dl4j.archive import NORMALIZER, PARAMETERS, Archive
@@ -17,7 +18,7 @@ from netkiln.interop.dl4j.network import Network, network_of
 from netkiln.interop.dl4j.normalizers import Normalizer, read_normalizer
 from netkiln.interop.dl4j.wiring import Flow, Wiring, input_sizes
 from netkiln.interop.importing import Described, Inputs, by_name, example_sizes, give_weights, warn
-from netkiln.module.node import Node
+from netkiln.module.layer import Node
 from netkiln.module.store import abstract_init
 
 
@@ -40,7 +41,7 @@ def read_model(
     with abstract_init():
         ports = _inputs(network, by_name(inputs, network.inputs), normalizer)
         model = Model(ports, _outputs(network, ports, normalizer, for_training), dtype=dtype)
-    arrays, frozen, used = {}, [], set(model._keys.values())
+    arrays, frozen, used = {}, [], set(graph_of(model).calls.values())
     for vertex in network.vertices:
         for block in vertex.findings.blocks:
             run, parameters = np.split(parameters, [block.size])

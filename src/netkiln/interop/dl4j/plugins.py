@@ -10,8 +10,9 @@ from netkiln.data.axes import BATCH
 from netkiln.ir import primitives as p
 from netkiln.ir.sizes import symbol
 from netkiln.optim import fields
-from netkiln.optim.plugin import Plugin, Update
+from netkiln.optim.plugin import Adaptive, Plugin
 from netkiln.optim.statistics import bias_correction, norm, over_root, running_mean
+from netkiln.optim.update import Update
 from netkiln.support.arguments import look_up
 from netkiln.tensor.core import Tensor
 
@@ -25,7 +26,7 @@ ADAM_SLOTS = {
 
 
 @dataclass(frozen=True)
-class Adam(Plugin):
+class Adam(Adaptive):
     """DL4J's "adam", "amsgrad", "adabelief", "adamax" or "nadam": eps is added before any bias
     correction, and Nadam's v has none."""
 
@@ -33,7 +34,6 @@ class Adam(Plugin):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
-    _normalizes = True
 
     def __post_init__(self) -> None:
         look_up("kind of Adam", self.kind, ADAM_SLOTS)

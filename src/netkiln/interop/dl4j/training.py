@@ -27,7 +27,7 @@ from netkiln.interop.dl4j.updaters import (
 )
 from netkiln.ir.graph import Array
 from netkiln.optim import LearningRate, Only, Optimizer, Plugin, Scale, Updater
-from netkiln.optim.plugin import COUNT
+from netkiln.optim.update import COUNT
 
 _LOSS_NAMES = {name.replace("_", ""): name for name in LOSSES} | {
     "binaryxent": "xent",

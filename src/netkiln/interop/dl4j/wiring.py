@@ -17,9 +17,8 @@ from netkiln.layers.global_pools import GlobalSumPool
 from netkiln.layers.merging import Concat
 from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, UnfoldTime
 from netkiln.module.composite import Compose
-from netkiln.module.layer import Layer, connect
+from netkiln.module.layer import Layer, Node, connect
 from netkiln.module.naming import claim
-from netkiln.module.node import Node
 from netkiln.support.trees import members
 
 

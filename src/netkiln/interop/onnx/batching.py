@@ -9,6 +9,7 @@ from netkiln.data.axes import BATCH
 from netkiln.errors import FormatError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.interop.importing import Inputs, Sizes, by_name, sizes_of
 from netkiln.interop.onnx.axes import CHANNELS_FIRST, channels_first, completed
 from netkiln.interop.onnx.layer import UNIT
@@ -143,7 +144,9 @@ def _default_axes(graph: Graph, x: Declared, batching: Batching) -> tuple[str, .
 def is_no_batch(model: Model, size: int | None) -> bool:
     """Whether it sums or loops along N, as a time-major model does, or refuses the file's size."""
     with tracing() as trace:
-        outputs = model._infer(*(placeholder(port.type) for port in model._ports))
+        outputs = network_of(model).infer(
+            *(placeholder(port.type) for port in network_of(model).ports)
+        )
     slacks = (substitute(x.slack, {BATCH: size}) for x in trace.requirements if size)
     if any(isinstance(slack, int) and slack < 0 for slack in slacks):
         return True

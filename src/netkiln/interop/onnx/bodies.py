@@ -11,7 +11,7 @@ from netkiln.interop.onnx.layer import UNIT
 from netkiln.interop.onnx.positional import position
 from netkiln.interop.onnx.source import Flowing, Step, Value
 from netkiln.ir.sizes import Shape, symbol
-from netkiln.module.node import Call, Node
+from netkiln.module.layer import Call, Node
 
 
 def parameter_types(step: Step, operands: Sequence[Value]) -> list[tuple[Shape, str]]:

@@ -10,6 +10,7 @@ from netkiln.data.axes import BATCH
 from netkiln.errors import FormatError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.interop.importing import Inputs, give_weights
 from netkiln.interop.onnx import batching as batches
 from netkiln.interop.onnx.batching import Batching
@@ -58,7 +59,7 @@ def _model(
             nodes if len(nodes) > 1 else members(nodes)[0],
             dtype="float64" if is_wide else None,
         )
-    model._store.columns |= {x.name: x.columns for x in graph.inputs if x.columns}
+    network_of(model).store.columns |= {x.name: x.columns for x in graph.inputs if x.columns}
     give_weights(model, {k: x for k, x in builder.arrays.items() if k in model.variables})
     return model, list(outputs.values())
 

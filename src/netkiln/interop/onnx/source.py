@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape
-from netkiln.module.node import Node
+from netkiln.module.layer import Node
 
 PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
 """Our own files have the mark as the doc string of each initializer that is a weight."""

@@ -16,7 +16,9 @@ from netkiln.data.axes import BATCH
 from netkiln.data.padding import Layout
 from netkiln.data.ports import Port
 from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.inputs import table_arguments
 from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
 from netkiln.interop.onnx.export import functions
 from netkiln.interop.onnx.export.graph import Graph, Value, described
 from netkiln.interop.onnx.export.rules import translate
@@ -46,7 +48,7 @@ def save_onnx(model: Model, path: Path, masks: Masks = False) -> None:
 
 def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     _check_exportable(model)
-    ports, masked = model._ports, _masked_ports(model._ports, masks)
+    ports, masked = network_of(model).ports, _masked_ports(network_of(model).ports, masks)
     traced, mask_owners = _traced(model, masked)
     program, g = traced.program, Graph()
     names = {variable.cell: name for name, variable in model.variables.items()}
@@ -82,9 +84,9 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
     exported = assembled(g, model.name or "model", ends)
     tables = {
-        name: x._table() | ({"columns": port.columns} if port.columns else {})
+        name: table_arguments(x) | ({"columns": port.columns} if port.columns else {})
         for name, x, port in zip(inputs, model.inputs, ports)
-        if x._table() or port.columns
+        if table_arguments(x) or port.columns
     }
     if tables:
         helper.set_model_props(exported, {TABLES: json.dumps(tables, default=str)})
@@ -133,13 +135,13 @@ def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
 
     Inputs share a variable size only where the model needs them to, as cross-attention does not.
     """
-    ports = model._ports
+    ports = network_of(model).ports
 
     def trace(apart: Mapping[tuple[str, str], str]) -> tuple[Traced, list[int]]:
         owners: list[int] = []
 
         def predict(*inputs: Tensor) -> list[Tensor]:
-            outputs = members(model._infer(*inputs))
+            outputs = members(network_of(model).infer(*inputs))
             masks = [valid(y) for y in outputs]
             owners.extend(i for i, mask in enumerate(masks) if masked and set(mask.axes) - {BATCH})
             return [*outputs, *(masks[index] for index in owners)]

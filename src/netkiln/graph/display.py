@@ -1,39 +1,43 @@
-"""The table that `Model.summary` gives."""
+"""The table that `Model.summary` gives, and the picture that `Model.draw` gives."""
 
 from __future__ import annotations
 
 import bisect
 import html
 import io
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
-
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from typing import Any, NamedTuple, Self
 
 from netkiln.data.axes import BATCH
 from netkiln.data.ports import Port
-from netkiln.graph.text import described, printable
+from netkiln.errors import UsageError
+from netkiln.graph.graph import Graph, graph_of
 from netkiln.ir.flops import flops
 from netkiln.layers.dense import Dense
 from netkiln.module.layer import (
+    Call,
+    Layer,
+    Node,
     Visit,
     own_store,
 )
-from netkiln.module.store import Store, is_private
+from netkiln.module.store import Store, is_private, joined
 from netkiln.support.arguments import look_up, whole_number
+from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Weight
 
 ASSUMED_SIZE = 100
+LONGEST_DESCRIPTION = 60
+_FONT = {"fontname": "Helvetica", "fontsize": "10"}
 WIDER_THAN_ANY_ROW = 10_000
 HEADINGS = {"name": "left", "layer": "left", "output": "left", "weights": "right", "FLOPs": "right"}
 
 
-class Row(NamedTuple):
+class _Line(NamedTuple):
     name: str
     layer: str
     output: str
@@ -44,13 +48,13 @@ class Row(NamedTuple):
 class Summary(str):
     """The table as text. A prompt shows it without quotes, and a notebook as HTML."""
 
-    def __new__(cls, rows: Sequence[Row], footer: Sequence[str]) -> Self:
+    def __new__(cls, rows: Sequence[_Line], footer: Sequence[str]) -> Self:
         return super().__new__(cls, "\n".join([*_text_table(rows), *footer]))
 
-    def __init__(self, rows: Sequence[Row], footer: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[_Line], footer: Sequence[str]) -> None:
         self._rows, self._footer = rows, footer
 
-    def __reduce__(self) -> tuple[type[Summary], tuple[Sequence[Row], Sequence[str]]]:
+    def __reduce__(self) -> tuple[type[Summary], tuple[Sequence[_Line], Sequence[str]]]:
         return Summary, (self._rows, self._footer)
 
     def __repr__(self) -> str:
@@ -78,7 +82,7 @@ def summary(
     """A row for each layer that runs, after those of its sub-layers."""
     visits = [x for x in visits if not own_store(x.store.layer)]
     inserted = {x.store.children.get("flatten") for x in visits if isinstance(x.store.layer, Dense)}
-    rows = [Row(printable(port.name), "Input", repr(port.type)) for port in ports]
+    rows = [_Line(_printable(port.name), "Input", repr(port.type)) for port in ports]
     seen: set[Store] = set()
     totals = {"trainable": 0, "frozen": 0, "state": 0}
     sizes = _variable_sizes(ports, given)
@@ -87,13 +91,13 @@ def summary(
         store = visit.store
         variables = [x.variable for key, x in store.declared.items() if not is_private(key)]
         lengths = [math.prod(x.cell.shape) for x in variables]
-        for x, size in zip(variables * (store not in seen), lengths):
+        for x, size in zip(variables, lengths) if store not in seen else ():
             kind = "state" if not isinstance(x, Weight) else "frozen" if x.frozen else "trainable"
             totals[kind] += size
         rows.append(
-            Row(
-                printable(visit.path),
-                described(store.layer) + ", inserted" * (store in inserted),
+            _Line(
+                _printable(visit.path),
+                _described(store.layer) + (", inserted" if store in inserted else ""),
                 ", ".join(map(repr, visit.outputs)),
                 "" if not variables else "shared" if store in seen else f"{sum(lengths):,}",
                 f"{count:,}" if count else "",
@@ -133,7 +137,11 @@ def _flops_by_visit(
     return counts
 
 
-def _text_table(rows: Sequence[Row]) -> list[str]:
+def _text_table(rows: Sequence[_Line]) -> list[str]:
+    from rich import box  # rich is slow to import
+    from rich.console import Console
+    from rich.table import Column, Table
+
     columns = [Column(x, justify="right" if HEADINGS[x] == "right" else "left") for x in HEADINGS]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
@@ -150,3 +158,92 @@ def _text_table(rows: Sequence[Row]) -> list[str]:
     plain.print(table)
     head, rule, *body = (line.rstrip() for line in text.getvalue().splitlines())
     return [head, "-" * len(rule), *body]  # not every console can encode a drawn line
+
+
+class _Source(NamedTuple):
+    """The box that a value comes from, and the value's type."""
+
+    box: str
+    type: str
+
+
+def draw(graph: Graph) -> Any:
+    try:
+        import graphviz
+    except ImportError:
+        raise UsageError(
+            'Drawing needs the graphviz package: pip install "netkiln[draw]".'
+        ) from None
+
+    picture = graphviz.Digraph("model", graph_attr=_FONT, node_attr=_FONT, edge_attr=_FONT)
+    drawing = _Drawing(picture)
+    inputs = [_Source(drawing.box(picture, [x.name], "ellipse"), repr(x.type)) for x in graph.ports]
+    outputs = drawing.layers(picture, graph, inputs, "")
+    names = list(graph.outputs) if isinstance(graph.outputs, dict) else ["output"] * len(outputs)
+    for name, source in zip(names, outputs):
+        drawing.arrow(source, drawing.box(picture, [str(name)], "ellipse"))
+    return picture
+
+
+class _Drawing:
+    """A Graphviz graph in the making. Boxes go by number, so users' names are only in labels."""
+
+    def __init__(self, picture: Any) -> None:
+        self.picture, self.numbers = picture, itertools.count()
+
+    def layers(
+        self, frame: Any, graph: Graph, inputs: Sequence[_Source], path: str
+    ) -> list[_Source]:
+        """A box for each use of a layer, and a frame around those of a nested model."""
+        given: dict[Node, _Source] = dict(zip(graph.inputs.values(), inputs))
+        results: dict[Call, list[_Source]] = {}
+        boxes: dict[Call, str] = {}
+
+        def source(node: Node) -> _Source:
+            if node.call is None:
+                return given[node]
+            if node.call in results:
+                return results[node.call][node.index]
+            return _Source(boxes[node.call], repr(node.type))
+
+        for call, key in graph.calls.items():
+            name, sources = joined(path, key), list(map(source, call.inputs))
+            if own_store(call.layer):
+                with frame.subgraph(name=f"cluster{next(self.numbers)}") as inner:
+                    inner.attr(label=_label(name) if name != path else "", labeljust="l")
+                    results[call] = self.layers(inner, graph_of(call.layer), sources, name)
+            else:
+                boxes[call] = self.box(frame, [name, _described(call.layer)], "box")
+                for x in sources:
+                    self.arrow(x, boxes[call])
+        return [source(node) for node in members(graph.outputs)]
+
+    def box(self, frame: Any, lines: Sequence[str], shape: str) -> str:
+        box = str(next(self.numbers))
+        frame.node(box, _label(*lines), shape=shape, style="rounded")
+        return box
+
+    def arrow(self, source: _Source, box: str) -> None:
+        self.picture.edge(source.box, box, label=f" {source.type}")
+
+
+def _label(title: str, *lines: str) -> str:
+    """Graphviz reads markup and entities in a label, and also backslash codes such as \\N."""
+    title, *rest = (html.escape(_printable(x)).replace("\\", "\\\\") for x in (title, *lines))
+    return "<" + "<BR/>".join([f"<B> {title} </B>", *rest]) + ">"
+
+
+def _printable(text: str) -> str:
+    """One line with no control characters, which a terminal would obey and XML refuses."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+
+
+def _described(layer: Layer) -> str:
+    """A layer's settings, cut short and without its name, which is shown beside them."""
+    name = f"name={layer.name!r})"
+    text = repr(layer)
+    if text.endswith(name):
+        text = text.removesuffix(name).removesuffix(", ") + ")"
+    if len(text) > LONGEST_DESCRIPTION:
+        text = text[: LONGEST_DESCRIPTION - 4] + "...)"
+    return _printable(text)
