@@ -100,7 +100,7 @@ def settings(
 
     >>> with nk.settings(dump="fuse"):
     ...     _ = nk.compile(x="N")(lambda x: 2 * x + 1)(np.ones(3, "float32"))
-    ==== fuse (native, ...) ====
+    ==== fuse (native, N from 3 to 3) ====
     for i0 < N:
         array1[i0] = ((2.0 * array0[i0]) + 1.0)
     """
@@ -132,7 +132,9 @@ forks.in_each_child(_from_environment.cache_clear)  # a worker may be given fewe
 
 
 def _changed(old: Settings, given: dict[str, Any]) -> Settings:
-    chosen = old._replace(**given | ({"dump": Dump(given["dump"])} if "dump" in given else {}))
+    chosen = old._replace(**given)
+    if "dump" in given:
+        chosen = chosen._replace(dump=None if given["dump"] == "" else Dump(given["dump"]))
     named = {"engine": ENGINES, "target": TARGETS, "device": DEVICES, "precision": PRECISIONS}
     for name, choices in named.items():
         if (value := getattr(chosen, name)) not in choices:

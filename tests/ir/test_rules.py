@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from netkiln.engines import reference
-from netkiln.ir import gradients, region_gradients
+from netkiln.ir import autodiff, gradients
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Primitive
@@ -22,7 +22,7 @@ WITHOUT_OPERANDS = {p.Parameter, p.Constant, p.SizeOf, p.Iota}
 def test_a_primitive_has_a_type_rule_a_gradient_and_a_numpy_rule(kind):
     assert kind.infer is not Primitive.infer
     if kind not in {*WITHOUT_OPERANDS, p.Result}:  # autodiff itself routes through Result
-        assert kind in gradients.RULES or kind in region_gradients.RULES
+        assert kind in gradients.RULES or kind in autodiff.REGION_RULES
     if kind is not p.Parameter:
         assert f"p.{kind.__name__}(" in inspect.getsource(reference.Interpreter.evaluate)
 

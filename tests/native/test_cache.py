@@ -1,6 +1,7 @@
 """Whatever state the compile cache is in, it costs time at most."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -122,3 +123,18 @@ def test_writers_that_evict_each_other_all_get_their_own_entry(folder, monkeypat
     names = [f"entry {number % 7}" for number in range(400)]
     with ThreadPoolExecutor(8) as pool:
         assert [entry.code.decode().strip() for entry in pool.map(store, names)] == names
+
+
+def test_the_key_covers_every_package_that_the_compiler_imports():
+    root = Path(nk.__file__).parent
+    sources = [x for package in cache.HASHED for x in (root / package).rglob("*.py")]
+    pattern = re.compile(r"^ *from netkiln(?:\.| import )(\w+)", re.MULTILINE)
+    imported = {name for x in sources for name in pattern.findall(x.read_text(encoding="utf-8"))}
+    assert imported == {*cache.HASHED, "config", "errors", "support"}  # those shape no code
+
+
+@pytest.mark.parametrize("changed", ["engines/base.py", "engines/native/tuning.py", "ir/dtypes.py"])
+def test_a_change_to_the_compiler_changes_the_key(changed, monkeypatch):
+    before, read = cache._compiler_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda x: read(x) + (b"#" if x.match(changed) else b""))
+    assert cache._compiler_digest() != before

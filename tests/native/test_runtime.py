@@ -1,5 +1,6 @@
 """Compiled code in a process: threads, buckets, state, bounds and the floating-point mode."""
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,9 @@ from netkiln import engines
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.native import target
+from netkiln.engines.native.compiler import compile_program
+from netkiln.engines.native.interface import in_binding_order
+from netkiln.engines.native.runtime import jit
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Program
@@ -257,3 +261,28 @@ def test_a_check_at_the_end_of_a_long_program_still_gates_its_writes():
     with pytest.raises(nk.Error, match="It is negative"):
         step([[1.0, -2.0, 3.0]], turn)
     assert total.numpy().tolist() == [3, 1, 2]
+
+
+def test_the_entry_point_takes_plain_pointers():
+    x, total = build.parameter((symbol("N"),), "float32"), build.parameter((), "float32")
+    added = build.apply("add", total, build.reduce("add", x, [0]))
+    checks = (build.apply("less", added, 15),)
+    program = Program((x,), (total,), (build.apply("multiply", x, 2),), {total: added}, checks)
+    host = target.resolve("host")
+    compiled = compile_program(program, host, {"N": (5, 8)})
+    library, word = jit.Library(compiled.code, host), ctypes.c_int64
+    place = ctypes.CFUNCTYPE(word, ctypes.c_void_p)(library.address("place"))
+    run = ctypes.CFUNCTYPE(word, *[ctypes.c_void_p] * 5)(library.address("run"))
+
+    state, given, result = (
+        ctypes.c_float(1),
+        (ctypes.c_float * 5)(*range(5)),
+        (ctypes.c_float * 5)(),
+    )
+    words = in_binding_order(0, [5], [0] * compiled.facts["buffers"], [ctypes.addressof(state)], [])
+    bindings = (word * len(words))(*words)
+    workspace = ctypes.create_string_buffer(place(bindings))
+    arrays = (ctypes.c_void_p * 2)(ctypes.addressof(given), ctypes.addressof(result))
+    assert run(arrays, bindings, workspace, None, None) == 0
+    assert list(result) == [0, 2, 4, 6, 8] and state.value == 11
+    assert run(arrays, bindings, workspace, None, None) == 1 and state.value == 11

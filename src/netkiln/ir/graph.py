@@ -61,6 +61,9 @@ class Node:
         return f"<{type(self.op).__name__} {self.type}>"
 
 
+Make: TypeAlias = Callable[[Primitive, tuple[Node, ...]], Node]
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """A function of its parameters alone: the body of a loop or of a recomputed block."""
@@ -68,8 +71,8 @@ class Region:
     parameters: tuple[Node, ...]
     results: tuple[Node, ...]
 
-    def inline(self, arguments: Sequence[Node]) -> list[Node]:
-        copies = rewrite(self.results, dict(zip(self.parameters, arguments, strict=True)))
+    def inline(self, arguments: Sequence[Node], make: Make = Node) -> list[Node]:
+        copies = rewrite(self.results, dict(zip(self.parameters, arguments, strict=True)), make)
         return [copies[result] for result in self.results]
 
 
@@ -141,9 +144,7 @@ def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
 
 
 def rewrite(
-    roots: Iterable[Node],
-    replacements: Mapping[Node, Node],
-    make: Callable[[Primitive, tuple[Node, ...]], Node] = Node,
+    roots: Iterable[Node], replacements: Mapping[Node, Node], make: Make = Node
 ) -> dict[Node, Node]:
     """Build the graph again with `make`, and map each old node to its new one."""
     copies = dict(replacements)

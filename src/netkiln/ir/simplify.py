@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from netkiln.ir import primitives as p
@@ -25,12 +25,7 @@ def simplify(program: Program) -> Program:
 def _simplified(roots: Sequence[Node], parameters: Sequence[Node]) -> tuple[Node, ...]:
     kept = {x: x for x in parameters}
     copies = rewrite(roots, kept, _Simplifier().make)
-    merged = merge_scans([copies[x] for x in roots], kept, _simplified_region)
-    return tuple(merged)
-
-
-def _simplified_region(region: Region) -> Region:
-    return Region(region.parameters, _simplified(region.results, region.parameters))
+    return tuple(_merge_scans([copies[x] for x in roots], kept))
 
 
 class _Simplifier:
@@ -60,10 +55,7 @@ class _Simplifier:
                 return x
             case p.Result(index), p.Recompute(body):
                 if x not in self.inlined:
-                    copies = rewrite(
-                        body.results, dict(zip(body.parameters, x.operands)), self.make
-                    )
-                    self.inlined[x] = [copies[result] for result in body.results]
+                    self.inlined[x] = body.inline(x.operands, self.make)
                 return self.inlined[x][index]
             case p.Broadcast(shape, axes), _ if axes == tuple(range(len(shape))):
                 return x
@@ -120,9 +112,7 @@ def literal(x: Node) -> float | None:
     return source.op.value.item() if is_scalar and isinstance(source.op, p.Constant) else None
 
 
-def merge_scans(
-    roots: list[Node], parameters: Mapping[Node, Node], simplify: Callable[[Region], Region]
-) -> list[Node]:
+def _merge_scans(roots: list[Node], parameters: Mapping[Node, Node]) -> list[Node]:
     """Merge scans that differ only in their outputs, then prune and simplify each body."""
     # Going backwards, all that is asked of a loop is known before its own needs are worked out.
     nodes = ordered(roots)
@@ -131,11 +121,11 @@ def merge_scans(
     if not leaders:
         return roots
     picks: defaultdict[Node, list[Node]] = defaultdict(list)
-    loops: dict[Node, _Loop] = {}
+    loops: dict[Node, _PrunedScan] = {}
     live = set(roots)
     for node in reversed(nodes):
         if node in picks:
-            loops[node] = _Loop(node, picks[node], simplify)
+            loops[node] = _PrunedScan(node, picks[node])
             live.update(loops[node].operands)
         elif node in live and isinstance(node.op, p.Result):
             picks[leaders[node.operands[0]]].append(node)
@@ -160,10 +150,10 @@ def _loop_key(node: Node) -> Hashable:
     return node.operands, op.body.parameters, op.body.results[: op.carries], op.reverse, op.length
 
 
-class _Loop:
+class _PrunedScan:
     """The scan that gives just the picked results, the operands it needs, and each pick's place."""
 
-    def __init__(self, node: Node, picks: list[Node], simplify: Callable[[Region], Region]) -> None:
+    def __init__(self, node: Node, picks: list[Node]) -> None:
         op = node.op
         assert isinstance(op, p.Scan)
         last: dict[Node, int] = {}
@@ -177,14 +167,13 @@ class _Loop:
                 stacked[pick] = source.body.results[pick.op.index]
 
         parameters = op.body.parameters
-        body = simplify(Region(parameters, (*op.body.results[: op.carries], *stacked.values())))
-        stacked = dict(zip(stacked, body.results[op.carries :]))
+        simple = _simplified((*op.body.results[: op.carries], *stacked.values()), parameters)
+        stacked = dict(zip(stacked, simple[op.carries :]))
         outputs = list(dict.fromkeys(stacked.values()))
-        carries: list[int] = []
         wanted = set(last.values())
         while True:
             carries = sorted(wanted)
-            results = (*(body.results[index] for index in carries), *outputs)
+            results = (*(simple[index] for index in carries), *outputs)
             used = set(ordered(results))
             wanted |= {index for index in range(op.carries) if parameters[index] in used}
             if len(wanted) == len(carries):

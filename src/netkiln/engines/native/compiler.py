@@ -13,7 +13,7 @@ from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode
 from netkiln.engines.native.schedule import fusion, layout, memory, parallel, splitting
 from netkiln.engines.native.target import Target
-from netkiln.engines.native.tiling import tiler
+from netkiln.engines.native.tiling import search
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Program
 from netkiln.ir.sizes import Range
@@ -26,7 +26,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("layout", layout.lay_out),
     ("split", splitting.split_reductions),
     ("overwrite", memory.overwrite_inputs),
-    ("tile", tiler.tile),
+    ("tile", search.tile),
     ("partition", parallel.partition),
     ("allocate", memory.allocate),
 ]

@@ -99,9 +99,8 @@ class Kernel:
         numbers: dict[Hashable, int] = {}
         parts = []
         for x in self.expressions:
-            detail = (
-                numbers.setdefault(x.buffer, len(numbers)) if x.op == "load" else repr(x.detail)
-            )
+            is_load = x.op == "load"
+            detail = numbers.setdefault(x.buffer, len(numbers)) if is_load else repr(x.detail)
             parts.append((x.op, x.dtype, detail, x.indices, *(numbers[y] for y in x.operands)))
             numbers[x] = len(numbers)
         roots = tuple(numbers[x] for group in (self.terms, *self.stores) for x in group)
@@ -293,9 +292,8 @@ class Tiling:
             return outer | blocks
         assert kernel.reduction
         free = {axis: size for axis, size in outer.items() if axis not in kernel.control_axes}
-        slow = symbols_of(*kernel.reduction.axes.values()).union(
-            *(x.symbols for x in self.panels), () if self.panels else free
-        )
+        moving = [x.symbols for x in self.panels] or [frozenset(free)]
+        slow = symbols_of(*kernel.reduction.axes.values()).union(*moving)
         tiles = ceil_div(product(kernel.axes[axis] for axis in self.rows), self.tile_rows)
         first = {axis: size for axis, size in outer.items() if axis in slow}
         first["group"] = self.groups

@@ -13,23 +13,8 @@ import numpy as np
 
 from netkiln.engines.base import KernelProfile
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.kernels import (
-    Bucket,
-    CriticalSection,
-    Gate,
-    Item,
-    Kernel,
-    Loop,
-    Nest,
-    Packer,
-    ParallelFor,
-    Plan,
-    Reduction,
-    Tiling,
-    kernels,
-    with_loops,
-)
 from netkiln.engines.native.schedule.splitting import CHUNK
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
 
@@ -37,7 +22,7 @@ SAMPLES = 200
 _OPERATORS = {"add": " + ", "subtract": " - ", "multiply": " * ", "divide": " / "}
 
 
-def schedule_text(plan: Plan) -> str:
+def schedule_text(plan: k.Plan) -> str:
     """Loops in the style of Python. Buffers are named by home, and numbered as in the program."""
     names: dict[Buffer, str] = {}
     temporaries = itertools.count()
@@ -47,26 +32,26 @@ def schedule_text(plan: Plan) -> str:
             names[x] = f"tmp{next(temporaries)}" if x.home == "arena" else f"{x.home}{x.slot}"
         return names[x]
 
-    def lines(items: Sequence[Item]) -> Iterator[str]:
+    def lines(items: Sequence[k.Item]) -> Iterator[str]:
         for item in items:
             match item:
-                case Kernel():
+                case k.Kernel():
                     notes = [" + ".join(item.origins)]
                     notes += [_schedule(item, plan.tilings[item])] if plan.tilings else []
                     notes += [f"{plan.pieces[item]} pieces"] if item in plan.pieces else []
-                    kind = "pack" if isinstance(item, Packer) else "for"
+                    kind = "pack" if isinstance(item, k.Packer) else "for"
                     head = f"{kind} {_ranges(item.axes)}:" if item.axes else "once:"
                     yield f"{head}  # {'; '.join(filter(None, notes))}".rstrip(" #")
                     yield from _indented(_statements(item, name))
-                case Gate(flag, check):
+                case k.Gate(flag, check):
                     yield f"if not {name(flag)}[]: fail(check={check})"
-                case Loop(_, counter, count):
+                case k.Loop(_, counter, count):
                     yield f"loop {counter} < {count}:"
-                case ParallelFor(_, batch, unit, first, rows):
+                case k.ParallelFor(_, batch, unit, first, rows):
                     yield f"parallel for {first}, {rows} in split({batch}, unit={unit}):"
-                case CriticalSection(_, lock):
+                case k.CriticalSection(_, lock):
                     yield f"with lock({name(lock)}):"
-            yield from _indented(lines(item.body) if isinstance(item, Nest) else ())
+            yield from _indented(lines(item.body) if isinstance(item, k.Nest) else ())
 
     text = list(lines(plan.items))
     for buffer, (size, below) in plan.arena.items():
@@ -75,7 +60,7 @@ def schedule_text(plan: Plan) -> str:
     return "\n".join(text)
 
 
-def _statements(kernel: Kernel, name: Callable[[Buffer], str]) -> Iterator[str]:
+def _statements(kernel: k.Kernel, name: Callable[[Buffer], str]) -> Iterator[str]:
     """A kernel's body. A value that is used twice gets a line of its own."""
     uses = Counter(y for x in kernel.expressions for y in x.operands)
     uses.update(store.value for store in kernel.stores)
@@ -90,9 +75,8 @@ def _statements(kernel: Kernel, name: Callable[[Buffer], str]) -> Iterator[str]:
                 case "apply" if x.detail in _OPERATORS:
                     texts[x] = f"({_OPERATORS[x.detail].join(operands)})"
                 case "apply":
-                    texts[x] = (
-                        f"{x.dtype if x.detail == 'cast' else x.detail}({', '.join(operands)})"
-                    )
+                    function = x.dtype if x.detail == "cast" else x.detail
+                    texts[x] = f"{function}({', '.join(operands)})"
                 case "guard":
                     texts[x] = f"({operands[0]} if min({indices}) >= 0 else {operands[1]})"
                 case "lookup":
@@ -120,18 +104,16 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"    {line}" for line in lines)
 
 
-def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
+def report(plan: k.Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
     """The kernels in running order, without their times."""
-    parallels = [item for item in plan.items if isinstance(item, ParallelFor)]
-    units = {x: evaluate(x.batch, sizes) // x.unit for x in parallels if x in plan.pieces}
-    pieces = plan.pieces | {
-        k: max(count, plan.pieces.get(k, 1)) for x, count in units.items() for k in kernels(x.body)
-    }
-    for x in parallels:
+    pieces = dict(plan.pieces)
+    for x in (item for item in plan.items if isinstance(item, k.ParallelFor)):
         sizes = {**sizes, x.first: 0, x.rows: evaluate(x.batch, sizes)}
-    exact = Bucket({name: (size, size) for name, size in sizes.items()})
+        for kernel in k.kernels(x.body) if x in plan.pieces else ():
+            pieces[kernel] = max(sizes[x.rows] // x.unit, pieces.get(kernel, 1))
+    exact = k.Bucket({name: (size, size) for name, size in sizes.items()})
 
-    def profile(kernel: Kernel, loops: Mapping[str, Size]) -> KernelProfile:
+    def profile(kernel: k.Kernel, loops: Mapping[str, Size]) -> KernelProfile:
         count = exact.points(loops)
         return KernelProfile(
             " + ".join(kernel.origins),
@@ -142,15 +124,15 @@ def report(plan: Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
             seconds=0,
         )
 
-    return [profile(kernel, loops) for kernel, loops in with_loops(plan.items)]
+    return [profile(kernel, loops) for kernel, loops in k.with_loops(plan.items)]
 
 
 def _functions(roots: list[Expr]) -> Counter[str]:
     return Counter(x.detail if x.op == "apply" else x.op for x in e.walk(roots) if x.operands)
 
 
-def _work(kernel: Kernel) -> str:
-    steps = ["pack"] if isinstance(kernel, Packer) else []
+def _work(kernel: k.Kernel) -> str:
+    steps = ["pack"] if isinstance(kernel, k.Packer) else []
     if kernel.reduction:
         name = {"add": "sum"}.get(kernel.reduction.function, kernel.reduction.function)
         steps.append(f"{name}({' '.join(_functions(kernel.terms))})")
@@ -159,7 +141,7 @@ def _work(kernel: Kernel) -> str:
     return (" ".join(steps) or "copy") + (f"; updates {updated} in place" if updated else "")
 
 
-def _schedule(kernel: Kernel, tiling: Tiling) -> str:
+def _schedule(kernel: k.Kernel, tiling: k.Tiling) -> str:
     text = "x".join(map(_extent, kernel.axes.values())) or "1"
     if kernel.reduction is None:
         return text
@@ -175,7 +157,7 @@ def _extent(size: Size) -> str:
     return text if len(terms_of(size)) == 1 else f"({text})"
 
 
-def _flops(kernel: Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]) -> int:
+def _flops(kernel: k.Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]) -> int:
     each: float = _functions(kernel.epilogue).total()
     if kernel.reduction:
         operations = 1 + _functions([kernel.reduction.unguarded()[1]]).total()
@@ -183,7 +165,9 @@ def _flops(kernel: Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]) 
     return round(each * evaluate(product(kernel.axes.values()), sizes))
 
 
-def _mean_terms(reduction: Reduction, axes: Mapping[str, Size], sizes: Mapping[str, int]) -> float:
+def _mean_terms(
+    reduction: k.Reduction, axes: Mapping[str, Size], sizes: Mapping[str, int]
+) -> float:
     """The terms that count at one point; an estimate where that differs from point to point."""
     conditions, rng, found = reduction.unguarded()[0], random.Random(0), []
     varies = conditions or not symbols_of(*reduction.axes.values()).isdisjoint(axes)

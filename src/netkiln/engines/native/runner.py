@@ -53,9 +53,8 @@ def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]
     with jit.LOCK:
         known, key = _made.setdefault(program, {}), f"{target} {bucket}"
         if key not in known:
-            known[key] = Executable(
-                program, target, cached(f"{key}\n{program_text(program)}", make)
-            )
+            code = cached(f"{key}\n{program_text(program)}", make)
+            known[key] = Executable(program, target, code)
         return known[key]
 
 
@@ -142,7 +141,8 @@ class NativeRunner:
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""
-        from netkiln.engines.native import compiler, report
+        from netkiln.engines.native.compiler import plan
+        from netkiln.engines.native.report import report
 
         copies = [Cell(cell.read()) for cell in self.state]
         for lock in self.program.locks:  # another thread may have held it just now
@@ -150,9 +150,7 @@ class NativeRunner:
         runner = NativeRunner(self.program, copies, self.sizes, self.settings)
         changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
         with jit.LOCK:
-            kernels = report.report(
-                compiler.plan(self.program, self.target, self.bucket), self.sizes
-            )
+            kernels = report(plan(self.program, self.target, self.bucket), self.sizes)
         samples, durations = list[Array](), []
         for _ in repeatedly():
             for index in changed:
@@ -174,4 +172,4 @@ class NativeRunner:
         with jit.LOCK:
             texts = dict(stage_texts(self.program, self.target, self.bucket, stages))
         ranges = (f"{name} from {low} to {high}" for name, (low, high) in self.bucket.items())
-        return ", ".join(["native", self.target.name, *ranges]), texts
+        return ", ".join(["native", *ranges]), texts

@@ -20,7 +20,7 @@ MAX_SLICED_TAPS = 16
 """Up to here each tap is a slice, which XLA fuses well. More would take long to compile."""
 
 
-class Slide(NamedTuple):
+class SizedWindow(NamedTuple):
     """A `Window` whose sizes are known. A negative margin is cut off."""
 
     axis: int
@@ -31,16 +31,16 @@ class Slide(NamedTuple):
     margins: tuple[int, int]
 
 
-def slides(windows: Sequence[p.Window], sizes: Mapping[str, int]) -> list[Slide]:
+def slides(windows: Sequence[p.Window], sizes: Mapping[str, int]) -> list[SizedWindow]:
     found = []
     for w in windows:
         margins = evaluate(w.before, sizes), evaluate(w.reach - w.before - w.length, sizes)
         count = evaluate(w.positions, sizes)
-        found.append(Slide(w.axis, count, w.taps, w.stride, w.dilation, margins))
+        found.append(SizedWindow(w.axis, count, w.taps, w.stride, w.dilation, margins))
     return found
 
 
-def patches(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
+def patches(x: Array, sliding: Sequence[SizedWindow], fill: float) -> Array:
     """Each axis of taps is made beside its positions, and one transposition moves them all."""
     axes = list(range(x.ndim))
     for slide in sliding:
@@ -59,11 +59,11 @@ def patches(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
     return lax.transpose(x, [axes.index(axis) for axis in range(x.ndim)])
 
 
-def overlap_add(x: Array, sliding: Sequence[Slide], like: ShapeDtypeStruct) -> Array:
+def overlap_add(x: Array, sliding: Sequence[SizedWindow], like: ShapeDtypeStruct) -> Array:
     return _transposed(lambda image: patches(image, sliding, 0), like, x)
 
 
-def pool(x: Array, function: str, sliding: Sequence[Slide], fill: float) -> Array:
+def pool(x: Array, function: str, sliding: Sequence[SizedWindow], fill: float) -> Array:
     neutral = p.identity(function, x.dtype.name)
     x, margins = _with_margins(x, sliding, fill, neutral)
     per_axis: list[Any] = [(1, 1, (0, 0), 1)] * x.ndim
@@ -119,7 +119,7 @@ def _transposed(linear: Callable[[Array], Array], like: ShapeDtypeStruct, x: Arr
     return result
 
 
-def _covered(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
+def _covered(x: Array, sliding: Sequence[SizedWindow], fill: float) -> Array:
     """x padded and cut to just what the windows reach."""
     margins = {slide.axis: slide.margins for slide in sliding if any(slide.margins)}
     padding = [(*margins.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
@@ -127,7 +127,7 @@ def _covered(x: Array, sliding: Sequence[Slide], fill: float) -> Array:
 
 
 def _with_margins(
-    x: Array, sliding: Sequence[Slide], fill: float, own_fill: float
+    x: Array, sliding: Sequence[SizedWindow], fill: float, own_fill: float
 ) -> tuple[Array, list[tuple[int, int]]]:
     """An operator's input and padding. What it cannot pad or ignore by itself is done before."""
     margins = [(slide.margins[0], max(slide.margins[1], 0)) for slide in sliding]

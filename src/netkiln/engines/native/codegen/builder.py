@@ -156,6 +156,13 @@ class FunctionBuilder:
         instruction = f"getelementptr {TYPES[dtype]}, {pointer}, {count}"
         return self.pure(instruction, "pointer", 1, pointer, count)
 
+    def byte(self, base: Value, offset: int) -> Value:
+        return self.effect(f"getelementptr i8, {base}, i64 {offset}", "pointer")
+
+    def field(self, base: Value, offset: int, dtype: str = "pointer") -> Value:
+        """Load what lies this many bytes on."""
+        return self.effect(f"load {TYPES[dtype]}, {self.byte(base, offset)}", dtype)
+
     def loop(
         self,
         start: Value,
@@ -283,9 +290,8 @@ class IndexBuilder(FunctionBuilder):
             return self.arithmetic("udiv", a, b)
         # For a negative a, floor(a / b) is ~(~a / b).
         flip = self.arithmetic("ashr", a, constant(63))
-        return self.arithmetic(
-            "xor", self.arithmetic("udiv", self.arithmetic("xor", a, flip), b), flip
-        )
+        quotient = self.arithmetic("udiv", self.arithmetic("xor", a, flip), b)
+        return self.arithmetic("xor", quotient, flip)
 
     def same_width(self, *values: Value) -> list[Value]:
         width = max(x.width for x in values)

@@ -13,7 +13,7 @@ from netkiln.engines.native.codegen.memory import KernelBuilder, Memory, Point, 
 from netkiln.engines.native.codegen.packing import Panel, Strip
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
-from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Tiling
+from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Plan, Tiling
 from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.target import Target
 from netkiln.ir.dtypes import FLOATS, itemsize
@@ -30,11 +30,11 @@ class KernelCode(NamedTuple):
     units: Size
 
 
-def generate_kernel(kernel: Kernel, tiling: Tiling, target: Target, bucket: Bucket) -> KernelCode:
-    generator = _Generator(kernel, tiling, target, bucket)
+def generate_kernel(kernel: Kernel, plan: Plan) -> KernelCode:
+    generator = _Generator(kernel, plan.tilings[kernel], plan.target, plan.bucket)
     generator.all_units()
     b = generator.b
-    assert b.scratch_bytes <= SCRATCH_BYTES, tiling
+    assert b.scratch_bytes <= SCRATCH_BYTES, generator.tiling
     units = product(generator.grid.values())
     return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, units)
 
@@ -88,10 +88,8 @@ class _Generator:
             row = self.b.fixed(tile) * self.tiling.tile_rows
             # The last group may have tiles to spare.
             rows = product(self.kernel.axes[axis] for axis in self.tiling.rows)
-            self.b.only_if(
-                [rows - 1 - row] if self.tiling.groups > 1 else [],
-                lambda: self.reduce_block(ids, at, row, first),
-            )
+            exists = [rows - 1 - row] if self.tiling.groups > 1 else []
+            self.b.only_if(exists, lambda: self.reduce_block(ids, at, row, first))
         else:
             self.finish_row(at, first)
 
@@ -211,9 +209,8 @@ class TileGenerator:
         self.conditions, self.term = reduction.unguarded()
         self.panels = [Panel(b, x, self.axes, tiling, kernel.packed.get(x)) for x in tiling.panels]
         self.strips = [Strip(b, x, self.axes, tiling) for x in tiling.strips]
-        self.start = constant(
-            identity(self.function, self.term.dtype), self.term.dtype, tiling.width
-        )
+        self.nothing = identity(self.function, self.term.dtype)
+        self.start = constant(self.nothing, self.term.dtype, tiling.width)
         self.is_float_sum = self.function == "add" and self.term.dtype in FLOATS
         self.subtracts = any(x.detail == "subtract" for x in walk([self.term]))
 
@@ -260,9 +257,8 @@ class TileGenerator:
                     if tiling.column:
                         start = column + offset
                         here[tiling.column] = start if tiling.along_terms else in_lanes(start)
-                    results.append(
-                        self.add_term(Point(b, here, width, given | own), next(remaining))
-                    )
+                    point = Point(b, here, width, given | own)
+                    results.append(self.add_term(point, next(remaining)))
             return results
 
         totals = nest(0, at, [self.start] * (len(rows) * len(tiling.offsets)))
@@ -279,7 +275,7 @@ class TileGenerator:
         if point.width == 1:
             widened = b.insert(self.start, term, 0)
         else:
-            start = constant(identity(self.function, term.dtype), term.dtype, term.width)
+            start = constant(self.nothing, term.dtype, term.width)
             widened = b.shuffle(term, start, [min(lane, term.width) for lane in lanes])
         return arithmetic.accumulate(b, self.function, total, widened)
 

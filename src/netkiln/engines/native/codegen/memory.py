@@ -45,9 +45,8 @@ class KernelBuilder(IndexBuilder):
     def argument(self, what: Buffer | str, dtype: str) -> Value:
         if what not in self.arguments:
             self.arguments.append(what)
-        slot = self.offset(
-            Value("%arguments", "pointer"), "int64", constant(self.arguments.index(what))
-        )
+        number = constant(self.arguments.index(what))
+        slot = self.offset(Value("%arguments", "pointer"), "int64", number)
         return self.pure(f"load {type_text(dtype)}, {slot}", dtype, 1)
 
     def unbound(self, name: str) -> Value:
@@ -115,9 +114,8 @@ class KernelBuilder(IndexBuilder):
             return
         for lane in range(width):
             one = self.shuffle(value, value, [lane])
-            self.do(
-                f"store {one}, {self.pointer(region, substitute(offset, {LANE: lane}))}, align 1"
-            )
+            pointer = self.pointer(region, substitute(offset, {LANE: lane}))
+            self.do(f"store {one}, {pointer}, align 1")
 
     def prefetch(self, load: Expr, at: Position, axis: str, count: int) -> None:
         """Fetch `count` elements along an axis into the second-level cache. Any address is safe."""

@@ -19,41 +19,24 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import support
-from netkiln.engines.native.codegen.builder import (
-    METADATA,
-    FunctionBuilder,
-    IndexBuilder,
-    Value,
-    Values,
-    constant,
-    type_text,
-)
+from netkiln.engines.native.codegen.builder import METADATA, IndexBuilder, Value, Values, constant
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
 from netkiln.engines.native.codegen.support import mode_functions
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.interface import SCRATCH_BYTES, THREADS, in_binding_order
-from netkiln.engines.native.kernels import (
-    Arena,
-    CriticalSection,
-    Gate,
-    Item,
-    Kernel,
-    Loop,
-    ParallelFor,
-    Plan,
-)
 from netkiln.ir.sizes import Size, symbol
 
 YIELD = "yield"
-NULL = Value("null", "pointer")
+NULL, BINDINGS = Value("null", "pointer"), Value("%bindings", "pointer")
 
 
 class Slots:
     """Where things lie in `bindings`."""
 
-    def __init__(self, sizes: Sequence[str], arena: Arena, states: int) -> None:
+    def __init__(self, sizes: Sequence[str], arena: k.Arena, states: int) -> None:
         state, constants = [("state", n) for n in range(states)], [("constant", 0)]
         bound: list[Hashable] = in_binding_order(YIELD, sizes, arena, state, constants)
         self.numbers = {x: number for number, x in enumerate(bound)}
@@ -72,13 +55,13 @@ class BoundBuilder(IndexBuilder):
         self.slots = slots
 
     def word(self, x: str | Buffer) -> Value:
-        return self.offset(Value("%bindings", "pointer"), "int64", constant(self.slots.of(x)))
+        return self.offset(BINDINGS, "int64", constant(self.slots.of(x)))
 
     def unbound(self, name: str) -> Value:
         return self.pure(f"load i64, {self.word(name)}", "int64", 1)
 
 
-def generate_place(arena: Arena, slots: Slots) -> str:
+def generate_place(arena: k.Arena, slots: Slots) -> str:
     b = BoundBuilder(slots)
 
     def highest(values: Iterable[Value]) -> Value:
@@ -95,7 +78,7 @@ def generate_place(arena: Arena, slots: Slots) -> str:
     return f"define i64 @place(ptr %bindings) noinline optnone {{\n{b.text()}\nret {top}\n}}"
 
 
-def generate_module(plan: Plan, sizes: Sequence[str]) -> str:
+def generate_module(plan: k.Plan, sizes: Sequence[str]) -> str:
     slots = Slots(sizes, plan.arena, len(plan.program.state))
     module = _Module(plan, slots)
     starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
@@ -112,29 +95,24 @@ def generate_module(plan: Plan, sizes: Sequence[str]) -> str:
 
 def generate_run_tuple(arrays: int) -> str:
     """Reading an array's address here takes a nanosecond; asking Python takes a microsecond."""
-    b, frame = FunctionBuilder(), Value("%frame", "pointer")
+    b, frame = IndexBuilder(), Value("%frame", "pointer")
     items, length, data = tuple.__basicsize__, object.__basicsize__, object.__basicsize__
 
-    def field(owner: Value, offset: int, dtype: str = "pointer") -> Value:
-        return b.effect(
-            f"load {type_text(dtype)}, {b.offset(owner, 'uint8', constant(offset))}", dtype
-        )
-
     def data_or_null(array: Value) -> Value:
-        return b.when(b.binary("icmp ne", array, none), lambda: [field(array, data)], [NULL])[0]
+        return b.when(b.binary("icmp ne", array, none), lambda: [b.field(array, data)], [NULL])[0]
 
     def one_call(index: Value, _: Values) -> None:
-        call = field(b.offset(calls, "pointer", index), items)
+        call = b.field(b.offset(calls, "pointer", index), items)
         for n in range(arrays):
-            address = field(field(call, items + 8 * n), data)
+            address = b.field(b.field(call, items + 8 * n), data)
             b.do(f"store {address}, {b.offset(addresses, 'pointer', constant(n))}")
         status = b.effect(f"call i64 @run({addresses}, {others})", "int64")
         code = b.binary("add", b.binary("mul", status, count), index)
         b.return_if(b.binary("icmp ne", status, constant(0)), code)
 
     addresses = b.effect(f"alloca ptr, i64 {arrays}", "pointer")
-    none, *given, calls = (field(frame, items + 8 * n) for n in range(6))
-    others, count = ", ".join(str(data_or_null(x)) for x in given), field(calls, length, "int64")
+    none, *given, calls = (b.field(frame, items + 8 * n) for n in range(6))
+    others, count = ", ".join(str(data_or_null(x)) for x in given), b.field(calls, length, "int64")
     b.loop(constant(0), count, one_call)
     return f"define i64 @run_tuple({frame}) {{\n{b.text()}\nret i64 0\n}}"
 
@@ -145,19 +123,17 @@ def _drive(start: int) -> str:
 
 
 class _Module:
-    def __init__(self, plan: Plan, slots: Slots) -> None:
+    def __init__(self, plan: k.Plan, slots: Slots) -> None:
         self.plan, self.slots = plan, slots
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
-        self.codes: dict[Kernel, KernelCode] = {}
+        self.codes: dict[k.Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
         self.definitions: dict[str, None] = {}
 
-    def code(self, kernel: Kernel) -> KernelCode:
+    def code(self, kernel: k.Kernel) -> KernelCode:
         original = self.plan.originals.get(kernel, kernel)
         if original not in self.codes:
-            self.codes[original] = generate_kernel(
-                original, self.plan.tilings[original], self.plan.target, self.plan.bucket
-            )
+            self.codes[original] = generate_kernel(original, self.plan)
         own: dict[Buffer | str, Buffer] = dict(zip(original.buffers, kernel.buffers))
         code = self.codes[original]
         return code._replace(arguments=[own.get(x, x) for x in code.arguments])
@@ -189,39 +165,39 @@ class _Driver(BoundBuilder):
             f"br label %entry\n{self.text()}\n{last}\n}}"
         )
 
-    def sequence(self, items: Sequence[Item]) -> None:
+    def sequence(self, items: Sequence[k.Item]) -> None:
         for item in items:
-            if isinstance(item, Kernel):
+            if isinstance(item, k.Kernel):
                 self.call(item)
-            elif isinstance(item, Loop):
+            elif isinstance(item, k.Loop):
                 self.repeat(item)
-            elif isinstance(item, ParallelFor):
+            elif isinstance(item, k.ParallelFor):
                 self.parallel(item)
-            elif isinstance(item, CriticalSection):
+            elif isinstance(item, k.CriticalSection):
                 self.locked(item)
-            elif isinstance(item, Gate):
+            elif isinstance(item, k.Gate):
                 self.gate(item)
 
-    def locked(self, section: CriticalSection) -> None:
+    def locked(self, section: k.CriticalSection) -> None:
         lock = self.locate(section.lock)
-        yield_core = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(YIELD))
+        yield_core = self.field(BINDINGS, 8 * self.slots.of(YIELD))
         self.module.definitions[support.ACQUIRE] = None
         self.do(f"call void @acquire({lock}, {yield_core})")
         self.sequence(section.body)
         self.do(f"store atomic i64 0, {lock} release, align 8")
 
-    def repeat(self, loop: Loop) -> None:
+    def repeat(self, loop: k.Loop) -> None:
         def body(index: Value, _: Values) -> None:
             self.symbols[loop.counter] = index
             self.sequence(loop.body)
 
         self.loop(constant(0), self.integer(loop.count), body)
 
-    def gate(self, gate: Gate) -> None:
+    def gate(self, gate: k.Gate) -> None:
         flag = self.effect(f"load i8, {self.locate(gate.flag)}", "uint8")
         self.return_if(self.effect(f"icmp eq {flag}, 0", "bool"), constant(gate.check + 1))
 
-    def call(self, kernel: Kernel) -> None:
+    def call(self, kernel: k.Kernel) -> None:
         code = self.module.code(kernel)
         arguments = [
             self.locate(x) if isinstance(x, Buffer) else self.integer(symbol(x))
@@ -231,37 +207,32 @@ class _Driver(BoundBuilder):
         name, pool = self.module.define(code), Value("%pool", "pointer")
         self.dispatch(kernel, name, arguments, code.units, pool, ticks)
 
-    def parallel(self, parallel: ParallelFor) -> None:
+    def parallel(self, parallel: k.ParallelFor) -> None:
         """To the pool it is one more kernel, whose units are groups of examples."""
         inner, units = _Driver(self.module, "%scratch"), parallel.batch // parallel.unit
         begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
         is_last = inner.binary("icmp eq", inner.integer(end), inner.integer(units))
-        stop = inner.select(
-            is_last, inner.integer(parallel.batch), inner.integer(end * parallel.unit)
-        )
+        stop = inner.select(is_last, *map(inner.integer, (parallel.batch, end * parallel.unit)))
         inner.symbols[parallel.first] = inner.integer(begin * parallel.unit)
         inner.symbols[parallel.rows] = inner.binary("sub", stop, inner.symbols[parallel.first])
         inner.sequence(parallel.body)
         name = f"@parallel.{parallel.first}"
-        self.module.definitions[
-            inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
-        ] = None
+        definition = inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
+        self.module.definitions[definition] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
         pool = Value("%pool", "pointer")
+        has_pool = self.binary("icmp ne", pool, NULL)
         threads = self.when(
-            self.binary("icmp ne", pool, NULL),
-            lambda: [self.effect(f"load i64, {self.byte(pool, 8 * THREADS)}", "int64")],
-            [constant(1)],
+            has_pool, lambda: [self.field(pool, 8 * THREADS, "int64")], [constant(1)]
         )
         # With many more threads than units, the caller runs the loop and they share its kernels.
         by_kernel = self.binary("icmp sge", threads[0], self.integer(2 * units))
         handed.append(self.select(by_kernel, pool, NULL))
-        self.dispatch(
-            parallel, name, handed, units, self.select(by_kernel, NULL, pool), "ptr null, i64 0"
-        )
+        by_example = self.select(by_kernel, NULL, pool)
+        self.dispatch(parallel, name, handed, units, by_example, "ptr null, i64 0")
 
     def dispatch(
-        self, item: Item, name: str, arguments: Values, units: Size, pool: Value, ticks: str
+        self, item: k.Item, name: str, arguments: Values, units: Size, pool: Value, ticks: str
     ) -> None:
         self.most_arguments = max(self.most_arguments, len(arguments))
         for slot, value in enumerate(arguments):
@@ -273,15 +244,9 @@ class _Driver(BoundBuilder):
 
     def locate(self, buffer: Buffer) -> Value:
         if buffer.home == "array":
-            return self.follow(Value("%arrays", "pointer"), 8 * buffer.slot)
-        bound = self.follow(Value("%bindings", "pointer"), 8 * self.slots.of(buffer))
+            return self.field(Value("%arrays", "pointer"), 8 * buffer.slot)
+        bound = self.field(BINDINGS, 8 * self.slots.of(buffer))
         if buffer.home != "arena":
             return bound
         offset = self.convert("ptrtoint", bound, "int64")
         return self.offset(Value("%workspace", "pointer"), "uint8", offset)
-
-    def byte(self, base: Value, offset: int) -> Value:
-        return self.effect(f"getelementptr i8, {base}, i64 {offset}", "pointer")
-
-    def follow(self, base: Value, offset: int) -> Value:
-        return self.effect(f"load ptr, {self.byte(base, offset)}", "pointer")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import tuning
@@ -93,42 +94,37 @@ class Panel(Packed):
 
     def fill(self, at: Position, tiles: Size, first_column: Callable[[Size], Size]) -> None:
         """Read the source in its own order: along the columns, or else along the terms."""
-        b, offset, axes = self.b, self.load.indices[0], list(self.terms)
+        b, offset, axes, width = self.b, self.load.indices[0], list(self.terms), self.tiling.width
 
-        def one_term(at: Position, tile: Size) -> None:
+        def one_term(tile: Size, at: Position) -> None:
             for vector, start in enumerate(self.tiling.offsets):
                 columns = {**at, self.column: in_lanes(first_column(tile) + start)}
-                self.copy(
-                    columns, self.tiling.width, self.position(at, tile) + vector * self.tiling.width
-                )
+                self.copy(columns, width, self.position(at, tile) + vector * width)
 
         def one_row(at: Position) -> None:
             def one_tile(tile: Size, _: Values) -> None:
                 ahead = {**at, self.innermost: at[self.innermost] + tuning.PREFETCH_TERMS}
                 ahead[self.column] = first_column(tile)
                 b.prefetch(self.load, ahead, self.column, self.tiling.span)
-                one_term(at, tile)
+                one_term(tile, at)
 
             b.count(0, tiles, one_tile)
 
-        def transposed(at: Position, tile: Size) -> None:
-            lanes, length = self.tiling.lanes, substitute(self.terms[self.innermost], at)
+        def transposed(tile: Size, at: Position) -> None:
+            lanes, inner = self.tiling.lanes, self.innermost
+            length = substitute(self.terms[inner], at)
 
             def squares(first: Size, _: Values) -> None:
-                self.transpose({**at, self.innermost: first}, tile, first_column(tile))
+                self.transpose({**at, inner: first}, tile, first_column(tile))
 
-            b.strip_mined(
-                length, lanes, squares, lambda k, _: one_term({**at, self.innermost: k}, tile)
-            )
+            b.strip_mined(length, lanes, squares, lambda k, _: one_term(tile, {**at, inner: k}))
 
         if coefficient(offset, self.column) == 1:
             self.over(axes, at, one_row)
-        elif coefficient(offset, self.innermost) == 1 and self.tiling.width == self.tiling.lanes:
-            b.count(
-                0, tiles, lambda tile, _: self.over(axes[:-1], at, lambda at: transposed(at, tile))
-            )
+        elif coefficient(offset, self.innermost) == 1 and width == self.tiling.lanes:
+            b.count(0, tiles, lambda tile, _: self.over(axes[:-1], at, partial(transposed, tile)))
         else:
-            b.count(0, tiles, lambda tile, _: self.over(axes, at, lambda at: one_term(at, tile)))
+            b.count(0, tiles, lambda tile, _: self.over(axes, at, partial(one_term, tile)))
 
     def transpose(self, at: Position, tile: Size, first_column: Size) -> None:
         """As many terms as a vector has lanes, turned over in registers one square at a time."""

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.kernels import Reduction
+from netkiln.engines.native.kernels import Kernel, Reduction
 from netkiln.engines.native.lower.storage import reshape_groups
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
-from netkiln.ir.sizes import Shape, Size, row_major, symbol, total
+from netkiln.ir.sizes import Shape, Size, coefficient, row_major, substitute, symbol, total
 
 Reader: TypeAlias = Callable[[Shape], Expr]
 
@@ -164,3 +164,25 @@ def _before_reshape(at: Shape, old: Shape, new: Shape) -> Shape:
         for axis, index in zip(sources, unravel(flat, tuple(old[axis] for axis in sources))):
             position[axis] = index
     return tuple(position)
+
+
+def without_idle_guards(kernel: Kernel) -> Kernel:
+    """Drop the bounds checks that hold at every point of the kernel."""
+    axes = {**kernel.axes, **(kernel.reduction.axes if kernel.reduction else {})}
+
+    def pruned(x: Expr) -> Expr:
+        if x.op != "guard":
+            return x
+        return e.guard([c for c in x.indices if not _always_holds(c, axes)], *x.operands)
+
+    return kernel.changed(pruned)
+
+
+def _always_holds(condition: Size, axes: Mapping[str, Size]) -> bool:
+    """A linear condition is lowest at a corner of the loops."""
+    for axis, extent in axes.items():
+        slope = coefficient(condition, axis)
+        if not isinstance(slope, int):
+            return False
+        condition = substitute(condition, {axis: 0 if slope >= 0 else extent - 1})
+    return isinstance(condition, int) and condition >= 0

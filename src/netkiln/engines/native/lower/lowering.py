@@ -7,37 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr, Home
 from netkiln.engines.native.interface import array_constants
-from netkiln.engines.native.kernels import (
-    CriticalSection,
-    Gate,
-    Item,
-    Kernel,
-    Loop,
-    Plan,
-    Reduction,
-    Store,
+from netkiln.engines.native.lower.indexing import (
+    Indexer,
+    Reader,
+    loop_axes,
+    unrolled,
+    without_idle_guards,
 )
-from netkiln.engines.native.lower.indexing import Indexer, Reader, loop_axes, unrolled
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, dependents, ordered
-from netkiln.ir.sizes import (
-    Shape,
-    Size,
-    coefficient,
-    product,
-    row_major,
-    substitute,
-    symbol,
-    symbols_of,
-)
+from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
 
 
-def lower(plan: Plan) -> None:
+def lower(plan: k.Plan) -> None:
     """New state is computed into the arena and copied home last. Fusion removes the copies."""
     program = plan.program
     constants = {
@@ -57,7 +45,7 @@ def lower(plan: Plan) -> None:
     for index, check in enumerate(program.checks):
         flag = Buffer((), "bool", strides=())
         block.emit(check, partial(e.load, flag))
-        block.items.append(Gate(flag, index))
+        block.items.append(k.Gate(flag, index))
     if program.updates:
         block.items = _checks_first(block.items)
     for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
@@ -67,12 +55,12 @@ def lower(plan: Plan) -> None:
     plan.items = in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
-def _checks_first(items: Sequence[Item]) -> list[Item]:
+def _checks_first(items: Sequence[k.Item]) -> list[k.Item]:
     """What no gate needs goes behind the last, where it may write the state in place."""
     needed: set[Buffer] = set()
-    early, late = list[Item](), list[Item]()
+    early, late = list[k.Item](), list[k.Item]()
     for item in reversed(items):
-        is_needed = isinstance(item, Gate) or not needed.isdisjoint(item.writes)
+        is_needed = isinstance(item, k.Gate) or not needed.isdisjoint(item.writes)
         (early if is_needed else late).append(item)
         needed.update(item.reads if is_needed else ())
     return early[::-1] + late[::-1]
@@ -92,7 +80,7 @@ class _Block:
     def __init__(self, constants: Mapping[p.Constant, Buffer], names: Iterator[int]) -> None:
         self.constants, self.names = constants, names
         self.indexer = Indexer(names)
-        self.items: list[Item] = []
+        self.items: list[k.Item] = []
         self.loop_results: dict[Node, list[Reader]] = {}
 
     def lower(
@@ -122,9 +110,7 @@ class _Block:
                 readers[node] = partial(e.load, self.constants[node.op])
             if node in places or (node in stored and not self.is_contiguous(node)):
                 strides = row_major(node.shape) if node in contiguous else None
-                place = places.get(node) or partial(
-                    e.load, Buffer(node.shape, node.dtype, strides=strides)
-                )
+                place = places.get(node) or partial(e.load, Buffer(*node.type, strides=strides))
                 self.compute(node, place)
                 readers[node] = place
 
@@ -142,12 +128,16 @@ class _Block:
 
     def copy(self, node: Node, place: Reader) -> None:
         axes, at = loop_axes(node.shape, "i")
-        self.add(node, axes, Store(place(at), self.indexer.read(node, at)))
+        self.add(node, axes, k.Store(place(at), self.indexer.read(node, at)))
 
     def add(
-        self, node: Node, axes: dict[str, Size], store: Store, reduction: Reduction | None = None
+        self,
+        node: Node,
+        axes: dict[str, Size],
+        store: k.Store,
+        reduction: k.Reduction | None = None,
     ) -> None:
-        kernel = Kernel(axes, (store,), reduction, (node.origin,) if node.origin else ())
+        kernel = k.Kernel(axes, (store,), reduction, (node.origin,) if node.origin else ())
         self.items.append(without_idle_guards(kernel))
 
     def compute(self, node: Node, place: Reader) -> None:
@@ -156,22 +146,24 @@ class _Block:
             case p.Reduce() | p.Contract() | p.OverlapAdd():
                 reduction = self.indexer.reduction(node, at)
                 if _is_small_window(reduction, axes):
-                    self.add(node, axes, Store(place(at), unrolled(reduction)))
+                    self.add(node, axes, k.Store(place(at), unrolled(reduction)))
                 else:
-                    self.add(node, axes, Store(place(at), Expr("reduced", node.dtype)), reduction)
+                    self.add(node, axes, k.Store(place(at), Expr("reduced", node.dtype)), reduction)
             case p.Concat(axis):
                 start: Size = 0
                 for x in node.operands:
                     self.copy(x, partial(_shifted, place, axis, start))
                     start += x.shape[axis]
             case p.ScatterAdd(batch, size):
-                self.add(node, axes, Store(place(at), e.literal(0, node.dtype)))
+                self.add(node, axes, k.Store(place(at), e.literal(0, node.dtype)))
                 values, indices = node.operands
                 axes, at = loop_axes(values.shape, "i")
                 index, rest = self.indexer.read(indices, at[: indices.rank]), at[indices.rank :]
                 target = self.indexer.look_up(index, size, lambda i: place((*at[:batch], i, *rest)))
                 self.add(
-                    node, axes, Store(target, e.apply("add", target, self.indexer.read(values, at)))
+                    node,
+                    axes,
+                    k.Store(target, e.apply("add", target, self.indexer.read(values, at))),
                 )
             case _:
                 self.copy(node, place)
@@ -215,7 +207,7 @@ class _Block:
         body.lower(roots, dict(zip(op.body.parameters, readers)), homes)
         for x, place in zip(op.body.results, nexts):
             body.emit(x, place)
-        self.items.append(Loop(body.items, counter, op.length))
+        self.items.append(k.Loop(body.items, counter, op.length))
         return lasts + [stacks[x] for x in outputs]
 
 
@@ -223,7 +215,7 @@ def _shifted(place: Reader, axis: int, start: Size, at: Shape) -> Expr:
     return place(p.replaced(at, axis, at[axis] + start))
 
 
-def _is_small_window(reduction: Reduction, axes: Mapping[str, Size]) -> bool:
+def _is_small_window(reduction: k.Reduction, axes: Mapping[str, Size]) -> bool:
     """Pooling: a few terms, at places that move with the result's."""
     count = product(reduction.axes.values())
     if not isinstance(count, int) or count > tuning.MAX_UNROLLED_TAPS:
@@ -232,28 +224,6 @@ def _is_small_window(reduction: Reduction, axes: Mapping[str, Size]) -> bool:
     indices = [symbols_of(index) for x in reads for index in x.indices]
     slides = any(not (x.isdisjoint(axes) or x.isdisjoint(reduction.axes)) for x in indices)
     return count == 1 or (slides and all(x.symbols >= axes.keys() for x in reads))
-
-
-def without_idle_guards(kernel: Kernel) -> Kernel:
-    """Drop the bounds checks that hold at every point of the kernel."""
-    axes = {**kernel.axes, **(kernel.reduction.axes if kernel.reduction else {})}
-
-    def pruned(x: Expr) -> Expr:
-        if x.op != "guard":
-            return x
-        return e.guard([c for c in x.indices if not _always_holds(c, axes)], *x.operands)
-
-    return kernel.changed(pruned)
-
-
-def _always_holds(condition: Size, axes: Mapping[str, Size]) -> bool:
-    """A linear condition is lowest at a corner of the loops."""
-    for axis, extent in axes.items():
-        slope = coefficient(condition, axis)
-        if not isinstance(slope, int):
-            return False
-        condition = substitute(condition, {axis: 0 if slope >= 0 else extent - 1})
-    return isinstance(condition, int) and condition >= 0
 
 
 def section_inputs(nodes: Sequence[Node], guarded: Sequence[Node]) -> set[Node]:
@@ -267,10 +237,10 @@ def section_inputs(nodes: Sequence[Node], guarded: Sequence[Node]) -> set[Node]:
     return found
 
 
-def in_sections(items: Sequence[Item], locks: Mapping[Buffer, Buffer]) -> list[Item]:
+def in_sections(items: Sequence[k.Item], locks: Mapping[Buffer, Buffer]) -> list[k.Item]:
     """`locks` maps each guarded buffer to its lock. The sections come after all other work."""
     owners, free = dict(locks), []
-    bodies: dict[Buffer, list[Item]] = {lock: [] for lock in locks.values()}
+    bodies: dict[Buffer, list[k.Item]] = {lock: [] for lock in locks.values()}
     for item in items:
         held = {owners[buffer] for buffer in item.reads + item.writes if buffer in owners}
         if held:
@@ -279,4 +249,4 @@ def in_sections(items: Sequence[Item], locks: Mapping[Buffer, Buffer]) -> list[I
             owners |= dict.fromkeys(item.writes, lock)
         else:
             free.append(item)
-    return free + [CriticalSection(body, lock) for lock, body in bodies.items() if body]
+    return free + [k.CriticalSection(body, lock) for lock, body in bodies.items() if body]

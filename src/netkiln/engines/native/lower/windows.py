@@ -99,9 +99,8 @@ def _on_box(node: Node, box: Shape, support: Mapping[Node, Shape]) -> tuple[Prim
             whole, kept = support[x] if function == "add" else x.shape, iter(box)
             return op, [tuple(s if axis in axes else next(kept) for axis, s in enumerate(whole))]
         case p.Contract(left, right, result):
-            extents = _label_support(op, *(support[y] for y in node.operands)) | dict(
-                zip(result, box)
-            )
+            extents = _label_support(op, *(support[y] for y in node.operands))
+            extents |= zip(result, box)
             return op, [tuple(extents[label] for label in side) for side in (left, right)]
         case p.Windows(windows):
             shape, cut = box[: x.rank], []

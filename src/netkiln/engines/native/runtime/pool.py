@@ -58,9 +58,7 @@ look:
   %done = phi i64 [0, %entry], [%more.done, %run], [%done, %move.on]
   %unwrapped = add i64 %me, %turn
   %share = urem i64 %unwrapped, %threads
-  %share.words = mul i64 %share, {SHARE_WORDS}
-  %share.word = add i64 %share.words, {SHARES}
-  %left.at = getelementptr i64, ptr %pool, i64 %share.word
+  %left.at = getelementptr [{SHARE_WORDS} x i64], ptr %pool, i64 %share, i64 {SHARES}
   %seen = load atomic i64, ptr %left.at monotonic, align 8
   %any = icmp sgt i64 %seen, 0
   br i1 %any, label %claim, label %move.on
@@ -125,9 +123,7 @@ deal:
   %next.share = add i64 %share, 1
   %end = call i64 @part(i64 %next.share, i64 %threads, i64 %pieces)
   %count = sub i64 %end, %first
-  %share.words = mul i64 %share, {SHARE_WORDS}
-  %share.word = add i64 %share.words, {SHARES}
-  %left.at = getelementptr i64, ptr %pool, i64 %share.word
+  %left.at = getelementptr [{SHARE_WORDS} x i64], ptr %pool, i64 %share, i64 {SHARES}
   store atomic i64 %count, ptr %left.at release, align 8
   %more = icmp slt i64 %next.share, %threads
   br i1 %more, label %deal, label %help
@@ -151,9 +147,7 @@ leave:
 define void @work(ptr %pool, i64 %me, ptr %scratch) {{
 entry:
   %mode = call i64 @flush_denormals()
-  %share.words = mul i64 %me, {SHARE_WORDS}
-  %share.word = add i64 %share.words, {SHARES}
-  %left.at = getelementptr i64, ptr %pool, i64 %share.word
+  %left.at = getelementptr [{SHARE_WORDS} x i64], ptr %pool, i64 %me, i64 {SHARES}
   %busy.at = getelementptr i64, ptr %pool, i64 {BUSY}
   br label %poll
 poll:
@@ -201,10 +195,8 @@ def pool_of(threads: int) -> ThreadPool:
 @functools.cache
 def _library() -> jit.Library:
     target = resolve("host")
-    entry = cached(
-        f"pool {target}",
-        lambda: CachedCode(jit.compile_object(generate_pool(target), target), {}),
-    )
+    text = generate_pool(target)
+    entry = cached(f"pool {target}", lambda: CachedCode(jit.compile_object(text, target), {}))
     return jit.Library(entry.code, target)
 
 

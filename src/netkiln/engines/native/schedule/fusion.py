@@ -8,20 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.kernels import (
-    Bucket,
-    CriticalSection,
-    Gate,
-    Item,
-    Kernel,
-    Loop,
-    Nest,
-    Plan,
-    kernels,
-    map_kernels,
-)
 from netkiln.ir.sizes import Size, symbol
 
 
@@ -29,7 +18,7 @@ from netkiln.ir.sizes import Size, symbol
 class _Group:
     """An item with its place among the others. Sets of original items are bit masks."""
 
-    item: Item
+    item: k.Item
     position: int
     members: int
     ancestors: int = 0
@@ -44,11 +33,11 @@ class _Group:
         return group
 
 
-def fuse(plan: Plan) -> None:
+def fuse(plan: k.Plan) -> None:
     plan.items = _without_dead_stores(_fuse_block(plan.items, plan.bucket))
 
 
-def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
+def _fuse_block(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
     groups: list[_Group] = []
     writers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
@@ -56,22 +45,22 @@ def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
     inherited = _carried_into(items)
     new_state = {b for x in items if any(b.home == "state" for b in x.writes) for b in x.reads}
     for position, item in enumerate(items):
-        if isinstance(item, Nest):
+        if isinstance(item, k.Nest):
             item = replace(item, body=_fuse_block(item.body, bucket))
         group = _Group(item, position, 1 << position)
         reads, writes = set(item.reads) - inherited, item.writes
         producers = [writer for buffer in reads for writer in writers[buffer]]
         # New state that joined what a gate needs could not be written in place.
-        waits = isinstance(item, Gate) or not new_state.isdisjoint(writes)
+        waits = isinstance(item, k.Gate) or not new_state.isdisjoint(writes)
         earlier = gates[-1:] if waits else []
         for buffer in writes:
             if buffer.home == "state":
                 earlier += readers[buffer] + gates
-            elif isinstance(item, Loop):
+            elif isinstance(item, k.Loop):
                 earlier += writers[buffer]
         _link(group, {other.current() for other in producers + earlier})
         groups.append(group)
-        if isinstance(item, Gate):
+        if isinstance(item, k.Gate):
             gates.append(group)
         for buffer in reads:
             readers[buffer].append(group)
@@ -83,9 +72,9 @@ def _fuse_block(items: Sequence[Item], bucket: Bucket) -> list[Item]:
     return in_running_order(needs, bucket)
 
 
-def _carried_into(items: Sequence[Item]) -> set[Buffer]:
+def _carried_into(items: Sequence[k.Item]) -> set[Buffer]:
     """This block's own carries: it reads one step of them and writes the next."""
-    inner = {buffer for item in items if isinstance(item, Loop) for buffer in item.writes}
+    inner = {buffer for item in items if isinstance(item, k.Loop) for buffer in item.writes}
     return {buffer for item in items for buffer in item.writes if buffer.carried} - inner
 
 
@@ -97,7 +86,7 @@ def _link(group: _Group, needs: Iterable[_Group]) -> None:
 
 
 def _try_to_merge(first: _Group, second: _Group) -> None:
-    if not (isinstance(first.item, Kernel) and isinstance(second.item, Kernel)):
+    if not (isinstance(first.item, k.Kernel) and isinstance(second.item, k.Kernel)):
         return
     if first not in second.needs or any(x.ancestors & first.members for x in second.needs):
         return
@@ -123,7 +112,7 @@ def _try_to_merge(first: _Group, second: _Group) -> None:
                 pending.append(other)
 
 
-def merge(first: Kernel, second: Kernel) -> Kernel | None:
+def merge(first: k.Kernel, second: k.Kernel) -> k.Kernel | None:
     """One kernel that does the work of a producer and of its consumer, if there is one."""
     if (first.reduction and second.reduction) or first.scatters or second.scatters:
         return None
@@ -141,23 +130,20 @@ def merge(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     # Only the epilogue changes: the same load may be where the consumer's own result goes.
     inlined = e.transformed(renamed.epilogue, lambda x: values.get(x, x))
-    merged = Kernel(
+    merged = k.Kernel(
         axes if second.reduction else first.axes,
         first.stores
         + tuple(store._replace(value=inlined[store.value]) for store in renamed.stores),
         first.reduction or renamed.reduction,
         tuple(dict.fromkeys(first.origins + second.origins)),
     )
-    expressions = merged.expressions
-    if (
-        len(expressions) > tuning.MAX_EXPRESSIONS
-        or max(x.depth for x in expressions) > tuning.MAX_DEPTH
-    ):
+    depths = [x.depth for x in merged.expressions]
+    if len(depths) > tuning.MAX_EXPRESSIONS or max(depths) > tuning.MAX_DEPTH:
         return None
     return merged if _may_update_in_place(merged) else None
 
 
-def _matching_axes(first: Kernel, second: Kernel, link: Expr) -> dict[str, str] | None:
+def _matching_axes(first: k.Kernel, second: k.Kernel, link: Expr) -> dict[str, str] | None:
     """The producer's name for each of the consumer's axes, if they correspond one to one."""
     place = next(store.place for store in first.stores if store.buffer is link.buffer)
     own: dict[Size, str] = {symbol(name): name for name in first.axes}
@@ -166,30 +152,29 @@ def _matching_axes(first: Kernel, second: Kernel, link: Expr) -> dict[str, str] 
         other[b]: own[a] for a, b in zip(place.indices, link.indices) if a in own and b in other
     }
     renamed = {names[name]: size for name, size in second.axes.items() if name in names}
-    return (
-        names if len(names) == len(second.axes) == len(renamed) and renamed == first.axes else None
-    )
+    is_one_to_one = len(names) == len(second.axes) == len(renamed)
+    return names if is_one_to_one and renamed == first.axes else None
 
 
-def _may_update_in_place(kernel: Kernel) -> bool:
+def _may_update_in_place(kernel: k.Kernel) -> bool:
     """Each point must read no old state but the element that it overwrites."""
     places = {store.buffer: store.place for store in kernel.stores if store.buffer.home == "state"}
     return all(places.get(x.buffer, x) is x for x in e.loads(kernel.terms + kernel.epilogue))
 
 
-def _without_dead_stores(items: Sequence[Item]) -> list[Item]:
+def _without_dead_stores(items: Sequence[k.Item]) -> list[k.Item]:
     read = {buffer for item in items for buffer in item.reads}
 
-    def pruned(kernel: Kernel) -> list[Item]:
+    def pruned(kernel: k.Kernel) -> list[k.Item]:
         stores = tuple(s for s in kernel.stores if s.buffer.home != "arena" or s.buffer in read)
         return [replace(kernel, stores=stores)] if stores else []
 
-    result = map_kernels(items, pruned)
-    dropped = len(list(kernels(result))) < len(list(kernels(items)))
+    result = k.map_kernels(items, pruned)
+    dropped = len(list(k.kernels(result))) < len(list(k.kernels(items)))
     return _without_dead_stores(result) if dropped else result
 
 
-def in_running_order(needs: Mapping[Item, Collection[Item]], bucket: Bucket) -> list[Item]:
+def in_running_order(needs: Mapping[k.Item, Collection[k.Item]], bucket: k.Bucket) -> list[k.Item]:
     """The order given, but that an item which takes no more memory runs as soon as it can.
 
     A weight's gradient and update so follow the layer's own gradient, which is then still in
@@ -199,12 +184,12 @@ def in_running_order(needs: Mapping[Item, Collection[Item]], bucket: Bucket) -> 
     reads = {item: {b for b in item.reads if b.home == "arena"} for item in items}
     readers = Counter(buffer for buffers in reads.values() for buffer in buffers)
 
-    def can_wait(item: Item) -> bool:
+    def can_wait(item: k.Item) -> bool:
         taken = sum(bucket.most_bytes(buffer) for buffer in set(item.writes) if buffer in readers)
         freed = sum(bucket.most_bytes(buffer) for buffer in reads[item] if readers[buffer] == 1)
-        return isinstance(item, CriticalSection) or taken > freed + tuning.NEGLIGIBLE_BYTES
+        return isinstance(item, k.CriticalSection) or taken > freed + tuning.NEGLIGIBLE_BYTES
 
-    followers: dict[Item, list[int]] = {item: [] for item in items}
+    followers: dict[k.Item, list[int]] = {item: [] for item in items}
     for position, item in enumerate(items):
         for earlier in needs[item]:
             followers[earlier].append(position)

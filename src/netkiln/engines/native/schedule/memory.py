@@ -9,36 +9,25 @@ from typing import NamedTuple
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.kernels import (
-    Allocation,
-    Arena,
-    Item,
-    Kernel,
-    Nest,
-    ParallelFor,
-    Plan,
-    map_kernels,
-)
 from netkiln.ir.sizes import ceil_div
 
 
-def overwrite_inputs(plan: Plan) -> None:
+def overwrite_inputs(plan: k.Plan) -> None:
     """Store a result over an input that nothing reads later, whose lines are in cache already."""
     items, bucket = plan.items, plan.bucket
     writers = Counter(buffer for item in items for buffer in item.writes)
     last_user = {buffer: item for item in items for buffer in item.reads + item.writes}
     homes: dict[Buffer, Buffer] = {}
     for kernel in items:
-        if not isinstance(kernel, Kernel) or kernel.scatters:
+        if not isinstance(kernel, k.Kernel) or kernel.scatters:
             continue
         spent = [x for x in _read_once(kernel) if last_user[x.buffer] is kernel]
         for place, _ in kernel.stores:
-            if (
-                writers[place.buffer] == 1
-                and bucket.most_bytes(place.buffer) > tuning.NEGLIGIBLE_BYTES
-            ):
+            is_large = bucket.most_bytes(place.buffer) > tuning.NEGLIGIBLE_BYTES
+            if is_large and writers[place.buffer] == 1:
                 old = next((x for x in spent if _can_share(x, place)), None)
                 if old:
                     spent.remove(old)
@@ -47,10 +36,10 @@ def overwrite_inputs(plan: Plan) -> None:
     def moved(x: Expr) -> Expr:
         return e.load(homes[x.buffer], x.indices) if x.op == "load" and x.buffer in homes else x
 
-    plan.items = map_kernels(items, lambda kernel: [kernel.changed(moved)])
+    plan.items = k.map_kernels(items, lambda kernel: [kernel.changed(moved)])
 
 
-def _read_once(kernel: Kernel) -> Iterator[Expr]:
+def _read_once(kernel: k.Kernel) -> Iterator[Expr]:
     """The loads of the epilogue that are the kernel's only use of their buffer."""
     found = e.loads(kernel.epilogue)
     uses = Counter([*(x.buffer for x in found + e.loads(kernel.terms)), *kernel.writes])
@@ -73,10 +62,10 @@ class _Block(NamedTuple):
     buffer: Buffer
 
 
-def allocate(plan: Plan) -> None:
+def allocate(plan: k.Plan) -> None:
     """First fit at the bucket's largest sizes, in order of birth."""
     spans, bucket = lifetimes(plan.items, itertools.count()), plan.bucket
-    arena: Arena = {}
+    arena: k.Arena = {}
     starts: dict[Buffer, int] = {}
     live: list[_Block] = []  # lowest first
     for buffer, (birth, death) in sorted(spans.items(), key=lambda entry: entry[1][0]):
@@ -85,7 +74,7 @@ def allocate(plan: Plan) -> None:
         needed, gaps = bucket.most(size), [0, *(block.end for block in live)]
         fits = (n for n, block in enumerate(live) if block.start - gaps[n] >= needed)
         rank = next(fits, len(live))
-        arena[buffer] = Allocation(size, [live[rank - 1].buffer] if rank else [])
+        arena[buffer] = k.Allocation(size, [live[rank - 1].buffer] if rank else [])
         if rank < len(live):
             arena[live[rank].buffer].below.append(buffer)
         starts[buffer] = gaps[rank]
@@ -93,21 +82,20 @@ def allocate(plan: Plan) -> None:
     plan.arena = {buffer: arena[buffer] for buffer in sorted(arena, key=starts.__getitem__)}
 
 
-def lifetimes(items: Sequence[Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(items: Sequence[k.Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:
     """Each buffer's first and last use. One that is also used outside a loop lives through it."""
     uses: dict[Buffer, list[tuple[tuple[int, int], tuple[int, int]]]] = {}
     for item in items:
         start = next(clock)
-        if isinstance(item, Nest):
+        if isinstance(item, k.Nest):
             spans = lifetimes(item.body, clock)
         else:
             spans = {b: (start, start) for b in item.reads + item.writes if b.home == "arena"}
         whole = start, next(clock)
         for buffer, span in spans.items():
             # The threads of a parallel-for are at different kernels at one time.
-            uses.setdefault(buffer, []).append(
-                (whole if isinstance(item, ParallelFor) else span, whole)
-            )
+            own = whole if isinstance(item, k.ParallelFor) else span
+            uses.setdefault(buffer, []).append((own, whole))
     return {
         buffer: found[0][0] if len(found) == 1 else (found[0][1][0], found[-1][1][1])
         for buffer, found in uses.items()

@@ -6,39 +6,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.interface import ONE_PIECE_A_THREAD
-from netkiln.engines.native.kernels import (
-    Bucket,
-    Item,
-    Kernel,
-    Loop,
-    Nest,
-    ParallelFor,
-    Plan,
-    kernels,
-    map_kernels,
-    with_loops,
-)
 from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, product, symbol
 
 
-def parallelize_loops(plan: Plan) -> None:
+def parallelize_loops(plan: k.Plan) -> None:
     """Give each thread its own examples for all the steps of a recurrent loop.
 
     Threads then never wait for each other inside the loop, and a step's values stay in one cache.
     """
     unit = plan.target.registers // 4  # the rows of a good tile
     for number, item in enumerate(plan.items):
-        if isinstance(item, Loop) and (batch := _batch_of(item, plan.target, plan.bucket, unit)):
-            parallel = ParallelFor([item], batch, unit, f"first{number}", f"rows{number}")
+        if isinstance(item, k.Loop) and (batch := _batch_of(item, plan.target, plan.bucket, unit)):
+            parallel = k.ParallelFor([item], batch, unit, f"first{number}", f"rows{number}")
             plan.bucket[parallel.rows] = (unit, plan.bucket.most(batch))
             plan.items[number] = _narrowed(parallel)
 
 
-def _batch_of(loop: Loop, target: Target, bucket: Bucket, unit: int) -> Size | None:
+def _batch_of(loop: k.Loop, target: Target, bucket: k.Bucket, unit: int) -> Size | None:
     written = set(loop.writes)
     for batch in dict.fromkeys(size for b in loop.writes if b.carried for size in b.shape[1:2]):
         weights = {b for b in loop.reads if batch not in b.shape}
@@ -47,16 +36,18 @@ def _batch_of(loop: Loop, target: Target, bucket: Bucket, unit: int) -> Size | N
         # examples it needs to make up for that.
         units = bucket.least(batch) // unit
         pays = units >= 2 and size <= 1.5 * (units - 1)
-        if pays and all(_keeps_rows_apart(k, batch, written) for k in kernels(loop.body)):
+        if pays and all(
+            _keeps_rows_apart(kernel, batch, written) for kernel in k.kernels(loop.body)
+        ):
             return batch
     return None
 
 
-def _batch_axis(kernel: Kernel, batch: Size) -> str | None:
+def _batch_axis(kernel: k.Kernel, batch: Size) -> str | None:
     return next((axis for axis, size in kernel.axes.items() if size == batch), None)
 
 
-def _keeps_rows_apart(kernel: Kernel, batch: Size, written: set[Buffer]) -> bool:
+def _keeps_rows_apart(kernel: k.Kernel, batch: Size, written: set[Buffer]) -> bool:
     """Whether, of all that the loop writes, each example touches only its own rows."""
     axis = _batch_axis(kernel, batch)
     touched = (x for x in kernel.expressions if x.op == "load" and x.buffer in written)
@@ -66,42 +57,40 @@ def _keeps_rows_apart(kernel: Kernel, batch: Size, written: set[Buffer]) -> bool
     )
 
 
-def _narrowed(parallel: ParallelFor) -> ParallelFor:
-    def narrow(kernel: Kernel) -> list[Item]:
+def _narrowed(parallel: k.ParallelFor) -> k.ParallelFor:
+    def narrow(kernel: k.Kernel) -> list[k.Item]:
         axis = _batch_axis(kernel, parallel.batch)
         assert axis
         moved = kernel.changed(e.substitution({axis: symbol(parallel.first) + symbol(axis)}))
         return [replace(moved, axes={**kernel.axes, axis: symbol(parallel.rows)})]
 
-    return replace(parallel, body=map_kernels(parallel.body, narrow))
+    return replace(parallel, body=k.map_kernels(parallel.body, narrow))
 
 
-def partition(plan: Plan) -> None:
+def partition(plan: k.Plan) -> None:
     """Choose the kernels that repay the thread pool, and into how many pieces each is cut."""
-    streaming = (t.cycles for k, t in plan.tilings.items() if k.reduction and not t.rows)
+    streaming = (t.cycles for kernel, t in plan.tilings.items() if kernel.reduction and not t.rows)
     is_long = _cycles(plan.items, plan) >= tuning.PARALLEL_PROGRAM
     if is_long or max(streaming, default=0) >= tuning.PARALLEL_STREAM:
         plan.pieces = dict(_pieces(plan.items, plan, tuning.PARALLEL_KERNEL))
 
 
-def _cycles(items: Sequence[Item], plan: Plan) -> float:
-    return sum(plan.tilings[k].cycles * plan.bucket.points(loops) for k, loops in with_loops(items))
+def _cycles(items: Sequence[k.Item], plan: k.Plan) -> float:
+    return sum(plan.tilings[x].cycles * plan.bucket.points(n) for x, n in k.with_loops(items))
 
 
-def _pieces(items: Sequence[Item], plan: Plan, worth: int) -> Iterator[tuple[Item, int]]:
+def _pieces(items: Sequence[k.Item], plan: k.Plan, worth: int) -> Iterator[tuple[k.Item, int]]:
     for item in items:
         cycles = _cycles([item], plan)
         if cycles < worth:
             continue
-        if isinstance(item, ParallelFor):
+        if isinstance(item, k.ParallelFor):
             yield item, ONE_PIECE_A_THREAD
-        if isinstance(item, Nest):
-            inner = tuning.PARALLEL_LOOP_STEP if isinstance(item, Loop) else worth
+        if isinstance(item, k.Nest):
+            inner = tuning.PARALLEL_LOOP_STEP if isinstance(item, k.Loop) else worth
             yield from _pieces(item.body, plan, inner)
-        elif isinstance(item, Kernel) and not item.scatters:
+        elif isinstance(item, k.Kernel) and not item.scatters:
             units = plan.bucket.most(product(plan.tilings[item].grid(item).values()))
             wanted = max(tuning.ENOUGH_UNITS, int(cycles / tuning.PIECE_CYCLES))
-            yield (
-                item,
-                min(units, wanted, int(cycles / tuning.LEAST_PIECE_CYCLES), tuning.MAX_PIECES),
-            )
+            most = min(units, int(cycles / tuning.LEAST_PIECE_CYCLES), tuning.MAX_PIECES)
+            yield item, min(wanted, most)

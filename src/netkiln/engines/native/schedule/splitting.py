@@ -12,63 +12,42 @@ from typing import TypeAlias
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.kernels import (
-    Bucket,
-    Item,
-    Kernel,
-    Loop,
-    Nest,
-    ParallelFor,
-    Plan,
-    Reduction,
-    Store,
-)
+from netkiln.ir import sizes
 from netkiln.ir.primitives import identity
-from netkiln.ir.sizes import (
-    Shape,
-    Size,
-    ceil_div,
-    coefficient,
-    minimum,
-    product,
-    row_major,
-    substitute,
-    symbol,
-    symbols_of,
-    total,
-)
+from netkiln.ir.sizes import Shape, Size, ceil_div, row_major, substitute, symbol, total
 
 CHUNK = "chunk"
 
 Axes: TypeAlias = dict[str, Size]
 
 
-def split_reductions(plan: Plan) -> None:
+def split_reductions(plan: k.Plan) -> None:
     plan.items = _Splitter(plan.bucket).block(plan.items)
 
 
 @dataclass(frozen=True)
 class _Splitter:
-    bucket: Bucket
+    bucket: k.Bucket
     is_in_loop: bool = False
-    parallel: ParallelFor | None = None
+    parallel: k.ParallelFor | None = None
 
-    def block(self, items: Sequence[Item]) -> list[Item]:
-        result: list[Item] = []
+    def block(self, items: Sequence[k.Item]) -> list[k.Item]:
+        result: list[k.Item] = []
         for item in items:
-            if isinstance(item, Nest):
+            if isinstance(item, k.Nest):
                 inner = replace(
                     self,
-                    is_in_loop=self.is_in_loop or isinstance(item, Loop),
-                    parallel=item if isinstance(item, ParallelFor) else self.parallel,
+                    is_in_loop=self.is_in_loop or isinstance(item, k.Loop),
+                    parallel=item if isinstance(item, k.ParallelFor) else self.parallel,
                 )
                 item = replace(item, body=inner.block(item.body))
-            result += self.split(item) if isinstance(item, Kernel) else [item]
+            result += self.split(item) if isinstance(item, k.Kernel) else [item]
         return result
 
-    def split(self, kernel: Kernel) -> list[Item]:
+    def split(self, kernel: k.Kernel) -> list[k.Item]:
         wanted = chunk_terms(kernel, self.bucket, self.is_in_loop)
         if kernel.reduction is None or wanted is None:
             return [kernel]
@@ -76,26 +55,27 @@ class _Splitter:
         combine = self.in_turn if has_many_outputs else self.side_by_side
         return combine(kernel, *_cut(kernel.reduction, wanted, self.bucket))
 
-    def in_turn(self, kernel: Kernel, chunks: Axes, one: Reduction) -> list[Item]:
+    def in_turn(self, kernel: k.Kernel, chunks: Axes, one: k.Reduction) -> list[k.Item]:
         """A loop that adds each chunk's results to those before."""
         reduced = Expr("reduced", one.term.dtype)
         so_far = self.new_array(kernel.axes, reduced.dtype)
         nothing = e.literal(identity(one.function, reduced.dtype), reduced.dtype)
         before = e.guard([total(map(symbol, chunks)) - 1], so_far, nothing)
-        store = Store(so_far, e.apply(one.function, before, reduced))
-        loop: Item = Kernel(kernel.axes, (store,), one, kernel.origins)
+        store = k.Store(so_far, e.apply(one.function, before, reduced))
+        loop: k.Item = k.Kernel(kernel.axes, (store,), one, kernel.origins)
         for counter, count in reversed(chunks.items()):
-            loop = Loop([loop], counter, count)
+            loop = k.Loop([loop], counter, count)
         rest = replace(kernel, reduction=None).changed(lambda x: so_far if x is reduced else x)
         return [loop, rest]
 
-    def side_by_side(self, kernel: Kernel, chunks: Axes, one: Reduction) -> list[Item]:
+    def side_by_side(self, kernel: k.Kernel, chunks: Axes, one: k.Reduction) -> list[k.Item]:
         """A kernel that stores the results of all chunks, and one that reduces those."""
-        axes, parts = {**chunks, **kernel.axes}, {"part": product(chunks.values())}
+        axes, parts = {**chunks, **kernel.axes}, {"part": sizes.product(chunks.values())}
         partial = self.new_array(axes, one.term.dtype)
-        first = Kernel(axes, (Store(partial, Expr("reduced", partial.dtype)),), one, kernel.origins)
+        store = k.Store(partial, Expr("reduced", partial.dtype))
         part = e.load(partial.buffer, [self.offset({**parts, **kernel.axes})])
-        return [first, *self.split(replace(kernel, reduction=Reduction(one.function, parts, part)))]
+        combine = replace(kernel, reduction=k.Reduction(one.function, parts, part))
+        return [k.Kernel(axes, (store,), one, kernel.origins), *self.split(combine)]
 
     def new_array(self, axes: Mapping[str, Size], dtype: str) -> Expr:
         """The place of each point in a buffer of their own."""
@@ -110,15 +90,13 @@ class _Splitter:
     def offset(self, axes: Mapping[str, Size]) -> Size:
         position = list[Size](map(symbol, axes))
         for index, size in enumerate(axes.values()):
-            if self.parallel and self.parallel.rows in symbols_of(size):
-                position[index] += substitute(
-                    size, {self.parallel.rows: symbol(self.parallel.first)}
-                )
+            if (nest := self.parallel) and nest.rows in sizes.symbols_of(size):
+                position[index] += substitute(size, {nest.rows: symbol(nest.first)})
         strides = row_major(self.whole_shape(axes))
         return total(index * stride for index, stride in zip(position, strides))
 
 
-def _cut(reduction: Reduction, wanted: int, bucket: Bucket) -> tuple[Axes, Reduction]:
+def _cut(reduction: k.Reduction, wanted: int, bucket: k.Bucket) -> tuple[Axes, k.Reduction]:
     """The axes that count the chunks, and the reduction over one.
 
     Inner axes stay whole, one is cut, and each step of the outer ones is a chunk of its own.
@@ -135,13 +113,15 @@ def _cut(reduction: Reduction, wanted: int, bucket: Bucket) -> tuple[Axes, Reduc
         length = ceil_div(length, 16) * 16  # whole vectors
     start = symbol(CHUNK) * length
     if length != 1:
-        inner = {axis: length if extent % length == 0 else minimum(length, extent - start)} | inner
+        inner = {
+            axis: length if extent % length == 0 else sizes.minimum(length, extent - start)
+        } | inner
     change = e.substitution({axis: start + (symbol(axis) if length != 1 else 0)})
     term = e.transformed([reduction.term], change)[reduction.term]
-    return outer | {CHUNK: ceil_div(extent, length)}, Reduction(reduction.function, inner, term)
+    return outer | {CHUNK: ceil_div(extent, length)}, k.Reduction(reduction.function, inner, term)
 
 
-def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
+def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, is_in_loop: bool) -> int | None:
     """How many terms go into one chunk. None leaves the reduction whole."""
     reduction = kernel.reduction
     if reduction is None:
@@ -150,10 +130,8 @@ def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
     lengths = [tuning.CHUNK_TERMS if terms > tuning.MAX_TERMS else terms]
     if _sums_outer_products(reduction, bucket) and terms > 2 * tuning.OUTER_PRODUCT_TERMS:
         # Where threads have work enough, longer chunks halve the traffic of partial results.
-        has_enough = (
-            outputs >= tuning.MANY_OUTPUTS
-            or terms >= tuning.ENOUGH_CHUNKS * tuning.OUTER_PRODUCT_TERMS
-        )
+        chunks = terms // tuning.OUTER_PRODUCT_TERMS
+        has_enough = outputs >= tuning.MANY_OUTPUTS or chunks >= tuning.ENOUGH_CHUNKS
         lengths.append(tuning.OUTER_PRODUCT_TERMS * (2 if has_enough else 1))
     if outputs < tuning.FEW_OUTPUTS and terms * outputs >= tuning.WORTH_SPLITTING:
         lengths.append(max(tuning.MIN_CHUNK_TERMS, terms // tuning.ENOUGH_CHUNKS))
@@ -165,12 +143,12 @@ def chunk_terms(kernel: Kernel, bucket: Bucket, is_in_loop: bool) -> int | None:
     return min(lengths) if min(lengths) < terms else None
 
 
-def _sums_outer_products(reduction: Reduction, bucket: Bucket) -> bool:
+def _sums_outer_products(reduction: k.Reduction, bucket: k.Bucket) -> bool:
     """As a weight's gradient does. Each term has cache lines of its own, so few fit at a time."""
     return len(_term_strides(reduction, bucket)) > 1
 
 
-def _streamed_pitches(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> list[int]:
+def _streamed_pitches(kernel: k.Kernel, reduction: k.Reduction, bucket: k.Bucket) -> list[int]:
     """Of the large matrices that few examples pass through. Short chunks read their rows whole."""
     return [
         stride * x.buffer.itemsize
@@ -183,8 +161,8 @@ def _streamed_pitches(kernel: Kernel, reduction: Reduction, bucket: Bucket) -> l
     ]
 
 
-def _term_strides(reduction: Reduction, bucket: Bucket) -> dict[e.Expr, int]:
+def _term_strides(reduction: k.Reduction, bucket: k.Bucket) -> dict[e.Expr, int]:
     """The loads whose terms are not neighbours in memory, and how far apart those are."""
     innermost, found = list(reduction.axes)[-1], e.loads([reduction.term])
-    steps = {x: bucket.most(coefficient(x.indices[0], innermost) or 0) for x in found}
+    steps = {x: bucket.most(sizes.coefficient(x.indices[0], innermost) or 0) for x in found}
     return {x: step for x, step in steps.items() if step > 1}

@@ -77,10 +77,8 @@ class AccessAnalysis:
     def strides_through_memory(self, access: Access) -> bool:
         """Whether each term lies far from the last, over more than the cache holds."""
         stride = self.stride_bytes(access)
-        return (
-            stride >= tuning.FAR_BYTES
-            and stride * self.reduced[self.innermost] > self.target.panel_bytes
-        )
+        reach = stride * self.reduced[self.innermost]
+        return stride >= tuning.FAR_BYTES and reach > self.target.panel_bytes
 
     def column_operands(self, column: str | None) -> list[Access]:
         return [x for x in self.in_term if x.moves_with([column]) and x.moves_with(self.reduced)]
@@ -141,21 +139,20 @@ class TileCosts:
             self.add_load(access)
         nodes = e.walk([facts.term])
         for x in nodes:
-            each = Each.ROW * (not x.symbols.isdisjoint(form.rows)) + Each.COLUMN * (
-                form.column in x.symbols
-            )
-            self.arithmetic[each] += instructions(x)
+            self.arithmetic[self.how_often(x.symbols)] += instructions(x)
         is_sum = facts.kernel.reduction.function == "add"
         if not (is_sum and facts.term.detail == "multiply"):  # that one is a single instruction
             self.arithmetic[Each.CELL] += 1 if is_sum else 3
         functions = [x.detail for x in nodes if x.op == "apply"]
         self.temporaries = min(4, len(functions) + functions.count("abs")) or 1  # abs has a mask
 
+    def how_often(self, axes: frozenset[str]) -> int:
+        by_row = not axes.isdisjoint(self.form.rows)
+        return Each.ROW * by_row + Each.COLUMN * (self.form.column in axes)
+
     def add_load(self, access: Access) -> None:
         facts, form = self.facts, self.form
-        each = Each.ROW * access.moves_with(form.rows) + Each.COLUMN * access.moves_with(
-            [form.column]
-        )
+        each = self.how_often(access.indirect | access.load.symbols)
         is_invariant = not access.moves_with([facts.innermost])
         self.held[each] += is_invariant or each == Each.COLUMN
         if access.load in form.panels:
@@ -193,10 +190,8 @@ class TileCosts:
         if facts.terms * vectors * vector_bytes * len(form.panels) > facts.target.panel_bytes:
             return None
 
-        step = (
-            max(arithmetic / tuning.ARITHMETIC_PORTS, slots / tuning.LOAD_PORTS, tuning.LATENCY)
-            + 0.03 * slots
-        )
+        ports = max(arithmetic / tuning.ARITHMETIC_PORTS, slots / tuning.LOAD_PORTS)
+        step = max(ports, tuning.LATENCY) + 0.03 * slots
         step += 0.2 if facts.has_short_term else 1  # the counters; a short term's loop is unrolled
         if facts.terms * self.columns * facts.itemsize > tuning.FIRST_CACHE_BYTES:
             step = max(step, self.slots[Each.COLUMN] * vectors * vector_bytes / tuning.L2_BYTES)

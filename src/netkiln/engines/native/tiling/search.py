@@ -1,38 +1,85 @@
-"""Choose a kernel's register tile by trying all that fit, then its cache block and unrolling."""
+"""Tiling: try all register tiles that fit, then choose the cache block and the unrolling."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
+from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
-from netkiln.engines.native.expression import Expr
-from netkiln.engines.native.kernels import Bucket, Kernel, Tiling
+from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.target import Target
-from netkiln.engines.native.tiling.costs import (
-    AccessAnalysis,
-    TileCosts,
-    epilogue_cycles,
-    instructions,
-)
-from netkiln.ir.sizes import product, symbols_of
+from netkiln.engines.native.tiling import costs
+from netkiln.engines.native.tiling.costs import AccessAnalysis
+from netkiln.ir.sizes import ceil_div, product, symbols_of
+
+
+def tile(plan: k.Plan) -> None:
+    """Kernels of one structure share a tiling, and a loop's weights are packed once, before it."""
+    by_structure: dict[Hashable, k.Kernel] = {}
+
+    def block(items: Sequence[k.Item]) -> list[k.Item]:
+        result: list[k.Item] = []
+        for item in items:
+            if isinstance(item, k.CriticalSection):
+                item = replace(item, body=block(item.body))
+            elif isinstance(item, k.Nest):
+                item = _tile_loop(item, plan, result)
+            elif isinstance(item, k.Kernel):
+                original = plan.originals[item] = by_structure.setdefault(item.structure(), item)
+                known = plan.tilings.get(original)
+                plan.tilings[item] = known or choose_tiling(item, plan.target, plan.bucket)
+            result.append(item)
+        return result
+
+    plan.items = block(plan.items)
+    plan.tilings = {kernel: plan.tilings[kernel] for kernel in k.kernels(plan.items)}
+
+
+def _tile_loop(loop: k.Nest, plan: k.Plan, before: list[k.Item]) -> k.Nest:
+    """The kernels that pack its weights are added to `before`."""
+    written = set(loop.writes)
+
+    def tiled(kernel: k.Kernel) -> list[k.Item]:
+        reduced = kernel.reduction.axes if kernel.reduction else {}
+        known, extents = {*kernel.axes, *reduced, *plan.bucket}, symbols_of(*reduced.values())
+        unwritten = (x for x in e.loads(kernel.terms) if x.buffer not in written)
+        invariant = [x for x in unwritten if x.symbols | extents <= known]
+        tiling = choose_tiling(kernel, plan.target, plan.bucket, invariant)
+        if tiling.packs_once:
+            assert tiling.column
+            columns = kernel.axes[tiling.column]
+            vectors = ceil_div(columns, tiling.span), *reduced.values(), len(tiling.offsets)
+            count = math.prod(map(plan.bucket.most, vectors))
+            shape = (count * tiling.width,)
+            packed = {x: Buffer(shape, x.dtype, strides=(1,)) for x in tiling.panels}
+            stores = tuple(k.Store(e.load(buffer, [0]), x) for x, buffer in packed.items())
+            packer = k.Packer({tiling.column: columns}, stores, None, kernel.origins, {}, reduced)
+            plan.tilings[packer] = replace(tiling, rows=(), cycles=4 * count * len(packed))
+            before.append(packer)
+            kernel = replace(kernel, packed=packed)
+        plan.tilings[kernel] = tiling
+        return [kernel]
+
+    return replace(loop, body=k.map_kernels(loop.body, tiled))
 
 
 def choose_tiling(
-    kernel: Kernel, target: Target, bucket: Bucket, invariant: Collection[Expr] = ()
-) -> Tiling:
+    kernel: k.Kernel, target: Target, bucket: k.Bucket, invariant: Collection[Expr] = ()
+) -> k.Tiling:
     """`invariant` loads read the same values at each step of the loop that the kernel is in."""
     facts = AccessAnalysis(kernel, target, bucket)
     free = [axis for axis in kernel.axes if axis not in kernel.control_axes]
     columns: list[str | None] = [*reversed(free)] or [None]
     bases = [
-        Tiling(
+        k.Tiling(
             column,
             facts.lanes,
             min(facts.count([column]), tuning.MAX_ELEMENTWISE_BLOCK),
-            epilogue_cycles(facts, column),
+            costs.epilogue_cycles(facts, column),
         )
         for column in columns
     ]
@@ -58,11 +105,13 @@ def _row_choices(
     return dict.fromkeys([rows, rows[-1:]])
 
 
-def _least_columns(facts: AccessAnalysis, tiling: Tiling) -> int:
+def _least_columns(facts: AccessAnalysis, tiling: k.Tiling) -> int:
     return facts.bucket.least(facts.kernel.axes[tiling.column]) if tiling.column else 1
 
 
-def _forms(facts: AccessAnalysis, base: Tiling, invariant: Collection[Expr]) -> Iterator[Tiling]:
+def _forms(
+    facts: AccessAnalysis, base: k.Tiling, invariant: Collection[Expr]
+) -> Iterator[k.Tiling]:
     """Vectors along the columns, without and with panels, and then along the terms."""
     plain = replace(base, width=min(facts.lanes, _least_columns(facts, base)))
     yield plain
@@ -81,9 +130,9 @@ def _forms(facts: AccessAnalysis, base: Tiling, invariant: Collection[Expr]) -> 
         yield replace(base, along_terms=True, width=1 << widest.bit_length() - 1)
 
 
-def _best_tile(facts: AccessAnalysis, form: Tiling) -> Tiling | None:
+def _best_tile(facts: AccessAnalysis, form: k.Tiling) -> k.Tiling | None:
     """No tile is larger than the smallest problem of the bucket."""
-    costs, rows = TileCosts(facts, form), form.rows
+    model, rows = costs.TileCosts(facts, form), form.rows
     is_even = len(rows) == 1 and all(isinstance(x.step(rows[0]), int) for x in facts.in_term)
     least_rows = facts.bucket.least(product(facts.kernel.axes[axis] for axis in rows))
     most_rows = min(least_rows, tuning.MAX_TILE_ROWS if is_even else tuning.MAX_ROW_POINTERS)
@@ -91,7 +140,7 @@ def _best_tile(facts: AccessAnalysis, form: Tiling) -> Tiling | None:
     found = []
     for span in {min(least, step * (count + 1)) for count in range(tuning.MAX_TILE_VECTORS)}:
         for tile_rows in range(1, most_rows + 1):
-            if (cycles := costs.cycles(tile_rows, span)) is None:
+            if (cycles := model.cycles(tile_rows, span)) is None:
                 break
             found.append((cycles, span, tile_rows))
     if not found:
@@ -100,7 +149,7 @@ def _best_tile(facts: AccessAnalysis, form: Tiling) -> Tiling | None:
     return replace(form, tile_rows=tile_rows, span=span, cycles=cycles)
 
 
-def blocked(facts: AccessAnalysis, tiling: Tiling) -> Tiling:
+def blocked(facts: AccessAnalysis, tiling: k.Tiling) -> k.Tiling:
     """The block's operand stays in the second-level cache while all the rows pass by."""
     if tiling.column is None:
         return tiling
@@ -126,25 +175,24 @@ def blocked(facts: AccessAnalysis, tiling: Tiling) -> Tiling:
     streams = _epilogue_streams(facts, tiling)
     # An optimizer's epilogue is long and divides, so memory has time to deliver during it.
     state = tuple(x for x in streams if x.buffer.home == "state")
+    others = tuple(x for x in streams if x not in state)
     return replace(
         tiling,
         block=per_block * tiling.span,
         groups=groups if blocks > 1 else 1,
         strips=_strips(facts, tiling, per_block),
-        prefetched=tuple(
-            x for x in streams if x not in state and facts.terms >= tuning.MIN_PREFETCH_TERMS
-        ),
+        prefetched=others if facts.terms >= tuning.MIN_PREFETCH_TERMS else (),
         prefetched_early=state,
         streamed=_streamed(facts, tiling),
     )
 
 
-def _stored_span(tiling: Tiling) -> int:
+def _stored_span(tiling: k.Tiling) -> int:
     """A panel holds whole vectors, even where the last one overlaps its neighbour."""
     return 0 if tiling.along_terms else len(tiling.offsets) * tiling.width
 
 
-def _strips(facts: AccessAnalysis, tiling: Tiling, tiles: int) -> tuple[Expr, ...]:
+def _strips(facts: AccessAnalysis, tiling: k.Tiling, tiles: int) -> tuple[Expr, ...]:
     """A tile that takes a few elements from each of many lines soon loses them."""
     if len(tiling.rows) != 1 or tiling.along_terms or facts.terms < tuning.MIN_STRIP_TERMS:
         return ()
@@ -165,7 +213,7 @@ def _repays_a_copy(stride_bytes: int, tiles: int) -> bool:
     return stride_bytes >= CACHE_LINE and tiles > (4 if stride_bytes < tuning.FAR_BYTES else 2)
 
 
-def _streamed(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]:
+def _streamed(facts: AccessAnalysis, tiling: k.Tiling) -> tuple[Expr, ...]:
     """A tile takes a slice from each of more rows than a hardware prefetcher can follow."""
     if tiling.along_terms or facts.count([tiling.column]) * facts.itemsize < tuning.FAR_BYTES:
         return ()
@@ -179,7 +227,7 @@ def _streamed(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]:
     )
 
 
-def _epilogue_streams(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]:
+def _epilogue_streams(facts: AccessAnalysis, tiling: k.Tiling) -> tuple[Expr, ...]:
     least = facts.target.panel_bytes // 2
     large = (x for x in facts.in_epilogue if facts.bucket.most_bytes(x.load.buffer) >= least)
     direct = (x for x in large if not x.is_looked_up)
@@ -187,15 +235,14 @@ def _epilogue_streams(facts: AccessAnalysis, tiling: Tiling) -> tuple[Expr, ...]
     return tuple(dict.fromkeys(x.load for x in streams))
 
 
-def unrolled(facts: AccessAnalysis, tiling: Tiling) -> Tiling:
+def unrolled(facts: AccessAnalysis, tiling: k.Tiling) -> k.Tiling:
     if tiling.cycles < tuning.WORTH_UNROLLING:
         return tiling
-    return replace(
-        tiling, unroll=_terms_a_turn(facts, tiling), interleave=_vectors_at_once(facts, tiling)
-    )
+    unroll, interleave = _terms_a_turn(facts, tiling), _vectors_at_once(facts, tiling)
+    return replace(tiling, unroll=unroll, interleave=interleave)
 
 
-def _terms_a_turn(facts: AccessAnalysis, tiling: Tiling) -> int:
+def _terms_a_turn(facts: AccessAnalysis, tiling: k.Tiling) -> int:
     """A product's tile issues nearly all that a core can, so even its loop counters take time.
 
     Longer terms gain nothing, and their copies would spill registers.
@@ -213,9 +260,11 @@ def _terms_a_turn(facts: AccessAnalysis, tiling: Tiling) -> int:
     return next((copies for copies in (4, 3, 5, 7, 2) if length % copies == 0), otherwise)
 
 
-def _vectors_at_once(facts: AccessAnalysis, tiling: Tiling) -> int:
+def _vectors_at_once(facts: AccessAnalysis, tiling: k.Tiling) -> int:
     """Two chains side by side hide each other's latency."""
     length = facts.kernel.axes[tiling.column] if tiling.column else 1
     is_long = facts.count([tiling.column]) >= 32 * tiling.lanes
-    has_chain = any(instructions(x) >= tuning.LONG_CHAIN for x in e.walk(facts.kernel.epilogue))
+    has_chain = any(
+        costs.instructions(x) >= tuning.LONG_CHAIN for x in e.walk(facts.kernel.epilogue)
+    )
     return 2 if has_chain and (is_long or length % (2 * tiling.lanes) == 0) else 1
