@@ -12,14 +12,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from netkiln.data.arrays import clean
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.support.arguments import look_up, real_number, whole_number
+from netkiln.support.arguments import Rule, look_up, real_number, whole_number
 
 __all__ = [
     "constant",
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 Initializer: TypeAlias = Callable[["np.random.Generator", tuple[int, ...]], Array]
-Init: TypeAlias = Initializer | str | float
+Init: TypeAlias = Annotated[Initializer | str | float, Rule(lambda _, init: resolve(init))]
 
 
 @dataclass(frozen=True)

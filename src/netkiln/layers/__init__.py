@@ -1,1 +1,4 @@
-"""Layers, one family a file, and what they stand on: Layer, Scope and Node."""
+"""The built-in layers, a file for each family.
+
+Annotations such as `Count` carry a field's check, so these files must not postpone them.
+"""

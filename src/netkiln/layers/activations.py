@@ -1,22 +1,21 @@
 """Activations, as layers and by the names that `activation=` takes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from netkiln import ops
 from netkiln.data.axes import axis_names
-from netkiln.init import Init, resolve
-from netkiln.layers.degenerate import refuse_one_value
-from netkiln.layers.shaping import as_float
+from netkiln.init import Init
+from netkiln.layers.common import AxisNames, as_float, refuse_one_value
 from netkiln.module.layer import Layer, Scope, checked_layer
-from netkiln.support.arguments import look_up, real_number
+from netkiln.support.arguments import Finite, Rule, look_up
 from netkiln.tensor.core import Tensor
 
-Activation: TypeAlias = str | Layer | Callable[[Tensor], Tensor] | None
+Activation: TypeAlias = Annotated[
+    str | Layer | Callable[[Tensor], Tensor] | None, Rule(lambda _, x: check_activation(x))
+]
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,7 @@ class ReLU(Layer):
 class LeakyReLU(Layer):
     """x where it is positive, else slope * x."""
 
-    slope: float = 0.01
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("slope of LeakyReLU", self.slope)
+    slope: Finite = 0.01
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
@@ -44,15 +39,10 @@ class LeakyReLU(Layer):
 
 @dataclass(frozen=True)
 class PReLU(Layer):
-    """x where it is positive, else slope * x, with a learned `slope` along `axes`, or just one."""
+    """x where it is positive, else slope * x, with a `slope` along `axes` that starts at `init`."""
 
-    axes: str = "C"
+    axes: AxisNames = "C"
     init: Init = 0.25
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        axis_names(self.axes)
-        resolve(self.init)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         sizes = {axis: x.size(axis) for axis in axis_names(self.axes)}
@@ -63,11 +53,7 @@ class PReLU(Layer):
 class ELU(Layer):
     """x where it is positive, else alpha * (exp(x) - 1)."""
 
-    alpha: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("alpha of ELU", self.alpha)
+    alpha: Finite = 1.0
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
@@ -122,7 +108,7 @@ class Softplus(Layer):
 
 @dataclass(frozen=True)
 class Softmax(Layer):
-    """exp(x), scaled to sum to one over an axis."""
+    """exp(x), scaled to sum to one over `axis`."""
 
     axis: str = "C"
 
@@ -132,7 +118,7 @@ class Softmax(Layer):
 
 @dataclass(frozen=True)
 class LogSoftmax(Layer):
-    """The logarithm of the softmax over an axis."""
+    """The logarithm of the softmax over `axis`."""
 
     axis: str = "C"
 

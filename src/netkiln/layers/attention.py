@@ -1,22 +1,19 @@
 """Attention, and the transformer block."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from netkiln import ops
 from netkiln.errors import ShapeError
-from netkiln.init import Init, resolve
-from netkiln.layers.activations import Activation, check_activation
-from netkiln.layers.dense import Dense
-from netkiln.layers.dropout import Dropout
+from netkiln.init import Init
+from netkiln.layers.activations import Activation
+from netkiln.layers.dense import Dense, Dropout
 from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.module.layer import Layer, Scope
 from netkiln.ops.elementwise import relative_exp
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import Count, Probability
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.rows import iota
 
@@ -26,19 +23,13 @@ ROTARY_BASE = 10000.0
 
 @dataclass(frozen=True)
 class _Attending(Layer):
-    heads: int
+    heads: Count
     _: KW_ONLY
     causal: bool = False
     rotary: bool = False
-    dropout: float = 0.0
+    dropout: Probability = 0.0
     bias: bool = True
     init: Init = "glorot_uniform"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number(f"heads of {type(self).__name__}", self.heads)
-        real_number(f"dropout of {type(self).__name__}", self.dropout, 0, below=1)
-        resolve(self.init)
 
     def _dense(
         self, scope: Scope, name: str, x: Tensor, units: int, bias: bool = True, **more: Any
@@ -53,22 +44,24 @@ class _Attending(Layer):
 
 @dataclass(frozen=True)
 class Attention(_Attending):
-    """softmax(query . key / sqrt(head_size)) . value in each head, joined and projected back to C.
+    """Multi-head attention along T: softmax(query . key / sqrt(head_size)) . value in each head.
 
-    The sub-layers `query`, `key`, `value` and `output` are dense. Keys and values come from a
-    second input if there is one, which has its own length and mask. With `causal`, step t sees
-    the steps up to t. `rotary` turns queries and keys by their positions; without it `key` has no
-    bias, which the softmax would cancel. `dropout` acts on the attention weights. `head_size` is
-    C / heads by default.
+    The sub-layers `query`, `key`, `value` and `output` are dense, and the last leads back to C.
+    Keys and values come from a second input if there is one, which has its own length and mask.
+
+    Args:
+        heads, head_size: The number of heads, and the features of each. None is C / heads.
+        causal: Whether step t sees only the steps up to t.
+        rotary: Whether queries and keys are turned by their positions. If not, `key` has no bias.
+        dropout: The rate at which attention weights are dropped while training.
+        bias, init: As for `Dense`.
+
+    >>> nk.Attention(4, causal=True)(nk.Input(T=None, C=32)).type
+    float32(N, T, C=32)
     """
 
     _: KW_ONLY
-    head_size: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.head_size is not None:
-            whole_number("head_size of Attention", self.head_size)
+    head_size: Count | None = None
 
     def forward(self, scope: Scope, x: Tensor, context: Tensor | None = None) -> Tensor:
         source = x if context is None else context
@@ -109,22 +102,19 @@ class Attention(_Attending):
 
 @dataclass(frozen=True)
 class TransformerBlock(_Attending):
-    """x += attention(attention_norm(x)), then x += down(activation(up(mlp_norm(x)))).
+    """A pre-norm block: x += attention(attention_norm(x)); x += down(activation(up(mlp_norm(x)))).
 
-    The norms are layer norms, and `up` has `hidden` units, 4 * C by default. Given a second input,
-    it also attends to that in between, through `cross_norm` and `cross`. `dropout` acts on the
-    attention weights and on each branch. The other settings are those of `Attention`.
+    Given a second input, it also attends to that in between, through `cross_norm` and `cross`.
+
+    Args:
+        hidden, activation: The units of `up`, where None is 4 * C, and its activation.
+        dropout: The rate for the attention weights, and for each branch.
+        heads, causal, rotary, bias, init: As for `Attention`.
     """
 
-    hidden: int | None = None
+    hidden: Count | None = None
     _: KW_ONLY
     activation: Activation = "gelu"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_activation(self.activation)
-        if self.hidden is not None:
-            whole_number("hidden of TransformerBlock", self.hidden)
 
     def forward(self, scope: Scope, x: Tensor, context: Tensor | None = None) -> Tensor:
         x = x + self._attend(scope, "attention", x, causal=self.causal, rotary=self.rotary)
@@ -134,22 +124,9 @@ class TransformerBlock(_Attending):
         y = self._dense(scope, "up", y, self.hidden or 4 * x.size("C"), activation=self.activation)
         return x + self._dropped(scope, self._dense(scope, "down", y, x.size("C")))
 
-    def _attend(
-        self,
-        scope: Scope,
-        name: str,
-        x: Tensor,
-        *context: Tensor,
-        causal: bool = False,
-        rotary: bool = False,
-    ) -> Tensor:
+    def _attend(self, scope: Scope, name: str, x: Tensor, *context: Tensor, **more: Any) -> Tensor:
         attention = Attention(
-            self.heads,
-            causal=causal,
-            rotary=rotary,
-            dropout=self.dropout,
-            bias=self.bias,
-            init=self.init,
+            self.heads, dropout=self.dropout, bias=self.bias, init=self.init, **more
         )
         normed = scope.layer(f"{name}_norm", LayerNorm())(x)
         return self._dropped(scope, scope.layer(name, attention)(normed, *context))

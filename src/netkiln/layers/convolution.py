@@ -1,6 +1,4 @@
-"""Convolution and pooling: layers that slide a window."""
-
-from __future__ import annotations
+"""Convolution and pooling: over sliding windows, and over whole axes."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -8,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import extreme
+from netkiln.layers.common import Counts, as_float, space_or_time
 from netkiln.layers.dense import OUT, Affine
-from netkiln.layers.shaping import as_float, space_or_time
 from netkiln.module.layer import Layer, Scope
 from netkiln.ops.sliding import Padding, PerAxis, per_axis, tap_axis
-from netkiln.support.arguments import whole_number
+from netkiln.support.arguments import Count, whole_number
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
 
@@ -23,14 +21,10 @@ GROUP = "C_group"
 class Sliding(Affine):
     """What the convolutions have in common."""
 
-    stride: PerAxis = 1
+    stride: Counts = 1
     padding: Padding = "valid"
-    dilation: PerAxis = 1
+    dilation: Counts = 1
     axes: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_counts(self, stride=self.stride, dilation=self.dilation)
 
     def _windows(self, x: Tensor, sizes: Mapping[str, int]) -> Tensor:
         return ops.windows(
@@ -49,19 +43,17 @@ class Sliding(Affine):
 class Filters(Sliding):
     """A convolution in which each filter sees all channels of its group."""
 
-    filters: int
-    window: PerAxis
+    filters: Count
+    window: Counts
     _: KW_ONLY
-    groups: int = 1
+    groups: Count = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kind = type(self).__name__
-        _check_counts(self, window=self.window)
-        filters = whole_number(f"filters of {kind}", self.filters)
-        if filters % whole_number(f"groups of {kind}", self.groups):
+        if self.filters % self.groups:
             raise UsageError(
-                f"The {filters} filters of {kind} do not divide into {self.groups} groups."
+                f"The {self.filters} filters of {type(self).__name__} do not divide into "
+                f"{self.groups} groups."
             )
 
     def _operands(self, scope: Scope, x: Tensor, sizes: Mapping[str, int]) -> tuple[Tensor, Tensor]:
@@ -75,12 +67,18 @@ class Filters(Sliding):
 
 @dataclass(frozen=True)
 class Conv(Filters):
-    """Convolution over the spatial axes, or over T if there are none, or over `axes`.
+    """Convolution with `kernel` (window..., in / groups, filters), which is not flipped.
 
-    `kernel` is (window..., in / groups, filters), and is not flipped. `window`, `stride` and
-    `dilation` are one number, or one for each axis in the input's order. `padding` is "valid",
-    "same", "causal", a number of zeros, or for each axis a number or a (before, after) pair.
-    With `groups`, each run of filters sees only its own run of channels.
+    Args:
+        filters: The size of C in the output.
+        window, stride, dilation: One number, or one for each axis in the input's order.
+        padding: "valid", "same", "causal", a number, or for each axis a number or a pair.
+        groups: Each of this many runs of filters sees only its own run of channels.
+        axes: The axes to slide along. None is D, H and W, or T if the input has none of those.
+        activation, bias, init, bias_init: As for `Dense`.
+
+    >>> nk.Conv(16, 3, stride=2, padding="same")(nk.Input(H=28, W=28, C=1)).type
+    float32(N, H=14, W=14, C=16)
     """
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
@@ -92,19 +90,16 @@ class Conv(Filters):
 
 @dataclass(frozen=True)
 class DepthwiseConv(Sliding):
-    """A convolution of each channel by itself with `multiplier` filters; the rest as `Conv`.
+    """A convolution of each channel by itself, with `kernel` (window..., in, multiplier).
 
-    `kernel` is (window..., in, multiplier). Filter j of channel i gives output i * multiplier + j.
+    Args:
+        multiplier: Filters for each channel. Filter j of channel i gives output i * multiplier + j.
+        window, stride, padding, dilation, axes, activation, bias, init, bias_init: As for `Conv`.
     """
 
-    window: PerAxis
+    window: Counts
     _: KW_ONLY
-    multiplier: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_counts(self, window=self.window)
-        whole_number("multiplier of DepthwiseConv", self.multiplier)
+    multiplier: Count = 1
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
@@ -117,9 +112,12 @@ class DepthwiseConv(Sliding):
 class ConvTranspose(Filters):
     """Transposed convolution: each position adds a whole window to the output, `stride` apart.
 
-    It gives a length that `Conv` with the same settings turns into the input's: for "same" and
-    "causal" padding the input's times the stride, else the shortest plus `output_padding`.
-    `kernel` is (window..., in / groups, filters).
+    It gives a length that `Conv` with the same settings turns into the input's.
+
+    Args:
+        output_padding: Added to the shortest such length. "same" and "causal" give input * stride.
+        filters, window, stride, padding, dilation, groups, axes: As for `Conv`, as is `kernel`.
+        activation, bias, init, bias_init: As for `Dense`.
     """
 
     output_padding: PerAxis = 0
@@ -158,16 +156,12 @@ class ConvTranspose(Filters):
 class Pool(Layer):
     """A layer that reduces each window of each channel to one value."""
 
-    window: PerAxis
+    window: Counts
     _: KW_ONLY
-    stride: PerAxis | None = None
+    stride: Counts | None = None
     padding: Padding = "valid"
-    dilation: PerAxis = 1
+    dilation: Counts = 1
     axes: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_counts(self, window=self.window, stride=self._stride, dilation=self.dilation)
 
     @property
     def _stride(self) -> PerAxis:
@@ -190,7 +184,11 @@ class Pool(Layer):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """The largest value of each window. The stride is the window by default; the rest as `Conv`."""
+    """The largest value of each window, in each channel.
+
+    Args:
+        window, stride, padding, dilation, axes: As for `Conv`. A stride of None is the window.
+    """
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         patches, taps = self._windows(x, extreme(x.dtype, highest=False))
@@ -199,7 +197,11 @@ class MaxPool(Pool):
 
 @dataclass(frozen=True)
 class MeanPool(Pool):
-    """The mean of each window, with padding only if `count_padding`; the rest as `MaxPool`."""
+    """The mean of each window, in each channel. Padding counts as zeros only if `count_padding`.
+
+    Args:
+        window, stride, padding, dilation, axes: As for `Conv`. A stride of None is the window.
+    """
 
     _: KW_ONLY
     count_padding: bool = False
@@ -230,7 +232,31 @@ def _with_channels(scope: Scope, x: Tensor) -> Tensor:
     return as_float(scope, x if "C" in x.axes else x.expand(C=1))
 
 
-def _check_counts(layer: Layer, **settings: PerAxis) -> None:
-    for name, values in settings.items():
-        for value in members(values):
-            whole_number(f"{name} of {type(layer).__name__}", value)
+@dataclass(frozen=True)
+class GlobalMeanPool(Layer):
+    """The mean of the valid positions of the spatial axes, or of T if there are none, or `axes`."""
+
+    axes: str | None = None
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return as_float(scope, x).mean(*space_or_time(x, self.axes))
+
+
+@dataclass(frozen=True)
+class GlobalMaxPool(Layer):
+    """The largest valid value along the spatial axes, or T if there are none, or `axes`."""
+
+    axes: str | None = None
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return x.max(*space_or_time(x, self.axes))
+
+
+@dataclass(frozen=True)
+class GlobalSumPool(Layer):
+    """The sum, as floats, of the valid values along the spatial axes, or else T, or `axes`."""
+
+    axes: str | None = None
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return as_float(scope, x).sum(*space_or_time(x, self.axes))

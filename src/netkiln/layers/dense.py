@@ -1,15 +1,14 @@
-"""The fully connected layer, and what it has in common with convolution."""
-
-from __future__ import annotations
+"""The layers of a multilayer perceptron: the fully connected one, and dropout."""
 
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
-from netkiln.init import Init, resolve
-from netkiln.layers.activations import Activation, activate, check_activation
-from netkiln.layers.shaping import Flatten, spatial_axes
+from netkiln.init import Init
+from netkiln.layers.activations import Activation, activate
+from netkiln.layers.common import as_float, spatial_axes
+from netkiln.layers.shaping import Flatten
 from netkiln.module.layer import Layer, Scope
-from netkiln.support.arguments import whole_number
+from netkiln.support.arguments import Count, Probability
 from netkiln.tensor.core import Tensor
 
 OUT = "C_out"
@@ -24,12 +23,6 @@ class Affine(Layer):
     init: Init = "glorot_uniform"
     bias_init: Init = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_activation(self.activation)
-        resolve(self.init)
-        resolve(self.bias_init)
-
     def _finish(self, scope: Scope, y: Tensor, x: Tensor) -> Tensor:
         """Put the outputs where the C of x stands, add the bias, and activate."""
         y = y.rename(**{OUT: "C"}).transpose(*x.axes)
@@ -40,18 +33,22 @@ class Affine(Layer):
 
 @dataclass(frozen=True)
 class Dense(Affine):
-    """activation(x . kernel + bias) over C, with `kernel` (in, units).
+    """A fully connected layer: activation(x . kernel + bias) over C, with `kernel` (in, units).
 
-    Spatial axes are first flattened into C, unless `flatten` is false. It repeats over other axes.
+    Args:
+        units: The size of C in the output. Other axes are kept.
+        activation: A name such as "relu", a layer, or a function on tensors. None is linear.
+        bias: Whether to add a learned bias.
+        init, bias_init: The first values of the kernel and the bias; see `nk.init`.
+        flatten: Whether D, H and W are first flattened into C.
+
+    >>> nk.Dense(10, activation="relu")(nk.Input(T=None, C=3)).type
+    float32(N, T, C=10)
     """
 
-    units: int
+    units: Count
     _: KW_ONLY
     flatten: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("units of Dense", self.units)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         if self.flatten and spatial_axes(x):
@@ -60,3 +57,16 @@ class Dense(Affine):
             x = scope.layer("flatten", Flatten())(x)
         kernel = scope.weight("kernel", self.init, C=x.size("C"), **{OUT: self.units})
         return self._finish(scope, ops.dot(x, kernel, "C"), x)
+
+
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """While training, zero each value with probability `rate`, and divide the rest by 1 - rate."""
+
+    rate: Probability
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x = as_float(scope, x)
+        if not scope.training or self.rate == 0:
+            return x
+        return ops.where(ops.uniform(x) < self.rate, 0, x * (1 / (1 - self.rate)))

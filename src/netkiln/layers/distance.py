@@ -1,18 +1,16 @@
 """Layers that measure how far vectors lie from learned centers, or from each other."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
-from netkiln.init import Init, resolve, uniform
-from netkiln.layers.degenerate import refuse_one_value
+from netkiln.init import Init, uniform
+from netkiln.layers.common import as_float, refuse_one_value
 from netkiln.layers.dense import OUT
-from netkiln.layers.shaping import as_float
 from netkiln.module.layer import Layer, Scope
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import Count, Finite, Rule, real_number
 from netkiln.tensor.core import Tensor, elementwise
 
 
@@ -20,15 +18,9 @@ from netkiln.tensor.core import Tensor, elementwise
 class Centers(Layer):
     """A layer that compares each vector along C with the columns of `centers` (in, count)."""
 
-    count: int
+    count: Count
     _: KW_ONLY
     init: Init | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number(f"count of {type(self).__name__}", self.count)
-        if self.init is not None:
-            resolve(self.init)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         bound = 1 / math.sqrt(x.size("C"))
@@ -43,10 +35,11 @@ class Centers(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Euclidean(Centers):
-    """The distances to `count` learned centers: sqrt(sum((x - center)^2)) over C, or its square.
+    """The distances to learned `centers` (in, count): sqrt(sum((x - center)^2)) over C.
 
-    `centers` is (in, count), drawn from U(-1/sqrt(in), 1/sqrt(in)) unless `init` says otherwise.
-    The gradient at distance zero is zero. It repeats over other axes.
+    Args:
+        count, init: The number of centers, and their first values. None is uniform in ±1/sqrt(in).
+        squared: Whether to leave out the root, whose gradient at distance zero is zero.
     """
 
     squared: bool = False
@@ -58,7 +51,7 @@ class Euclidean(Centers):
 
 @dataclass(frozen=True)
 class Cosine(Centers):
-    """The cosines of the angles to `count` learned centers, which are as in `Euclidean`.
+    """The cosines of the angles to `count` learned centers, drawn by `init` as in `Euclidean`.
 
     A vector of zeros has the cosine zero, and gets no gradient.
     """
@@ -70,17 +63,18 @@ class Cosine(Centers):
 
 @dataclass(frozen=True, kw_only=True)
 class RBF(Centers):
-    """exp(-distance^2 / (2 width^2)) to `count` learned centers, which are as in `Euclidean`.
+    """exp(-distance^2 / (2 width^2)) to learned centers, each of which learns its `log_width`.
 
-    Each center also learns its `log_width`. The widths start at `width`, by default sqrt(in), at
-    which standardized inputs respond however many features they have.
+    Args:
+        count, init: As for `Euclidean`.
+        width: The first width. None is sqrt(in), at which standardized inputs respond.
     """
 
-    width: float | None = None
+    width: Finite | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width is not None and real_number("width of RBF", self.width) <= 0:
+        if self.width is not None and self.width <= 0:
             raise UsageError(f"width of RBF must be above 0, but is {self.width}.")
 
     def _compare(self, scope: Scope, x: Tensor, centers: Tensor) -> Tensor:
@@ -93,11 +87,7 @@ class RBF(Centers):
 class PairwiseDistance(Layer):
     """sum(|a - b|^p)^(1/p) over C, which it removes. The gradient at distance zero is zero."""
 
-    p: float = 2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("p of PairwiseDistance", self.p, 1)
+    p: Annotated[float, Rule(real_number, least=1)] = 2
 
     def forward(self, scope: Scope, a: Tensor, b: Tensor) -> Tensor:
         return paired_distance(as_float(scope, a), as_float(scope, b), self.p)

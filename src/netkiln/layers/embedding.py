@@ -1,19 +1,18 @@
 """Vectors for tokens and for positions."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
+from typing import Annotated
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
-from netkiln.init import Init, normal, resolve
-from netkiln.layers.activations import Activation, activate, check_activation
-from netkiln.layers.shaping import as_float
+from netkiln.init import Init, normal
+from netkiln.layers.activations import Activation, activate
+from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Scope
 from netkiln.ops.masks import mark_padding
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import Count, Rule, real_number
 from netkiln.tensor.core import Tensor
 
 STANDARD_NORMAL = normal(0, 1)
@@ -23,12 +22,17 @@ STANDARD_NORMAL = normal(0, 1)
 class Embedding(Layer):
     """The row of `table` (count, units) for each id, along a new last axis C.
 
-    An id outside 0..count - 1 is an error. Positions whose id is `padding` are masked. With
-    `bias` and `activation` it is a `Dense` layer on one-hot vectors.
+    Args:
+        count, units: The number of ids and the size of C. An id outside 0..count - 1 is an error.
+        padding: The id whose positions are masked. None masks nothing.
+        init, bias, activation: As for a `Dense` layer on one-hot vectors.
+
+    >>> nk.Embedding(1000, 16, padding=0)(nk.Input(T=None, dtype="int32")).type
+    float32(N, T, C=16)
     """
 
-    count: int
-    units: int
+    count: Count
+    units: Count
     _: KW_ONLY
     padding: int | None = None
     init: Init = STANDARD_NORMAL
@@ -37,10 +41,6 @@ class Embedding(Layer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("count of Embedding", self.count)
-        whole_number("units of Embedding", self.units)
-        resolve(self.init)
-        check_activation(self.activation)
         if isinstance(self.padding, bool) or not isinstance(self.padding, Integral | None):
             raise UsageError(f"padding of Embedding is an id or None, not {self.padding!r}.")
 
@@ -62,16 +62,11 @@ class Embedding(Layer):
 
 @dataclass(frozen=True)
 class LearnedPositions(Layer):
-    """Add row t of `table` (length, C) to step t. A longer sequence is an error."""
+    """Add row t of `table` (length, C), drawn by `init`, to step t. More steps are an error."""
 
-    length: int
+    length: Count
     _: KW_ONLY
     init: Init = STANDARD_NORMAL
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("length of LearnedPositions", self.length)
-        resolve(self.init)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         count = x.count("T")
@@ -89,11 +84,7 @@ class LearnedPositions(Layer):
 class SinusoidalPositions(Layer):
     """Add sin(a) to feature 2i of step t, and cos(a) to the next, for a = t / base^(2i / C)."""
 
-    base: float = 10000.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("base of SinusoidalPositions", self.base, 1)
+    base: Annotated[float, Rule(real_number, least=1)] = 10000.0
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, features = as_float(scope, x), ops.arange("C", x.size("C"))

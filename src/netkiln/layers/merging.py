@@ -1,7 +1,5 @@
 """Layers that make one tensor of several, or several of one."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable
@@ -10,10 +8,10 @@ from dataclasses import dataclass
 from netkiln import ops
 from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
-from netkiln.layers.shaping import as_float
+from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Scope
 from netkiln.ops.resizing import matched, stacked
-from netkiln.support.arguments import whole_number
+from netkiln.support.arguments import Count
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import require
 
@@ -24,7 +22,7 @@ MAX_PIECES = 1024
 
 @dataclass(frozen=True)
 class Concat(Layer):
-    """Join the inputs along an axis. Their other axes must agree."""
+    """Join the inputs along `axis`. Their other axes must agree."""
 
     axis: str = "C"
 
@@ -84,11 +82,11 @@ class Stack(Layer):
 class Unstack(Layer):
     """Cut the batch into `count` equal parts, and give a tuple of them. It undoes `Stack`."""
 
-    count: int
+    count: Count
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if whole_number("count of Unstack", self.count) > MAX_PIECES:
+        if self.count > MAX_PIECES:
             raise UsageError(
                 f"count of Unstack must be at most {MAX_PIECES}, but is {self.count}. UnfoldTime "
                 "keeps any number of parts in one tensor."

@@ -1,7 +1,5 @@
 """Layers that bring values to a mean of zero and a variance of one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -9,11 +7,10 @@ from netkiln import ops
 from netkiln.data.axes import BATCH, axis_names
 from netkiln.errors import UsageError
 from netkiln.ir.graph import ordered
+from netkiln.layers.common import as_float, refuse_one_value, space_or_time, spatial_axes
 from netkiln.layers.convolution import GROUP, in_groups
-from netkiln.layers.degenerate import refuse_one_value
-from netkiln.layers.shaping import as_float, space_or_time, spatial_axes
 from netkiln.module.layer import Layer, Scope
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import Count, NonNegative
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
 from netkiln.tensor.variables import Weight
@@ -33,13 +30,13 @@ _ONE_VALUE = (
 class Norm(Layer):
     """A layer that computes centered / sqrt(variance + eps) * scale + bias."""
 
-    eps: float = 1e-5
+    eps: NonNegative = 1e-5
     scale: bool = True
     bias: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if real_number(f"eps of {type(self).__name__}", self.eps, 0) == 0:
+        if self.eps == 0:
             raise UsageError(f"eps of {type(self).__name__} must be above 0, to keep off 0 / 0.")
 
     def _weights(self, scope: Scope, x: Tensor, axes: Sequence[str]) -> dict[str, Weight]:
@@ -61,7 +58,11 @@ class Norm(Layer):
 
 @dataclass(frozen=True)
 class LayerNorm(Norm):
-    """(x - mean) / sqrt(variance + eps) * scale + bias, with statistics and weights over `axes`."""
+    """(x - mean) / sqrt(variance + eps) * scale + bias, with statistics and weights over `axes`.
+
+    Args:
+        eps, scale, bias: The variance's offset, and whether to learn each of the two weights.
+    """
 
     axes: str = "C"
 
@@ -84,7 +85,7 @@ class LayerNorm(Norm):
 class RMSNorm(LayerNorm):
     """x / sqrt(mean(x^2) + eps) * scale, with the mean and the weight over `axes`."""
 
-    eps: float = 1e-6
+    eps: NonNegative = 1e-6
     bias: bool = False
 
     def _centered(self, x: Tensor, axes: Sequence[str]) -> Tensor:
@@ -93,19 +94,17 @@ class RMSNorm(LayerNorm):
 
 @dataclass(frozen=True)
 class GroupNorm(Norm):
-    """Normalize each of `groups` runs of channels in each example, then scale and shift along C.
+    """Normalize each run of channels in each example, then scale and shift along C.
 
-    The statistics are taken over a group's channels and over the axes that `Conv` would slide
-    along, or `axes`. With one group for each channel this is instance normalization.
+    Args:
+        groups: The number of runs. One for each channel makes it instance normalization.
+        axes: The axes of the statistics, beside a run. None is those that `Conv` slides along.
+        eps, scale, bias: As for `LayerNorm`.
     """
 
-    groups: int
+    groups: Count
     _: KW_ONLY
     axes: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("groups of GroupNorm", self.groups)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         has_places = self.axes or spatial_axes(x) or "T" in x.axes
@@ -121,17 +120,20 @@ class GroupNorm(Norm):
 class BatchNorm(Norm):
     """Normalize each channel over all other axes, then scale and shift it.
 
-    Training uses the statistics of the batch's valid positions, and moves the running `mean` and
-    (unbiased) `variance` toward them by the share `momentum`. At other times, and while those
-    are frozen, as `model.freeze` of the layer makes them, it uses them and leaves them alone.
-    Their first values, 0 and 1, count for nothing once a batch has been seen.
+    Training uses the statistics of the batch's valid positions, and updates the running `mean` and
+    (unbiased) `variance`, whose first values then count for nothing. Prediction uses those, and so
+    does training after `model.freeze` of the layer.
+
+    Args:
+        momentum: The share of the way that the running statistics move toward a batch's.
+        eps, scale, bias: As for `LayerNorm`.
     """
 
-    momentum: float = 0.1
+    momentum: NonNegative = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if real_number("momentum of BatchNorm", self.momentum, 0) > 1:
+        if self.momentum > 1:
             raise UsageError(f"momentum of BatchNorm must be at most 1, but is {self.momentum}.")
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
@@ -183,22 +185,18 @@ class BatchNorm(Norm):
 
 @dataclass(frozen=True)
 class LocalResponseNorm(Layer):
-    """x / (k + alpha * m)^beta, where m is the mean of x^2 over `window` neighbouring channels.
+    """x / (k + alpha * m)^beta, where m is the mean of x^2 over neighbouring channels.
 
-    Channels beyond the ends count as zeros, and an even window reaches further down, as in PyTorch.
+    Args:
+        window: Their number. It reads zeros beyond the ends, and further down if it is even.
+        alpha, beta, k: The constants of the formula, as in PyTorch.
     """
 
-    window: int = 5
+    window: Count = 5
     _: KW_ONLY
-    alpha: float = 1e-4
-    beta: float = 0.75
-    k: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("window of LocalResponseNorm", self.window)
-        for setting in ("alpha", "beta", "k"):
-            real_number(f"{setting} of LocalResponseNorm", getattr(self, setting), 0)
+    alpha: NonNegative = 1e-4
+    beta: NonNegative = 0.75
+    k: NonNegative = 1.0
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, margins = as_float(scope, x), (self.window // 2, (self.window - 1) // 2)

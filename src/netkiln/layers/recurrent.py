@@ -1,56 +1,59 @@
-"""Layers that run a cell along time."""
-
-from __future__ import annotations
+"""Recurrent layers, and the layers that drop, add, reverse or mask the time axis."""
 
 import copy
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from netkiln import ops
 from netkiln.data.axes import BATCH
-from netkiln.errors import UsageError
-from netkiln.init import Init, resolve
+from netkiln.errors import ShapeError, UsageError
+from netkiln.init import Init
 from netkiln.ir.graph import Array
-from netkiln.layers.activations import Activation, activate, check_activation
+from netkiln.layers.activations import Activation, activate
 from netkiln.layers.dense import OUT
-from netkiln.layers.time import step_at
-from netkiln.module.layer import Layer, Scope, checked_layer
+from netkiln.module.layer import Layer, Scope, checked_layer, context_of
 from netkiln.module.recurrence import memory_for
+from netkiln.ops.masks import mark_padding
 from netkiln.support import trees
-from netkiln.support.arguments import look_up, real_number, whole_number
-from netkiln.tensor.core import Tensor, broadcast
+from netkiln.support.arguments import Count, Finite, look_up
+from netkiln.tensor.core import Tensor, broadcast, masked_by
+from netkiln.tensor.factors import eliminated
 
 
 @dataclass(frozen=True)
 class Recurrent(Layer):
     """A layer that runs `step` along T and gives every output. Subclass it for a cell of your own.
 
-    A masked step leaves the state as it is. With `reverse` it runs from the last step to the
-    first, and each output stays at the place of its input.
+    Args:
+        units: The size of C in the state, which a masked step leaves as it is.
+        reverse: Whether it runs from the last step. Each output stays at the place of its input.
     """
 
-    units: int
+    units: Count
     _: KW_ONLY
     reverse: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number(f"units of {type(self).__name__}", self.units)
-
     def project(self, scope: Scope, x: Tensor) -> Any:
-        """The part of a step that needs no state, for all steps at once. By default, nothing."""
+        """The part of a step that needs no state, for all steps of x at once. By default, x.
+
+        Weights come from `scope`, as in `forward`.
+        """
         return x
 
     def initial(self, scope: Scope) -> Any:
-        """The first state: a tensor, or a tuple or dict of them. By default, `units` zeros."""
+        """The first state: a tensor, or a tuple or dict. By default, zeros of `scope.dtype`."""
         return ops.constant(0, dtype=scope.dtype).expand(C=self.units)
 
     def step(self, scope: Scope, state: Any, x: Any) -> tuple[Any, Tensor]:
-        """The next state and the output, from the state and one step of what `project` gave."""
+        """The next state and the output, with the weights of `scope`.
+
+        Args:
+            state, x: The state so far, and one step of what `project` gave.
+        """
         raise UsageError(f"{type(self).__name__} must define step(self, scope, state, x).")
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class Recurrent(Layer):
                     "It runs backwards in time, so it cannot carry its state from one chunk of a "
                     "sequence to the next. Pass whole sequences, or use a forward layer."
                 )
-            key = memory.claim(scope._path)
+            key = memory.claim(context_of(scope).path)
             first = memory.recall(key, first)
         cell = functools.partial(self.step, scope)
         y: Tensor
@@ -75,7 +78,7 @@ class Recurrent(Layer):
         return y.transpose(*(axis for axis in x.axes if axis in y.axes), ...)
 
     @functools.cached_property
-    def _opposite(self) -> Recurrent:
+    def _opposite(self) -> Self:
         """The other direction. It is one object, so it is shared wherever this layer is."""
         return replace(copy.deepcopy(self), reverse=not self.reverse)
 
@@ -90,12 +93,6 @@ class _Gated(Recurrent):
     bias: bool = True
     init: Init = "glorot_uniform"
     recurrent_init: Init = "orthogonal"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_activation(self.activation)
-        resolve(self.init)
-        resolve(self.recurrent_init)
 
     def project(self, scope: Scope, x: Tensor) -> Tensor:
         width = self.gates * self.units
@@ -116,7 +113,12 @@ class _Gated(Recurrent):
 
 @dataclass(frozen=True, kw_only=True)
 class RNN(_Gated):
-    """h = activation(x . kernel + h . recurrent + bias) at each step along T."""
+    """h = activation(x . kernel + h . recurrent + bias) at each step along T.
+
+    Args:
+        activation, bias: As for `Dense`.
+        init, recurrent_init: The first values of `kernel` (in, units) and of `recurrent`.
+    """
 
     def step(self, scope: Scope, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         h = activate(self.activation, scope, x + _times(state, self._recurrent(scope)))
@@ -125,23 +127,29 @@ class RNN(_Gated):
 
 @dataclass(frozen=True, kw_only=True)
 class LSTM(_Gated):
-    """c = f * c + i * activation(g) and h = o * activation(c) at each step along T. It gives h.
+    """Long short-term memory: c = f * c + i * activation(g), h = o * activation(c). It gives h.
 
-    i, f, g and o are the blocks of x . kernel + h . recurrent + bias, in this order, and all but g
-    pass through `gate_activation`. The bias of f starts at `forget_bias`. With `peephole`, i and f
-    also see the old c, and o the new one, through a weight for each unit.
+    i, f, g and o are the blocks of x . kernel + h . recurrent + bias at each step along T.
+
+    Args:
+        gate_activation: What i, f and o pass through.
+        forget_bias: The first value of the bias of f.
+        peephole: Whether i and f also see the old c, and o the new one, by a weight for each unit.
+        units, reverse, activation, bias, init, recurrent_init: As for `RNN`.
+
+    >>> nk.LSTM(64)(nk.Input(T=None, C=8)).type
+    float32(N, T, C=64)
     """
 
     gates: ClassVar[int] = 4
 
     gate_activation: Activation = "sigmoid"
-    forget_bias: float = 0.0
+    forget_bias: Finite = 0.0
     peephole: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_activation(self.gate_activation)
-        if real_number("forget_bias of LSTM", self.forget_bias) and not self.bias:
+        if self.forget_bias and not self.bias:
             raise UsageError("forget_bias of LSTM sets a bias, so it needs bias=True.")
 
     def initial(self, scope: Scope) -> tuple[Tensor, Tensor]:
@@ -167,21 +175,21 @@ class LSTM(_Gated):
 
 @dataclass(frozen=True, kw_only=True)
 class GRU(_Gated):
-    """h = z * h + (1 - z) * n at each step along T, with the blocks r, z and n in this order.
+    """Gated recurrent unit: h = z * h + (1 - z) * activation(n) at each step along T.
 
-    r and z are gate_activation(x . kernel + h . recurrent + bias). Inside the activation of n, the
-    recurrent term is r * (h . recurrent + recurrent_bias), as in PyTorch, or (r * h) . recurrent
-    if `reset_after` is false, as in the original paper.
+    r, z and n are the blocks of x . kernel + h . recurrent + bias, in this order.
+
+    Args:
+        gate_activation: What r and z pass through.
+        reset_after: Whether the recurrent term of n is r * (h . recurrent + recurrent_bias), as in
+            PyTorch, and not (r * h) . recurrent, as in the original paper.
+        units, reverse, activation, bias, init, recurrent_init: As for `RNN`.
     """
 
     gates: ClassVar[int] = 3
 
     gate_activation: Activation = "sigmoid"
     reset_after: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_activation(self.gate_activation)
 
     def step(self, scope: Scope, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         gate = functools.partial(_gate, self.gate_activation, scope)
@@ -210,10 +218,11 @@ MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Bidirectional(Layer):
-    """A recurrent layer run in both directions, with the weights `forward.*` and `backward.*`.
+    """A recurrent `layer` run in both directions, with the weights `forward.*` and `backward.*`.
 
-    `merge` is "concat" (forward first), "add", "multiply" or "mean". With `last`, T is dropped,
-    and each direction gives its output once it has seen the whole sequence.
+    Args:
+        merge: "concat" (forward first), "add", "multiply" or "mean".
+        last: Whether to drop T, and give each direction's output after the whole sequence.
     """
 
     layer: Recurrent
@@ -232,7 +241,7 @@ class Bidirectional(Layer):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         forward = scope.layer("forward", self.layer)(x)
-        backward = scope.layer("backward", self.layer._opposite)(x)
+        backward = scope.layer("backward", self.layer._opposite)(x)  # noqa: SLF001
         if self.last:
             forward, backward = step_at(forward, -1), step_at(backward, 0)
         return MERGES[self.merge](forward, backward)
@@ -258,3 +267,61 @@ def _gate(activation: Activation, scope: Scope, x: Tensor) -> Tensor:
 
 def _by_block(values: tuple[float, ...], rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return np.repeat(values, shape[0] // len(values))
+
+
+@dataclass(frozen=True)
+class LastStep(Layer):
+    """The last valid step of each sequence, without the axis T."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return step_at(x, -1)
+
+
+@dataclass(frozen=True)
+class ReverseTime(Layer):
+    """The valid steps of each sequence in reverse order. The padding stays where it is."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.flip(x, "T")
+
+
+@dataclass(frozen=True)
+class RepeatTime(Layer):
+    """Repeat along a new axis T: `count` times, or once for each step of a second input."""
+
+    count: Count | None = None
+
+    def forward(self, scope: Scope, x: Tensor, sequence: Tensor | None = None) -> Tensor:
+        if "T" in x.axes:
+            raise ShapeError(f"It adds the axis T, which {x} has already. Put LastStep first.")
+        if self.count is not None and sequence is None:
+            y = x.expand(T=self.count)
+        elif self.count is None and sequence is not None:
+            sequence.index("T")
+            y = x.expand(T=sequence.extents["T"])
+            features = [axis for axis in sequence.axes if axis == "C" or axis not in y.axes]
+            y = masked_by(y, eliminated(sequence.factors, features))
+        else:
+            raise UsageError(
+                "It needs either a count, as in RepeatTime(5)(x), or a sequence whose steps it "
+                "follows, as in RepeatTime()(x, sequence)."
+            )
+        return y.transpose(*([BATCH] if BATCH in y.axes else []), "T", ...)
+
+
+@dataclass(frozen=True)
+class MaskSteps(Layer):
+    """Mask each step whose features all equal `value`, so that later layers skip it."""
+
+    value: Finite = 0.0
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        x.index("T")
+        features = [axis for axis in x.axes if axis not in (BATCH, "T")]
+        differs = x != self.value
+        return mark_padding(x, differs.any(*features) if features else differs)
+
+
+def step_at(x: Tensor, index: int) -> Tensor:
+    """One of each row's own steps, counted from the end if negative."""
+    return ops.slice(x, "T", index, index + 1 or None).squeeze("T")
