@@ -84,7 +84,7 @@ class uniform:
 
 @dataclass(frozen=True)
 class normal:
-    """Normal with this mean and standard deviation."""
+    """Normal with this `mean` and the standard deviation `std`."""
 
     mean: float
     std: float
@@ -148,6 +148,10 @@ def kmeans(examples: Any, count: int, *, iterations: int = 10, seed: int = 0) ->
 
     They start as distinct rows, spread out as in k-means++. Each iteration then moves every center
     to the mean of the rows that are nearest to it.
+
+    Args:
+        examples, count: The rows, and the number of centers.
+        iterations, seed: How often the centers move, and the seed of the first draw.
     """
     rows = _finite(examples, "The examples of init.kmeans")
     if rows.ndim != 2 or not rows.size:

@@ -11,7 +11,7 @@ from netkiln import ops
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import ordered
 from netkiln.jit.traced import WithMask
-from netkiln.ops.resizing import matched
+from netkiln.ops.structure import matched
 
 NAN = np.nan
 LENGTHS = [3, 5, 1, 4]

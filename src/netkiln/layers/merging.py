@@ -10,7 +10,7 @@ from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
 from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Scope
-from netkiln.ops.resizing import matched, stacked
+from netkiln.ops.structure import matched, stacked
 from netkiln.support.arguments import Count
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import require

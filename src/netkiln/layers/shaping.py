@@ -18,8 +18,8 @@ from netkiln.layers.common import (
     spatial_axes,
 )
 from netkiln.module.layer import Preprocessor, Scope, context_of
-from netkiln.ops.resizing import repeated
 from netkiln.ops.sliding import Padding, per_axis
+from netkiln.ops.structure import repeated
 from netkiln.support.arguments import Count, Finite, Rule, whole_number
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor

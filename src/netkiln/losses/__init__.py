@@ -27,15 +27,5 @@ __all__ = [
     "triplet",
 ]
 
-NAMED: dict[str, Score] = {
-    "binary_cross_entropy": binary_cross_entropy,
-    "contrastive": contrastive,
-    "cross_entropy": cross_entropy,
-    "hard_triplet": hard_triplet,
-    "hinge": hinge,
-    "huber": huber,
-    "kl_divergence": kl_divergence,
-    "mae": mae,
-    "mse": mse,
-    "prototype": prototype,
-}
+NAMED: dict[str, Score] = {name: globals()[name] for name in __all__ if name != "triplet"}
+"""Those that take an output and a target, which a trainer knows by name."""

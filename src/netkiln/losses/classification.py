@@ -22,7 +22,7 @@ from netkiln.losses.targets import (
     expect_tensors,
     positives,
 )
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor, floating
 
@@ -30,9 +30,15 @@ from netkiln.tensor.core import Tensor, floating
 def cross_entropy(
     logits: Tensor, labels: Tensor, *, smoothing: float = 0, reduce: bool = True
 ) -> Tensor:
-    """-log softmax(logits)[label] over C. A label is a class number, or probabilities along C.
+    """-log softmax(logits)[label] over C. `labels` are class numbers, or probabilities along C.
 
-    `smoothing` is the share of each label that is spread evenly over all classes.
+    Args:
+        smoothing: The share of each label that is spread evenly over all classes.
+        reduce: Whether to give the mean, and not the value at each position.
+
+    >>> loss = nk.compile(logits="N C", labels="N")(nk.losses.cross_entropy)
+    >>> print(loss(np.zeros((1, 2)), np.array([1])).round(3))
+    0.693
     """
     with labelled("cross_entropy"):
         expect_tensors(logits, labels)
@@ -55,9 +61,11 @@ def cross_entropy(
 def binary_cross_entropy(
     logits: Tensor, labels: Tensor, *, smoothing: float = 0, reduce: bool = True
 ) -> Tensor:
-    """-y log p - (1 - y) log(1 - p) for each element, with p = sigmoid(logit) and y from 0 to 1.
+    """-y log p - (1 - y) log(1 - p), with p = sigmoid(logits) and `labels` y from 0 to 1.
 
-    `smoothing` is the share of the way that each label moves toward one half.
+    Args:
+        smoothing: The share of the way that each label moves toward one half.
+        reduce: Whether to give the mean, and not the value at each position.
     """
     with labelled("binary_cross_entropy"):
         y = elementwise_target(logits, labels)
@@ -72,7 +80,11 @@ def binary_cross_entropy(
 
 
 def kl_divergence(logits: Tensor, probabilities: Tensor, *, reduce: bool = True) -> Tensor:
-    """The sum over C of p log(p / softmax(logits)), for the target's probabilities p."""
+    """The sum over C of p log(p / softmax(logits)), for the target's `probabilities` p.
+
+    Args:
+        reduce: Whether to give the mean, and not the value at each position.
+    """
     with labelled("kl_divergence"):
         p = distribution(logits, probabilities)
         declare(logits, LOGITS)
@@ -82,9 +94,12 @@ def kl_divergence(logits: Tensor, probabilities: Tensor, *, reduce: bool = True)
 
 
 def hinge(scores: Tensor, labels: Tensor, *, reduce: bool = True) -> Tensor:
-    """max(0, 1 - margin). For labels of the scores' shape, the margin is the score times ±1.
+    """max(0, 1 - margin). For `labels` of the shape of `scores`, the margin is the score times ±1.
 
     For class numbers, it is the lead of the label's score over the best other one.
+
+    Args:
+        reduce: Whether to give the mean, and not the value at each position.
     """
     with labelled("hinge"):
         expect_tensors(scores, labels)

@@ -8,7 +8,7 @@ from netkiln.errors import ShapeError
 from netkiln.layers.distance import paired_distance, root
 from netkiln.losses.meaning import Meaning, declare
 from netkiln.losses.targets import class_labels, class_numbers, elementwise_target, expect_tensors
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.support.arguments import real_number
 from netkiln.tensor.core import Tensor, floating
 
@@ -18,9 +18,10 @@ OTHER = "N_other"
 def contrastive(
     distances: Tensor, same: Tensor, *, margin: float = 1.0, reduce: bool = True
 ) -> Tensor:
-    """The mean over pairs of d^2 where `same` is 1, and of max(margin - d, 0)^2 where it is 0.
+    """d^2 for the `distances` of `nk.PairwiseDistance` where `same` is 1, else relu(margin - d)^2.
 
-    It takes the output of `nk.PairwiseDistance`. Without `reduce` it gives each pair's loss.
+    Args:
+        margin, reduce: How far unlike pairs should lie apart, and whether to give the mean.
     """
     with labelled("contrastive"):
         same = elementwise_target(distances, same)
@@ -35,9 +36,11 @@ def contrastive(
 def triplet(
     anchor: Tensor, positive: Tensor, negative: Tensor, *, margin: float = 1.0, reduce: bool = True
 ) -> Tensor:
-    """The mean of max(|anchor - positive| - |anchor - negative| + margin, 0), with |.| over C.
+    """max(|anchor - positive| - |anchor - negative| + margin, 0), with the length |.| over C.
 
-    Without `reduce` it gives each triplet's loss.
+    Args:
+        anchor, positive, negative: Embeddings: of examples, of like ones and of unlike ones.
+        margin, reduce: How much farther unlike ones should lie, and whether to give the mean.
     """
     with labelled("triplet"):
         expect_tensors(anchor, positive, negative)
@@ -50,7 +53,9 @@ def hard_triplet(
 ) -> Tensor:
     """`triplet` for each row, with the batch's farthest row of its label and nearest of another.
 
-    `embeddings` is (N, C) and `labels` is (N). A row that lacks either partner does not count.
+    Args:
+        embeddings, labels: (N, C) and (N). A row that lacks either partner does not count.
+        margin, reduce: As for `triplet`.
     """
     with labelled("hard_triplet"):
         expect_tensors(embeddings, labels)
@@ -73,10 +78,11 @@ def hard_triplet(
 def prototype(
     distances: Tensor, labels: Tensor, *, pull: float = 0.0, reduce: bool = True
 ) -> Tensor:
-    """The cross-entropy of softmax(-d^2) over C, plus `pull` times d^2 to the label's prototype.
+    """The cross-entropy of softmax(-d^2) over C, for `distances` to one prototype for each class.
 
-    It takes the distances to one prototype for each class, as `nk.Euclidean` gives them. Without
-    `reduce` it gives each position's loss.
+    Args:
+        labels, reduce: The class numbers, and whether to give the mean.
+        pull: The factor of an added term, d^2 to the label's prototype.
     """
     with labelled("prototype"):
         labels = class_labels(distances, labels)

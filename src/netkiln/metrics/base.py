@@ -54,7 +54,7 @@ class Comparison(NamedTuple):
         """The number of valid positions that some values stand for, whatever their weight."""
         return values.count() if values.axes else self.positions()
 
-    def mass(self, values: Tensor, kept: str = "") -> Tensor:
+    def total_weight(self, values: Tensor, kept: str = "") -> Tensor:
         """What `total` gives for ones: the valid positions' number, or their weight."""
         if self.weight is None:
             return values.count(*(axis for axis in values.axes if axis != kept))
@@ -123,10 +123,10 @@ class Mean(Metric):
             mean = ops.unmask(batch.weighted(values))
             total = mean.astype("float64") * count
             return Measure(mean, mean, count, {"total": total, "mass": count})
-        total, mass = batch.total(values), batch.mass(values)
+        total, total_weight = batch.total(values), batch.total_weight(values)
         pull = batch.weighted(values).mean()
-        mean = pull if batch.weight is None else ratio(total, mass)
-        return Measure(mean, pull, count, {"total": total, "mass": mass})
+        mean = pull if batch.weight is None else ratio(total, total_weight)
+        return Measure(mean, pull, count, {"total": total, "mass": total_weight})
 
     def values(self, batch: Comparison) -> Tensor:
         reduces = "reduce" in inspect.signature(self.function).parameters

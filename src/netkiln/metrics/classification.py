@@ -27,7 +27,7 @@ from netkiln.losses.targets import (
     positives,
 )
 from netkiln.metrics.base import Comparison, Mean, Metric, per_position, ratio
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor, floating
 
@@ -38,7 +38,9 @@ SIGNED = "signed_"
 def accuracy(scores: Tensor, labels: Tensor, *, reduce: bool = True) -> Tensor:
     """The share of positions whose label is the one that the scores along C, or the one, choose.
 
-    In a step of your own, call it after the loss, which says what the scores mean.
+    Args:
+        scores, labels: In a step of your own, call the loss on them first: it says what they mean.
+        reduce: Whether to give the mean, and not the value at each position.
     """
     with labelled("accuracy"):
         expect_tensors(scores, labels)
@@ -229,7 +231,7 @@ def _as_signed(batch: Comparison) -> Comparison:
 
 
 def _share(batch: Comparison, hits: Tensor) -> dict[str, Tensor]:
-    return {"total": batch.spoiled(batch.total(hits)), "mass": batch.mass(hits)}
+    return {"total": batch.spoiled(batch.total(hits)), "mass": batch.total_weight(hits)}
 
 
 def _labels(batch: Comparison) -> Tensor:

@@ -27,10 +27,10 @@ class R2(Metric):
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
         y = elementwise_target(batch.output, batch.target).astype("float64")
         estimates = batch.meaning.estimates(batch.output)
-        mass = batch.mass(y, "C")
-        mean = ratio(batch.total(y, "C"), mass)
+        total_weight = batch.total_weight(y, "C")
+        mean = ratio(batch.total(y, "C"), total_weight)
         return {
-            "mass": mass,
+            "mass": total_weight,
             "mean": mean,
             "spread": batch.total((y - mean) ** 2, "C"),
             "error": batch.total((y - estimates) ** 2, "C"),

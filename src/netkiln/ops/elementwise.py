@@ -34,33 +34,37 @@ def _unary(
 
 exp = _unary("exp", "e to the power of x.")
 expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.")
-log = _unary("log", "The natural logarithm.")
+log = _unary("log", "The natural logarithm of x.")
 log1p = _unary("log1p", "log(1 + x), accurate near zero.")
-sqrt = _unary("sqrt", "The square root.")
-sin = _unary("sin", "The sine of an angle in radians.")
-cos = _unary("cos", "The cosine of an angle in radians.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
+sqrt = _unary("sqrt", "The square root of x.")
+sin = _unary("sin", "The sine of an angle x in radians.")
+cos = _unary("cos", "The cosine of an angle x in radians.")
+tanh = _unary("tanh", "The hyperbolic tangent of x.")
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
-erf = _unary("erf", "The error function.")
+erf = _unary("erf", "The error function of x.")
 relu = _unary("relu", "max(x, 0), with a gradient of zero at zero.", lambda x: maximum(x, 0))
-sign = _unary("sign", "-1, 0 or 1.")
+sign = _unary("sign", "The sign of x: -1, 0 or 1.")
 floor = _unary("floor", "The largest whole number that is not above x.", operator.pos)
-round = _unary("round", "The nearest whole number; halves go to the even one.", operator.pos)
+round = _unary("round", "The whole number nearest to x; halves go to the even one.", operator.pos)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """The larger of two. At a tie each gets half of the gradient."""
+    """The larger of a and b. At a tie each gets half of the gradient."""
     return elementwise("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """The smaller of two. At a tie each gets half of the gradient."""
+    """The smaller of a and b. At a tie each gets half of the gradient."""
     return elementwise("minimum", a, b)
 
 
 @on_tensors
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
-    """x held between the bounds. A value on a bound keeps its gradient."""
+    """x held between two bounds. A value on a bound keeps its gradient.
+
+    Args:
+        low, high: Numbers or tensors. None is no bound.
+    """
     x = x if low is None else where(~(x < low), x, low)  # negated, so that NaN passes
     return x if high is None else where(~(x > high), x, high)
 
@@ -73,13 +77,13 @@ def softplus(x: Tensor) -> Tensor:
 
 @on_tensors
 def isnan(x: Tensor) -> Tensor:
-    """Whether each value is NaN."""
+    """Whether each value of x is NaN."""
     return x != x
 
 
 @on_tensors
 def isfinite(x: Tensor) -> Tensor:
-    """Whether each value is neither infinite nor NaN."""
+    """Whether each value of x is neither infinite nor NaN."""
     return abs(x) < math.inf if x.dtype in FLOATS else x == x
 
 
@@ -98,7 +102,7 @@ def logsumexp(x: Tensor, axis: str = "C") -> Tensor:
 
 @on_tensors
 def log_softmax(x: Tensor, axis: str = "C") -> Tensor:
-    """The logarithm of `softmax`, exact where that would round to zero."""
+    """The logarithm of `softmax(x, axis)`, exact where that would round to zero."""
     shifted = x - _finite_peak(x, axis)
     return shifted - log(exp(shifted).sum(axis))
 

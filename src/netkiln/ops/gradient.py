@@ -28,11 +28,14 @@ def grad(value: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]: ...
 @overload
 def grad(value: Tensor, wrt: Mapping[Key, Tensor]) -> dict[Key, Tensor]: ...
 def grad(value: Tensor, wrt: Any) -> Any:
-    """The gradient of a scalar with respect to a tensor, or a list or dict of them.
+    """The gradient of the scalar `value` with respect to `wrt`: a tensor, a list or a dict.
 
     It has the mask of the tensor, and can be differentiated again. A tensor that was computed twice
     in the same way counts as one. One that took no part in the scalar is an error, but for
     weights and arguments beside others that did: they get zeros.
+
+    >>> nk.compile(x="C")(lambda x: nk.grad((x**2).sum(), x))(np.array([1.0, 3.0]))
+    array([2., 6.], dtype=float32)
     """
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, grad(value, list(wrt.values()))))
@@ -66,10 +69,8 @@ def _check_types(value: Tensor, sources: Sequence[Tensor]) -> None:
         )
     for x in sources:
         if not isinstance(x, Tensor) or x.dtype not in FLOATS:
-            raise ShapeError(
-                f"A gradient is taken with respect to a float tensor, not {x!r}."
-                + ' Make the weight with dtype="float32".' * isinstance(x, Variable)
-            )
+            way = ' Make the weight with dtype="float32".' if isinstance(x, Variable) else ""
+            raise ShapeError(f"A gradient is taken with respect to a float tensor, not {x!r}.{way}")
 
 
 def _gradients(

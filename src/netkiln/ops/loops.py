@@ -33,12 +33,19 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, output = cell(carry, step)` along an axis; give the last carry and the outputs.
+    """Run a function along an axis, and give its last carry and its stacked outputs.
 
-    Carry, sequences and outputs are tensors, or tuples, lists or dicts of them; the output may be
-    None. `initial` may hold numbers, and is repeated along the axes that the cell adds to it, for
-    which the cell is traced again. A masked step leaves the carry as it is, and the last carry of
-    a row without steps is masked. The cell may read weights, check and draw, but not write.
+    A masked step leaves the carry as it is, and the last carry of a row without steps is masked.
+
+    Args:
+        cell: `carry, output = cell(carry, step)`, on tensors or tuples, lists or dicts of them.
+            The output may be None. It may read weights, check and draw, but not write.
+        initial: The first carry. It may hold numbers, and is repeated along axes that it gains.
+        sequences, axis, reverse: What is cut into steps, along which axis, and whether backwards.
+
+    >>> sums = nk.compile(x="T")(lambda x: nk.ops.scan(lambda s, x: (s + x, s + x), 0.0, x)[1])
+    >>> sums(np.ones(3))
+    array([1., 2., 3.], dtype=float32)
     """
     loop = _Loop(lined_up(_tensors(sequences, "The sequences of scan")), axis)
     carries = [loop.by_row(x) for x in trees.leaves(initial)]

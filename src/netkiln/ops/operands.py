@@ -1,4 +1,4 @@
-"""Checks of what users hand to the functions of `nk.ops`."""
+"""Errors in the user's terms: checks of the operands of `nk.ops`, and labels that say where."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from netkiln.errors import UsageError
+from netkiln.errors import Error, UsageError
 from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.graph import origin
 from netkiln.tensor.named import Named, common_dtype
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,3 +60,22 @@ def check_fill(fill: float, x: Named) -> None:
         fits = x.dtype in FLOATS or np.array(fill).astype(x.dtype) == fill
     if not fits:
         raise UsageError(f"{x} cannot hold the value {fill}. Convert it first, with astype.")
+
+
+@contextmanager
+def blaming(label: str) -> Iterator[None]:
+    """Start the message of an error in this block with a label. The innermost label wins."""
+    try:
+        yield
+    except Error as error:
+        if label and not vars(error).get("label"):
+            vars(error)["label"] = label
+            error.args = (f"{label}: {error}",)
+        raise
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Put a label on the errors of a block, and on the kernels and checks traced in it."""
+    with blaming(label), origin(label), explaining_tensors():
+        yield

@@ -68,7 +68,12 @@ def bits(extents: dict[str, Size]) -> Tensor:
 
 
 def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
-    """Fresh draws strictly between 0 and 1, with the axes of `like`, then those of `sizes`."""
+    """Fresh draws strictly between 0 and 1.
+
+    Args:
+        like, sizes: A tensor whose axes and mask they get, and further axes such as C=3.
+        dtype: "float32" or "float64". None is that of `like`, or else float32.
+    """
     if not isinstance(like, Tensor | None):
         raise ShapeError(f"A draw takes a tensor to be like, or sizes such as C=3, not {like!r}.")
     extents = {} if like is None else like.extents
@@ -83,7 +88,11 @@ def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) 
 
 
 def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
-    """Fresh standard normal draws, with the axes of `like`, then those of `sizes`."""
+    """Fresh draws from the standard normal distribution.
+
+    Args:
+        like, dtype, sizes: As for `uniform`.
+    """
     radius, angle = (uniform(like, dtype=dtype, **sizes) for _ in range(2))
     return sqrt(-2 * log(radius)) * cos(2 * math.pi * angle)
 

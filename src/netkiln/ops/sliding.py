@@ -26,7 +26,7 @@ def tap_axis(axis: str) -> str:
     return f"K{axis}"
 
 
-class _Slide(NamedTuple):
+class _Window(NamedTuple):
     """A window along one axis. Lengths and counts are sizes, or tensors with one for each row."""
 
     axis: str
@@ -76,14 +76,15 @@ def windows(
     padding: Padding = "valid",
     fill: float = 0,
 ) -> Tensor:
-    """Slide a window along the axes of `sizes`. Nothing is copied.
+    """Slide a window over x. Each such axis, say H, then counts windows, and KH runs within one.
 
-    Each such axis, say H, then counts the windows, and a new axis KH runs within one. So a
-    convolution is `dot(windows(x, {"H": 3, "W": 3}), kernel, "KH KW C")`, and pooling is a
-    reduction over KH and KW.
+    Nothing is copied. A convolution is `dot(windows(x, {"H": 3, "W": 3}), kernel, "KH KW C")`.
 
-    `padding` is "valid" (none), "same" (ceil(length / stride) windows, with the odd place after),
-    "causal" (all before), a number, or for each axis a number or a (before, after) pair.
+    Args:
+        sizes: The window's size by axis.
+        stride, dilation: One number, or one for each of those axes.
+        padding, fill: "valid" (none), "same" (ceil(length / stride) windows, the odd place after),
+            "causal" (all before), a number, or for each axis a number or a pair; and its value.
     """
     check_fill(fill, x)
     axes = axis_names([*x.axes, *map(tap_axis, sizes)])
@@ -109,7 +110,7 @@ def windows(
     return x.transpose(*axes)
 
 
-def _plain_windows(slides: Sequence[_Slide], x: Tensor, fill: float) -> Tensor:
+def _plain_windows(slides: Sequence[_Window], x: Tensor, fill: float) -> Tensor:
     found = []
     for slide in slides:
         length = x.extents[slide.axis]
@@ -118,7 +119,7 @@ def _plain_windows(slides: Sequence[_Slide], x: Tensor, fill: float) -> Tensor:
     return Tensor(p.Windows(tuple(found), fill)(x.node), (*x.axes, *taps))
 
 
-def _row_windows(rows: RaggedRows, slide: _Slide, fill: float) -> Tensor:
+def _row_windows(rows: RaggedRows, slide: _Window, fill: float) -> Tensor:
     room = slide.count(rows.room)
     count = larger(room, 1)
     if slide.padding == "same" and slide.stride > 1 and slide.span > 2:
@@ -144,11 +145,13 @@ def overlap_add(
     padding: Padding = "valid",
     extra: PerAxis = 0,
 ) -> Tensor:
-    """The transpose of `windows`: for each axis, say H, add up the taps KH where they lie.
+    """The transpose of `windows`: for each of the `axes` of x, say H, add up the taps KH in place.
 
-    So a transposed convolution is `overlap_add(dot(x, kernel, "C"), "H W", stride=2)`. With "same"
-    and "causal" padding an axis grows by the stride. Otherwise it gets the shortest length that
-    has this many windows, and `extra` places more, fewer than the stride.
+    A transposed convolution is `overlap_add(dot(x, kernel, "C"), "H W", stride=2)`.
+
+    Args:
+        stride, dilation, padding: As for `windows`. "same" and "causal" give length * stride.
+        extra: Otherwise, how much to add to the shortest length that fits, below the stride.
     """
     sizes = {axis: x.size(tap_axis(axis)) for axis in axis_names(axes)}
     slides = _settings(sizes, stride, dilation, padding)
@@ -179,7 +182,7 @@ def _summable(x: Tensor, axes: Sequence[str]) -> Tensor:
     return masked_by(fill_masked(x), eliminated(x.factors, axes)) if touching else x
 
 
-def _added_up(x: Tensor, lengths: Sequence[tuple[_Slide, Size]]) -> Tensor:
+def _added_up(x: Tensor, lengths: Sequence[tuple[_Window, Size]]) -> Tensor:
     if not lengths:
         return x
     x = x.transpose(..., *(tap_axis(slide.axis) for slide, _ in lengths))
@@ -190,7 +193,7 @@ def _added_up(x: Tensor, lengths: Sequence[tuple[_Slide, Size]]) -> Tensor:
     return Tensor(p.OverlapAdd(found)(x.node), x.axes[: -len(found)])
 
 
-def _row_overlap_add(rows: RaggedRows, slide: _Slide, extra: int) -> Tensor:
+def _row_overlap_add(rows: RaggedRows, slide: _Window, extra: int) -> Tensor:
     room = slide.length(rows.room, extra)
     found = _added_up(rows.at_front(), [(slide, larger(room, 1))])
     if slide.stride == 1 and slide.count(1) == 1:
@@ -226,7 +229,7 @@ def _margin(value: Any) -> str | tuple[int, int]:
 
 def _settings(
     sizes: Mapping[str, int], stride: PerAxis, dilation: PerAxis, padding: Padding
-) -> list[_Slide]:
+) -> list[_Window]:
     columns = (
         sizes,
         (_whole("The window", taps) for taps in sizes.values()),
@@ -234,4 +237,4 @@ def _settings(
         (_whole("dilation", value) for value in per_axis("dilation", dilation, sizes)),
         map(_margin, per_axis("padding", padding, sizes)),
     )
-    return list(map(_Slide, *columns))
+    return list(map(_Window, *columns))

@@ -1,23 +1,24 @@
-"""Making, cutting, joining, indexing and contracting tensors."""
+"""Making, cutting, joining, resizing, indexing and contracting tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
 from typing import Any
 
 from netkiln.data.arrays import clean, numeric
-from netkiln.data.axes import Axes, axis_names, checked_size
+from netkiln.data.axes import BATCH, Axes, axis_names, checked_size
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import INTEGERS, dtype_name
-from netkiln.ir.sizes import Size, ceil_div, substitute, symbol
+from netkiln.ir.sizes import Size, ceil_div, evaluate, substitute, symbol, symbols_of
 from netkiln.ops import elementwise as functions
 from netkiln.ops.operands import check_fill, on_tensors
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, drop_mask, fill_masked, lined_up, masked_by, numbered
-from netkiln.tensor.factors import eliminated, missing, partition, union
+from netkiln.tensor.factors import eliminated, missing, new_factor, partition, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.rows import (
     RaggedRows,
@@ -33,7 +34,11 @@ from netkiln.tensor.trace import require
 
 
 def constant(value: Any, axes: Axes = "", dtype: Any = None) -> Tensor:
-    """An array with named axes, fixed at tracing. Floats are float32 unless `dtype` says more."""
+    """An array as a tensor, fixed when the step is traced.
+
+    Args:
+        value, axes, dtype: The array, its axes' names, and its dtype. None makes floats float32.
+    """
     array, names = numeric(value, "A constant"), axis_names(axes)
     if array.ndim != len(names) or not array.size:
         raise ShapeError(f"A constant of shape {array.shape} does not fit the axes {names}.")
@@ -65,7 +70,11 @@ def positions(x: Tensor, axis: str) -> Tensor:
 def slice(
     x: Tensor, axis: str, start: int | None = None, stop: int | None = None, step: int = 1
 ) -> Tensor:
-    """Python's [start:stop:step] along an axis. An empty result is an error, unless x is masked."""
+    """A part of x along an axis. An empty result is an error, unless x is masked.
+
+    Args:
+        start, stop, step: As in Python's [start:stop:step].
+    """
     length = x.node.shape[x.index(axis)]
     given = start, stop, step
     if not all(isinstance(number, Integral | None) for number in given) or not step:
@@ -131,7 +140,11 @@ def flip(x: Tensor, axis: str) -> Tensor:
 
 @on_tensors
 def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tensor:
-    """x with `fill` added at both ends of an axis."""
+    """x, lengthened at both ends of an axis.
+
+    Args:
+        before, after, fill: The number of new places at each end, and their value.
+    """
     if not all(isinstance(margin, Integral) and margin >= 0 for margin in (before, after)):
         raise ShapeError(
             f"Padding of {axis} cannot be negative or fractional, but is ({before}, {after})."
@@ -152,7 +165,7 @@ def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tenso
 
 
 def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
-    """Join along an axis. The other axes must agree, in any order: nothing is broadcast."""
+    """Join `parts` along an axis. The other axes must agree, in any order: nothing is broadcast."""
     if (
         not isinstance(parts, Sequence)
         or not parts
@@ -180,7 +193,11 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
 
 @on_tensors
 def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
-    """`(a * b).sum(over)` as one product. Both have the axes `over`; other shared axes pair up."""
+    """`(a * b).sum(over)` as one product.
+
+    Args:
+        over: Axes that both have, such as "C". Other shared axes pair up.
+    """
     summed, dtype = axis_names(over), common_dtype(a, b, 1)
     dtype = "int64" if dtype == "uint8" else dtype  # as `sum` counts bytes
     for axis in summed:
@@ -203,10 +220,10 @@ def _zeroed(x: Tensor, other: Tensor, summed: Sequence[str]) -> Tensor:
 
 @on_tensors
 def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
-    """Look up `indices` along an axis of x, which their own axes replace.
+    """Look up positions along an axis of x. One out of range is an error when the step runs.
 
-    Axes that both have pair up. An index out of range is an error when the step runs. Along a
-    masked axis, indices count each row's own steps.
+    Args:
+        indices: Their axes replace `axis`, or pair up. They count a masked row's own steps.
     """
     what = f"An index into {axis}"
     x, indices = lined_up([x, indices], but=[axis])
@@ -223,7 +240,11 @@ def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
 
 @on_tensors
 def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32") -> Tensor:
-    """1 at each index along a new axis, else 0. An index out of range is an error."""
+    """1 at each of the `indices` along a new axis, else 0. An index out of range is an error.
+
+    Args:
+        size, axis, dtype: The size and the name of the new axis, and the result's dtype.
+    """
     axis_names([*indices.axes, axis])
     check_range(indices, size, "An index")
     return (indices == iota(axis, checked_size(axis, size))).astype(dtype)
@@ -242,3 +263,83 @@ def _check_up_to(indices: Tensor, last: Size | Tensor, what: str) -> None:
     text = what.replace("{", "{{").replace("}", "}}")
     message = f"{text} must be a whole number in 0..{{last}}, but is {{value}}."
     check(holds, message, value=indices, last=shown)
+
+
+_TRIAL_SIZES = range(1024, 2048)
+"""Formulas that agree on none of these agree at most by chance, on a few small inputs."""
+
+
+def repeated(x: Tensor, axis: str, times: int) -> Tensor:
+    """x with each step along an axis standing `times` times in a row."""
+    if has_steps(x, axis):
+        rows = RaggedRows(x, axis)
+        room = rows.room * times
+        values = rows.read(iota(axis, larger(room, 1)) // times)
+        return rows.new_length(values, rows.count * times, room)
+    copies = f"{axis}_copy"
+    return x.expand(**{copies: times}).merge(**{axis: (axis, copies)})
+
+
+def stacked(batches: Sequence[Tensor]) -> Tensor:
+    """One batch of several. Along T and variable axes, the shorter ones get masked padding."""
+    first = batches[0]
+    for x in batches:
+        if set(x.axes) != {BATCH, *first.axes}:
+            raise ShapeError(f"Cannot stack {first} and {x}: they need N, and the same other axes.")
+    for axis in first.axes:
+        sizes = [x.extents[axis] for x in batches]
+        if axis != BATCH and (axis == "T" or not all(isinstance(size, int) for size in sizes)):
+            longest = functools.reduce(larger, sizes)
+            batches = [_lengthened(x, axis, longest) for x in batches]
+    return concat(batches, BATCH)
+
+
+def matched(tensors: Sequence[Tensor], but: Collection[str] = ()) -> list[Tensor]:
+    """The tensors with one size for each variable axis on which they agree for some inputs.
+
+    So T meets 2 * (T // 2), as in a U-Net. An input on which they do not agree is an error.
+    """
+    results: list[Tensor] = []
+    for x in tensors:
+        for axis in x.axes:
+            first = next((y for y in results if axis in y.axes), x)
+            if axis not in but and _may_agree(first.extents[axis], x.extents[axis]):
+                x = _as_long_as(first, x, axis)
+        results.append(x)
+    return results
+
+
+def _may_agree(a: Size, b: Size) -> bool:
+    symbols = symbols_of(a)
+    if isinstance(a - b, int) or symbols != symbols_of(b):
+        return False
+    return any(evaluate(a - b, dict.fromkeys(symbols, size)) == 0 for size in _TRIAL_SIZES)
+
+
+def _as_long_as(first: Tensor, x: Tensor, axis: str) -> Tensor:
+    size, own = first.extents[axis], x.extents[axis]
+    message = (
+        f"The axis {axis} has the sizes {{a}} and {{b}} in {first} and {x}. Pad or crop the input "
+        "to a size that the strides before this layer divide."
+    )
+    if has_steps(x, axis):
+        rows, count = RaggedRows(x, axis), first.count(axis)
+        agree = (count == rows.count) | (count == 0) | (rows.count == 0)
+        check(agree, message, ShapeError, a=count, b=rows.count)
+        return rows.new_length(rows.read(iota(axis, size)), rows.count, size)
+    for slack in (size - own, own - size):
+        require(slack, message, a=size, b=own)
+    return map_along(
+        x, axis, lambda y, _: Tensor(p.Slice(y.index(axis), 0, 1, size)(y.node), y.axes)
+    )
+
+
+def _lengthened(x: Tensor, axis: str, size: Size) -> Tensor:
+    if x.extents[axis] == size:
+        return x
+    if not has_steps(x, axis):
+        everywhere = build.full((x.extents[BATCH], x.extents[axis]), True, "bool")
+        x = masked_by(x, [new_factor(everywhere, (BATCH, axis), packed=axis)])
+    return map_along(
+        x, axis, lambda y, _: Tensor(p.Pad(y.index(axis), 0, 1, size, 0)(y.node), y.axes)
+    )

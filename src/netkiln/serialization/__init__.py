@@ -13,9 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from netkiln.errors import Error, FileError, FormatError, UsageError
-from netkiln.serialization.decoding import Decoder
-from netkiln.serialization.encoding import Encoder
-from netkiln.serialization.fields import MAX_DEPTH, Json
+from netkiln.serialization.codec import MAX_DEPTH, Decoder, Encoder, Json
 
 __all__ = [
     "Decoder",

@@ -1,26 +1,141 @@
 """Aligning the valid steps of tensors that are padded differently.
 
+`Tensor`'s operators call this, so it is written on their base class, with `Unmasked` arithmetic.
 Masks are compared from the outside in: first the padding that tensors came with, then the padding
-that layers marked. Masks that are the same computation cost nothing, and two that are known to be
-packed cost a comparison of their lengths.
+that layers marked. Equal computations cost nothing, and packed masks a comparison of lengths.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 
 from netkiln.data.padding import Role
 from netkiln.errors import ShapeError
+from netkiln.ir import build
+from netkiln.ir import primitives as p
+from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.numbering import Numbering
 from netkiln.ir.sizes import Size
 from netkiln.tensor.control import check
-from netkiln.tensor.factors import Factor, Factors, joined, missing, new_factor, partition
-from netkiln.tensor.named import Named
+from netkiln.tensor.factors import (
+    Factor,
+    Factors,
+    joined,
+    missing,
+    new_factor,
+    partition,
+    ranks,
+    selected,
+    union,
+)
+from netkiln.tensor.named import (
+    Named,
+    apply_by_position,
+    broadcast_node,
+    joint_extents,
+    where_by_position,
+)
 from netkiln.tensor.trace import once_per_trace
-from netkiln.tensor.unmasked import RowLayout, Unmasked
+
+
+def _operator(function: str, swap: bool = False) -> Callable[..., Unmasked]:
+    return lambda *operands: Unmasked(*apply_by_position(function, operands, swap))
+
+
+class Unmasked(Named):
+    """A value without a mask. Its operators need no alignment, so they lie below `Tensor`'s."""
+
+    __add__, __sub__, __mul__ = _operator("add"), _operator("subtract"), _operator("multiply")
+    __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
+    __and__, __or__, __invert__ = _operator("and"), _operator("or"), _operator("not")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__ = _operator("less", swap=True)
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, x: Named | Factor) -> Unmasked:
+        return cls(x.node, x.axes)
+
+    @classmethod
+    def of_size(cls, size: Size) -> Unmasked:
+        return cls(p.SizeOf(size)(), ())
+
+    def astype(self, dtype: str) -> Unmasked:
+        return Unmasked(build.cast(self.node, dtype), self.axes)
+
+    def reduce(self, function: str, *axes: str) -> Unmasked:
+        names = self._chosen(axes)
+        node = build.reduce(function, self.node, map(self.index, names))
+        return Unmasked(node, [axis for axis in self.axes if axis not in names])
+
+    def any(self, *axes: str) -> Unmasked:
+        return self.reduce("maximum", *axes)
+
+    def all(self, *axes: str) -> Unmasked:
+        return self.reduce("minimum", *axes)
+
+    def where(self, a: Unmasked, b: Unmasked | float) -> Unmasked:
+        """a where this holds, else b."""
+        return Unmasked(*where_by_position(self, a, b))
+
+    def transpose(self, *axes: str) -> Unmasked:
+        return Unmasked(build.transpose(self.node, list(map(self.index, axes))), axes)
+
+    def broadcast(self, extents: Mapping[str, Size]) -> Unmasked:
+        return Unmasked(broadcast_node(self, extents), tuple(extents))
+
+    def gather(self, indices: Unmasked, axis: str) -> Unmasked:
+        """Look up positions, clamped, along an axis. Other axes that both have pair up."""
+        index = self.index(axis)
+        shared = [name for name in self.axes if name in indices.axes and name != axis]
+        own = [name for name in indices.axes if name not in shared]
+        rest = [name for name in self.axes if name not in shared and name != axis]
+        joint_extents(self.reduce("maximum", axis), indices)  # raises if shared sizes differ
+        whole = indices if indices.dtype in INTEGERS else indices.astype("int64")
+        operands = self.transpose(*shared, axis, *rest).node, whole.transpose(*shared, *own).node
+        found = Unmasked(p.Gather(len(shared))(*operands), [*shared, *own, *rest])
+        return found.transpose(*self.axes[:index], *own, *self.axes[index + 1 :])
+
+    def masked(self, factors: Iterable[Factor]) -> Named:
+        mask = union(factors)
+        return Named(selected(self.node, self.axes, mask), self.axes, mask, zeroed=bool(mask))
+
+
+class RowLayout:
+    """Where a mask puts the valid steps of each row along one axis."""
+
+    def __init__(self, factor: Factor, axis: str, order: Sequence[str] = ()) -> None:
+        self.factor, self.axis, self.size = factor, axis, factor.extents[axis]
+        self.valid, self.is_packed = Unmasked.of(factor), factor.packed == axis
+        count = self.valid.astype("int64").reduce("add", axis)
+        count = count.transpose(*(name for name in order or count.axes if name in count.axes))
+        self.count = count.astype(build.index_dtype(self.size))
+        """The number of steps in each row, with its axes in the given order."""
+
+    @property
+    def positions(self) -> Unmasked:
+        return Unmasked(p.Iota(self.size, build.index_dtype(self.size))(), (self.axis,))
+
+    @property
+    def ranks(self) -> Unmasked:
+        """At each valid position, the number of its step."""
+        if self.is_packed:
+            return self.positions
+        return Unmasked(ranks(self.valid.node, self.valid.index(self.axis)), self.valid.axes)
+
+    def places(self, steps: Unmasked) -> Unmasked:
+        """The positions of the steps of these numbers."""
+        if self.is_packed:
+            return steps
+        extents = {**self.count.extents, self.axis: self.size}
+        places = broadcast_node(self.valid.where(self.positions, 0), extents)
+        scatter = p.ScatterAdd(len(extents) - 1, self.size)
+        order = scatter(places, broadcast_node(self.ranks, extents))
+        return Unmasked(order, tuple(extents)).gather(steps, self.axis)
+
 
 _pairs_steps = ContextVar("netkiln.pairs_steps", default=True)
 

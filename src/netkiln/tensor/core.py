@@ -50,6 +50,12 @@ class Tensor(Named):
 
     The result of an operator has the left operand's axes, then the right one's new axes. Each
     row's steps pair up wherever its padding lies, and reductions skip masked positions.
+
+    Args:
+        node, axes, factors, zeroed: Internal. Tensors come from steps, weights and `nk.ops`.
+
+    >>> nk.compile(x="N C")(lambda x: x - x.mean("C"))(np.array([[1.0, 3.0]]))
+    array([[-1.,  1.]], dtype=float32)
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
@@ -69,7 +75,7 @@ class Tensor(Named):
         return counts if size == 1 else counts * count
 
     def astype(self, dtype: Any) -> Tensor:
-        """Convert. Floats become integers by truncation."""
+        """Convert to `dtype`. Floats become integers by truncation."""
         node = build.cast(self.node, dtype_name(dtype))
         return Tensor(node, self.axes, self.factors, self.zeroed)
 
@@ -104,7 +110,7 @@ class Tensor(Named):
         return self.astype("bool").min(*axes)
 
     def argmax(self, axis: str) -> Tensor:
-        """The position of the first largest value, counted as `nk.ops.positions` does."""
+        """The position of the first largest value along `axis`, as `nk.ops.positions` counts."""
         best, size = self.max(axis), self.extents[axis]
         if not partition(self.factors, [axis])[0]:
             dtype = build.index_dtype(size) if isinstance(size, int) else "int64"
@@ -128,7 +134,7 @@ class Tensor(Named):
     # Changes of axes.
 
     def rename(self, **names: str) -> Tensor:
-        """`x.rename(K="C")` calls the axis K by the name C."""
+        """Give axes new `names`: `x.rename(K="C")` calls K by the name C."""
         for old in names:
             self.index(old)
         axes = axis_names(names.get(axis, axis) for axis in self.axes)
@@ -145,7 +151,7 @@ class Tensor(Named):
         return Tensor(build.transpose(self.node, indices), order, self.factors, self.zeroed)
 
     def split(self, axis: str, /, **parts: Size | None) -> Tensor:
-        """`x.split("C", Head=4, C=None)` replaces one axis by several. One size may be None."""
+        """Replace an axis by `parts`, of which one may be None: `x.split("C", Head=4, C=None)`."""
         index, whole = self.index(axis), self.node.shape[self.index(axis)]
         known = product(checked_size(name, s) for name, s in parts.items() if s is not None)
         unknown = list(parts.values()).count(None)
@@ -165,7 +171,7 @@ class Tensor(Named):
         return Tensor(build.reshape(x.node, shape), axes, factors, x.zeroed)
 
     def merge(self, **groups: Axes) -> Tensor:
-        """`x.merge(C="H W C")` joins axes, the last running fastest, where the first one stood."""
+        """Join `groups` of axes where the first stood, the last fastest: `x.merge(C="H W C")`."""
         x = self
         for name, group in groups.items():
             parts = axis_names(group)
@@ -190,7 +196,7 @@ class Tensor(Named):
         return Tensor(node, tuple(kept), union(x.any(dropped) for x in self.factors), self.zeroed)
 
     def expand(self, **sizes: Size) -> Tensor:
-        """Repeat along new axes, which come last."""
+        """Repeat along new axes of these `sizes`, which come last: `x.expand(K=3)`."""
         axes = axis_names([*self.axes, *sizes])
         shape = (*self.node.shape, *(checked_size(axis, size) for axis, size in sizes.items()))
         return broadcast(self, dict(zip(axes, shape)))
@@ -352,7 +358,11 @@ def elementwise(function: str, *operands: Operand, swap: bool = False) -> Tensor
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    """a where `condition` holds, else b. The result has the axes of a, b, then the condition."""
+    """a or b, element by element. The result has the axes of a, of b, then of the condition.
+
+    Args:
+        condition: A bool tensor, which is true where a is taken.
+    """
     if not isinstance(condition, Tensor) or condition.dtype != "bool":
         raise ShapeError(f"The condition of where must be a bool tensor, but is {condition!r}.")
     a, b, lined = lined_up([a, b, condition])

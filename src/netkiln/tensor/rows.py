@@ -8,7 +8,7 @@ from dataclasses import replace
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.sizes import Size, bounds, maximum, symbols_of
-from netkiln.tensor.alignment import packed
+from netkiln.tensor.alignment import RowLayout, Unmasked, packed
 from netkiln.tensor.core import (
     Tensor,
     as_tensor,
@@ -19,7 +19,6 @@ from netkiln.tensor.core import (
     wrapped,
 )
 from netkiln.tensor.factors import Factor, Factors, joined, joint_role, partition, union
-from netkiln.tensor.unmasked import RowLayout, Unmasked
 
 _LARGEST_SIZE = 2**31
 

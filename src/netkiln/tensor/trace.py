@@ -15,7 +15,6 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, current_origin
 from netkiln.ir.sizes import Size
-from netkiln.tensor.locks import Lock
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +44,7 @@ class Requirement(NamedTuple):
 class Trace:
     versions: dict[Cell, list[Node]] = field(default_factory=dict)
     """Each value that a variable has had, starting with the one that it enters with."""
-    locks: dict[Cell, Lock] = field(default_factory=dict)
+    locks: dict[Cell, Cell] = field(default_factory=dict)
     """The lock of each variable that is written."""
     gradients: set[Node] = field(default_factory=set)
     """What updaters were given, which is computed outside of any lock."""
@@ -72,7 +71,7 @@ class Trace:
             self.versions[cell] = [build.parameter(cell.shape, cell.dtype)]
         return self.versions[cell][-1]
 
-    def write(self, cell: Cell, value: Node, lock: Lock) -> None:
+    def write(self, cell: Cell, value: Node, lock: Cell) -> None:
         old, self.locks[cell] = self.read(cell), lock
         if self.condition is not None:
             value = build.apply("where", build.broadcast(self.condition, old.shape, ()), value, old)
