@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, TypeAlias, cast
 
 from netkiln import ops
 from netkiln.data.axes import axis_names
@@ -154,14 +154,10 @@ def check_activation(activation: Activation) -> None:
         look_up("activation", activation, NAMED)
 
 
-def activate(activation: Activation, scope: Scope, x: Tensor) -> Tensor:
-    """Apply what a layer was given as `activation=`."""
-    result: Tensor
+def activate(activation: Activation, scope: Scope, x: Tensor, name: str = "activation") -> Tensor:
+    """Apply what a layer was given as `activation=`. A layer becomes the sub-layer `name`."""
     if isinstance(activation, str):
         named = look_up("activation", activation, NAMED)
-        result = named.forward(scope, x) if named else x
-    elif isinstance(activation, Layer):
-        result = scope.layer("activation", activation)(x)
-    else:
-        result = activation(x) if activation else x
-    return result
+        return cast(Tensor, named.forward(scope, x)) if named else x
+    function = scope.layer(name, activation) if isinstance(activation, Layer) else activation
+    return function(x) if function else x

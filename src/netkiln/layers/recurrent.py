@@ -161,7 +161,7 @@ class LSTM(_Gated):
         def gate(name: str, z: Tensor, c: Tensor) -> Tensor:
             if self.peephole:
                 z = z + c * scope.weight(f"{name}_peephole", 0, C=self.units)
-            return _gate(self.gate_activation, scope, z)
+            return activate(self.gate_activation, scope, z, "gate_activation")
 
         h, c = state
         i, f, g, o = self._blocks(x + _times(h, self._recurrent(scope)))
@@ -192,7 +192,7 @@ class GRU(_Gated):
     reset_after: bool = True
 
     def step(self, scope: Scope, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        gate = functools.partial(_gate, self.gate_activation, scope)
+        gate = functools.partial(activate, self.gate_activation, scope, name="gate_activation")
         recurrent, (r, z, n) = self._recurrent(scope), self._blocks(x)
         if self.reset_after:
             past_r, past_z, past_n = self._blocks(_times(state, recurrent))
@@ -256,13 +256,6 @@ def _for_each_example(state: Tensor | float, x: Tensor) -> Tensor | float:
 
 def _times(x: Tensor, matrix: Tensor) -> Tensor:
     return ops.dot(x, matrix, "C").rename(**{OUT: "C"})
-
-
-def _gate(activation: Activation, scope: Scope, x: Tensor) -> Tensor:
-    if isinstance(activation, Layer):
-        gated: Tensor = scope.layer("gate_activation", activation)(x)
-        return gated
-    return activate(activation, scope, x)
 
 
 def _by_block(values: tuple[float, ...], rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from netkiln.data.axes import axis_names
 from netkiln.errors import ShapeError, UsageError
@@ -234,15 +234,9 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         body = Region(tuple(inner.values()), tuple(copies[x] for x in results))
         # Masks, checks and writes keep the first nodes, with which `simplify` merges the body.
         block = dict(zip(results, p.Recompute(body).results(*outer)))
-        rebuilt: Result = trees.like(
-            returned,
-            [
-                Tensor(block[x.node], x.axes, x.factors, x.zeroed)
-                if isinstance(x, Tensor) and x.node in block
-                else x
-                for x in leaves
-            ],
-        )
-        return rebuilt
+        for index, x in enumerate(leaves):
+            if isinstance(x, Tensor) and x.node in block:
+                leaves[index] = Tensor(block[x.node], x.axes, x.factors, x.zeroed)
+        return cast(Result, trees.like(returned, leaves))
 
     return wrapped

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from netkiln.errors import Error, UsageError
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import origin
 from netkiln.tensor.named import Named, common_dtype
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from netkiln.tensor.trace import Function
 
 
 def on_tensors(function: Function) -> Function:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +12,7 @@ from netkiln.data.axes import BATCH, Axes, axis_names, checked_size
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import INTEGERS, dtype_name
+from netkiln.ir.dtypes import DTYPE_TABLE, INTEGERS, dtype_name, itemsize
 from netkiln.ir.sizes import Size, ceil_div, evaluate, substitute, symbol, symbols_of
 from netkiln.ops import elementwise as functions
 from netkiln.ops.operands import check_fill, on_tensors
@@ -93,19 +93,14 @@ def slice(
     )
 
 
-def _cut(
-    length: Any,
-    start: int | None,
-    stop: int | None,
-    step: int,
-    maximum: Callable[[Any, Any], Any],
-    minimum: Callable[[Any, Any], Any],
-) -> tuple[Any, Any]:
+def _cut(length: Any, start: int | None, stop: int | None, step: int) -> tuple[Any, Any]:
     """A slice's first place and its size, which is below one if it is empty.
 
     The length is a size or a tensor. A bound is clamped only on the side where the slice can
     stay non-empty, so that [1:] and [:-1] get the same formula.
     """
+    maximum: Any = functions.maximum if isinstance(length, Tensor) else larger
+    minimum: Any = functions.minimum if isinstance(length, Tensor) else smaller
     lowest = 0 if step > 0 else -1
     low, high = (start, stop) if step > 0 else (stop, start)
     bottom = lowest if low is None else maximum(length + low, lowest) if low < 0 else low
@@ -116,12 +111,12 @@ def _cut(
 
 def _cut_size(length: Size, start: int | None, stop: int | None, step: int) -> tuple[Size, Size]:
     """Worked out on a symbol, which is known to be at least one, so that [-1:] has the size 1."""
-    first, count = _cut(symbol("length"), start, stop, step, larger, smaller)
+    first, count = _cut(symbol("length"), start, stop, step)
     return substitute(first, {"length": length}), substitute(count, {"length": length})
 
 
 def _slice_rows(rows: RaggedRows, start: int | None, stop: int | None, step: int) -> Tensor:
-    first, count = _cut(rows.count, start, stop, step, functions.maximum, functions.minimum)
+    first, count = _cut(rows.count, start, stop, step)
     if start is None and stop is None and abs(step) == 1:
         return rows.in_place(rows.read(first + step * rows.ranks))
     low, high = (start, stop) if step > 0 else (stop, start)
@@ -199,7 +194,9 @@ def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
         over: Axes that both have, such as "C". Other shared axes pair up.
     """
     summed, dtype = axis_names(over), common_dtype(a, b, 1)
-    dtype = "int64" if dtype == "uint8" else dtype  # as `sum` counts bytes
+    dtype = (
+        DTYPE_TABLE[dtype].accumulator if itemsize(dtype) == 1 else dtype
+    )  # as `sum` counts bytes
     for axis in summed:
         a.index(axis), b.index(axis)
     a, b = lined_up([a, b])
@@ -233,7 +230,7 @@ def take(x: Tensor, indices: Tensor, axis: str) -> Tensor:
         return masked_by(drop_mask(found), [*found.factors, *indices.factors])
     rows = RaggedRows(x, axis)
     has_any = rows.factor.any([axis])
-    _check_up_to(indices, masked_by(rows.count - 1, [has_any]), what)
+    check_range(indices, masked_by(rows.count, [has_any]), what)
     found = gather(drop_mask(x), rows.places(drop_mask(indices)), axis)
     return masked_by(found, [*eliminated(x.factors, [axis]), has_any, *indices.factors])
 
@@ -250,12 +247,9 @@ def one_hot(indices: Tensor, size: int, axis: str = "C", dtype: Any = "float32")
     return (indices == iota(axis, checked_size(axis, size))).astype(dtype)
 
 
-def check_range(indices: Tensor, size: Size, what: str) -> None:
+def check_range(indices: Tensor, size: Size | Tensor, what: str) -> None:
     """Insist on whole numbers from 0 to size - 1."""
-    _check_up_to(indices, size - 1, what)
-
-
-def _check_up_to(indices: Tensor, last: Size | Tensor, what: str) -> None:
+    last = size - 1
     shown = last if isinstance(last, Tensor) else Tensor(p.SizeOf(last)(), ())
     holds = (indices >= 0) & (indices <= (last if isinstance(last, int) else shown))
     if indices.dtype not in (*INTEGERS, "bool"):

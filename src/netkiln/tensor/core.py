@@ -10,7 +10,7 @@ from netkiln.data.axes import Axes, TensorType, axis_names, checked_size
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import FLOATS, dtype_name, extreme
+from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS, dtype_name, extreme
 from netkiln.ir.sizes import Size, product, symbol
 from netkiln.tensor.alignment import for_split, paired
 from netkiln.tensor.control import check
@@ -83,8 +83,8 @@ class Tensor(Named):
 
     def sum(self, *axes: str) -> Tensor:
         """The sum over the axes. Bools and integers are added up in int64."""
-        is_wide = self.dtype in FLOATS or self.dtype == "int64"
-        return self._reduce("add", axes) if is_wide else self.astype("int64").sum(*axes)
+        wide = DTYPE_TABLE[self.dtype].accumulator
+        return self._reduce("add", axes) if wide == self.dtype else self.astype(wide).sum(*axes)
 
     def mean(self, *axes: str) -> Tensor:
         """The mean over the axes."""

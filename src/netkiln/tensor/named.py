@@ -14,7 +14,7 @@ from netkiln.data.axes import TensorType, axis_names, describe
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import FLOATS, INTEGERS, promote
+from netkiln.ir.dtypes import FLOATS, INTEGERS, itemsize, promote
 from netkiln.ir.graph import Node
 from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Formula, Size
@@ -149,7 +149,7 @@ def _needs_float64(function: str, tensors: Sequence[Named]) -> bool:
     """Whether float32 operands would change more than the last digit of a result on integers."""
     if function in ("floor_divide", "remainder") and all(x.dtype not in FLOATS for x in tensors):
         return True
-    is_wide = any(x.dtype in ("int32", "uint32", "int64") for x in tensors)
+    is_wide = any(x.dtype in INTEGERS and itemsize(x.dtype) >= 4 for x in tensors)
     return is_wide and function in ("add", "subtract", "sin", "cos", *ARITHMETIC, *p.COMPARISONS)
 
 
