@@ -176,3 +176,13 @@ def test_equality_goes_by_class_and_name_too_and_a_model_by_identity():
     assert Holder(1) != Holder(1, name="a") and Holder(1) != Manhattan(1)
     model = nk.Sequential(nk.Input(C=1))
     assert Holder(model) == Holder(model) != Holder(model.copy())
+
+
+def test_a_subclass_that_declares_a_setting_again_keeps_its_check():
+    @dataclass(frozen=True)
+    class Narrow(nk.Dense):
+        units: int = 2
+
+    assert Narrow().units == 2
+    with pytest.raises(nk.UsageError, match="units of Narrow must be a whole number"):
+        Narrow(0)

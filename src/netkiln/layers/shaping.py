@@ -13,7 +13,7 @@ from netkiln.layers.common import (
     AxisName,
     AxisNames,
     Counts,
-    as_float,
+    as_float as as_float,
     space_or_time,
     spatial_axes,
 )
