@@ -35,7 +35,7 @@ def grad(value: Tensor, wrt: Any) -> Any:
     weights and arguments beside others that did: they get zeros.
 
     >>> nk.compile(x="C")(lambda x: nk.grad((x**2).sum(), x))(np.array([1.0, 3.0]))
-    array([2., 6.], dtype=float32)
+    array([2., 6.])
     """
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, grad(value, list(wrt.values()))))

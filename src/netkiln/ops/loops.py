@@ -45,7 +45,7 @@ def scan(
 
     >>> sums = nk.compile(x="T")(lambda x: nk.ops.scan(lambda s, x: (s + x, s + x), 0.0, x)[1])
     >>> sums(np.ones(3))
-    array([1., 2., 3.], dtype=float32)
+    array([1., 2., 3.])
     """
     loop = _Loop(lined_up(_tensors(sequences, "The sequences of scan")), axis)
     carries = [loop.by_row(x) for x in trees.leaves(initial)]

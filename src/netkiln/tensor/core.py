@@ -55,7 +55,7 @@ class Tensor(Named):
         node, axes, factors, zeroed: Internal. Tensors come from steps, weights and `nk.ops`.
 
     >>> nk.compile(x="N C")(lambda x: x - x.mean("C"))(np.array([[1.0, 3.0]]))
-    array([[-1.,  1.]], dtype=float32)
+    array([[-1.,  1.]])
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to us
