@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
-from typing import Annotated, Any, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def check_rules(settings: object) -> None:
     """Check a dataclass by the rules in its annotations and its bases', unless those are text."""
     for cls in reversed(type(settings).__mro__):
         for name, kind in inspect.get_annotations(cls).items():
-            if get_origin(kind) is Union and getattr(settings, name, None) is not None:
+            if type(None) in get_args(kind) and getattr(settings, name, None) is not None:
                 kind = get_args(kind)[0]  # of `Count | None`
             for rule in getattr(kind, "__metadata__", ()):
                 if isinstance(rule, Rule):
