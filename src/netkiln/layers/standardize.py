@@ -1,5 +1,5 @@
 """Former home of these names."""
 
-from netkiln.layers.values import Standardize
+from netkiln.layers.values import Standardize, has_large_offset, reordered
 
-__all__ = ["Standardize"]
+__all__ = ["Standardize", "has_large_offset", "reordered"]

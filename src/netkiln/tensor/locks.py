@@ -1,5 +1,5 @@
 """Former home of these names."""
 
-from netkiln.tensor.variables import Lock, with_locks
+from netkiln.tensor.trace import Lock, with_locks
 
 __all__ = ["Lock", "with_locks"]

@@ -1,20 +1,24 @@
-"""What one run of a Python function records: reads, writes, checks and assumptions."""
+"""What tracing a function records (reads, writes, checks), and the locks on its writes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakSet
+
+import numpy as np
 
 from netkiln.engines.base import Cell
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, current_origin
+from netkiln.ir.graph import Node, Program, current_origin, dependents, ordered, rewrite
 from netkiln.ir.sizes import Size
+from netkiln.support import forks
 
 _active: ContextVar[Trace | None] = ContextVar("netkiln.trace", default=None)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,7 +48,7 @@ class Requirement(NamedTuple):
 class Trace:
     versions: dict[Cell, list[Node]] = field(default_factory=dict)
     """Each value that a variable has had, starting with the one that it enters with."""
-    locks: dict[Cell, Cell] = field(default_factory=dict)
+    locks: dict[Cell, Lock] = field(default_factory=dict)
     """The lock of each variable that is written."""
     gradients: set[Node] = field(default_factory=set)
     """What updaters were given, which is computed outside of any lock."""
@@ -71,7 +75,7 @@ class Trace:
             self.versions[cell] = [build.parameter(cell.shape, cell.dtype)]
         return self.versions[cell][-1]
 
-    def write(self, cell: Cell, value: Node, lock: Cell) -> None:
+    def write(self, cell: Cell, value: Node, lock: Lock) -> None:
         old, self.locks[cell] = self.read(cell), lock
         if self.condition is not None:
             value = build.apply("where", build.broadcast(self.condition, old.shape, ()), value, old)
@@ -121,3 +125,56 @@ def require(slack: Size, message: str, **sizes: Size) -> None:
         active("An axis of variable size").requirements.append(requirement)
     elif slack < 0:
         raise ShapeError(message.format(**sizes))
+
+
+class Lock(Cell):
+    """The word that compiled code holds while it changes the variables that name it."""
+
+    def __init__(self) -> None:
+        super().__init__(np.zeros((), "int64"))
+        _every_lock.add(self)
+
+    def __reduce__(self) -> Any:
+        """A copy starts free, whoever holds the original."""
+        return "COMMON_LOCK" if self is COMMON_LOCK else (Lock, ())
+
+
+_every_lock: WeakSet[Lock] = WeakSet()
+
+COMMON_LOCK = Lock()
+"""Guards all state that belongs to no weight, so that a sum and its count change together."""
+
+
+def _free_every_lock() -> None:
+    for lock in _every_lock:
+        lock.array[...] = 0
+
+
+forks.in_each_child(_free_every_lock)  # the threads that hold locks do not exist there
+
+
+def with_locks(
+    program: Program, cells: list[Cell], locks: Mapping[Cell, Lock], unlocked: Collection[Node]
+) -> tuple[Program, list[Cell]]:
+    """Let the updates of the cells of each lock start from the values read under that lock.
+
+    All else reads without a lock: results, checks, the updates of other locks' cells, and the
+    `unlocked` nodes, which are the gradients. So no value needs two locks, and a thread that runs
+    alone computes what the program did before.
+    """
+    groups: dict[Lock, dict[Node, Cell]] = {}
+    for old, cell in zip(program.state, cells):
+        if old in program.updates:
+            groups.setdefault(locks[cell], {})[old] = cell
+    state, updates, guarded = dict(zip(program.state, cells)), dict[Node, Node](), {}
+    for lock, group in groups.items():
+        word, fresh = build.parameter((), "int64"), {x: build.parameter(*x.type) for x in group}
+        roots = [program.updates[old] for old in group]
+        nodes = ordered(roots, stop=unlocked)
+        inside = dependents((x for x in nodes if x not in unlocked), group)
+        copies = rewrite(roots, {x: x for x in nodes if x not in inside} | fresh)
+        updates |= {fresh[old]: copies[new] for old, new in zip(group, roots)}
+        state |= {word: lock} | {fresh[old]: cell for old, cell in group.items()}
+        guarded[word] = tuple(fresh.values())
+    locked = replace(program, state=tuple(state), updates=updates, locks=guarded)
+    return locked, list(state.values())

@@ -1,11 +1,8 @@
-"""Values that last from one call to the next, and the locks that let threads share them."""
+"""Values that last from one call to the next."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
-from weakref import WeakSet
 
 import numpy as np
 
@@ -13,17 +10,20 @@ from netkiln.data.arrays import clean, numeric
 from netkiln.data.axes import Axes, axis_names
 from netkiln.engines.base import Cell, Guards
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ir import build
 from netkiln.ir.dtypes import FLOATS, dtype_name
-from netkiln.ir.graph import Array, Node, Program, dependents, ordered, rewrite
+from netkiln.ir.graph import Array, Node
 from netkiln.ir.sizes import Size
-from netkiln.support import forks
 from netkiln.support.attributes import Guarded
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Operand, Tensor, as_tensor, broadcast
 from netkiln.tensor.factors import selected
 from netkiln.tensor.named import common_dtype
-from netkiln.tensor.trace import active, is_tracing
+from netkiln.tensor.trace import (
+    COMMON_LOCK,
+    Lock,
+    active,
+    is_tracing,
+)
 
 
 class Variable(Guarded, Tensor):
@@ -164,56 +164,3 @@ def trained_on(variable: Variable) -> tuple[Any, ...]:
 
 def set_trained_on(variable: Variable, record: tuple[Any, ...]) -> None:
     variable._trained_on = record
-
-
-class Lock(Cell):
-    """The word that compiled code holds while it changes the variables that name it."""
-
-    def __init__(self) -> None:
-        super().__init__(np.zeros((), "int64"))
-        _every_lock.add(self)
-
-    def __reduce__(self) -> Any:
-        """A copy starts free, whoever holds the original."""
-        return "COMMON_LOCK" if self is COMMON_LOCK else (Lock, ())
-
-
-_every_lock: WeakSet[Lock] = WeakSet()
-
-COMMON_LOCK = Lock()
-"""Guards all state that belongs to no weight, so that a sum and its count change together."""
-
-
-def _free_every_lock() -> None:
-    for lock in _every_lock:
-        lock.array[...] = 0
-
-
-forks.in_each_child(_free_every_lock)  # the threads that hold locks do not exist there
-
-
-def with_locks(
-    program: Program, cells: list[Cell], locks: Mapping[Cell, Cell], unlocked: Collection[Node]
-) -> tuple[Program, list[Cell]]:
-    """Let the updates of the cells of each lock start from the values read under that lock.
-
-    All else reads without a lock: results, checks, the updates of other locks' cells, and the
-    `unlocked` nodes, which are the gradients. So no value needs two locks, and a thread that runs
-    alone computes what the program did before.
-    """
-    groups: dict[Cell, dict[Node, Cell]] = {}
-    for old, cell in zip(program.state, cells):
-        if old in program.updates:
-            groups.setdefault(locks[cell], {})[old] = cell
-    state, updates, guarded = dict(zip(program.state, cells)), dict[Node, Node](), {}
-    for lock, group in groups.items():
-        word, fresh = build.parameter((), "int64"), {x: build.parameter(*x.type) for x in group}
-        roots = [program.updates[old] for old in group]
-        nodes = ordered(roots, stop=unlocked)
-        inside = dependents((x for x in nodes if x not in unlocked), group)
-        copies = rewrite(roots, {x: x for x in nodes if x not in inside} | fresh)
-        updates |= {fresh[old]: copies[new] for old, new in zip(group, roots)}
-        state |= {word: lock} | {fresh[old]: cell for old, cell in group.items()}
-        guarded[word] = tuple(fresh.values())
-    locked = replace(program, state=tuple(state), updates=updates, locks=guarded)
-    return locked, list(state.values())
