@@ -13,7 +13,7 @@ MAX_WINDOW_AXES = 3
 Labels: TypeAlias = Sequence[int]
 
 
-class Part(NamedTuple):
+class Labelled(NamedTuple):
     """An array, with a label for each of its axes."""
 
     node: Node
@@ -29,9 +29,9 @@ class Convolution(NamedTuple):
 
     wanted: Literal["output", "image", "kernel"]
     sliding: p.Windows
-    image: Part
-    kernel: Part
-    output: Part
+    image: Labelled
+    kernel: Labelled
+    output: Labelled
     taps: Labels
 
     @property
@@ -88,31 +88,31 @@ def as_pooling(node: Node) -> Pooling | None:
     return Pooling(patches.op, image, sorted(range(image.rank), key=labels.__getitem__))
 
 
-def _unmoved(x: Node, labels: Labels) -> Part:
+def _unmoved(x: Node, labels: Labels) -> Labelled:
     """Look through a transposition."""
     if isinstance(x.op, p.Broadcast) and len(x.op.axes) == x.rank:
-        return Part(x.operands[0], [labels[axis] for axis in x.op.axes])
-    return Part(x, labels)
+        return Labelled(x.operands[0], [labels[axis] for axis in x.op.axes])
+    return Labelled(x, labels)
 
 
 def _candidates(node: Node) -> list[Convolution]:
     found = []
     match node.op:
         case p.Contract(left, right, result):
-            sides, own = list(map(Part, node.operands, (left, right))), Part(node, result)
+            sides, own = list(map(Labelled, node.operands, (left, right))), Labelled(node, result)
             for first, other in (sides, sides[::-1]):
                 patches, labels = _unmoved(*first)
                 if isinstance(patches.op, p.Windows):
                     (source,) = patches.operands
-                    image, taps = Part(source, labels[: source.rank]), labels[source.rank :]
+                    image, taps = Labelled(source, labels[: source.rank]), labels[source.rank :]
                     found.append(Convolution("output", patches.op, image, other, own, taps))
                     found.append(Convolution("kernel", patches.op, image, own, other, taps))
         case p.OverlapAdd(windows):
             terms, places = _unmoved(node.operands[0], range(node.operands[0].rank))
             if isinstance(terms.op, p.Contract):
                 labels = [label for _, label in sorted(zip(places, terms.op.result))]
-                image, taps = Part(node, labels[: node.rank]), labels[node.rank :]
-                a, b = map(Part, terms.operands, (terms.op.left, terms.op.right))
+                image, taps = Labelled(node, labels[: node.rank]), labels[node.rank :]
+                a, b = map(Labelled, terms.operands, (terms.op.left, terms.op.right))
                 found.append(Convolution("image", p.Windows(windows), image, a, b, taps))
                 found.append(Convolution("image", p.Windows(windows), image, b, a, taps))
     return found

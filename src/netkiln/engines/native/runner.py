@@ -31,7 +31,7 @@ from netkiln.support import limits
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
 _PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_made: WeakKeyDictionary[Program, dict[str, Executable]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[Program, dict[str, LoadedCode]] = WeakKeyDictionary()
 
 
 def size_range(size: int) -> Range:
@@ -44,7 +44,7 @@ def bucket_of(sizes: Mapping[str, int]) -> dict[str, Range]:
     return {name: size_range(size) for name, size in sorted(sizes.items())}
 
 
-def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]) -> Executable:
+def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]) -> LoadedCode:
     def make() -> CachedCode:
         from netkiln.engines.native.compiler import compile_program
 
@@ -54,11 +54,11 @@ def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]
         known, key = _made.setdefault(program, {}), f"{target} {bucket}"
         if key not in known:
             code = cached(f"{key}\n{program_text(program)}", make)
-            known[key] = Executable(program, target, code)
+            known[key] = LoadedCode(program, target, code)
         return known[key]
 
 
-class Executable:
+class LoadedCode:
     """A program's code for one target and one bucket of sizes, with its workspaces."""
 
     def __init__(self, program: Program, target: Target, entry: CachedCode) -> None:

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from netkiln.engines.xla.functions import FUNCTIONS
 from netkiln.ir import primitives as p
-from netkiln.ir.convolutions import Convolution, Labels, Part
+from netkiln.ir.convolutions import Convolution, Labelled, Labels
 from netkiln.ir.graph import Node
 from netkiln.ir.sizes import evaluate
 
@@ -144,7 +144,7 @@ def _joined(x: Array, labels: Labels, groups: Sequence[Labels]) -> Array:
     return lax.reshape(lax.transpose(x, [axis for group in axes for axis in group]), shape)
 
 
-def _parted(x: Array, order: Labels, part: Part, sizes: Mapping[str, int]) -> Array:
+def _parted(x: Array, order: Labels, part: Labelled, sizes: Mapping[str, int]) -> Array:
     """The inverse of `_joined`, for groups whose labels follow each other in this order."""
     shape = [evaluate(part.node.shape[part.labels.index(label)], sizes) for label in order]
     return lax.transpose(lax.reshape(x, shape), [order.index(label) for label in part.labels])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import arithmetic
 from netkiln.engines.native.codegen.builder import Value, Values, constant
-from netkiln.engines.native.codegen.memory import KernelBuilder, Memory, Point, Position, in_lanes
+from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
 from netkiln.engines.native.codegen.packing import Panel, Strip
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
@@ -162,7 +162,7 @@ class _Generator:
             number = number * size + ids[name]
             if name == "block":
                 break
-        b, header = self.b, Memory(Value("%scratch", "pointer"), "int64")
+        b, header = self.b, Storage(Value("%scratch", "pointer"), "int64")
         held, wanted = b.load(header, 0), b.integer(number)
         b.store(wanted, header, 0)
         return b.binary("icmp ne", held, wanted)

@@ -19,7 +19,7 @@ LANE = "lane"
 """The symbol for an element's position in its vector."""
 
 
-class Memory(NamedTuple):
+class Storage(NamedTuple):
     """Memory that holds one dtype."""
 
     base: Value
@@ -52,14 +52,14 @@ class KernelBuilder(IndexBuilder):
     def unbound(self, name: str) -> Value:
         return self.argument(name, "int64")
 
-    def region(self, buffer: Buffer) -> Memory:
-        return Memory(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.accumulated)
+    def region(self, buffer: Buffer) -> Storage:
+        return Storage(self.argument(buffer, "pointer"), buffer.dtype, buffer in self.accumulated)
 
-    def scratch(self, dtype: str, size_bytes: int) -> Memory:
+    def scratch(self, dtype: str, size_bytes: int) -> Storage:
         """Memory that belongs to the running thread."""
         base = self.offset(Value("%scratch", "pointer"), "uint8", constant(self.scratch_bytes))
         self.scratch_bytes += -(-size_bytes // CACHE_LINE) * CACHE_LINE
-        return Memory(base, dtype)
+        return Storage(base, dtype)
 
     def per_lane(self, size: Size, width: int) -> Size:
         """`size`, with `LANE` standing for a vector of this width."""
@@ -80,7 +80,7 @@ class KernelBuilder(IndexBuilder):
         return coefficient(offset, LANE)
 
     def load(
-        self, region: Memory, offset: Size, width: int = 1, mask: Value | None = None
+        self, region: Storage, offset: Size, width: int = 1, mask: Value | None = None
     ) -> Value:
         """A value that is the same in every lane comes as a scalar.
 
@@ -105,7 +105,7 @@ class KernelBuilder(IndexBuilder):
             return self.binary("icmp ne", value, constant(0, dtype, value.width))
         return value
 
-    def store(self, value: Value, region: Memory, offset: Size, width: int = 1) -> None:
+    def store(self, value: Value, region: Storage, offset: Size, width: int = 1) -> None:
         value, stride = self.splat(value, width), self.stride(offset, width)
         if value.dtype == "bool":
             value = self.convert("zext", value, "uint8")
@@ -124,11 +124,13 @@ class KernelBuilder(IndexBuilder):
             pointer = self.pointer(self.region(load.buffer), offset)
             self.do(f"call void @llvm.prefetch({pointer}, i32 0, i32 2, i32 1)")
 
-    def pointer(self, region: Memory, offset: Size) -> Value:
+    def pointer(self, region: Storage, offset: Size) -> Value:
         """To the first lane."""
         return self.address(region.base, _in_memory(region.dtype), substitute(offset, {LANE: 0}))
 
-    def pointers(self, region: Memory, offset: Size, width: int, mask: Value | None) -> list[Value]:
+    def pointers(
+        self, region: Storage, offset: Size, width: int, mask: Value | None
+    ) -> list[Value]:
         """To each lane."""
         if mask is None and self.stride(offset, width) is not None:
             return [self.pointer(region, substitute(offset, {LANE: n})) for n in range(width)]
