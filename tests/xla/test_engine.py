@@ -226,9 +226,11 @@ def test_weights_that_stop_being_finite_are_found_on_the_device():
 def test_ctrl_c_just_after_the_state_was_donated_loses_nothing(monkeypatch):
     (step, total), (plain, _), x = noisy_total(), noisy_total(), np.ones(4, "float32")
 
+    compiled = runner.compiled
+
     def interrupted(job):
         def call(*given):
-            results = runner.compiled(job)(*given)
+            results = compiled(job)(*given)
             signal.raise_signal(signal.SIGINT)
             return results
 
