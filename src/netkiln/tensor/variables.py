@@ -159,8 +159,8 @@ class Weight(Variable):
 
 def trained_on(variable: Variable) -> tuple[Any, ...]:
     """The record of the data that a variable was trained on, which its copies and pickles keep."""
-    return variable._trained_on
+    return variable._trained_on  # noqa: SLF001
 
 
 def set_trained_on(variable: Variable, record: tuple[Any, ...]) -> None:
-    variable._trained_on = record
+    variable._trained_on = record  # noqa: SLF001
