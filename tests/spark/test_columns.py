@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 import netkiln as nk
-from netkiln.spark import rows
+from netkiln.spark import fields
 from netkiln.spark.fields import Field
 from netkiln.spark.predictions import heads_of, scores_of
 
@@ -18,7 +18,7 @@ SPARSE = {"type": 0, "size": 3, "indices": [2], "values": [7.0]}
 
 
 def spilled(batches, *shapes, dtype=None):
-    kept = rows.Spill(Field(("x",), "the input", shapes, dtype), rank=0)
+    kept = fields.Spill(Field(("x",), "the input", shapes, dtype), rank=0)
     for batch in batches:
         kept.add(pyarrow.array([batch[0], *batch])[1:])  # a slice, whose offset must count
     return kept.examples()
@@ -32,7 +32,7 @@ def test_a_row_is_flat_or_has_the_axes_of_the_input(row):
 
 
 def test_rows_are_on_disk_and_made_dense_a_few_at_a_time(monkeypatch, tmp_path):
-    monkeypatch.setattr(rows, "VALUES_AT_ONCE", 6)
+    monkeypatch.setattr(fields, "VALUES_AT_ONCE", 6)
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     empty = SPARSE | {"indices": [], "values": []}
     found = spilled([[SPARSE, DENSE, empty, SPARSE, SPARSE]], (3,), dtype="float32")

@@ -13,7 +13,7 @@ import numpy as np
 from netkiln.data import keys
 from netkiln.data.arrays import clean
 from netkiln.data.feed import Batch, Feed
-from netkiln.data.padding import Masked, Padded, is_list
+from netkiln.data.padding import Masked, Padded, Ragged, is_list
 from netkiln.data.ports import BasePort, common_length
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
@@ -63,7 +63,9 @@ class Table:
 
     def _read(self) -> int:
         ports, values = self._feed.assign(*self._data)
-        self._columns = list(_columns(ports, values))
+        # Lists beside padded arrays are padded to their longest example, so that both agree.
+        mixed = any(port.argument.has_steps and not is_list(x) for port, x in zip(ports, values))
+        self._columns = [Column(port, x, mixed) for port, x in zip(ports, values)]
         self._names = self._feed.known_names(*self._data[:2])
         return common_length(ports, self._columns)
 
@@ -186,52 +188,39 @@ def shuffled(rows: int | Array, seed: int, epoch: int) -> Array:
 
 
 class Column:
-    """All rows of one input, target or weight, as the user holds them: here a plain array."""
+    """All rows of one input, target or weight, as the user holds them.
 
-    row_bytes: float = math.inf
-    """Infinite for rows with a mask, which so are gathered, and padded, one batch at a time."""
+    A list of sequences is padded to the longest in each batch or, with `fixed_room`, of all.
+    """
 
-    def __init__(self, port: BasePort, values: Any) -> None:
-        self._port, self._values = port, values
-        if isinstance(values, np.ndarray):
-            self.row_bytes = 8 * math.prod(values.shape[1:]) or 1
+    def __init__(self, port: BasePort, values: Any, fixed_room: bool) -> None:
+        self._port, self._values, self._valid = port, values, None
+        self.row_bytes = math.inf
+        """Infinite for rows with a mask, which so are gathered, and padded, one batch at a time."""
+        if isinstance(values, Masked):
+            self._values, self._valid = values.values, values.valid
+            if len(self._valid) != len(self._values) or not len(self._values):
+                port.rows(values)  # which says what is wrong
+        elif port.argument.has_steps and is_list(values):
+            self._values = port.sequences(values)
+            if fixed_room:
+                self._values.keep_room()
+        else:
+            self._values = port.rows(values)
+            self.row_bytes = 8 * math.prod(self._values.shape[1:]) or 1
 
     def __len__(self) -> int:
         return len(self._values)
 
     def select(self, rows: slice | Array) -> Any:
         """These rows, ready for a step."""
-        block = self._port.converted(_picked(self._values, rows))
-        return block if block.flags.carray else clean(block.copy(), self._port.label)
-
-
-class MaskedColumn(Column):
-    def __init__(self, port: BasePort, value: Masked) -> None:
-        self._port, self._values, self._valid = port, value.values, value.valid
-        if len(self._valid) != len(self._values) or not len(self._values):
-            port.rows(value)  # which says what is wrong
-
-    def select(self, rows: slice | Array) -> Any:
-        batch = Masked(_picked(self._values, rows), self._valid[rows])
-        return self._port.converted(self._port.masked(batch))
-
-
-class RaggedColumn(Column):
-    def select(self, rows: slice | Array) -> Any:
-        return self._port.converted(self._port.listed(self._values[rows]))
-
-
-def _columns(ports: Sequence[BasePort], values: Sequence[Any]) -> Iterator[Column]:
-    """Lists beside padded arrays are padded as far as their longest example, so that both agree."""
-    is_mixed = any(port.argument.has_steps and not is_list(x) for port, x in zip(ports, values))
-    for port, x in zip(ports, values):
-        if port.argument.has_steps and is_list(x):
-            sequences = port.sequences(x)
-            if is_mixed:
-                sequences.keep_room()
-            yield RaggedColumn(port, sequences)
-        else:
-            yield MaskedColumn(port, x) if isinstance(x, Masked) else Column(port, port.rows(x))
+        port, values = self._port, self._values
+        if isinstance(values, Ragged):
+            return port.converted(port.listed(values[rows]))
+        if self._valid is not None:
+            return port.converted(port.masked(Masked(_picked(values, rows), self._valid[rows])))
+        block = port.converted(_picked(values, rows))
+        return block if block.flags.carray else clean(block.copy(), port.label)
 
 
 def _cut(block: Any, size: int) -> Iterable[Any]:

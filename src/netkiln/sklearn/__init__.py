@@ -7,7 +7,6 @@ if find_spec("sklearn") is None:
         'netkiln.sklearn needs scikit-learn: pip install "netkiln[sklearn]".', name="sklearn"
     )
 
-from netkiln.sklearn.classifier import Classifier
-from netkiln.sklearn.regressor import Regressor
+from netkiln.sklearn.estimators import Classifier, Regressor
 
 __all__ = ["Classifier", "Regressor"]

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -45,25 +45,38 @@ STREAM_ROWS = 50_000
 """How many rows the automatic penalty of `partial_fit` expects."""
 
 
+@dataclass(eq=False, repr=False)
 class BaseNetwork(BaseEstimator):  # type: ignore[misc]
-    """A subclass lists its settings in `__init__`, and says what its targets and its loss are."""
+    """A subclass adds its own settings, and says what its targets and its loss are.
 
-    layers: Sequence[int | Layer]
-    optimizer: optim.Optimizer | str | None
-    learning_rate: float | None
-    l2: float | str
-    batch_size: int
-    max_iter: int
-    tol: float | None
-    n_iter_no_change: int
-    early_stopping: bool
-    validation_fraction: float
-    standardize: bool
-    dtype: Any
-    warm_start: bool
-    random_state: Any
-    verbose: bool
-    _trained_on: list[Array]
+    Args:
+        layers: The hidden ones: a number is that many ReLU units. The output layer is added.
+        optimizer, learning_rate: A name or a chain of `nk.optim` (None: `adam(3e-3)`); its rate.
+        l2: Adds l2 / 2 * sum(w^2) of the kernels to the loss. "auto" is 3 / rows, up to 0.016.
+        batch_size, max_iter: The rows of a step, and the most epochs.
+        tol, n_iter_no_change: End after so many epochs that gain no more than `tol` (None: never).
+        early_stopping, validation_fraction: Judge by held-out rows, and keep the best weights.
+        standardize: Scale each feature by the data of the first fit, or 100 rows of a stream.
+        dtype: That of the network. None is float32 for an X of float32, and else float64.
+        warm_start, random_state, verbose: As everywhere in scikit-learn.
+    """
+
+    layers: Sequence[int | Layer] = (128,)
+    _: KW_ONLY
+    optimizer: optim.Optimizer | str | None = None
+    learning_rate: float | None = None
+    l2: float | str = "auto"
+    batch_size: int = 64
+    max_iter: int = 500
+    tol: float | None = 1e-3
+    n_iter_no_change: int = 10
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    standardize: bool = True
+    dtype: Any = None
+    warm_start: bool = False
+    random_state: Any = None
+    verbose: bool = False
 
     def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
         """The rows with the targets and the weights that the network is trained on."""
@@ -82,7 +95,11 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         return None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train until the loss stalls, or for `max_iter` epochs."""
+        """Train until the loss stalls, or for `max_iter` epochs.
+
+        Args:
+            X, y, sample_weight: The features, the targets, and any weight of each row.
+        """
         epochs = whole_number("max_iter", self.max_iter)
         with self._restored_on_error():
             is_first = not (self.warm_start and self.__sklearn_is_fitted__())
@@ -138,7 +155,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         runs = [*self._trained_on, np.unique(keys)]
         while runs[1:] and len(runs[-2]) <= 2 * len(runs[-1]):
             runs[-2:] = [np.union1d(*runs[-2:])]
-        self._trained_on = runs
+        self._trained_on: list[Array] = runs
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)

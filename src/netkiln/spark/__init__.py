@@ -7,7 +7,6 @@ if missing := next((name for name in ("pyspark", "pyarrow") if find_spec(name) i
         f'netkiln.spark needs {missing}: pip install "netkiln[spark]".', name=missing
     )
 
-from netkiln.spark.estimator import Estimator
-from netkiln.spark.model import Model
+from netkiln.spark.estimator import Estimator, Model
 
 __all__ = ["Estimator", "Model"]

@@ -1,4 +1,4 @@
-"""`Estimator`: a trainer as a stage of Spark ML."""
+"""The stages of Spark ML: `Estimator` trains, and the `Model` that it gives predicts."""
 
 from __future__ import annotations
 
@@ -11,21 +11,83 @@ from pathlib import Path
 from typing import Any, Self
 
 from pyspark import ml
+from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame, types
 
 from netkiln import config
 from netkiln.errors import FormatError, UsageError
-from netkiln.spark import cluster
+from netkiln.files import load, save
+from netkiln.graph.model import Model as Network
+from netkiln.spark.cluster import Task, pickled, read_run, run, scratch_file, worker_count
 from netkiln.spark.fields import Field, checked_frame, input_fields, selected, target_fields
-from netkiln.spark.model import Model, fitted
-from netkiln.spark.predictions import heads_of, scores_of
+from netkiln.spark.predictions import Prediction, heads_of, scores_of
 from netkiln.spark.stage import Stage, column_name, parameter
-from netkiln.spark.task import Task, read_run, scratch_file
 from netkiln.support.arguments import real_number, whole_number
 from netkiln.support.disk import PathLike, checked_path
+from netkiln.training.history import History
 from netkiln.training.parallel.settings import TIMEOUT
 from netkiln.training.sources import TRAINING_BATCH_SIZE
 from netkiln.training.trainer import Trainer, state_of
+
+
+class Model(ml.Model, Stage):
+    """Adds a column of predictions to a DataFrame: classes, if it was fitted with such a loss.
+
+    `history` holds the scores of the fit. Made by hand, it writes the outputs as they are.
+
+    Args:
+        network: The `nk.Model`.
+        featuresCol, predictionCol: The columns. None is "features" and "prediction".
+    """
+
+    __module__ = "netkiln.spark"  # which saved folders record
+
+    def __init__(
+        self,
+        network: Network,
+        *,
+        featuresCol: str | None = None,
+        predictionCol: str | None = None,
+    ) -> None:
+        if not isinstance(network, Network):
+            raise UsageError(f"Model takes an nk.Model or nk.Sequential, but got {network!r}.")
+        super().__init__()
+        self.network, self.history, self._scores = network, History(), dict[str, str]()
+        self.setParams(featuresCol=featuresCol, predictionCol=predictionCol)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        frame, probability = checked_frame(dataset), self._value("probabilityCol")
+        added = list(filter(None, [self._value("predictionCol"), probability]))
+        for index, name in enumerate(added):
+            if name in (*frame.columns, *added[:index]):
+                raise UsageError(
+                    f"There is a column {name!r} already. Drop it, or choose another predictionCol "
+                    "or probabilityCol."
+                )
+        fields = input_fields(self.network, frame, self._value("featuresCol"))
+        heads = heads_of(self.network, self._scores, with_probabilities=bool(probability))
+        prediction = Prediction(
+            model=pickled(self.network),
+            fields=fields,
+            heads=heads,
+            with_probabilities=bool(probability),
+            engine=config.current().engine,
+        )
+        found = prediction.of([selected(frame, field) for field in fields])
+        new = [found["prediction"].alias(added[0])]
+        if probability:
+            new.append(array_to_vector(found["probabilities"]).alias(probability))
+        return frame.select("*", *new)
+
+    def _store(self, path: Path) -> dict[str, Any]:
+        save(self.network, path)
+        return {"scores": self._scores, "history": self.history}
+
+    @classmethod
+    def _restore(cls, path: Path, details: dict[str, Any]) -> Self:
+        model = cls(load(path))
+        model._scores, model.history = details["scores"], History(details["history"])
+        return model
 
 
 def _trainer(what: str, value: Any) -> Trainer:
@@ -134,7 +196,7 @@ class Estimator(ml.Estimator[Model], Stage):
 
         folder, name = value("checkpointDir"), f"netkiln-{secrets.token_hex(8)}.checkpoint"
         task = Task(
-            trainer=cluster.pickled(trainer),
+            trainer=pickled(trainer),
             fields=fields,
             validates=bool(indicator),
             engine=config.current().engine,
@@ -146,14 +208,16 @@ class Estimator(ml.Estimator[Model], Stage):
             checkpoint_steps=value("checkpointInterval"),
         )
         try:
-            workers = cluster.worker_count(frame, value("numWorkers"))
-            with scratch_file(cluster.run(task, frame, columns, workers)) as path:
+            workers = worker_count(frame, value("numWorkers"))
+            with scratch_file(run(task, frame, columns, workers)) as path:
                 read_run(trainer, path)
         finally:
             if task.checkpoint:
                 with suppress(OSError):
                     os.unlink(task.checkpoint)
-        return self._copyValues(fitted(Model(trainer.model), scores, trainer.history))
+        model = self._copyValues(Model(trainer.model))
+        model._scores, model.history = scores, trainer.history  # noqa: SLF001
+        return model
 
     def _store(self, path: Path) -> dict[str, Any]:
         _trainer("trainer", self._value("trainer")).save(path)

@@ -1,18 +1,28 @@
-"""Which columns of a DataFrame feed which arrays. All of this is settled on the driver."""
+"""From the columns of a DataFrame to arrays: chosen on the driver, decoded on the executors."""
 
 from __future__ import annotations
 
+import itertools
+import math
+import os
+import tempfile
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+import pyarrow
+from pyarrow import compute
 from pyspark.sql import Column, DataFrame, functions, types
 
+from netkiln.data.arrays import clean
 from netkiln.data.ports import Port, TargetPort
 from netkiln.data.tables import Reader
-from netkiln.errors import UsageError
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
+from netkiln.ir.graph import Array
 from netkiln.support.arguments import listing
+from netkiln.support.disk import explained
 
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -114,3 +124,166 @@ def _column(frame: DataFrame, name: str, field: Field) -> Column:
             f"numbers, but is {kind.simpleString()}. Convert it first, as StringIndexer does text."
         )
     return column.cast(doubles) if isinstance(element, types.DecimalType) else column
+
+
+_SPARSE = 0
+
+
+class FlatRows(NamedTuple):
+    """The values of all rows in one flat array, and a line with the sizes of each row."""
+
+    values: Array
+    sizes: Array
+
+    def examples(self, shape: Shape) -> Array | list[Array]:
+        """One array or, if an axis may vary, a list. Nothing is copied."""
+        if None not in shape:
+            return self.values.reshape(-1, *map(int, shape))  # type: ignore[arg-type]
+        spans = itertools.pairwise([0, *self.sizes.prod(1).cumsum().tolist()])
+        return [self.values[a:b].reshape(own) for (a, b), own in zip(spans, self.sizes.tolist())]
+
+
+class Decoder:
+    """Reads one field, batch after batch. The first row settles which of its shapes it has."""
+
+    def __init__(self, field: Field) -> None:
+        self.field, self.shape, self._is_settled = field, field.shapes[0], False
+
+    def __call__(self, column: Any) -> FlatRows:
+        field = self.field
+        if field.reader and (field.is_record or field.reader.categories):
+            values, sizes = self._read(column)
+        elif pyarrow.types.is_struct(column.type):
+            return self._vectors(column)
+        else:
+            values, sizes = self._flattened(column)
+        return FlatRows(clean(values, field.label, field.dtype), self._fitted(sizes))
+
+    def _flattened(self, column: Any) -> FlatRows:
+        count, sizes, owners = len(column), list[Array](), np.arange(len(column))
+        self._refuse_nulls(column)
+        while _is_list(column):
+            lengths, size = compute.list_value_length(column).to_numpy(), np.zeros(count, "int64")
+            size[owners] = lengths
+            if (differs := size[owners] != lengths).any():
+                raise ShapeError(
+                    f"{self.field.label} has a ragged row, with inner arrays of the lengths "
+                    f"{lengths[differs][0]} and {size[owners][differs][0]}. Pad them to one length."
+                )
+            sizes.append(size)
+            column = column.flatten()
+            self._refuse_nulls(column)
+            owners = owners.repeat(lengths) if _is_list(column) else owners
+        values = column.to_numpy(zero_copy_only=False)
+        return FlatRows(values, np.array(sizes, "int64").reshape(len(sizes), count).T)
+
+    def _vectors(self, column: Any) -> FlatRows:
+        """Spark's layout: a kind, the size and the indices of a sparse one, and the values."""
+        self._refuse_nulls(column)
+        kind, size, indices, stored = column.flatten()
+        values, counts = self._flattened(stored)
+        is_sparse, counts = kind.to_numpy() == _SPARSE, counts[:, 0]
+        lengths = np.where(is_sparse, size.fill_null(0).to_numpy(), counts)
+        sizes = self._fitted(lengths[:, None])
+        values = clean(values, self.field.label, self.field.dtype)
+        if is_sparse.any():
+            places = np.arange(len(values)) - (counts.cumsum() - counts).repeat(counts)
+            places[is_sparse.repeat(counts)] = indices.filter(is_sparse).flatten().to_numpy()
+            dense = np.zeros(lengths.sum(), values.dtype)
+            dense[places + (lengths.cumsum() - lengths).repeat(counts)] = values
+            values = dense
+        return FlatRows(values, sizes)
+
+    def _read(self, column: Any) -> FlatRows:
+        field, reader = self.field, self.field.reader
+        assert reader and field.dtype
+        parts = column.flatten() if field.is_record else [column]
+        if any(map(_is_list, parts)):
+            for part in parts:
+                self._refuse_nulls(part)
+            rows = zip(*(part.to_pylist() for part in parts))
+            given = [dict(zip(reader.columns, x)) if field.is_record else x[0] for x in rows]
+            examples = [np.asarray(reader.read(x, field.label, field.dtype)) for x in given]
+            values = np.concatenate([x.ravel() for x in examples])
+            return FlatRows(values, np.array([x.shape for x in examples]))
+        plain = [x.to_pylist() if reader.categories else x.to_numpy(False) for x in parts]
+        table = dict(zip(reader.columns, plain)) if field.is_record else plain[0]
+        array = np.asarray(reader.read(table, field.label, field.dtype))
+        return FlatRows(array.ravel(), np.tile(np.array(array.shape[1:], "int64"), (len(array), 1)))
+
+    def _fitted(self, sizes: Array) -> Array:
+        if not self._is_settled:
+            shapes = sorted(self.field.shapes, key=lambda shape: len(shape) != sizes.shape[1])
+            self.shape = next((x for x in shapes if _reshaped(sizes[:1], x)[1].all()), shapes[0])
+            self._is_settled = True
+        reshaped, fits = _reshaped(sizes, self.shape)
+        if not fits.all():
+            raise ShapeError(
+                f"{self.field.label} has a row of the shape {tuple(sizes[~fits][0].tolist())}, but "
+                f"{self.field.purpose} needs {self.shape}, or as many values in a flat row. For "
+                "sequences of several lengths, declare T=None."
+            )
+        return reshaped
+
+    def _refuse_nulls(self, column: Any) -> None:
+        if column.null_count:
+            raise DataError(
+                f"{self.field.label}, for {self.field.purpose}, holds a null. Drop those rows, as "
+                "with dropna, or fill them in."
+            )
+
+
+def _reshaped(sizes: Array, shape: Shape) -> tuple[Array, Array]:
+    """Each row's sizes along the axes of the shape, and whether it fits.
+
+    A row has all those axes, or leaves out the ones of size 1, or is flat.
+    """
+    depth, totals = sizes.shape[1], sizes.prod(1)
+    wanted = np.tile(np.array([size or 0 for size in shape], "int64"), (len(sizes), 1))
+    free = [index for index, size in enumerate(shape) if size is None]
+    given = [index for index, size in enumerate(shape) if size != 1 or depth == len(shape)]
+    if depth == len(given):
+        wanted[:, free] = sizes[:, [given.index(index) for index in free]]
+        return wanted, (wanted[:, given] == sizes).all(1) | ((totals == 0) & ~wanted.all(1))
+    if depth > 1 or len(free) > 1:
+        return wanted, np.zeros(len(sizes), bool)
+    wanted[:, free] = totals[:, None] // math.prod(filter(None, shape))
+    return wanted, wanted.prod(1) == totals
+
+
+def _is_list(column: Any) -> bool:
+    return bool(pyarrow.types.is_list(column.type) or pyarrow.types.is_large_list(column.type))
+
+
+VALUES_AT_ONCE = 2**22
+"""A batch of sparse vectors may be far larger once it is dense."""
+
+
+class Spill:
+    """One field's rows in a file without a name, which is gone even if the process is killed."""
+
+    def __init__(self, field: Field, rank: int) -> None:
+        folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
+        folder = folders[rank % len(folders)] or tempfile.gettempdir()
+        self._failure = f"Cannot keep this worker's rows in {folder!r} (spark.local.dir)"
+        with explained(self._failure):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._decoder, self._sizes, self._dtype = Decoder(field), list[Array](), np.dtype("float32")
+        self._rows_at_once = math.ceil(VALUES_AT_ONCE / math.prod(filter(None, field.shapes[0])))
+
+    def add(self, column: Any) -> None:
+        for start in range(0, len(column), self._rows_at_once):
+            values, sizes = self._decoder(column.slice(start, self._rows_at_once))
+            self._dtype = values.dtype
+            if None in self._decoder.shape:
+                self._sizes.append(sizes)
+            with explained(self._failure):
+                self._file.write(values.data)
+
+    def examples(self) -> Array | list[Array]:
+        """All rows, mapped into memory. Nothing can be added afterwards."""
+        with explained(self._failure), self._file as file:
+            file.flush()
+            values = np.memmap(file, self._dtype, "r") if file.tell() else np.empty(0, self._dtype)
+        sizes = np.concatenate(self._sizes or [np.empty((0, 0), "int64")])
+        return FlatRows(np.asarray(values), sizes).examples(self._decoder.shape)

@@ -18,9 +18,8 @@ from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
-from netkiln.spark.fields import Field, leave_categories_to_fields, numbered
-from netkiln.spark.rows import Decoder
-from netkiln.spark.task import task_settings
+from netkiln.spark.cluster import task_settings
+from netkiln.spark.fields import Decoder, Field, leave_categories_to_fields, numbered
 from netkiln.support.trees import members
 from netkiln.training.objective import Objective, output_names
 

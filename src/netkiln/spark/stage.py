@@ -23,8 +23,7 @@ from pyspark.ml.util import (
 )
 
 from netkiln.errors import FormatError, UsageError
-from netkiln.spark.cluster import joined
-from netkiln.spark.task import pieces, scratch_file
+from netkiln.spark.cluster import joined, pieces, scratch_file
 from netkiln.support.arguments import look_up
 
 T = TypeVar("T", bound="Stage")

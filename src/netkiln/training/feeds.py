@@ -105,7 +105,9 @@ class TrainingFeed(ModelFeed):
     def record(self, rows: RowSketch, input_keys: Sequence[Array]) -> None:
         """Note that these rows are trained on. `input_keys` are by each of several inputs alone."""
         self._mark()
-        sketches = with_sketch(self.provenance.rows, rows)
+        sketches = self.provenance.rows
+        if rows not in sketches or rows.legacy:  # merging is much of a short fit's fixed cost
+            sketches = with_sketch(sketches, rows)
         if input_keys:
             distinct = np.unique(np.concatenate(input_keys))
             by_input = RowSketch.of(distinct, rows.is_complete, is_by_input=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,16 +26,13 @@ from netkiln.training.state import Epoch
 from netkiln.training.truncation import Chunks, carrier_for
 
 
-class HasHistory(Protocol):
-    """What `fit` needs of the trainer, which it otherwise only hands to callbacks."""
-
-    history: History
-
-
 class Fit:
-    """One call of `fit`. All that must outlast it is in the `TrainState`."""
+    """One call of `fit`. All that must outlast it is in the `TrainState`.
 
-    def __init__(self, trainer: HasHistory, dispatcher: Dispatcher) -> None:
+    Of the `trainer`, which is for the callbacks, it uses only `history`.
+    """
+
+    def __init__(self, trainer: Any, dispatcher: Dispatcher) -> None:
         self._trainer, self._dispatcher, self._state = trainer, dispatcher, dispatcher.state
         self._programs = programs = dispatcher.programs
         self._options = options = dispatcher.options
@@ -83,7 +80,7 @@ class Fit:
                 for callback in options.callbacks:
                     callback.on_fit_end(trainer)
         dispatcher.should_stop()  # workers meet here, so that none returns before the last file
-        return trainer.history
+        return cast(History, trainer.history)
 
     def _epoch(self, epoch: int, bar: ProgressBar) -> dict[str, float] | None:
         """Train and validate. It gives the scores, or None if the run was stopped on the way."""

@@ -16,21 +16,21 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import safetensors.numpy
 
-from netkiln import errors
 from netkiln.checkpoint.variables import prefixed, under
-from netkiln.errors import Diverged, Error, UsageError, WorkerError
+from netkiln.errors import (
+    DataError,
+    Diverged,
+    Error,
+    FileError,
+    FormatError,
+    ShapeError,
+    UsageError,
+    WorkerError,
+)
 from netkiln.ir.graph import Array
 
-_KINDS: dict[str, type[errors.Error]] = {
-    kind.__name__: kind
-    for kind in (
-        Diverged,
-        errors.DataError,
-        errors.ShapeError,
-        errors.UsageError,
-        errors.FormatError,
-        errors.FileError,
-    )
+_KINDS = {
+    x.__name__: x for x in (Diverged, DataError, ShapeError, UsageError, FormatError, FileError)
 }
 
 
@@ -59,14 +59,14 @@ class Message(NamedTuple):
 
 def describe_failure(error: BaseException, rank: int, size: int) -> str:
     kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), None)
-    cause = str(error) if isinstance(error, errors.Error) else repr(error)
+    cause = str(error) if isinstance(error, Error) else repr(error)
     return json.dumps([kind, f"Worker {rank} of {size} failed: {cause}"])
 
 
-def described_failure(description: str | bytes) -> errors.Error:
+def described_failure(description: str | bytes) -> Error:
     """It keeps its kind, so that every worker undoes the same work and catches the same error."""
     kind, message = json.loads(description)
-    return _KINDS.get(kind, errors.WorkerError)(message)
+    return _KINDS.get(kind, WorkerError)(message)
 
 
 _FAILURE = "failure"

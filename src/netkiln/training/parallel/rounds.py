@@ -90,6 +90,8 @@ class Rounds(Dispatcher):
     """
 
     is_distributed = True
+    _numbers: int
+    """How many plain numbers the exchange carries."""
 
     def __init__(
         self, programs: Programs, options: FitOptions, settings: DataParallel, group: Group
@@ -98,7 +100,7 @@ class Rounds(Dispatcher):
         self._settings, self._group, self.worker = settings, group, (group.rank, group.size)
         intervals = [x.steps for x in options.callbacks if isinstance(x, Saver) and x.steps]
         self._checkpoint_intervals: list[int] = group.values(intervals)[0]
-        self._changes, self._exchange = -1, Exchange(group, {}, self._numbers)
+        self._changes, self._exchange = -1, Exchange(group, {}, 0)
         self._written: dict[str, Variable] = {}
         self._is_stopped = False
         """Whether any worker had been told to stop when the latest round began."""
@@ -147,7 +149,7 @@ class Rounds(Dispatcher):
         state, loss = self.state, None
         if self._changes != Guards.changes:  # something may have been frozen
             self._changes, (shared, self._written) = Guards.changes, self._variables()
-            if shared.keys() != self._exchange.variables.keys():
+            if not shared or shared.keys() != self._exchange.variables.keys():
                 self._exchange = Exchange(self._group, shared, self._numbers)
         with self.hold:
             self._before = {name: x.cell.read() for name, x in self._written.items()}
@@ -169,11 +171,6 @@ class Rounds(Dispatcher):
         for name, value in self._before.items():
             self._written[name].cell.write(value)
 
-    @property
-    def _numbers(self) -> int:
-        """How many plain numbers the exchange carries."""
-        raise NotImplementedError
-
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         """Those that have a place in the exchange, and those of them that a worker writes alone."""
         raise NotImplementedError
@@ -190,15 +187,12 @@ class Synchronous(Rounds):
     each, which the workers must sum before they differentiate.
     """
 
-    @property
-    def _numbers(self) -> int:
-        return 2 + 3 * len(self.programs.objective.targets)
-
     def prepare(self, weighted: tuple[int, ...]) -> None:
         divisors = [Argument(name, (), frozenset()) for name in self.programs.objective.loss_scores]
         compiled = functools.partial(self.programs.compiled, worker=self.worker)
         self._outputs, self._positions = len(divisors), compiled(_positions, weighted)
         self._gradients = compiled(_gradients, weighted, extra=divisors)
+        self._numbers = 2 + 3 * self._outputs
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         model, weights = self.state.model.variables, self.programs.binding.weights
@@ -291,9 +285,9 @@ class Averaging(Rounds):
     again, so any one of them is a whole checkpoint.
     """
 
-    @property
-    def _numbers(self) -> int:
-        return 4 + self._group.size
+    def prepare(self, weighted: tuple[int, ...]) -> None:
+        super().prepare(weighted)
+        self._numbers = 4 + self._group.size
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         variables = self.state.variables(frozen=False)

@@ -1,74 +1,46 @@
-"""`Classifier`."""
+"""`Classifier` and `Regressor`: their targets, losses and predictions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from scipy import special
-from sklearn.base import ClassifierMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
-from sklearn.utils.validation import column_or_1d
+from sklearn.utils.validation import check_array, column_or_1d
 
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Sigmoid, Softmax
+from netkiln.layers.standardize import Standardize
+from netkiln.losses.targets import Score
 from netkiln.module.layer import Layer
-from netkiln.optim.chain import Optimizer
 from netkiln.sklearn.base import BaseNetwork
-from netkiln.sklearn.rows import Dataset
+from netkiln.sklearn.rows import Dataset, Scaling
 from netkiln.support.arguments import listing, real_number
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
     """A network trained on cross-entropy, for labels of any kind or a 0/1 matrix of several.
 
-    `layers` are the hidden ones: a number is that many ReLU units, and the output layer is added.
-    `optimizer` is a name or a chain of `nk.optim`, by default `adam(3e-3)`, and `learning_rate`
-    replaces its rate. `l2` adds l2 / 2 * sum(w^2) over the kernels to the mean loss; "auto" is
-    about 3 / rows, and at most 0.016. `class_weight` is "balanced" or a dict by label.
-    `standardize` scales each feature by the data of the first fit, or 100 rows of a stream.
-    `dtype` is that of the network: by default float32 for an X of float32, and else float64.
+    Fitted, it has `classes_`, `model_`, `trainer_`, `n_iter_` and `(validation_)loss_curve_`.
 
-    Training ends after `max_iter` epochs, or after `n_iter_no_change` that gain no more than `tol`
-    (None: never). With `early_stopping` that is the loss on `validation_fraction` of the rows, and
-    the best epoch's weights are kept. With `warm_start`, `fit` goes on from the last one.
-
-    Fitted, it has `classes_`, `model_`, `trainer_`, `n_iter_`, `loss_curve_` and
-    `validation_loss_curve_`.
+    Args:
+        class_weight: "balanced", or a dict by label. docs/sklearn.md has the other settings.
     """
 
-    def __init__(
-        self,
-        layers: Sequence[int | Layer] = (128,),
-        *,
-        class_weight: Mapping[Any, float] | str | None = None,
-        optimizer: Optimizer | str | None = None,
-        learning_rate: float | None = None,
-        l2: float | str = "auto",
-        batch_size: int = 64,
-        max_iter: int = 500,
-        tol: float | None = 1e-3,
-        n_iter_no_change: int = 10,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        standardize: bool = True,
-        dtype: Any = None,
-        warm_start: bool = False,
-        random_state: Any = None,
-        verbose: bool = False,
-    ) -> None:
-        self.layers, self.class_weight = layers, class_weight
-        self.optimizer, self.learning_rate, self.l2 = optimizer, learning_rate, l2
-        self.batch_size, self.max_iter = batch_size, max_iter
-        self.tol, self.n_iter_no_change = tol, n_iter_no_change
-        self.early_stopping, self.validation_fraction = early_stopping, validation_fraction
-        self.standardize, self.dtype, self.warm_start = standardize, dtype, warm_start
-        self.random_state, self.verbose = random_state, verbose
+    class_weight: Mapping[Any, float] | str | None = None
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Train for one epoch on these rows. The first call needs all `classes` that will come."""
+        """Train for one epoch on these rows.
+
+        Args:
+            X, y, sample_weight, classes: As for `fit`. The first call needs all classes to come.
+        """
         if classes is None and not self.__sklearn_is_fitted__():
             raise UsageError("classes must be passed on the first call to partial_fit.")
         if isinstance(self.class_weight, str):
@@ -79,18 +51,18 @@ class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
         return self._partial_fit(X, y, sample_weight, classes)
 
     def predict(self, X: Any) -> Array:
-        """The likeliest label of each row, or with several labels a 0 or 1 for each."""
+        """The likeliest label of each row of X, or with several labels a 0 or 1 for each."""
         logits = self._outputs(X)
         if self._is_multilabel:
             return (logits > 0).astype(self._label_dtype)
         return np.asarray(self.classes_[logits.argmax(1)])
 
     def predict_proba(self, X: Any) -> Array:
-        """The probability of each of `classes_`."""
+        """The probability of each of `classes_`, for each row of X."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, which is finite where that rounds to zero."""
+        """The logarithm of `predict_proba(X)`, which is finite where that rounds to zero."""
         logits = self._outputs(X)
         logs = special.log_expit(logits) if self._is_multilabel else special.log_softmax(logits, 1)
         return np.asarray(logs)
@@ -159,3 +131,56 @@ class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
 
     def _strata(self, rows: Dataset) -> Array | None:
         return None if self._is_multilabel else rows.y
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
+    """A network that predicts one number, or several, for each row.
+
+    `standardize` also scales each target, so that the loss and `tol` do not depend on its unit.
+
+    Args:
+        loss: A name such as "mae", or a function on tensors. The rest are as for `Classifier`.
+    """
+
+    loss: str | Score = "mse"
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for one epoch on these rows.
+
+        Args:
+            X, y, sample_weight: As for `fit`.
+        """
+        return self._partial_fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Array:
+        """The targets of each row of X, with as many axes as y had."""
+        y = self._outputs(X)
+        if scaling := self._target_scaling:
+            is_far = (abs(scaling.mean) > 1000 * scaling.std).any()  # float32 would blur it
+            y = (y * scaling.std + scaling.mean).astype("float64" if is_far else y.dtype)
+        return y.reshape(len(y), *self._target_shape)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
+        y = check_array(rows.y.reshape(len(rows), -1), dtype="float64", input_name="y")
+        if is_first:
+            self._target_shape, self.n_outputs_ = rows.y.shape[1:], y.shape[1]
+            self._target_scaling = Scaling.of(y, rows.weights) if self.standardize else None
+        if y.shape[1] != self.n_outputs_:
+            raise ShapeError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
+        if self._target_scaling and not is_first:
+            self._target_scaling = self._target_scaling.grown(y, rows.weights)
+        y = self._target_scaling.applied(y) if self._target_scaling else y
+        return Dataset(rows.x, y, rows.weights)
+
+    def _head(self) -> tuple[int, Any]:
+        return self.n_outputs_, self.loss
+
+    def _after(self) -> list[Layer]:
+        scaling = self._target_scaling
+        return [Standardize(-scaling.mean / scaling.std, 1 / scaling.std)] if scaling else []
