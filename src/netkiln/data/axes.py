@@ -21,7 +21,11 @@ _AXIS_NAME = re.compile(r"[A-Z][A-Za-z0-9_]*")
 
 @dataclass(frozen=True)
 class TensorType:
-    """Named axes in order, with their sizes (None where a size may vary), and a dtype."""
+    """The type of a tensor.
+
+    Args:
+        axes, shape, dtype: Named axes in order, their sizes (None if one may vary), and a dtype.
+    """
 
     axes: tuple[str, ...]
     shape: tuple[int | None, ...]

@@ -59,14 +59,15 @@ class Feed:
         """
         ports = self.inputs
         if len(values) == 1 and type(x := values[0]) is np.ndarray and x.dtype.kind in "biuf":
-            is_example = ports[0].is_example(x)
+            is_example = x.ndim < self._rank and ports[0].fits(x.shape)
             return [ports[0].shaped(x[None] if is_example else x)], is_example, False
         lists = list(map(Port.is_ragged, ports, values))
         values = [
             x if is_ragged or isinstance(x, Masked) else port.array(x)
             for port, x, is_ragged in zip(ports, values, lists)
         ]
-        is_example = not any(lists) and all(map(Port.is_example, ports, map(values_of, values)))
+        shapes = (values_of(x).shape for x in values)
+        is_example = not any(lists) and all(map(Port.fits, ports, shapes))
         if is_example:
             values = [_as_batch(x) if isinstance(x, Masked) else x[None] for x in values]
         only_lists = lists == [port.argument.has_steps for port in ports]

@@ -111,9 +111,6 @@ class Port(BasePort):
         fitting = [axis for axis, size in self.type.sizes.items() if size == count]
         return fitting[-1] if fitting else None
 
-    def is_example(self, array: Array) -> bool:
-        return array.ndim == len(self._example) and self._fits(array.shape)
-
     def is_bare(self, value: Any) -> bool:
         """Whether it is one example without its batch axis. A list is not converted to tell."""
         value, outer = value.values if isinstance(value, Masked) else value, list[int]()
@@ -122,7 +119,7 @@ class Port(BasePort):
             value = next(iter(value))
         has_shape = hasattr(value, "shape") and not isinstance(value, np.ndarray | np.void)
         shape = (*outer, *(value if has_shape else self.array(value)).shape)
-        return self._fits(shape) and 0 not in shape
+        return self.fits(shape) and 0 not in shape
 
     def is_ragged(self, value: Any) -> bool:
         if None not in self._example or not is_list(value):
@@ -149,7 +146,7 @@ class Port(BasePort):
             return not value
         is_empty = isinstance(value, Sized) and not hasattr(value, "shape") and not len(value)
         shape = np.shape(value) if is_empty else tuple(getattr(value, "shape", ()))
-        return shape[:1] == (0,) and (len(shape) == 1 or self._fits(shape[1:]))
+        return shape[:1] == (0,) and (len(shape) == 1 or self.fits(shape[1:]))
 
     def shaped(self, array: Array) -> Array:
         if not (array.ndim and array.size and array.shape[1:] == self._example):
@@ -176,7 +173,7 @@ class Port(BasePort):
         return batch if batch.dtype is self._dtype else clean(batch, self.label, self.type.dtype)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        if not shape or not self._fits(shape[1:]):
+        if not shape or not self.fits(shape[1:]):
             raise ShapeError(
                 f"{self.label} must be {self.type}, but has the shape {shape}. Reshape the "
                 "array, or declare its axes in nk.Input in the order that they have."
@@ -186,7 +183,8 @@ class Port(BasePort):
                 f"{self.label} is empty: its shape is {shape}. Pass at least one example."
             )
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether it is the shape of one example."""
         return len(shape) == len(self._example) and all(
             wanted in (None, size) for wanted, size in zip(self._example, shape)
         )

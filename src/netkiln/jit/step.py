@@ -265,9 +265,6 @@ class Step:
         """Free the traces, code and workspaces. The next call makes them again."""
         self._compiled.release()
 
-    def _look_up(self, values: Sequence[Any]) -> None:
-        self._compiled.look_up(values)
-
     def _in_order(self, values: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
         names = [argument.name for argument in self.arguments]
         if len(values) > len(names) or set(named) != set(names[len(values) :]):

@@ -17,7 +17,6 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import Array, Node, Program, Type, ordered, origin
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate
-from netkiln.jit.nans import NanFinder
 from netkiln.support import trees
 from netkiln.tensor.core import Tensor, fill_masked, masked_by
 from netkiln.tensor.factors import Factor, joined, new_factor
@@ -56,7 +55,7 @@ class Traced:
         with tracing() as trace:
             trace.is_fallback = is_fallback
             trace.assumptions.append((_debugs_nans, _debugs_nans()))
-            trace.nan_finder = NanFinder() if _debugs_nans() else None
+            trace.debug_nans = _debugs_nans()
             tensors = list(map(Tensor, arguments, signature.axes))
             masks = [[_factor(x, at) for at in mask] for x, mask in zip(tensors, signature.masks)]
             arguments += [factor.node for mask in masks for factor in mask]

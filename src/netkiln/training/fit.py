@@ -18,7 +18,7 @@ from netkiln.optim.schedules import Plateau
 from netkiln.support.arguments import look_up
 from netkiln.support.interrupts import holding_interrupts
 from netkiln.training.dispatch import Dispatcher
-from netkiln.training.history import VALIDATION, History, ProgressBar, progress_bar
+from netkiln.training.history import VALIDATION, History, ProgressBar
 from netkiln.training.hooks import wants_steps
 from netkiln.training.norms import Norms, without_lone_row
 from netkiln.training.objective import class_tables
@@ -62,7 +62,7 @@ class Fit:
                     look_up("score", plugin.monitor, trainer.history)
         with (
             holding_interrupts() as dispatcher.hold,
-            progress_bar(options.progress, options.epochs, self._source.length) as bar,
+            ProgressBar(options.progress, options.epochs, self._source.length) as bar,
         ):
             for callback in options.callbacks:
                 callback.on_fit_begin(trainer)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 from netkiln.errors import UsageError
 from netkiln.support.arguments import look_up
@@ -44,17 +44,23 @@ class History(dict[str, list[float]]):
         return figure
 
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
 T = TypeVar("T")
 
 
-class ProgressBar:
-    """A bar for the running epoch, and a line for each finished one. Without a bar, nothing."""
+class ProgressBar(ExitStack):
+    """A bar for the running epoch, and a line for each finished one, in a terminal or notebook."""
 
-    def __init__(self, bar: Progress | None, epochs: int, batches: int | None) -> None:
-        self._bar, self._epochs, self._batches = bar, epochs, batches
+    def __init__(self, is_wanted: bool, epochs: int, batches: int | None) -> None:
+        super().__init__()
+        self._epochs, self._batches, self._bar = epochs, batches, None
+        if is_wanted:
+            from rich.console import Console  # rich is slow to import
+            from rich.progress import Progress
+
+            console = Console(stderr=True)
+            if console.is_terminal or console.is_jupyter:
+                bar = Progress(console=console, transient=True, redirect_stdout=False)
+                self._bar = self.enter_context(bar)
 
     def track(self, epoch: int, batches: Iterable[T], done: int) -> Iterable[T]:
         if self._bar is None:
@@ -70,18 +76,3 @@ class ProgressBar:
 
     def _title(self, epoch: int) -> str:
         return f"epoch {epoch + 1}/{self._epochs}"
-
-
-@contextmanager
-def progress_bar(wanted: bool, epochs: int, batches: int | None) -> Iterator[ProgressBar]:
-    """It draws on standard error, and only if that is a terminal or a notebook."""
-    if wanted:
-        from rich.console import Console  # rich is slow to import
-        from rich.progress import Progress
-
-        console = Console(stderr=True)
-        if console.is_terminal or console.is_jupyter:
-            with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-                yield ProgressBar(bar, epochs, batches)
-            return
-    yield ProgressBar(None, epochs, batches)

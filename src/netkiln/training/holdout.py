@@ -51,9 +51,8 @@ def record(feed: TrainingFeed, source: Table | Loader | None, gather: Gather = _
         source.watcher = feed.sample
         return
     count = source.count if source else 0
-    rows = _row_keys(
-        feed, source, sample_places(count) if count > MAX_FINGERPRINTS else None, gather
-    )
+    sample = sample_places(count) if count > MAX_FINGERPRINTS else None
+    rows = _row_keys(feed, source, sample, gather)
     is_complete = all(x[0] <= MAX_FINGERPRINTS for x in gather(np.array([count]))[0])
     feed.record(RowSketch.of(rows.keys, is_complete), rows.input_keys)
 
@@ -105,12 +104,8 @@ def _choose(
         )
     if old := _legacy_run(sketches, keys):
         others = [x for x in sketches if not (x.legacy and x.legacy.seed == old.seed)]
-        most = (
-            old.fraction
-            if old.digest is not None
-            else _largest_share(rows, fraction, batch_size, old)
-        )
-        return _legacy_split(rows, fraction, min(fraction, most), old.seed, _unseen(rows, others))
+        share = min(fraction, _largest_share(rows, fraction, batch_size, old))
+        return _legacy_split(rows, fraction, share, old.seed, _unseen(rows, others))
     unseen = _unseen(rows, sketches)
     free = keys[unseen]
     _check_enough(len(free), wanted, fraction, len(keys))
@@ -176,6 +171,8 @@ def _legacy_split(
 
 def _largest_share(rows: RowKeys, fraction: float, size: int, old: LegacyRun) -> float:
     """The largest share that an old run can have had, to judge by the length of its epochs."""
+    if old.digest is not None:  # an earlier fit has settled it
+        return old.fraction
     count = len(rows.keys)
     kept = count - sum(round(fraction * own) for own in rows.counts)
     before = old.rows or old.steps_per_epoch * size

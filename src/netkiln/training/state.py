@@ -105,7 +105,7 @@ class TrainState:
         return Part(values, arrays)
 
     def restore(self, values: Any, arrays: Mapping[str, Array], *, with_model: bool = True) -> None:
-        """Take over what `export` gave, for a trainer of the same build."""
+        """Take over what `export` gave, for a trainer of the same build. Go on with `fit`."""
         finished, plan = whole_number("The number of epochs", values["epochs"], 0), values["plan"]
         slots = with_later_slots(self.updater.state, under("optimizer/", arrays))
         check_fit(self.updater.state, slots, "the optimizer")

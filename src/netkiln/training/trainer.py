@@ -114,7 +114,7 @@ class Trainer(Guarded):
     @seed.setter
     def seed(self, value: int | None) -> None:
         self._state.seed = checked_seed(value)
-        self._programs = Programs(self._state)
+        self._seeded_programs()
 
     @property
     def rate(self) -> float:
@@ -225,14 +225,12 @@ class Trainer(Guarded):
                 progress,
             )
             if settings and group:
-                from netkiln.training.parallel import rounds
+                from netkiln.training.parallel.rounds import rounds_for, start_alike
 
-                rounds.start_alike(state, options, settings, group)
-                if state.seed != self._programs.seed:  # it is now the first worker's
-                    self._programs = Programs(state)
-                dispatcher = rounds.dispatcher_for(self._programs, options, settings, group)
+                start_alike(state, options, settings, group)
+                dispatcher = rounds_for(self._seeded_programs(), options, settings, group)
             else:
-                dispatcher = dispatcher_for(self._programs, options)
+                dispatcher = dispatcher_for(self._seeded_programs(), options)
             with self._programs.training_feed.fitting():
                 return Fit(self, dispatcher).run()
 
@@ -255,6 +253,12 @@ class Trainer(Guarded):
             loss, metrics: Your own functions again, as a file holds no code. None is as saved.
         """
         return load_trainer(cls, state_of, path, loss, metrics)
+
+    def _seeded_programs(self) -> Programs:
+        """New ones if the seed has changed, as it may when another worker's state is taken over."""
+        if self._programs.seed != self._state.seed:
+            self._programs = Programs(self._state)
+        return self._programs
 
 
 def state_of(trainer: Trainer) -> TrainState:

@@ -29,9 +29,7 @@ from netkiln.errors import (
 )
 from netkiln.ir.graph import Array
 
-_KINDS = {
-    x.__name__: x for x in (Diverged, DataError, ShapeError, UsageError, FormatError, FileError)
-}
+_KINDS = Diverged, DataError, ShapeError, UsageError, FormatError, FileError
 
 
 class Message(NamedTuple):
@@ -58,7 +56,7 @@ class Message(NamedTuple):
 
 
 def describe_failure(error: BaseException, rank: int, size: int) -> str:
-    kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), None)
+    kind = next((x.__name__ for x in _KINDS if isinstance(error, x)), None)
     cause = str(error) if isinstance(error, Error) else repr(error)
     return json.dumps([kind, f"Worker {rank} of {size} failed: {cause}"])
 
@@ -66,7 +64,7 @@ def describe_failure(error: BaseException, rank: int, size: int) -> str:
 def described_failure(description: str | bytes) -> Error:
     """It keeps its kind, so that every worker undoes the same work and catches the same error."""
     kind, message = json.loads(description)
-    return _KINDS.get(kind, WorkerError)(message)
+    return next((x for x in _KINDS if x.__name__ == kind), WorkerError)(message)
 
 
 _FAILURE = "failure"

@@ -72,9 +72,10 @@ def start_alike(
     state.restore(*group.from_first(lambda: Message(*state.export())))
 
 
-def dispatcher_for(
+def rounds_for(
     programs: Programs, options: FitOptions, settings: DataParallel, group: Group
 ) -> Dispatcher:
+    """This worker's dispatcher. Only the first writes files and shows progress."""
     if not group.is_first:
         own = [x for x in options.callbacks if not isinstance(x, Writer)]
         options = options._replace(callbacks=own, progress=False)
