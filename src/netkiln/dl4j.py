@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from netkiln.graph.model import Model
-from netkiln.interop.dl4j import load_model
-from netkiln.interop.dl4j.loss import Loss
-from netkiln.interop.dl4j.source import Source, register
+from netkiln.interop.dl4j.configs import Source, register
+from netkiln.interop.dl4j.models import load_dl4j
+from netkiln.interop.dl4j.saved import Loss
 from netkiln.interop.importing import Inputs
 from netkiln.support.disk import PathLike, checked_path
 
@@ -15,7 +15,8 @@ __all__ = ["Loss", "Source", "load", "register"]
 def load(path: PathLike, *, inputs: Inputs = None, normalize: bool = True) -> Model:
     """`nk.load` for a DL4J zip, with its options.
 
-    `inputs` gives an input's axes, such as "N C H=28 W=28", or an `nk.Input`. Without
-    `normalize` the stored normalizer is left out, and the model takes data as the network does.
+    Args:
+        path, inputs: As for `nk.load`.
+        normalize: If false, the stored normalizer is left out, and data goes in as the network's.
     """
-    return load_model(checked_path(path), inputs, normalize)
+    return load_dl4j(checked_path(path), inputs, normalize)

@@ -1,4 +1,4 @@
-"""`save` and `load`, and the table of formats behind them."""
+"""`save` and `load`. A new format is a package in `interop`, and a row of `FORMATS`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Format(NamedTuple):
     load: Callable[..., Model] | None = None
 
 
-def _deferred(module: str, function: str, extra: str) -> Callable[..., Any]:
+def _deferred(module: str, function: str, extra: str = "") -> Callable[..., Any]:
     """A function of a format that is imported, with the packages of its extra, when it is used."""
 
     def call(*arguments: Any, **options: Any) -> Any:
@@ -43,7 +43,7 @@ def _deferred(module: str, function: str, extra: str) -> Callable[..., Any]:
 FORMATS = {
     "nk": Format((".nk",), save_model, load_model),
     "bigdl": Format((".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")),
-    "dl4j": Format((".zip",), load=dl4j.load_model),
+    "dl4j": Format((".zip",), load=_deferred("dl4j.models", "load_dl4j")),
     "onnx": Format(
         (".onnx",),
         _deferred("onnx.export.writing", "save_onnx", "onnx"),
@@ -59,11 +59,17 @@ def save(
     format: str | None = None,
     masks: bool | str | Iterable[str] = False,
 ) -> None:
-    """Write a model with its weights. The suffix picks the format, unless `format` names one.
+    """Write a model with its weights. If that fails, an earlier file at the path stays whole.
 
-    A dict of models, updaters, compiled steps, weights, NumPy generators, arrays and plain values
-    is written for `nk.restore`. Whatever goes wrong, an earlier file at the path stays whole.
-    `masks` gives an ONNX file a mask input for each sequence input, or for those that it names.
+    Args:
+        model: A model or, for `nk.restore`, a dict of models, updaters, compiled steps, weights,
+            NumPy generators, arrays and plain values.
+        path, format: The file, and "nk" or "onnx". None goes by the suffix.
+        masks: Give an ONNX file a mask input for each sequence input, or for those named.
+
+    >>> nk.save(nk.Sequential(nk.Input(C=4), nk.Dense(2)), "model.nk")
+    >>> nk.load("model.nk")
+    Sequential(float32(N, C=4) -> float32(N, C=2))
     """
     if not isinstance(model, Model | Mapping):
         raise UsageError(
@@ -86,11 +92,14 @@ def save(
 
 
 def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) -> Model:
-    """The model in a file, a trainer's too. The suffix picks the format, unless `format` names one.
+    """The model in a file, a trainer's too.
 
     It never imports, unpickles or evaluates anything, so define or import your own layers first.
-    `inputs` gives the axes of an imported model's inputs with any sizes, or an `nk.Input` for each:
-    by name as in {"input": "N C H=28 W=28"}, or all in order.
+
+    Args:
+        path, format: The file, and "nk", "onnx", "dl4j" or "bigdl". None goes by the file.
+        inputs: The axes of an imported model's inputs with any sizes, or an `nk.Input` for each: by
+            name as in {"input": "N C H=28 W=28"}, or all in order. None goes by the file.
     """
     source = checked_path(path)
     claimed = "bigdl" if bigdl.claims(source) else "dl4j" if dl4j.claims(source) else None

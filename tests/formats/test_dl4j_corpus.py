@@ -11,7 +11,7 @@ import pytest
 
 import netkiln as nk
 from netkiln.interop.dl4j import archive, configs, network
-from netkiln.interop.dl4j.plugins import BatchSize
+from netkiln.interop.dl4j.saved import BatchSize
 from netkiln.optim.plugin import leaves
 from netkiln.support.trees import members
 
@@ -68,7 +68,7 @@ def opened(name, load=nk.load):
 def named(name, flat):
     """A vector in DL4J's order, as arrays by the names of the weights."""
     with archive.opened(CORPUS / name / "model.zip") as file:
-        vertices, arrays = network.network_of(file.configuration()).vertices, {}
+        vertices, arrays = network.topology_of(file.configuration()).vertices, {}
     for vertex in vertices:
         for block in vertex.findings.blocks:
             run, flat = np.split(flat, [block.size])
@@ -167,6 +167,6 @@ def test_truncation_is_taken_over_without_the_defect(numpy_engine):
 
 def test_a_large_frozen_graph_without_a_stored_order():
     text = (CORPUS / "100a_frozen_resnet_config" / "configuration.json").read_text()
-    found = network.network_of(json.loads(text))
+    found = network.topology_of(json.loads(text))
     assert len(found.vertices) == 176 and found.size > 23e6
     assert any(vertex.findings.frozen for vertex in found.vertices)

@@ -29,8 +29,8 @@ from saved_models import small, tangled
 
 import netkiln as nk
 from netkiln.checkpoint import container
-from netkiln.interop.bigdl.schema import CLASSES
-from netkiln.interop.dl4j.network import network_of
+from netkiln.interop.bigdl.modules import CLASSES
+from netkiln.interop.dl4j.network import topology_of
 
 SEEDS = range(*map(int, os.environ.get("FUZZ", "0:80").split(":")))
 MEMORY, SECONDS = 2**29, 5
@@ -122,7 +122,7 @@ def written(folder, configuration, entries):
     """With as many parameters as the configuration asks for, if those are few."""
     size = 1
     with contextlib.suppress(Exception):  # the reader then meets the same fault
-        size = min(network_of(configuration).size, 10**4)
+        size = min(topology_of(configuration).size, 10**4)
     values = array(np.linspace(0.1, 1, size), "FLOAT") if size else b""
     return Writer(folder).write(configuration, **{"coefficients": values} | entries)
 
@@ -131,7 +131,7 @@ def dl4j_zips(path):
     def mutated(rng):
         configuration, entries = copy.deepcopy(rng.choice(dl4j_networks.NETWORKS))
         if rng.random() < 0.2:
-            entries["coefficients"] = array(np.ones(network_of(configuration).size))
+            entries["coefficients"] = array(np.ones(topology_of(configuration).size))
             name = rng.choice(sorted(entries))
             entries[name] = mutations.in_bytes(rng, entries[name][:150]) + entries[name][150:]
         else:

@@ -10,8 +10,7 @@ from generated_programs import generated
 from ir.test_rules import PRIMITIVES
 
 from netkiln.engines.reference import Interpreter
-from netkiln.interop.onnx.export.functions import FUNCTIONS
-from netkiln.interop.onnx.export.graph import Graph, described
+from netkiln.interop.onnx.export.emitter import FUNCTIONS, Emitter, described
 from netkiln.interop.onnx.export.rules import RULES, translate
 from netkiln.interop.onnx.export.writing import assembled
 from netkiln.ir import build
@@ -23,7 +22,7 @@ from netkiln.ir.sizes import symbol
 
 def both_ways(roots, given, sizes=None):
     """Pairs of ONNX Runtime's result and NumPy's."""
-    g = Graph()
+    g = Emitter()
     values = {x: g.input(g.claim("x"), x.type) for x in given}
     outputs = [described(g.claim("y"), x.type) for x in roots]
     for output, value in zip(outputs, translate(g, roots, values)):

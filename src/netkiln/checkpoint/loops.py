@@ -11,7 +11,7 @@ import numpy as np
 
 from netkiln.checkpoint import container
 from netkiln.checkpoint.container import Part
-from netkiln.checkpoint.models import MODEL, seen_in
+from netkiln.checkpoint.models import MODEL, decoded, seen_in
 from netkiln.checkpoint.variables import (
     arrays_of,
     check_fit,
@@ -25,9 +25,8 @@ from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Step, checked_seed
-from netkiln.module.store import abstract_init
 from netkiln.optim.updater import Updater
-from netkiln.serialization import Decoder, Encoder, Json, reading
+from netkiln.serialization import Encoder, Json, reading
 from netkiln.support.arguments import listing, whole_number
 from netkiln.support.disk import PathLike, checked_path
 from netkiln.tensor.trace import is_tracing
@@ -156,12 +155,7 @@ def _entries(parts: Mapping[str, Part], alone: bool) -> dict[str, Part]:
 def _value(saved: Part) -> Any:
     if saved.data["kind"] == "array":
         return saved.arrays["value"]
-    decoder = Decoder()
-    with abstract_init():
-        value = decoder.decode(saved.data["value"])
-    if any(isinstance(part, Model) for part in decoder.objects):
-        raise FormatError("One of its values holds a model without weights.")
-    return value
+    return decoded(saved.data["value"], "One of its values")
 
 
 def _change(name: str, x: Any, saved: Part) -> Callable[[], None]:

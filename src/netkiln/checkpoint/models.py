@@ -76,12 +76,17 @@ def opened(path: PathLike, extra: str) -> Iterator[tuple[Model, Extra]]:
         model = _model(parts)
         if extra not in parts:
             raise FormatError(f"It holds a model, but no {extra}. Open it with nk.load.")
-        decoder = Decoder()
-        with abstract_init():
-            value = decoder.decode(parts[extra].data)
-        if any(isinstance(x, Model) for x in decoder.objects):
-            raise FormatError(f"Its {extra} holds a model without weights.")
-        yield model, Extra(value, parts[extra].arrays)
+        yield model, Extra(decoded(parts[extra].data, f"Its {extra}"), parts[extra].arrays)
+
+
+def decoded(data: Any, what: str) -> Any:
+    """A saved value that is no model, and so may hold none: its weights would be missing."""
+    decoder = Decoder()
+    with abstract_init():
+        value = decoder.decode(data)
+    if any(isinstance(x, Model) for x in decoder.objects):
+        raise FormatError(f"{what} holds a model without weights.")
+    return value
 
 
 def _model(parts: Mapping[str, Part]) -> Model:

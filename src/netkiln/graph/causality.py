@@ -75,7 +75,7 @@ class _AxisAnalysis:
                 self._visit(node)
 
     def _visit(self, node: Node) -> None:
-        op, operands, mixed = node.op, _used_operands(node), _mixed_sizes(node)
+        op, operands, mixed = node.op, _used_operands(node), mixed_sizes(node)
         mixed = () if self._moves_whole_batches(node) else mixed
         if self.key in operands:
             raise _Mixes(node, "draws random numbers at each call")
@@ -150,7 +150,7 @@ class _AxisAnalysis:
         return product(shape[list(map(self.is_along, shape)).index(True) + 1 :])
 
 
-def _mixed_sizes(node: Node) -> Shape:
+def mixed_sizes(node: Node) -> Shape:
     """The sizes of the axes along which a result reads other places than its own."""
     op, first = node.op, node.operands[0].shape if node.operands else ()
     match op:

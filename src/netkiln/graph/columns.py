@@ -15,21 +15,12 @@ from netkiln import ops
 from netkiln.data.frames import Names, are_places, displaced
 from netkiln.data.ports import Port
 from netkiln.graph.graph import Graph, graph_of
-from netkiln.layers import standardize
-from netkiln.layers.dropout import Dropout
+from netkiln.layers.dense import Dropout
 from netkiln.layers.merging import Concat
 from netkiln.layers.normalization import Norm
-from netkiln.layers.standardize import Standardize
-from netkiln.layers.values import Clip, L2Normalize, Rescale, StopGradient
-from netkiln.module.composite import Compose, Recompute
-from netkiln.module.layer import (
-    Call,
-    Layer,
-    Node,
-    Preprocessor,
-    own_store,
-)
-from netkiln.module.naming import name_layers
+from netkiln.layers.values import Clip, L2Normalize, Rescale, Standardize, StopGradient, reordered
+from netkiln.module.composite import Compose, Recompute, name_layers
+from netkiln.module.layer import Call, Layer, Node, Preprocessor, own_store
 from netkiln.module.store import Store
 from netkiln.support.arguments import listing
 from netkiln.support.trees import members
@@ -99,7 +90,7 @@ def rewrites_for(graph: Graph, store: Store) -> Rewrites:
     return found.rewrites
 
 
-def reordered(x: Tensor, port: Port, order: Order) -> Tensor:
+def in_port_order(x: Tensor, port: Port, order: Order) -> Tensor:
     """The columns of x in the order that the input of a nested model expects."""
     axis = cast(str, port.axis_of(len(order)))
     return ops.take(x, ops.constant(order, "Place", "int32"), axis).rename(Place=axis)
@@ -173,7 +164,7 @@ class _Propagation:
         own = layer.columns or ()
         names = self._meet(flow, own)
         if names != own and _is_reordering(names, own):
-            return standardize.reordered(layer, names), [flow]
+            return reordered(layer, names), [flow]
         if names and names != own and flow.is_sure and not are_places(names):
             self.found.conflicts.append(
                 f"Standardize has the statistics of the columns {listing(own)}, but gets "

@@ -5,16 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from netkiln.graph.graph import Graph, calls_between, graph_of
+from netkiln.graph.graph import Graph, calls_behind, graph_of
 from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store
-from netkiln.module.composite import Compose, Recompute
-from netkiln.module.layer import (
-    Layer,
-    connect,
-    given_name,
-    unwrapped,
-)
-from netkiln.module.naming import name_layers
+from netkiln.module.composite import Compose, Recompute, name_layers
+from netkiln.module.layer import Layer, connect, given_name, unwrapped
 from netkiln.module.store import Key, Store, joined
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
@@ -110,7 +104,7 @@ def _cut_model(
         before, after = (graph_of(x).inputs.values() for x in (last.layer, layer))
         operands = [x for x, wanted in zip(operands, before) if wanted in after]
     outputs = connect(layer, operands)
-    calls = calls_between(list(graph.inputs.values()), members(outputs))
+    calls = calls_behind(members(outputs))
     used = {x for call in calls for x in call.inputs}
     inputs = {label: x for label, x in graph.inputs.items() if x in used or not drop_inputs}
     keys = {call: graph.calls.get(call, key) for call in calls}  # dense_1 stays so

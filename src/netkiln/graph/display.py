@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import html
-import io
 import itertools
 import math
 from collections import defaultdict
@@ -17,13 +16,7 @@ from netkiln.errors import UsageError
 from netkiln.graph.graph import Graph, graph_of
 from netkiln.ir.flops import flops
 from netkiln.layers.dense import Dense
-from netkiln.module.layer import (
-    Call,
-    Layer,
-    Node,
-    Visit,
-    own_store,
-)
+from netkiln.module.layer import Call, Layer, Node, Visit, own_store
 from netkiln.module.store import Store, is_private, joined
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.support.trees import members
@@ -33,7 +26,6 @@ from netkiln.tensor.variables import Weight
 ASSUMED_SIZE = 100
 LONGEST_DESCRIPTION = 60
 _FONT = {"fontname": "Helvetica", "fontsize": "10"}
-WIDER_THAN_ANY_ROW = 10_000
 HEADINGS = {"name": "left", "layer": "left", "output": "left", "weights": "right", "FLOPs": "right"}
 
 
@@ -138,26 +130,16 @@ def _flops_by_visit(
 
 
 def _text_table(rows: Sequence[_Line]) -> list[str]:
-    from rich import box  # rich is slow to import
-    from rich.console import Console
-    from rich.table import Column, Table
+    from rich.cells import cell_len  # rich is slow to import
 
-    columns = [Column(x, justify="right" if HEADINGS[x] == "right" else "left") for x in HEADINGS]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    text = io.StringIO()
-    plain = Console(
-        file=text,
-        width=WIDER_THAN_ANY_ROW,
-        markup=False,
-        emoji=False,
-        color_system=None,
-        force_jupyter=False,
-    )
-    plain.print(table)
-    head, rule, *body = (line.rstrip() for line in text.getvalue().splitlines())
-    return [head, "-" * len(rule), *body]  # not every console can encode a drawn line
+    widths = [max(map(cell_len, column)) for column in zip(HEADINGS, *rows)]
+
+    def padded(cell: str, width: int, side: str) -> str:
+        room = " " * (width - cell_len(cell))
+        return cell + room if side == "left" else room + cell
+
+    head, *body = ("   ".join(map(padded, x, widths, HEADINGS.values())) for x in (HEADINGS, *rows))
+    return [head, "-" * cell_len(head), *map(str.rstrip, body)]
 
 
 class _Source(NamedTuple):

@@ -11,16 +11,14 @@ from netkiln.data.ports import Port
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input, port_of, reader_of
 from netkiln.ir.dtypes import FLOATS, dtype_name
-from netkiln.layers.dropout import Dropout
+from netkiln.layers.convolution import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
+from netkiln.layers.dense import Dropout
 from netkiln.layers.embedding import Embedding
-from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
 from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
-from netkiln.layers.standardize import Standardize, has_large_offset
-from netkiln.layers.time import LastStep, MaskSteps, RepeatTime, ReverseTime
-from netkiln.layers.values import Rescale
-from netkiln.module.composite import Compose, stores_within
+from netkiln.layers.recurrent import LastStep, MaskSteps, RepeatTime, ReverseTime
+from netkiln.layers.values import Rescale, Standardize, has_large_offset
+from netkiln.module.composite import Compose, claim, distinct_names, name_layers, stores_within
 from netkiln.module.layer import BoundLayer, Call, Layer, Node, Preprocessor, own_store, unwrapped
-from netkiln.module.naming import claim, distinct_names, name_layers
 from netkiln.module.store import Key
 from netkiln.support.trees import map_members, members
 
@@ -48,7 +46,7 @@ class Graph:
     def between(inputs: Any, outputs: Any, dtype: Any) -> Graph:
         """The graph that leads from a user's inputs to the outputs, with names for all parts."""
         starts = _all_of(Input, "inputs", inputs)
-        calls = calls_between(starts, _all_of(Node, "outputs", outputs))
+        calls = calls_behind(_all_of(Node, "outputs", outputs), starts)
         layers = [call.layer for call in calls]
         keys, found = name_layers(layers), [x.dtype for x in (*starts, *stores_within(layers))]
         dtype = dtype_name(dtype or ("float64" if "float64" in found else "float32"))
@@ -101,13 +99,13 @@ def graph_of(model: Layer) -> Graph:
     return cast(GraphLayer, unwrapped(model))._graph  # noqa: SLF001
 
 
-def calls_between(inputs: Sequence[Input], outputs: Iterable[Node]) -> list[Call]:
-    """The calls that the outputs need, in the order in which they were made."""
+def calls_behind(outputs: Iterable[Node], inputs: Sequence[Input] | None = None) -> list[Call]:
+    """The calls that the outputs need, in the order of their making, and from just these inputs."""
     found: set[Call] = set()
     pending = list(outputs)
     while pending:
         node = pending.pop()
-        if node.call is None and node not in inputs:
+        if node.call is None and inputs is not None and node not in inputs:
             raise UsageError(f"The outputs depend on {node}, which is not among the inputs.")
         if node.call is not None and node.call not in found:
             found.add(node.call)

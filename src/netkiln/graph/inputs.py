@@ -12,10 +12,7 @@ from netkiln.data.ports import Port
 from netkiln.data.tables import Reader
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import FLOATS, dtype_name
-from netkiln.module.layer import (
-    Node,
-    checked_name,
-)
+from netkiln.module.layer import Node, checked_name
 from netkiln.support.arguments import whole_number
 from netkiln.tensor.core import Tensor
 

@@ -1,11 +1,11 @@
-"""`Model` and `Sequential`."""
+"""`Model` and `Sequential`, and the answers to what users of Keras and PyTorch ask of them."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
@@ -13,26 +13,62 @@ from netkiln.graph import blueprint
 from netkiln.graph.cutting import cut, visible_layers
 from netkiln.graph.display import draw, summary
 from netkiln.graph.graph import Graph, graph_of
-from netkiln.graph.hints import MigrationHints
 from netkiln.graph.inputs import Input
 from netkiln.graph.network import ModelBase, dry_run, network_of, on_store, run_model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.graph.weights import Transfer, Weights, load_by_name, model_behind, move_toward
 from netkiln.jit.explanation import Explanation
 from netkiln.jit.step import checked_seed, release_steps_on
-from netkiln.module.layer import (
-    Layer,
-    Node,
-    Run,
-    checked_layer,
-    connect,
-    inside_forward,
-)
-from netkiln.module.naming import name_layers
+from netkiln.module.composite import name_layers
+from netkiln.module.layer import Layer, Node, Run, checked_layer, connect, inside_forward
 from netkiln.support.arguments import Choices, matching
+from netkiln.support.attributes import Guarded, NoSuchAttribute
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable
+
+_WAYS = {
+    "compile fit evaluate train_on_batch": "An nk.Trainer(model, loss) trains and scores it",
+    "loss optimizer metrics": "Give it to a trainer: nk.Trainer(model, loss, optimizer)",
+    "rate lr learning_rate": "The learning rate is the trainer's: trainer.rate = 1e-4",
+    "stop_training": "Write trainer.stop()",
+    "seed": "model.reset(seed) draws its weights anew",
+    "add append": "Give all layers at once, or go on from it: nk.Sequential(model, layer)",
+    "save save_weights": "Write nk.save(model, path)",
+    "parameters named_parameters state_dict get_weights": "model.weights has them by name",
+    "load_state_dict set_weights": "model.load_weights takes a dict of arrays by name",
+    "train eval training": "It has no mode: a trainer runs it as in training, and predict does not",
+    "predict_proba": "For probabilities, write nk.Sequential(model, nk.Softmax()).predict(x)",
+    "get_layer": "model.layers has them by name, and model.cut(name) is the model up to one",
+    "trainable requires_grad requires_grad_ frozen": "Write model.freeze() or model.unfreeze()",
+    "to cuda cpu device engine": "nk.settings chooses the engine and the device",
+}
+_REBUILD = "A model is fixed once it is built. Build another, which can load_weights from this one"
+
+
+class MigrationHints(Guarded):
+    """The base of a model that answers those names with the way that works."""
+
+    _elsewhere, _takes_notes = _WAYS, True
+    _fixed: ClassVar = {
+        "name dtype inputs outputs layers": _REBUILD,
+        "weights variables": "Write model.weights[name] = array, or model.load_weights(source)",
+    }
+
+    if not TYPE_CHECKING:  # a type checker would take any name for an attribute
+
+        def __getattr__(self, name):
+            if name in self._elsewhere:
+                raise NoSuchAttribute(f"A model has no {name!r}. {self._elsewhere[name]}.")
+            return object.__getattribute__(self, name)
+
+        def __setattr__(self, name, value):
+            if name in ("trainable", "requires_grad"):  # in a subclass too it would freeze nothing
+                getattr(self, name)
+            is_plain = type(self).__module__.startswith("netkiln.")
+            if is_plain and isinstance(value, Layer) and name[0] != "_" and name not in self._fixed:
+                raise NoSuchAttribute(f"The layer {name!r} would never run. {_REBUILD}.")
+            super().__setattr__(name, value)
 
 
 class Model(MigrationHints, ModelBase):
@@ -81,18 +117,6 @@ class Model(MigrationHints, ModelBase):
     def __repr__(self) -> str:
         types = ", ".join(repr(port.type) for port in self._graph.ports)
         return f"{type(self).__name__}({types} -> {self._network.output_types})"
-
-    @property
-    def inputs(self) -> tuple[Input, ...]:
-        return tuple(self._graph.inputs.values())
-
-    @property
-    def outputs(self) -> Any:
-        return self._graph.outputs
-
-    @property
-    def dtype(self) -> str:
-        return self._graph.dtype
 
     def predict(self, x: Any, *, batch_size: int | None = BATCH_SIZE) -> Any:
         """The outputs for a batch, or for one bare example. Any number of threads may call it.
@@ -192,14 +216,6 @@ class Model(MigrationHints, ModelBase):
         added = {key: x for key, x in vars(self).items() if key not in _own_attributes()}
         return *blueprint.pickled(self), added or None
 
-    # Until their last users have switched to `network_of`.
-    _ports = property(lambda self: self._network.ports)
-    _variables = property(lambda self: self._network.variables)
-    _predictor = property(lambda self: self._network.predictor)
-    _output_types = property(lambda self: self._network.output_types)
-    _training_outputs = property(lambda self: self._network.training_outputs)
-    _by_row = property(lambda self: self._network.by_row)
-
     def _saved(self) -> tuple[type, dict[str, Any]]:
         if type(self).forward is not Model.forward:
             raise UsageError(
@@ -258,7 +274,7 @@ class Sequential(Model):
         *layers: An `Input`, or a model to go on from, and then the layers.
 
     >>> nk.Sequential(nk.Input(C=4), nk.Dense(8, activation="relu"), nk.Dense(2))
-    Sequential((N, C=4) -> (N, C=2))
+    Sequential(float32(N, C=4) -> float32(N, C=2))
     """
 
     def __init__(

@@ -12,7 +12,7 @@ import numpy as np
 
 from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
-from netkiln.graph.columns import reordered, rewrites_for, trace_columns
+from netkiln.graph.columns import in_port_order, rewrites_for, trace_columns
 from netkiln.graph.graph import Graph, GraphLayer, graph_of
 from netkiln.graph.inputs import input_tensor
 from netkiln.graph.prediction import Predictor
@@ -94,6 +94,8 @@ class ModelBase(GraphLayer):
 
     def __init__(self, graph: Graph, name: str | None, seed: int, given: dict[Key, Store]) -> None:
         super().__init__(name=name)
+        self.inputs, self.outputs = tuple(graph.inputs.values()), graph.outputs
+        self.dtype = graph.dtype
         self._graph, self._store = graph, Store(self, graph.dtype, children=given)
         self._network = Network.build(graph, self._store, seed)
 
@@ -128,7 +130,8 @@ class ModelBase(GraphLayer):
             layer, orders = rewrites.get(call, (call.layer, {}))
             operands = [value(node, call) for node in call.inputs]
             for place, order in orders.items():
-                operands[place] = reordered(operands[place], graph_of(layer).ports[place], order)
+                port = graph_of(layer).ports[place]
+                operands[place] = in_port_order(operands[place], port, order)
             results[call] = members(context.child(key, layer).apply(layer, *operands))
         return map_members(lambda node: _batch_first(_renamed(value(node), shown)), graph.outputs)
 

@@ -20,8 +20,8 @@ from netkiln.jit.step import Compiled
 from netkiln.jit.traced import WithMask
 from netkiln.module.recurrence import Carrier, remembering
 from netkiln.support.trees import arranged, members
+from netkiln.tensor.alignment import by_place
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.pairing import by_place
 from netkiln.tensor.trace import tracing
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
-import sys
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -76,8 +76,13 @@ def strided(values: Array, shape: Sequence[int], strides: Sequence[int]) -> Arra
     return np.lib.stride_tricks.as_strided(values, shape, steps, writeable=False)
 
 
+def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many sizes two shapes have in common at their start."""
+    return next((i for i, (m, n) in enumerate(zip(a, b)) if m != n), min(len(a), len(b)))
+
+
 def give_weights(model: Model, arrays: Mapping[str, Array]) -> None:
-    """Fill a hollow model with copies of the arrays, in the dtypes that it has."""
+    """Fill a model from `abstract_init` with copies of the arrays, in the dtypes that it has."""
     dtypes = {name: x.dtype for name, x in model.variables.items()}
     copies = {name: np.array(x, dtypes.get(name), order="C") for name, x in arrays.items()}
     check_fit(model.variables, copies, "the model")
@@ -90,9 +95,8 @@ def warn_of_left_out(library: str, parts: str) -> None:
 
 
 def warn(message: str) -> None:
-    """At the user's own line, however deep in the library it is called."""
-    frames = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    """Warn at the user's own line, however deep in the library this is called."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in stack)
     own = itertools.takewhile(lambda name: name.startswith("netkiln."), frames)
     warnings.warn(message, stacklevel=len(list(own)) + 1)

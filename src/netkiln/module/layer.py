@@ -23,7 +23,7 @@ from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
 from netkiln.module.store import Declared, Key, Store, abstract_init, abstract_variable, joined
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.serialization.equality import ByValue
 from netkiln.support.arguments import check_rules, true_or_false, whole_number
 from netkiln.support.trees import arranged, map_members, members
@@ -235,7 +235,6 @@ class Scope:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._run, self._path = context.run, context.path
 
     @property
     def training(self) -> bool:

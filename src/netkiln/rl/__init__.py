@@ -17,8 +17,7 @@ from netkiln.rl.layers import (
     VectorEmbedder,
 )
 
-# A saved policy may name any of the layers. The rest stands on the public names of netkiln, and is
-# imported when it is first used.
+# Loading any model imports the layers, which a file may name. The rest is imported when it is used.
 _MODULES = {
     "A2C": "a2c",
     "A3C": "a3c",

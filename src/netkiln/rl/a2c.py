@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from netkiln import Tensor, optim
+from netkiln import optim
+from netkiln.ir.graph import Array
 from netkiln.rl.on_policy import ActorCritic
-from netkiln.rl.types import Array
+from netkiln.tensor.core import Tensor
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

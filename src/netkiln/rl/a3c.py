@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import ClassVar
 
-from netkiln import settings
+from netkiln.config import settings
 from netkiln.rl.a2c import A2C
 from netkiln.rl.rollouts import Collector
 

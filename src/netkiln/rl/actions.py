@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from netkiln.ir.graph import Array
 from netkiln.rl.layers import BestAction
-from netkiln.rl.types import Array
 
 
 class Actions:

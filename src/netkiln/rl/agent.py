@@ -9,20 +9,26 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from netkiln import Layer, Model, ShapeError, Tensor, UsageError, ops, save
+from netkiln import ops
+from netkiln.errors import ShapeError, UsageError
+from netkiln.files import save
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
+from netkiln.jit.step import Step, checked_seed
+from netkiln.module.layer import Layer, checked_layer
 from netkiln.optim import Optimizer, Updater
 from netkiln.rl.actions import Actions
 from netkiln.rl.curve import LearningCurve, progress_bar
 from netkiln.rl.environments import End
 from netkiln.rl.evaluation import play
 from netkiln.rl.layers import DenseMiddleware, VectorEmbedder
-from netkiln.rl.networks import Embedders, Layouts, Plan, checked_layer, checked_seed
-from netkiln.rl.saving import Known, recipe_of
+from netkiln.rl.networks import Embedders, Layouts, Trunk
+from netkiln.rl.saving import KnownSpaces, recipe_of
 from netkiln.rl.spaces import checked
-from netkiln.rl.steps import Reader, compiled
+from netkiln.rl.steps import Runner, compiled
 from netkiln.rl.task import Task
-from netkiln.rl.types import Array, Step
 from netkiln.support.arguments import look_up, real_number, true_or_false, whole_number
+from netkiln.tensor.core import Tensor
 
 EVALUATION_SEED = 2**31  # training draws its seeds below it
 
@@ -31,10 +37,14 @@ EVALUATION_SEED = 2**31  # training draws its seeds below it
 class Agent:
     """The base of the agents, with the settings that all of them take. They are fixed once made.
 
-    `env` is a Gymnasium id, a function that makes an environment, or an environment; a vector
-    environment will do. `envs` copies of it run side by side. `embedders`, `merge`, `middleware`
-    and `layout` are those of `network`, and `heads` replaces heads by name. `optimizer` replaces
-    the agent's chain, with its `rate`. With `anneal`, the rate falls to zero over each `learn`.
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or one; a vector one will do.
+        seed: Fixes the weights, the environments and all draws. None draws one.
+        envs: How many copies of the environment run side by side. None is the agent's usual number.
+        gamma, rate: The discount, and the learning rate.
+        anneal: Whether the rate falls to zero over each `learn`.
+        optimizer, heads: Replace the agent's chain with its `rate`, and its heads by name.
+        embedders, merge, middleware, layout: As for `network`. None suits the observations.
     """
 
     _usual_envs: ClassVar[int] = 1
@@ -57,20 +67,20 @@ class Agent:
     layout: Layouts = None
 
     def __post_init__(self) -> None:
-        self.seed = checked_seed(self.seed)
+        self.seed = checked_seed(None) if self.seed is None else whole_number("seed", self.seed, 0)
         self._rng = np.random.default_rng(self.seed)
-        self._check(fractions="gamma", positive="rate", counts="envs" * (self.envs is not None))
+        self._check(fractions="gamma", positive="rate", counts="" if self.envs is None else "envs")
         for setting in fields(self):
             if setting.type == "bool":
                 true_or_false(setting.name, getattr(self, setting.name))
         self.steps, self.curve = 0, LearningCurve()
-        spaces, self.env = self.env if isinstance(self.env, Known) else (None, self.env)
+        spaces, self.env = self.env if isinstance(self.env, KnownSpaces) else (None, self.env)
         self._task = Task(self.env, self.envs, self._usual_envs, spaces)
         self._spaces = self._task.spaces
         self._actions = Actions(replace(self._spaces.action, squashed=self._squashes))
         self._has_images = any(field.is_image for field in self._spaces.fields)
         middleware = DenseMiddleware() if self._has_images else self._usual_middleware
-        self._plan = Plan.of(
+        self._plan = Trunk.of(
             self._spaces.fields,
             self.embedders,
             lambda: VectorEmbedder("empty"),
@@ -82,12 +92,12 @@ class Agent:
         self._full_rates: dict[Updater, float] = {}
         self._steps: dict[str, Step] = {}
         self.network: Model
-        self._reader: Reader
+        self._runner: Runner
         self._build()
         self._choose_best = self._chooser("best", explore=False)
         self._choose_any = self._chooser("any", explore=True)
         self._policy: Model | None = None
-        self._memory = self._reader.first_states(1)
+        self._memory = self._runner.first_states(1)
         built_in = next(x for x in type(self).__mro__ if x.__module__.startswith("netkiln."))
         self._fixed = frozenset(x.name for x in fields(built_in))
 
@@ -113,8 +123,10 @@ class Agent:
     ) -> LearningCurve:
         """Train for `steps` more steps, counted over all environments, and give `agent.curve`.
 
-        Each callback is called with the agent between updates, about `every` steps and at the end.
-        It may evaluate, save or `stop` it.
+        Args:
+            steps, progress: How many more, and whether to show a progress bar.
+            callbacks, every: Each is called with the agent between updates, about every so many
+                steps and at the end. It may evaluate, save or `stop` it.
         """
         start, end = self.steps, self.steps + whole_number("steps", steps, 0)
         due = start + whole_number("every", every)
@@ -149,23 +161,25 @@ class Agent:
         """
         batch = [checked(x, x.pick(observation), ())[None] for x in self._spaces.fields]
         choose = self._choose_any if explore else self._choose_best
-        rows, *self._memory = choose(*self._reader.one_step(batch, self._memory))
+        rows, *self._memory = choose(*self._runner.one_step(batch, self._memory))
         return self._actions.in_space(rows)[0]
 
     def reset(self) -> None:
         """Have `act` forget the episode so far."""
-        self._memory = self._reader.first_states(1)
+        self._memory = self._runner.first_states(1)
 
     def evaluate(self, episodes: int = 10, *, env: Any = None, seed: int | None = None) -> Array:
-        """The returns of whole episodes of best actions, in the agent's task or in `env`.
+        """The returns of whole episodes of best actions.
 
-        Each call starts from the same states, unless `seed` differs. The episodes must end.
+        Args:
+            episodes, env: How many to play, and where. None is the agent's task. They must end.
+            seed: Fixes their first states. With None each call starts from the same ones.
         """
         whole_number("episodes", episodes)
-        seed = EVALUATION_SEED if seed is None else checked_seed(seed)
+        seed = EVALUATION_SEED if seed is None else whole_number("seed", seed, 0)
         with self._task.testing(env) as environments:
             environments.reset(seed)
-            return play(environments, self._choose_best, self._reader, self._actions, episodes)
+            return play(environments, self._choose_best, self._runner, self._actions, episodes)
 
     @property
     def policy(self) -> Model:
@@ -177,7 +191,7 @@ class Agent:
         return self._policy
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
-        """Write the agent for `nk.rl.load`, on request with its replay."""
+        """Write the agent to a path for `nk.rl.load`, on request with its replay."""
         recipe = {"agent": recipe_of(self, self._spaces)}
         arrays = self._replay_arrays() if replay else {}
         save(recipe | self._objects() | self._progress() | arrays, path, format="nk")
@@ -240,7 +254,7 @@ class Agent:
 
     def _adopt(self, network: Model) -> None:
         """Act by this network."""
-        self.network, self._reader = network, Reader(network, self._plan)
+        self.network, self._runner = network, Runner(network, self._plan)
         output = self._for_acting(network.outputs).type
         if output.sizes.get("C") != self._actions.outputs:
             raise ShapeError(f"The head must give C={self._actions.outputs}, but gives {output}.")
@@ -289,8 +303,8 @@ class Agent:
 
     def _chooser(self, name: str, explore: bool) -> Step:
         def choose(*seen: Tensor) -> list[Tensor]:
-            outputs, states = self._reader(seen)
+            outputs, states = self._runner(seen)
             output = self._for_acting(outputs)
             return [self._action(output.merge(N="N T") if states else output, explore), *states]
 
-        return self._compile(name, choose, *self._reader.arguments)
+        return self._compile(name, choose, *self._runner.arguments)

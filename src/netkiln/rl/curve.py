@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import UsageError
+from netkiln.errors import UsageError
 from netkiln.support.arguments import whole_number
 
 RECENT_EPISODES = 20
@@ -18,7 +18,11 @@ RECENT_EPISODES = 20
 
 @dataclass(repr=False)
 class LearningCurve:
-    """For each episode of training: the agent's `steps` at its end, its return and its length."""
+    """The episodes of training.
+
+    Args:
+        steps, returns, lengths: For each: the agent's steps at its end, its return and its length.
+    """
 
     steps: list[int] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from netkiln import ops
-
-if TYPE_CHECKING:  # layers import this module, while netkiln does not have its names yet
-    from netkiln import Tensor
+from netkiln.tensor.core import Tensor
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 

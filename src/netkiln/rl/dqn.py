@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import Tensor, UsageError, losses, ops, optim
+from netkiln import losses, ops, optim
+from netkiln.errors import UsageError
+from netkiln.ir.graph import Array
 from netkiln.rl.distributions import chosen
 from netkiln.rl.layers import DuelingQHead, QHead
 from netkiln.rl.off_policy import Replaying
 from netkiln.rl.priorities import Priorities
 from netkiln.rl.replay import Replay
-from netkiln.rl.types import Array
+from netkiln.tensor.core import Tensor
 
 LEAST_ERROR = 1e-6  # so that every transition can be drawn again
 
@@ -22,11 +24,12 @@ LEAST_ERROR = 1e-6  # so that every transition can be drawn again
 class DQN(Replaying):
     """Deep Q-learning, for a Discrete action space. See also `Agent`.
 
-    After `warm_up` steps, it makes `updates` updates every `train_every` steps, on returns of
-    `n_steps`. Every `target_every` updates, the target network moves by `tau` toward the trained
-    one. With `double`, the trained network picks the action that the target network values. The
-    share of random actions falls from 1 to `epsilon` over the first `exploration_steps`.
-    `prioritized` replay draws by |error| ** `alpha`, and weights by probability ** -`beta`.
+    Args:
+        target_every, tau: Every so many updates, the target network moves so far to the trained.
+        epsilon, exploration_steps: The share of random actions falls from 1 to it over so many.
+        double: Whether the trained network picks the action that the target network values.
+        dueling: Whether the head is a `DuelingQHead`.
+        prioritized, alpha, beta: Draw by |error| ** alpha, and weight by probability ** -beta.
     """
 
     rate: float = 2.3e-3

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln import DataError, UsageError
+from netkiln.errors import DataError, UsageError
+from netkiln.ir.graph import Array
 from netkiln.rl.actions import Actions
 from netkiln.rl.spaces import Spaces, action_of, checked, fields_of, gymnasium
-from netkiln.rl.types import Array
 
 
 class End(NamedTuple):

@@ -6,22 +6,23 @@ import math
 
 import numpy as np
 
+from netkiln.ir.graph import Array
+from netkiln.jit.step import Step
 from netkiln.rl.actions import Actions
 from netkiln.rl.environments import Environments
-from netkiln.rl.steps import Reader
-from netkiln.rl.types import Array, Step
+from netkiln.rl.steps import Runner
 
 
 def play(
-    environments: Environments, choose: Step, reader: Reader, actions: Actions, episodes: int
+    environments: Environments, choose: Step, runner: Runner, actions: Actions, episodes: int
 ) -> Array:
     """Their returns. Each environment has its quota, since the first to end are the short ones."""
     count = environments.count
     returns = np.empty((math.ceil(episodes / count), count))
     done, missing = [0] * count, episodes
-    states = reader.first_states(count)
+    states = runner.first_states(count)
     while missing:
-        rows, *states = choose(*reader.one_step(environments.observations, states))
+        rows, *states = choose(*runner.one_step(environments.observations, states))
         _, ends = environments.step(actions, rows)
         for state in states:
             state[[*environments.idle, *(end.place for end in ends)]] = 0

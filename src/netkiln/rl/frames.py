@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from netkiln import FormatError
+from netkiln.errors import FormatError
+from netkiln.ir.graph import Array
 from netkiln.rl.spaces import Field
-from netkiln.rl.types import Array
 from netkiln.support.limits import require_memory
 
 FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a step adds
 
 
-class Rows:
+class WholeArrays:
     """Each slot holds a whole array."""
 
     def __init__(self, capacity: int, field: Field) -> None:
@@ -108,7 +108,7 @@ class Frames:
 
 def stores(
     capacity: int, fields: Sequence[Field], axes: Sequence[tuple[str, ...]], others: int
-) -> list[Rows | Frames]:
+) -> list[WholeArrays | Frames]:
     """One for each field, if they can fit in memory beside `others` bytes for each slot."""
     cuts = [
         None if len(field.shape) < 3 else -1 if names[0] == "H" else 0
@@ -120,7 +120,7 @@ def stores(
     )
     check_memory(capacity, sum(least) + others)
     return [
-        Rows(capacity, field) if cut is None else Frames(capacity, field, cut)
+        WholeArrays(capacity, field) if cut is None else Frames(capacity, field, cut)
         for field, cut in zip(fields, cuts)
     ]
 

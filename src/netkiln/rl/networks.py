@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from netkiln import (
-    Compose,
-    Concat,
-    Flatten,
-    Input,
-    Layer,
-    Model,
-    Node,
-    OneHot,
-    Recurrent,
-    Rescale,
-    ShapeError,
-    Slice,
-    UsageError,
-)
+from netkiln.errors import ShapeError, UsageError
+from netkiln.graph.inputs import Input
+from netkiln.graph.model import Model
+from netkiln.jit.step import checked_seed
+from netkiln.layers.merging import Concat
+from netkiln.layers.recurrent import Recurrent
+from netkiln.layers.shaping import Flatten, Slice
+from netkiln.layers.values import OneHot, Rescale
+from netkiln.module.composite import Compose
+from netkiln.module.layer import Layer, Node, checked_layer
 from netkiln.rl.layers import (
     DenseMiddleware,
     ImageEmbedder,
@@ -30,7 +24,7 @@ from netkiln.rl.layers import (
     VectorEmbedder,
 )
 from netkiln.rl.spaces import Field, fields_of
-from netkiln.support.arguments import look_up, whole_number
+from netkiln.support.arguments import look_up
 
 Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
 Layouts: TypeAlias = str | Mapping[str, str] | None
@@ -49,19 +43,22 @@ def network(
 ) -> Model:
     """A model of a Gymnasium observation space, with one output, or a dict of them.
 
-    Each array of the space is an input, named by its keys joined with dots, or "observation". It
-    gets an `ImageEmbedder` or a `VectorEmbedder`, unless `embedders` has a layer for it, by name or
-    for all. Categories are one-hot first. `layout` gives the axes of images, such as "H W C".
-    Unless the trunk is `shared`, each head has its own. Recurrent middleware adds the axis T.
+    Args:
+        space: Each of its arrays is an input, named by its keys joined with dots, or "observation".
+        heads, shared: One or a dict of them, and whether they have one trunk or each its own.
+        embedders: One for all inputs, or by name. None suits each. Categories are one-hot first.
+        merge, middleware: None is `Concat`, and `DenseMiddleware`. A recurrent one adds the axis T.
+        layout: The axes of images, such as "H W C". None takes the only order that fits.
+        seed: Fixes the first weights. None draws one.
     """
     middleware = DenseMiddleware() if middleware is None else middleware
-    plan = Plan.of(fields_of(space), embedders, VectorEmbedder, merge, middleware, layout)
+    plan = Trunk.of(fields_of(space), embedders, VectorEmbedder, merge, middleware, layout)
     return plan.model(heads, shared=shared, seed=checked_seed(seed))
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All of a network but its heads. The sequences have an entry for each observed field."""
+class Trunk:
+    """The layers of a network but its heads. The sequences have an entry for each field."""
 
     fields: Sequence[Field]
     axes: Sequence[tuple[str, ...]]
@@ -78,7 +75,7 @@ class Plan:
         merge: Layer | None,
         middleware: Layer,
         layout: Layouts,
-    ) -> Plan:
+    ) -> Trunk:
         layouts = _by_name(layout, fields, [x for x in fields if x.is_image] or fields)
         if not all(isinstance(x, str) for x in layouts.values()):
             raise UsageError(f'layout is a string such as "H W C", or a dict of them: {layout!r}.')
@@ -95,9 +92,9 @@ class Plan:
                 layers.append(for_vectors())
             axes.append(_axes(field, layouts.get(field.name), layers[-1]))
         merge = Concat() if merge is None else checked_layer(merge)
-        return Plan(fields, axes, layers, merge, checked_layer(middleware))
+        return Trunk(fields, axes, layers, merge, checked_layer(middleware))
 
-    def with_action(self, size: int) -> Plan:
+    def with_action(self, size: int) -> Trunk:
         """The plan of a critic. Its last input is an action, which joins the merged features."""
         return replace(
             self,
@@ -168,14 +165,6 @@ class Plan:
         """As a model of its own, it has weights of its own for the same layers."""
         inputs = [_input(x.type.sizes, x.type.dtype) for x in nodes]
         return Model(inputs, checked_layer(head)(self._trunk(inputs)), seed=seed, name=name)
-
-
-def checked_seed(seed: int | None) -> int:
-    return secrets.randbits(63) if seed is None else whole_number("seed", seed, 0)
-
-
-def checked_layer(layer: Any) -> Layer:
-    return Compose(layer).layers[0]  # it says what is wrong with anything else
 
 
 def _input(sizes: Mapping[str, Any], dtype: str) -> Input:

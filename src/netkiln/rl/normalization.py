@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import Model
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
 from netkiln.rl.layers.ends import EPS, LIMIT
-from netkiln.rl.types import Array
 
 
 class RewardScale:

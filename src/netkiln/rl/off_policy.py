@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from netkiln import UsageError
+from netkiln.checkpoint.variables import prefixed, under
+from netkiln.errors import UsageError
+from netkiln.ir.graph import Array
 from netkiln.rl.agent import Agent
-from netkiln.rl.replay import Replay, under
-from netkiln.rl.types import Array
+from netkiln.rl.replay import Replay
 from netkiln.support.arguments import whole_number
 
 STEPS_AT_A_TIME = 100
@@ -18,7 +19,13 @@ STEPS_AT_A_TIME = 100
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Replaying(Agent):
-    """A subclass gives the actions to explore by, and the update."""
+    """The base of DQN and SAC. A subclass gives the actions to explore by, and the update.
+
+    Args:
+        replay_size, batch_size: The steps that the replay keeps, and that an update draws.
+        warm_up, train_every, updates: After so many steps, and then every so many, so many updates.
+        n_steps: How many rewards a return has before the target's estimate.
+    """
 
     replay_size: int = 100_000
     batch_size: int = 64
@@ -79,7 +86,7 @@ class Replaying(Agent):
         return super()._progress() | {"updates": self._updates}
 
     def _replay_arrays(self) -> dict[str, Array]:
-        return {f"replay.{name}": x for name, x in self._replay.arrays().items()}
+        return prefixed("replay.", self._replay.arrays())
 
     def _resume(self, values: Mapping[str, Any]) -> None:
         super()._resume(values)

@@ -9,20 +9,30 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from netkiln import Layer, Tensor, init, ops
+from netkiln import init, ops
+from netkiln.ir.graph import Array
+from netkiln.module.layer import Layer
 from netkiln.optim import Updater
 from netkiln.rl.agent import Agent
 from netkiln.rl.layers import CategoricalHead, DenseMiddleware, GaussianHead, ValueHead
 from netkiln.rl.normalization import RewardScale, absorb
 from netkiln.rl.rollouts import Collector, Rollout
-from netkiln.rl.types import Array
+from netkiln.tensor.core import Tensor
 
 ROWS_AT_A_TIME = 2048
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ActorCritic(Agent):
-    """A subclass gives the optimizer, the policy's loss, and the updates that a rollout gets."""
+    """The base of PPO and A2C. A subclass gives the optimizer, the policy's loss and the updates.
+
+    Args:
+        rollout, gae_lambda: The steps of each environment before an update, and GAE's decay.
+        value_weight, entropy_weight: Those of the value's loss and of the entropy bonus.
+        normalize: Standardise observations that are neither images nor categories; scale rewards.
+        shared: Whether policy and value have one trunk. With None they have for images.
+        sequence_length: The most steps that gradients reach back, with recurrent middleware.
+    """
 
     _usual_envs: ClassVar[int] = 8
     _usual_middleware: ClassVar[Layer] = DenseMiddleware(
@@ -65,12 +75,12 @@ class ActorCritic(Agent):
         self._optimizing = self._updater()
         self._reward_scale = RewardScale(self.gamma)
         self._collectors: list[Collector] = []
-        rows, seen = plan.batch_axes, self._reader.arguments
+        rows, seen = plan.batch_axes, self._runner.arguments
         self._assess = self._compile("assess", self._assessment, f"{rows} C", *seen)
         self._update = self._compile("update", self._descend, f"{rows} C", *[rows] * 4, *seen)
 
     def _assessment(self, action: Tensor, *seen: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, _ = self._reader(seen)
+        outputs, _ = self._runner(seen)
         policy = self._actions.distribution(outputs["policy"])
         return policy.log_probability(action), outputs["value"]
 
@@ -86,7 +96,7 @@ class ActorCritic(Agent):
         def counted(x: Tensor) -> Tensor:
             return ops.mask(x, valid) if self._plan.is_recurrent else x
 
-        outputs, _ = self._reader(seen, training=True)
+        outputs, _ = self._runner(seen, training=True)
         policy = self._actions.distribution(outputs["policy"])
         loss = self._policy_loss(policy.log_probability(action), before, counted(advantage))
         loss = loss + self.value_weight * counted((outputs["value"] - target) ** 2).mean()
@@ -101,7 +111,7 @@ class ActorCritic(Agent):
     def _running_collectors(self, workers: int = 1) -> list[Collector]:
         training = self._task.training(workers)
         if [x.environments for x in self._collectors] != training:
-            self._collectors = [Collector(x, self._reader, self._actions) for x in training]
+            self._collectors = [Collector(x, self._runner, self._actions) for x in training]
         for collector in self._collectors:
             if not collector.environments.is_running:
                 collector.restart(self._next_seed())
@@ -143,7 +153,7 @@ class ActorCritic(Agent):
         size, total = len(actions), len(observations[0])
         padded = np.zeros((total, actions.shape[1]), actions.dtype)
         padded[:size] = actions
-        arguments = self._reader.one_step([padded, *observations], states)
+        arguments = self._runner.one_step([padded, *observations], states)
         parts = [
             self._assess(*(x[start : start + ROWS_AT_A_TIME] for x in arguments))
             for start in range(0, total, ROWS_AT_A_TIME)

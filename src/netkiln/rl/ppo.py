@@ -6,21 +6,19 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from netkiln import Tensor, ops, optim
+from netkiln import ops, optim
+from netkiln.ir.graph import Array
 from netkiln.rl.on_policy import ActorCritic
-from netkiln.rl.types import Array
+from netkiln.tensor.core import Tensor
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PPO(ActorCritic):
     """Proximal policy optimisation, for discrete and continuous actions. See also `Agent`.
 
-    Each of 8 environments takes `rollout` steps, which are then used for `epochs` passes in batches
-    of `batch_size`. An action's probability gains nothing from moving by more than `clip`.
-    `normalize` standardises the observations that are neither images nor categories, and scales
-    the rewards that it learns from. Policy and value have a trunk each, unless it is `shared`, as
-    by default for images. With recurrent middleware, gradients reach back over runs of at most
-    `sequence_length` steps.
+    Args:
+        epochs, batch_size: The passes over each rollout of 8 environments, and their batches.
+        clip: An action's probability gains nothing from moving by more than this.
     """
 
     epochs: int = 10

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from netkiln.rl.types import Array
+from netkiln.ir.graph import Array
 
 FAN = 32  # a wide tree has few levels, and each level costs a few NumPy calls
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from netkiln import FormatError, UsageError
+from netkiln.checkpoint.variables import under
+from netkiln.errors import FormatError, UsageError
+from netkiln.ir.graph import Array
 from netkiln.rl.actions import Actions
 from netkiln.rl.environments import End, Environments
 from netkiln.rl.frames import stores
-from netkiln.rl.networks import Plan
+from netkiln.rl.networks import Trunk
 from netkiln.rl.priorities import Priorities
-from netkiln.rl.types import Array
 
 COLUMNS = "actions", "rewards", "discounts", "later", "ready"
 COLUMN_BYTES = 17  # of a slot, without its action
@@ -26,7 +27,7 @@ class Replay:
     """
 
     def __init__(
-        self, capacity: int, plan: Plan, actions: Actions, gamma: float, n_steps: int
+        self, capacity: int, plan: Trunk, actions: Actions, gamma: float, n_steps: int
     ) -> None:
         self.capacity, self.gamma, self.n_steps = capacity, gamma, n_steps
         try:
@@ -137,7 +138,3 @@ class Replay:
         self.transitions += 1
         if self.priorities:
             self.priorities.insert(slot)
-
-
-def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}

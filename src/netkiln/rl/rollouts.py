@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netkiln.ir.graph import Array
 from netkiln.rl.actions import Actions
 from netkiln.rl.environments import End, Environments
-from netkiln.rl.steps import Reader
-from netkiln.rl.types import Array
+from netkiln.rl.steps import Runner
 
 
 class Rollout(NamedTuple):
@@ -63,16 +63,16 @@ class Rollout(NamedTuple):
 class Collector:
     """Plays in some environments, and carries their episodes on from one rollout to the next."""
 
-    def __init__(self, environments: Environments, reader: Reader, actions: Actions) -> None:
-        self.environments, self._reader, self._actions = environments, reader, actions
+    def __init__(self, environments: Environments, runner: Runner, actions: Actions) -> None:
+        self.environments, self._runner, self._actions = environments, runner, actions
 
     def restart(self, seed: int) -> None:
         self.environments.reset(seed)
         self.reward_sums = np.zeros(self.environments.count)
-        self._states = self._reader.first_states(self.environments.count)
+        self._states = self._runner.first_states(self.environments.count)
 
     def collect(self, choose: Callable[..., list[Array]], steps: int) -> Rollout:
-        environments, states, one_step = self.environments, self._states, self._reader.one_step
+        environments, states, one_step = self.environments, self._states, self._runner.one_step
         width = environments.count
         terminated, ended, idle = np.zeros((3, steps, width), bool)
         seen, last_seen, actions, rewards, cut, all_ends = [], [], [], [], [], []
@@ -96,7 +96,7 @@ class Collector:
                 state[ended[step] | idle[step]] = 0
         self._states = states
         columns = zip(*seen, environments.observations + states, *last_seen)
-        joined, fields = [np.concatenate(column) for column in columns], self._reader.fields
+        joined, fields = [np.concatenate(column) for column in columns], self._runner.fields
         return Rollout(
             *(joined[:fields], joined[fields:], np.concatenate(actions)),
             *(np.array(rewards, "float32"), terminated, ended, ~idle),

@@ -9,22 +9,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from netkiln import Model, Tensor, UsageError, Weight, ops, optim
+from netkiln import ops, optim
+from netkiln.errors import UsageError
+from netkiln.graph.model import Model
+from netkiln.ir.graph import Array
 from netkiln.rl.distributions import Gaussian
 from netkiln.rl.layers import SquashedGaussianHead, ValueHead
 from netkiln.rl.off_policy import Replaying
-from netkiln.rl.types import Array
 from netkiln.support.arguments import real_number
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Weight
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SAC(Replaying):
-    """Soft actor-critic, for a Box of actions with finite bounds. See also `Agent`.
+    """Soft actor-critic, for a Box of actions with finite bounds. It warms up at random.
 
-    It acts at random for `warm_up` steps, then makes `updates` updates every `train_every` steps.
-    Each moves the targets of the two critics by `tau`. The weight of the entropy starts at
-    `temperature`, and is tuned so that the entropy of actions scaled to [-1, 1] nears
-    `target_entropy`: by default, minus their number.
+    Args:
+        tau: How far each update moves the targets of the two critics.
+        temperature: The first weight of the entropy, which is then tuned.
+        target_entropy: Its aim for actions scaled to [-1, 1]. None is minus their number.
     """
 
     _squashes: ClassVar[bool] = True

@@ -7,13 +7,15 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from netkiln import Compose, FormatError, Layer, UsageError
+from netkiln.errors import FormatError, UsageError
+from netkiln.module.composite import Compose
+from netkiln.module.layer import Layer
 from netkiln.rl.spaces import Field, Spaces
 
 LAYER = "$layer"
 
 
-class Known(NamedTuple):
+class KnownSpaces(NamedTuple):
     """Stands for the environment of a loaded agent, which acts without opening any."""
 
     spaces: Spaces
@@ -57,7 +59,7 @@ def built(recipe: Mapping[str, Any], base: type, env: Any) -> Any:
     if env is None and isinstance(recipe["env"], str) and ":" not in recipe["env"]:
         env = recipe["env"]
     fields, action = recipe["spaces"]
-    known = Known(Spaces(tuple(Field(*field) for field in fields), action), env)
+    known = KnownSpaces(Spaces(tuple(Field(*field) for field in fields), action), env)
     return _kind(recipe["kind"], recipe["module"], base)(known, **unpacked(recipe["settings"]))
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln import DataError, ShapeError, UsageError
+from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.ir.graph import Array
 from netkiln.rl.layers import BestAction
-from netkiln.rl.types import Array
 
 LARGEST = np.finfo("float32").max
 

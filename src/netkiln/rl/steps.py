@@ -2,62 +2,51 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from netkiln import Model, Tensor, compile, remembering, settings
-from netkiln.rl.networks import Plan
-from netkiln.rl.types import Array, Step
+from netkiln.data.padding import Argument
+from netkiln.graph.model import Model
+from netkiln.graph.network import network_of
+from netkiln.ir.graph import Array
+from netkiln.jit.step import Step
+from netkiln.module.recurrence import Carrier, remembering
+from netkiln.ops.operands import explaining_tensors
+from netkiln.rl.networks import Trunk
+from netkiln.tensor.core import Tensor, placeholder
+from netkiln.tensor.trace import tracing
 
 
-def compiled(function: Callable[..., Any], *axes: str, seed: int = 0) -> Step:
+def compiled(function: Callable[..., Any], *axes: str, seed: int) -> Step:
     """`nk.compile`, with the axes of the arguments by position."""
-    named = {f"x{place}": names for place, names in enumerate(axes)}
-
-    def by_name(**tensors: Tensor) -> Any:
-        return function(*tensors.values())
-
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in named]
-    by_name.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return compile(seed=seed, **named)(by_name)
+    arguments = [Argument.parse(f"x{place}", names) for place, names in enumerate(axes)]
+    return Step(explaining_tensors()(function), arguments, seed)
 
 
-class Reader:
+class Runner:
     """Runs a network on what an agent has seen: the observation's arrays, then any states."""
 
-    def __init__(self, network: Model, plan: Plan) -> None:
-        self.network, self.fields = network, len(plan.fields)
-        self.is_recurrent = plan.is_recurrent
-        self._states: dict[str, Tensor] = {}
-        if self.is_recurrent:
-            blank = [np.zeros((1, 1, *x.shape), x.dtype) for x in plan.fields]
-            for array, field in zip(blank, plan.fields):
-                array += np.reshape(field.starts, field.shape) if field.starts else 0
-            with settings(engine="numpy"):
-                compiled(self._find_states, *plan.arguments)(*blank)
-        self.arguments = [*plan.arguments, *(" ".join(x.axes) for x in self._states.values())]
+    def __init__(self, network: Model, plan: Trunk) -> None:
+        self.network, self.fields, self._carrier = network, len(plan.fields), Carrier({})
+        if plan.is_recurrent:
+            with tracing(), remembering() as memory:
+                network(*(placeholder(port.type) for port in network_of(network).ports))
+            self._carrier = Carrier(memory.last)
+        self.arguments = [*plan.arguments, *(" ".join(x.axes) for x in self._carrier.arguments)]
 
     def __call__(self, seen: Sequence[Tensor], training: bool = False) -> tuple[Any, list[Tensor]]:
         """The outputs, and the states that follow."""
-        observations, states = seen[: self.fields], seen[self.fields :]
-        if not self.is_recurrent:
-            return self.network(*observations, training=training), []
-        with remembering(dict(zip(self._states, states))) as memory:
-            outputs = self.network(*observations, training=training)
-        return outputs, [memory.last[name].transpose(*x.axes) for name, x in self._states.items()]
+        run = functools.partial(self.network, *seen[: self.fields], training=training)
+        states = seen[self.fields :]
+        return self._carrier.run(run, states, seen[0].extents["N"]) if states else (run(), [])
 
     def first_states(self, count: int) -> list[Array]:
-        sizes = ([x.size(axis) for axis in x.axes[1:]] for x in self._states.values())
-        return [np.zeros((count, *shape), "float32") for shape in sizes]
+        shapes = ([size or count for size in x.values()] for x in self._carrier.sizes.values())
+        return [np.zeros(shape, "float32") for shape in shapes]
 
     def one_step(self, observations: list[Array], states: list[Array]) -> list[Array]:
         """The arguments for a single step of each row."""
         return [x[:, None] for x in observations] + states if states else observations
-
-    def _find_states(self, *observations: Tensor) -> None:
-        with remembering() as memory:
-            self.network(*observations)
-        self._states = {name: x.transpose("N", ...) for name, x in memory.last.items()}

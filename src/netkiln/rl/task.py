@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from netkiln import ShapeError, UsageError
+from netkiln.errors import ShapeError, UsageError
 from netkiln.rl.environments import Environments, opened
 from netkiln.rl.spaces import Spaces
 

@@ -14,9 +14,9 @@ from netkiln.errors import FormatError
 from netkiln.interop.bigdl.layers import Rename
 from netkiln.interop.bigdl.modules import WRAPPER, Module
 from netkiln.ir.graph import Array
+from netkiln.module.composite import claim
 from netkiln.module.layer import Layer, Node
-from netkiln.module.naming import claim
-from netkiln.ops.labels import blaming
+from netkiln.ops.operands import blaming
 
 Activity: TypeAlias = "Node | list[Activity]"
 """A tensor, or a table of activities."""

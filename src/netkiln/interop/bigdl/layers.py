@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from netkiln import ops
 from netkiln.data.axes import axis_names
 from netkiln.errors import ShapeError
+from netkiln.interop.importing import common_start
 from netkiln.ir.sizes import Size, product
 from netkiln.layers.dense import OUT
 from netkiln.layers.distance import root
@@ -48,8 +49,8 @@ class Reshape(Preprocessor):
         if -1 in new:
             new[new.index(-1)] = product(old) // -product(new)
         # Axes that stay as they are keep their masks.
-        front = _common_start(old, new)
-        back = _common_start(old[front:][::-1], new[front:][::-1])
+        front = common_start(old, new)
+        back = common_start(old[front:][::-1], new[front:][::-1])
         before, after = x.axes[:front], x.axes[len(old) - back :]
         parts = {f"Part{place}": new[place] for place in range(front, len(new) - back)}
         y = x.merge(Whole=x.axes[front : len(old) - back]).split("Whole", **parts)
@@ -172,7 +173,3 @@ class Function(Preprocessor):
     def forward(self, scope: Scope, *inputs: Tensor) -> Tensor:
         function = look_up("BigDL function", self.function, FUNCTIONS)
         return function(*(as_float(scope, x) for x in inputs), *self.settings)
-
-
-def _common_start(a: Sequence[Size], b: Sequence[Size]) -> int:
-    return next((i for i, (m, n) in enumerate(zip(a, b)) if m != n), min(len(a), len(b)))

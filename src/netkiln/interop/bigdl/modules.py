@@ -1,21 +1,131 @@
-"""A model file as a tree of modules."""
+"""A BigDL file as a tree of modules: its protobuf messages, and the arrays that tensors view."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from netkiln.errors import FormatError
-from netkiln.interop.bigdl import storages
-from netkiln.interop.bigdl.schema import CLASSES
+from netkiln.interop.importing import strided
 from netkiln.ir.graph import Array
 from netkiln.serialization.kinds import by_key, checked
 from netkiln.support.disk import explained
+
+# Each field is "number name type", with a star if it repeats. An enum is read as its number, and
+# a map as the list of entries that it is on the wire.
+MESSAGES = {
+    "Module": """1 name string, 2 children Module*, 3 weight Tensor, 4 bias Tensor,
+        5 sources string*, 7 type string, 8 attributes Entry*, 11 postfix string,
+        13 input_shape Shape, 15 has_parameters bool, 16 parameters Tensor*""",
+    "Tensor": """2 size int32*, 3 stride int32*, 4 offset int32, 7 is_scalar bool,
+        8 storage Storage""",
+    "Storage": "2 floats float*, 3 doubles double*, 9 id int32",
+    "Entry": "1 key string, 2 value Value",
+    "Table": "2 entries Entry*",
+    "Value": """3 int int32, 4 long int64, 5 float float, 6 double double, 7 string string,
+        8 bool bool, 9 regularizer bytes, 10 tensor Tensor, 13 module Module, 14 table Table,
+        15 array Array, 16 format int32, 18 shape Shape""",
+    "Array": """3 ints int32*, 4 longs int64*, 5 floats float*, 6 doubles double*,
+        7 strings string*, 8 bools bool*, 10 tensors Tensor*, 13 modules Module*""",
+    "Shape": "3 sizes int32*, 4 parts Shape*",
+}
+
+
+def _classes() -> dict[str, Any]:
+    """They are declared as proto2, which tells a zero from an absent value in every field."""
+    file = descriptor_pb2.FileDescriptorProto(name="bigdl.proto", package="bigdl")
+    for message, fields in MESSAGES.items():
+        described = file.message_type.add(name=message)
+        for number, name, kind in map(str.split, fields.split(",")):
+            label = "LABEL_REPEATED" if kind.endswith("*") else "LABEL_OPTIONAL"
+            field = described.field.add(name=name, number=int(number), label=label)
+            if (kind := kind.removesuffix("*")) in MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".bigdl.{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    found = {name: pool.FindMessageTypeByName(f"bigdl.{name}") for name in MESSAGES}
+    return {name: message_factory.GetMessageClass(x) for name, x in found.items()}
+
+
+CLASSES = _classes()
+
+
+MAGIC, DIGEST_BYTES = 3721, 16
+FILE_DTYPES = {0: ">f4", 1: ">f8", 2: ">u2", 3: "?", 5: ">i4", 6: ">i2", 7: ">i8", 9: "i1"}
+
+
+def embedded_storages(tensors: Iterable[Any]) -> dict[int, Array]:
+    """The storages inside a model file, by their ids."""
+    found = {}
+    for storage in (tensor.storage for tensor in tensors):
+        if storage.floats or storage.doubles:
+            dtype = "float32" if storage.floats else "float64"
+            found[storage.id] = np.array(storage.floats or storage.doubles, dtype)
+    return found
+
+
+def storages_beside(model: Path) -> dict[int, Array]:
+    """The storages of the weight file that goes with a model file, if there is one."""
+    path = next((path for path in weight_files(model) if path.is_file()), None)
+    if path is None:
+        return {}
+    with explained(f"Cannot read {str(path)!r}"):
+        data = memoryview(path.read_bytes())
+    body, digest = data[: -4 - DIGEST_BYTES], data[-DIGEST_BYTES:]
+    if body[:4] != struct.pack(">i", MAGIC):
+        raise FormatError(f"{path.name!r} beside it is not a BigDL weight file.")
+    if hashlib.md5(body, usedforsecurity=False).digest() != digest:
+        raise FormatError(f"Its weight file {path.name!r} is truncated or damaged. Copy it again.")
+    found, place = {}, 4
+
+    def take(size: int) -> memoryview:
+        nonlocal place
+        if (place := place + size) > len(body):
+            raise FormatError(f"Its weight file {path.name!r} holds less than it declares.")
+        return body[place - size : place]
+
+    for _ in range(int.from_bytes(take(4), "big")):
+        key, code, count = struct.unpack(">iiI", take(12))
+        if code not in FILE_DTYPES:
+            raise FormatError(f"Its weight file {path.name!r} holds text or quantized weights.")
+        dtype = np.dtype(FILE_DTYPES[code])
+        found[key] = np.frombuffer(take(count * dtype.itemsize), dtype)
+    return found
+
+
+def weight_files(model: Path) -> list[Path]:
+    """BigDL lets the writer choose the name; these are the customary ones."""
+    own = [model.with_suffix(suffix) for suffix in (".bin", ".weight", ".weights")]
+    return [model.with_name("weight"), *own] if model.name == "module" else own
+
+
+def tensor_view(tensor: Any, storages: Mapping[int, Array], what: str) -> Array:
+    """The elements of a tensor, once they are known to lie inside its storage."""
+    storage = storages.get(tensor.storage.id)
+    if storage is None:
+        raise FormatError(
+            f"The numbers of {what} are not in the file. If it is whole, put its weight file "
+            'beside it: "x.bin" for "x.model", or "weight" for "module".'
+        )
+    found = strided(storage[tensor.offset - 1 :], tensor.size, tensor.stride)
+    if found is None or tensor.offset < 1:
+        raise FormatError(
+            f"A tensor of {what} has the shape {tuple(tensor.size)} at the offset {tensor.offset}, "
+            f"which does not fit the {storage.size} numbers that are stored for it."
+        )
+    return found
+
 
 MAX_DEPTH = 40
 MAX_BYTES = 2**31
@@ -29,19 +139,7 @@ _OWN_CLASS = re.compile(
 )
 _WRAPPER_CLASS = re.compile(r"com\.intel\.analytics\.(.*\.keras|.*\.nn\.internal|zoo\.models)\..*")
 _REQUIRED = object()
-_PACKED = [
-    "nInputPlane",
-    "nOutputPlane",
-    "kW",
-    "kH",
-    "dW",
-    "dH",
-    "padW",
-    "padH",
-    "adjW",
-    "adjH",
-    "nGroup",
-]
+_PACKED = "nInputPlane nOutputPlane kW kH dW dH padW padH adjW adjH nGroup"
 """What SpatialFullConvolution writes as the one array "intParams"."""
 
 
@@ -64,7 +162,7 @@ class Module:
         for key, value in self.attributes.items():
             if isinstance(value, CLASSES["Module"]):
                 self.attributes[key] = Module(value, arrays, depth + 1)
-        self.attributes |= zip(_PACKED, self.get("intParams", default=()))
+        self.attributes |= zip(_PACKED.split(), self.get("intParams", default=()))
         if self.java_name == "KerasIdentityWrapper" and not self.children:
             self.children = [self.get("layer")]
         if _WRAPPER_CLASS.fullmatch(self.kind) and len(self.children) == 1:
@@ -72,7 +170,7 @@ class Module:
         legacy = [x for x in (message.weight, message.bias) if _has_elements(x)]
         self.tensors = list(message.parameters) if message.has_parameters else legacy
         others = (x for x in self.attributes.values() if isinstance(x, CLASSES["Tensor"]))
-        arrays |= storages.embedded([*self.tensors, *others])  # a tensor may carry its numbers
+        arrays |= embedded_storages([*self.tensors, *others])  # a tensor may carry its numbers
 
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.java_name if self.kind == WRAPPER else self.kind})"
@@ -99,7 +197,7 @@ class Module:
     def parameters(self, **shapes: tuple[int, ...] | None) -> dict[str, Array]:
         """Its weights in order, under these names and in these shapes. None marks an absent one."""
         wanted = {name: shape for name, shape in shapes.items() if shape is not None}
-        found = [storages.view(x, self._arrays, repr(self)) for x in self.tensors]
+        found = [tensor_view(x, self._arrays, repr(self)) for x in self.tensors]
         if [x.size for x in found] != list(map(math.prod, wanted.values())):
             raise FormatError(
                 f"Its settings call for parameters of the shapes {list(wanted.values())}, but it "
@@ -111,7 +209,7 @@ class Module:
         """An attribute that is a tensor, unless it is empty."""
         tensor = self.get(key, default=None)
         is_there = tensor is not None and _has_elements(tensor)
-        return storages.view(tensor, self._arrays, repr(self)) if is_there else None
+        return tensor_view(tensor, self._arrays, repr(self)) if is_there else None
 
     def branches(self) -> list[Module]:
         """The Keras-style layers that a Merge runs on its inputs before it joins them."""
@@ -178,9 +276,9 @@ def read(path: Path) -> tuple[Module, str]:
         )
     tables = [entry.value.table for entry in message.attributes if entry.key == "global_storage"]
     tensors = [entry.value.tensor for table in tables for entry in table.entries]
-    arrays = storages.embedded(tensors)
+    arrays = embedded_storages(tensors)
     root = Module(message, arrays)
-    arrays |= {} if tables or arrays else storages.beside(path)
+    arrays |= {} if tables or arrays else storages_beside(path)
     return root, "float64" if any(x.dtype.name == "float64" for x in arrays.values()) else "float32"
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.interop.bigdl.builder import Activity, Builder, Rule
-from netkiln.interop.bigdl.containers import GRAPHS, nodes_of
 from netkiln.interop.bigdl.modules import WRAPPER, Module
+from netkiln.interop.bigdl.structure import GRAPHS, nodes_of
 from netkiln.interop.bigdl.values import ELEMENTWISE, UNCHANGED, linear_weights
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Activation

@@ -1,23 +1,78 @@
-"""An object of the configuration, and what is learnt from it: steps and blocks of parameters."""
+"""The objects of a DL4J configuration, and what they are read as: specs and runs of parameters."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from netkiln.data.axes import BATCH
-from netkiln.errors import FormatError
-from netkiln.interop.dl4j.functions import Function
-from netkiln.interop.dl4j.noise import RReLU
-from netkiln.interop.dl4j.settings import Settings
+from netkiln.errors import FormatError, UsageError
+from netkiln.interop.dl4j.formulas import Function, RReLU
 from netkiln.ir.graph import Array
 from netkiln.layers import activations
 from netkiln.layers.values import Clip
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer
+from netkiln.serialization.kinds import by_key, checked
 from netkiln.support.arguments import whole_number
+
+KINDS = by_key(
+    {
+        bool: """applyLR avgPoolIncludePadInDivisor collapseDimensions hasBias hasLayerNorm
+            hasMiniBatchDimension isNCDHW legacyBatchScaledL2 lockGammaBeta miniBatch minibatch
+            minimize ncdhw precise projectInput scaled useBias useDropConnect useLogStd
+            useRegularization""",
+        int: """depth depthMultiplier epochCount from headSize inputDepth inputHeight inputWidth
+            iterationCount maxIter mergeAxis nheads nin ninKeys ninQueries ninValues nout nqueries
+            numChannels numIterations stackSize tbpttFwdLength to tsLength""",
+        float: """adamMeanDecay adamVarDecay alpha beta beta1 beta2 biasL1 biasL2 biasLearningRate
+            decay decayRate dropOut eps epsilon gamma gradientNormalizationThreshold initialValue k
+            l l1Bias l2Bias lambda learningRate maskingValue max momentum n negativeSlope p pnorm
+            power rate rho rmsDecay scaleFactor shiftFactor stddev step stepSize theta threshold u
+            value""",
+        str: """backpropType cnn2dDataFormat convolutionMode dataFormat format gradientNormalization
+            inputName layerName learningRatePolicy mode op optimizationAlgo outputFormat poolingType
+            reshapeOrder rnnDataFormat""",
+        dict: "layerConf learningRateSchedule vertices",
+        list: "reconstructionDistributions regularization regularizationBias",
+        list[int]: """cropping decoderLayerSizes dimension distributionSizes encoderLayerSizes
+            inputShape newShape permutationIndices poolingDimensions sharedAxes targetShape
+            toShape""",
+        list[int] | int: "dilation kernelSize padding size stride",
+        list[str]: "networkInputs networkOutputs topologicalOrderStr",
+        list[dict]: "confs",  # type: ignore[type-arg]
+        dict[str, float]: "values",
+        dict[str, list[str]]: "vertexInputs",
+        list | dict: "inputPreProcessors",
+        float | dict: "l1 l2",
+        list[float] | dict: "weights",
+    }
+)
+"""Objects are not listed, since `Config` checks them."""
+
+
+class Fields:
+    """A table of the configuration, which insists on the kind of each value that is read."""
+
+    def __init__(self, kind: str, fields: Any, kinds: Mapping[str, Any] = KINDS) -> None:
+        self.kind, self._kinds = kind, kinds
+        self.fields: dict[str, Any] = checked(f"The {kind}", fields, dict)
+
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.get(key)) is None:
+            raise FormatError(f"The {self.kind} lacks the setting {key!r}.")
+        return value
+
+    def get(self, key: str, default: Any = None, kind: Any = None) -> Any:
+        """A setting, or the default if it is absent, null or "NaN"."""
+        kind = kind or self._kinds.get(key, object)
+        value = self.fields.get(key)
+        if value is None or value == "NaN" or value != value:
+            return default
+        return checked(f"The setting {key!r} of the {self.kind}", value, kind)
+
 
 Names: TypeAlias = tuple[str, ...]
 Role: TypeAlias = Literal["weight", "bias", "scale", "statistic"]
@@ -36,7 +91,7 @@ class Unsupported(Exception):
     """A part that cannot be translated. All of a file's are gathered into one error."""
 
 
-class Step(NamedTuple):
+class Spec(NamedTuple):
     """One layer of the new model, with what it needs of its input."""
 
     layer: Layer | Callable[[Names], Layer | None] | None
@@ -45,7 +100,7 @@ class Step(NamedTuple):
     """DL4J knows axes by position, and these are their names here."""
     sizes: Mapping[str, int] = {}
     keeps: Literal["channels", "rank", "nothing"] = "nothing"
-    """What the steps after it can still tell about the network's input."""
+    """What the specs after it can still tell about the network's input."""
     time: Literal["fold", "unfold", "rows"] | None = None
     """Whether it hides T in the batch, brings it back, or needs the batch as DL4J has it."""
     passes: int | None = None
@@ -73,8 +128,8 @@ class Block(NamedTuple):
 class Findings:
     """What the objects of one layer or vertex add up to."""
 
-    network: Settings
-    settings: Settings = field(default_factory=lambda: Settings("vertex", {}))
+    network: Fields
+    settings: Fields = field(default_factory=lambda: Fields("vertex", {}))
     """The NeuralNetConfiguration around the layer."""
     blocks: list[Block] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
@@ -84,7 +139,7 @@ class Findings:
     frozen: bool = False
 
 
-class Config(Settings):
+class Config(Fields):
     """A Java object as JSON: a layer, or anything else that goes by the name of its class."""
 
     def __init__(self, data: Any, findings: Findings, prefix: str = "") -> None:
@@ -143,6 +198,10 @@ class Config(Settings):
         size = math.prod(whole_number(f"A size of the {self.kind}", x) for x in shape)
         self.findings.blocks.append(Block(self, size, role, arrays, pretraining))
 
+    def spec(self, layer: Layer, axes: Names = ("C",)) -> Spec:
+        """The spec of a layer whose input has these axes, and "nin" channels."""
+        return Spec(layer, axes, {"C": self["nin"]})
+
     def child(self, data: Any, prefix: str = "") -> Config:
         return Config(data, self.findings, self._prefix + prefix)
 
@@ -162,12 +221,12 @@ class Config(Settings):
     def is_before_beta3(self) -> bool:
         """Whether a layer with weights is from before 1.0.0-beta3. No file states its release."""
         flag = self.findings.network.get("legacyBatchScaledL2")
-        return "regularization" not in self._fields and flag is None
+        return "regularization" not in self.fields and flag is None
 
     @property
     def is_before_beta2(self) -> bool:
         """Only those list their penalties by parameter, and only some of those name no class."""
-        lists = "l1ByParam" in self.findings.settings._fields
+        lists = "l1ByParam" in self.findings.settings.fields
         return self.is_before_beta3 and (lists or "." not in self._class)
 
     def axes(self, places: int) -> Names:
@@ -231,3 +290,61 @@ _ACTIVATIONS: dict[str, Callable[[Config], Layer | None]] = {
     "tanh": lambda _: activations.Tanh(),
     "thresholdedrelu": lambda x: Function("thresholded_relu", (x.get("theta", 1.0),)),
 }
+
+
+Builder = TypeVar("Builder", bound=Callable[["Source"], Layer])
+
+
+class Source:
+    """A layer of a DL4J file: `source["nin"]` reads its JSON, and `kind` is its class's name.
+
+    The loader makes one from the layer's `config`, for a function that `register` has.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config, self.kind = config, config.kind
+
+    def __getitem__(self, key: str) -> Any:
+        return self._config[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The setting under a key, or the default if it is absent, null or "NaN"."""
+        return self._config.get(key, default)
+
+    def activation(self, key: str = "activationFn") -> Layer | None:
+        """The activation under a key, as a layer. The identity is None."""
+        return self._config.activation(key)
+
+    def parameter(
+        self,
+        name: str | None,
+        shape: Sequence[int],
+        order: Literal["C", "F"] = "C",
+        *,
+        role: Role = "weight",
+        convert: Callable[[Array], Array] | None = None,
+    ) -> None:
+        """Claim the next run of the file's parameters for the layer's weight of this name.
+
+        Args:
+            name: That of the weight. With None the run is skipped.
+            shape, order: How it lies in the file.
+            role: "weight", "bias", "scale" or "statistic". It picks the penalty and the updater.
+            convert: Rearranges the array. None takes it as it is.
+        """
+        self._config.parameter(name, shape, order, role=role, convert=convert)
+
+
+def register(java_class: str) -> Callable[[Builder], Builder]:
+    """Decorate a function from a `Source` to the layer that stands for a Java class of your own.
+
+    `java_class` is the full or simple name of a layer, an activation, a preprocessor or a vertex.
+    """
+    if not isinstance(java_class, str):
+        raise UsageError('register takes the name of a Java class: @register("com.acme.MyLayer").')
+
+    def keep(builder: Builder) -> Builder:
+        CUSTOM[java_class] = lambda config: builder(Source(config))
+        return builder
+
+    return keep

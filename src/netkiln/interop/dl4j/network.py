@@ -8,15 +8,12 @@ from math import prod
 from typing import Any
 
 from netkiln.errors import FormatError
-from netkiln.interop.dl4j.configs import Config, Findings, Step, Unsupported
-from netkiln.interop.dl4j.layers import layer_steps
-from netkiln.interop.dl4j.preprocessors import preprocessor_steps
-from netkiln.interop.dl4j.settings import Settings
-from netkiln.interop.dl4j.vertices import vertex_steps
+from netkiln.interop.dl4j.configs import Config, Fields, Findings, Spec, Unsupported
+from netkiln.interop.dl4j.layers import layer_specs, preprocessor_specs, vertex_specs
 from netkiln.interop.importing import warn_of_left_out
 from netkiln.layers.shaping import Flatten
-from netkiln.module.naming import claim
-from netkiln.ops.labels import blaming
+from netkiln.module.composite import claim
+from netkiln.ops.operands import blaming
 from netkiln.support.arguments import listing
 
 MAX_VERTICES = 10_000
@@ -27,35 +24,35 @@ class Vertex:
     name: str
     inputs: list[str]
     findings: Findings
-    steps: list[Step] = field(default_factory=list)
+    specs: list[Spec] = field(default_factory=list)
     piece: int = 0
     """Which result it takes of a layer that gives several."""
 
-    def add(self, translate: Callable[[Config], list[Step]], data: Any, label: str = "") -> None:
+    def add(self, translate: Callable[[Config], list[Spec]], data: Any, label: str = "") -> None:
         try:
             with blaming(self.name):
-                steps = translate(Config(data, self.findings))
+                specs = translate(Config(data, self.findings))
         except Unsupported as part:
             self.findings.unsupported.append(str(part))
         else:
-            self.steps += (x._replace(label=label or x.label) for x in steps)
+            self.specs += (x._replace(label=label or x.label) for x in specs)
 
     def add_layer(self, fields: Any, preprocessor: Any) -> None:
-        self.findings.settings = settings = Settings("layer's configuration", fields)
+        self.findings.settings = settings = Fields("layer's configuration", fields)
         if preprocessor:
-            self.add(preprocessor_steps, preprocessor, "input")
-        count = len(self.steps)
-        self.add(layer_steps, settings["layer"])
-        features = next((x.sizes.get("C") for x in self.steps[count:] if x.sizes), None)
-        last = self.steps[count - 1] if count else Step(None)
+            self.add(preprocessor_specs, preprocessor, "input")
+        count = len(self.specs)
+        self.add(layer_specs, settings["layer"])
+        features = next((x.sizes.get("C") for x in self.specs[count:] if x.sizes), None)
+        last = self.specs[count - 1] if count else Spec(None)
         if isinstance(last.layer, Flatten) and features not in (None, prod(last.sizes.values())):
             # Early releases never checked a preprocessor's sizes, so the weights decide.
-            self.steps[count - 1] = last._replace(sizes={})
+            self.specs[count - 1] = last._replace(sizes={})
 
 
 @dataclass
-class Network:
-    configuration: Settings
+class Topology:
+    configuration: Fields
     inputs: list[str]
     vertices: list[Vertex]
     outputs: list[str]
@@ -73,28 +70,28 @@ class Network:
         warn_of_left_out("DL4J", self.parts(lambda findings: findings.left_out))
 
 
-def network_of(data: Any) -> Network:
+def topology_of(data: Any) -> Topology:
     """What is not supported is among the findings of its vertices."""
     if not isinstance(data, dict) or not {"confs", "vertices"} & data.keys():
         raise FormatError("Its configuration is of no MultiLayerNetwork or ComputationGraph.")
-    configuration = Settings("network", data)
+    configuration = Fields("network", data)
     count = len(configuration.get("confs") or configuration.get("vertices") or ())
     if not 0 < count <= MAX_VERTICES:
         raise FormatError(f"It has {count:,} layers, but must have from 1 to {MAX_VERTICES:,}.")
     return (_chain if "confs" in data else _graph)(configuration)
 
 
-def _chain(configuration: Settings) -> Network:
+def _chain(configuration: Fields) -> Topology:
     vertices: list[Vertex] = []
     taken: set[str] = set()
-    preprocessors = configuration._get("inputPreProcessors", dict, {})
+    preprocessors = configuration.get("inputPreProcessors", {}, dict)
     for index, settings in enumerate(configuration["confs"]):
         findings = Findings(configuration)
         name = claim(_layer_name(Config(settings.get("layer"), findings)) or f"layer{index}", taken)
         vertices.append(Vertex(name, [x.name for x in vertices[-1:]], findings))
         vertices[-1].add_layer(settings, preprocessors.get(str(index)))
     vertices[0].inputs = [claim("input", taken)]
-    return Network(configuration, vertices[0].inputs, vertices, [vertices[-1].name])
+    return Topology(configuration, vertices[0].inputs, vertices, [vertices[-1].name])
 
 
 def _layer_name(config: Config) -> str | None:
@@ -102,7 +99,7 @@ def _layer_name(config: Config) -> str | None:
     return config.get("layerName") or (_layer_name(config.child(inner)) if inner else None)
 
 
-def _graph(configuration: Settings) -> Network:
+def _graph(configuration: Fields) -> Topology:
     inputs, wiring = configuration["networkInputs"], configuration["vertexInputs"]
     names = [*inputs, *(configured := configuration["vertices"])]
     if not inputs or not configuration["networkOutputs"] or len(set(names)) < len(names):
@@ -119,7 +116,7 @@ def _graph(configuration: Settings) -> Network:
         known.add(name)
     if lost := [x for x in [*names, *configuration["networkOutputs"]] if x not in known]:
         raise FormatError(f"Its inputs do not lead to {listing(lost)}: a cycle, or a wrong name.")
-    return Network(configuration, inputs, vertices, configuration["networkOutputs"])
+    return Topology(configuration, inputs, vertices, configuration["networkOutputs"])
 
 
 def topological_order(names: Sequence[str], wiring: Mapping[str, Sequence[str]]) -> Iterator[str]:
@@ -150,9 +147,9 @@ def _translate(vertex: Vertex, data: Any) -> None:
     elif key == "layer":
         vertex.add_layer(config["layerConf"], config.get("preProcessor"))
     elif key == "preprocessor":
-        vertex.add(preprocessor_steps, config["preProcessor"])
+        vertex.add(preprocessor_specs, config["preProcessor"])
     else:
-        vertex.add(vertex_steps, data)
+        vertex.add(vertex_specs, data)
     if key == "attention" and len(vertex.inputs) != 3:
         raise FormatError(f"It takes queries, keys and values, but gets {listing(vertex.inputs)}.")
     if key == "duplicatetotimeseries":

@@ -1,4 +1,4 @@
-"""DL4J's convolutions, pooling, padding, cropping and upsampling as steps."""
+"""DL4J's convolutions, pooling, padding, cropping and upsampling as specs."""
 
 from __future__ import annotations
 
@@ -10,12 +10,19 @@ from typing import Any
 import numpy as np
 
 from netkiln.errors import FormatError
-from netkiln.interop.dl4j.configs import Config, Names, Step, Unsupported, axes_at, axes_of, chained
-from netkiln.interop.dl4j.functions import Function
-from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
-from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
-from netkiln.layers.resizing import Crop, Pad, Upsample
-from netkiln.layers.shaping import Flatten, Permute, Unflatten
+from netkiln.interop.dl4j.configs import Config, Names, Spec, Unsupported, axes_at, axes_of, chained
+from netkiln.interop.dl4j.formulas import Function
+from netkiln.layers.convolution import (
+    Conv,
+    ConvTranspose,
+    DepthwiseConv,
+    GlobalMaxPool,
+    GlobalMeanPool,
+    GlobalSumPool,
+    MaxPool,
+    MeanPool,
+)
+from netkiln.layers.shaping import Crop, Flatten, Pad, Permute, Unflatten, Upsample
 from netkiln.layers.values import Rescale
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer
@@ -56,44 +63,42 @@ def _kernel(config: Config, name: str, shape: Sequence[int], channels: tuple[int
     config.parameter(name, shape, convert=lambda x: np.moveaxis(x, channels, (-2, -1)))
 
 
-def _step(config: Config, layer: Layer, places: int) -> Step:
-    return Step(layer, config.axes(places), {"C": config["nin"]})
-
-
-def _convolution(config: Config, places: int) -> Step:
+def _convolution(config: Config, places: int) -> Spec:
     filters = config["nout"]
     settings = _geometry(config, places) | _bias(config, "bias", filters)
     _kernel(config, "kernel", (filters, config["nin"], *settings["window"]), (1, 0))
-    return _step(config, Conv(filters, **settings), places)
+    return config.spec(Conv(filters, **settings), config.axes(places))
 
 
-def _deconvolution(config: Config, places: int) -> Step:
+def _deconvolution(config: Config, places: int) -> Spec:
     inputs, filters = config["nin"], config["nout"]
     settings = _geometry(config, places) | _bias(config, "bias", filters)
     if places == 2:
         _kernel(config, "kernel", (inputs, filters, *settings["window"]), (0, 1))
     else:
         _kernel(config, "kernel", (*settings["window"], filters, inputs), (4, 3))
-    return _step(config, ConvTranspose(filters, **settings), places)
+    return config.spec(ConvTranspose(filters, **settings), config.axes(places))
 
 
-def _depthwise(config: Config) -> Step:
+def _depthwise(config: Config) -> Spec:
     inputs, multiplier = config["nin"], config.get("depthMultiplier", 1)
     settings = _geometry(config, 2) | _bias(config, "bias", inputs * multiplier)
     if config.is_before_beta3:
         _kernel(config, "kernel", (multiplier, inputs, *settings["window"]), (1, 0))
     else:
         config.parameter("kernel", (*settings["window"], inputs, multiplier))
-    return _step(config, DepthwiseConv(multiplier=multiplier, **settings), 2)
+    return config.spec(DepthwiseConv(multiplier=multiplier, **settings), config.axes(2))
 
 
-def _separable(config: Config) -> Step:
+def _separable(config: Config) -> Spec:
     inputs, filters, multiplier = config["nin"], config["nout"], config.get("depthMultiplier", 1)
     geometry, finish = _geometry(config, 2), _bias(config, "pointwise.bias", filters)
     _kernel(config, "depthwise.kernel", (multiplier, inputs, *geometry["window"]), (1, 0))
     _kernel(config, "pointwise.kernel", (filters, inputs * multiplier, 1, 1), (1, 0))
     depthwise = DepthwiseConv(multiplier=multiplier, bias=False, name="depthwise", **geometry)
-    return _step(config, Compose(depthwise, Conv(filters, 1, name="pointwise", **finish)), 2)
+    return config.spec(
+        Compose(depthwise, Conv(filters, 1, name="pointwise", **finish)), config.axes(2)
+    )
 
 
 def _pooled(config: Config, largest: Layer, mean: Layer, total: Layer) -> Layer:
@@ -107,7 +112,7 @@ def _pooled(config: Config, largest: Layer, mean: Layer, total: Layer) -> Layer:
     return {"MAX": largest, "AVG": mean, "SUM": total}[kind]
 
 
-def _pooling(config: Config, places: int) -> Step:
+def _pooling(config: Config, places: int) -> Spec:
     geometry = _geometry(config, places)
     counts = places < 3 and config.get("avgPoolIncludePadInDivisor", True)
     mean = MeanPool(count_padding=counts and geometry["padding"] != "valid", **geometry)
@@ -115,10 +120,10 @@ def _pooling(config: Config, places: int) -> Step:
         MeanPool(count_padding=True, **geometry), Rescale(math.prod(geometry["window"]))
     )
     layer = _pooled(config, MaxPool(**geometry), mean, total)
-    return Step(layer, config.axes(places), keeps="channels")
+    return Spec(layer, config.axes(places), keeps="channels")
 
 
-def _global_pooling(config: Config) -> Step:
+def _global_pooling(config: Config) -> Spec:
     dimensions = config.get("poolingDimensions")
 
     def layer(axes: Names) -> Layer:
@@ -131,20 +136,20 @@ def _global_pooling(config: Config) -> Step:
         return Compose(pool, Unflatten(axis=kept[0], sizes=ones), Permute(" ".join(axes)))
 
     guess = axes_of(len(dimensions), last=1 in dimensions) if dimensions else axes_of(1)
-    return Step(layer, guess, keeps="channels", strict=False)
+    return Spec(layer, guess, keeps="channels", strict=False)
 
 
-def _margins(kind: type[Pad | Crop], key: str, config: Config, places: int) -> Step:
+def _margins(kind: type[Pad | Crop], key: str, config: Config, places: int) -> Spec:
     numbers = config[key]
     pairs = zip(numbers, numbers) if len(numbers) == places else zip(numbers[::2], numbers[1::2])
-    return Step(kind(tuple(pairs)), config.axes(places), keeps="channels")
+    return Spec(kind(tuple(pairs)), config.axes(places), keeps="channels")
 
 
-def _upsampling(config: Config, places: int) -> Step:
-    return Step(Upsample(_each(config, "size", places)), config.axes(places), keeps="channels")
+def _upsampling(config: Config, places: int) -> Spec:
+    return Spec(Upsample(_each(config, "size", places)), config.axes(places), keeps="channels")
 
 
-def _by_rank(stem: str, translate: Callable[..., Step]) -> dict[str, Callable[[Config], Step]]:
+def _by_rank(stem: str, translate: Callable[..., Spec]) -> dict[str, Callable[[Config], Spec]]:
     endings = {"1d": 1, "": 2, "2d": 2, "3d": 3}
     return {stem + ending: partial(translate, places=n) for ending, n in endings.items()}
 
@@ -155,7 +160,7 @@ RESIZING = {
     **_by_rank("zeropadding", partial(_margins, Pad, "padding")),
 }
 
-LAYERS: dict[str, Callable[[Config], Step]] = {
+LAYERS: dict[str, Callable[[Config], Spec]] = {
     **RESIZING,
     **_by_rank("convolution", _convolution),
     **_by_rank("pooling", _pooling),

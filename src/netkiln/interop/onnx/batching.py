@@ -1,27 +1,92 @@
-"""The inputs of an imported model, and how netkiln's batch relates to the file's axes."""
+"""The inputs of an imported ONNX model, its batch, and the names of its axes.
+
+The names change no result. They are what layers that are added to the model, or to a cut, see.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from netkiln.data.axes import BATCH
 from netkiln.errors import FormatError, UsageError
+from netkiln.graph.causality import mixed_sizes
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.interop.importing import Inputs, Sizes, by_name, sizes_of
-from netkiln.interop.onnx.axes import CHANNELS_FIRST, channels_first, completed
 from netkiln.interop.onnx.layer import UNIT
-from netkiln.interop.onnx.source import Declared, Flowing, Graph
+from netkiln.interop.onnx.source import Flowing, GraphDef, InputDef, NodeDef
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS
-from netkiln.ir.graph import Node, ordered
-from netkiln.ir.sizes import Shape, substitute, symbol, symbols_of
-from netkiln.module.naming import claim
+from netkiln.ir.graph import ordered
+from netkiln.ir.sizes import Formula, Shape, substitute, symbol, symbols_of
+from netkiln.module.composite import claim
 from netkiln.support.trees import members
 from netkiln.tensor.core import placeholder
 from netkiln.tensor.trace import tracing
+
+SPACE = {1: ["T"], 2: ["H", "W"], 3: ["D", "H", "W"]}
+CHANNELS_FIRST = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "BatchNormalization")
+CHANNELS_LAST = ("MatMul", "Gemm", "RNN", "GRU", "LSTM")
+
+
+def channels_first(rank: int) -> list[str | None]:
+    return [None, "C", *SPACE.get(rank - 2, [None] * (rank - 2))]
+
+
+def output_axes(
+    step: NodeDef, shape: Shape, operands: Sequence[Flowing], *, by_example: bool, unit_batch: bool
+) -> tuple[str, ...]:
+    """With `by_example` the batch is hidden from ONNX, which sees one of size 1 if `unit_batch`."""
+    names: list[str | None] = [None] * len(shape)
+    taken = {BATCH} if by_example else set()
+
+    def give(index: int, name: str | None) -> None:
+        if name and names[index] is None and name not in taken:
+            names[index] = name
+            taken.add(name)
+
+    if unit_batch and shape[:1] == (1,):
+        give(0, UNIT)
+    for index, size in enumerate(shape):
+        if isinstance(size, Formula) and str(size) in size.symbols:
+            give(index, str(size))
+    taken |= {BATCH, UNIT}
+    if step.kind in CHANNELS_FIRST and len(shape) > 1:
+        for index, name in enumerate(channels_first(len(shape))):
+            give(index, name)
+    if shape and (step.kind in CHANNELS_LAST or (len(shape) == 2 and step.kind != "Transpose")):
+        give(-1, "C")
+    if step.kind in ("Loop", "Scan") and len(shape) > 2:
+        give(0, "T")
+    for x in sorted(operands, key=lambda x: -len(x.axes)):
+        for index, name in enumerate(_inherited(step, shape, x)):
+            give(index, name)
+    if shape and isinstance(shape[-1], int):
+        give(-1, "C")
+    return completed(names, taken)
+
+
+def completed(names: Sequence[str | None], taken: Collection[str] = ()) -> tuple[str, ...]:
+    """An axis without a name is called after its position."""
+    used = {*taken, *filter(None, names)}
+    return tuple(name or claim(f"A{index}", used) for index, name in enumerate(names))
+
+
+def _inherited(step: NodeDef, shape: Shape, x: Flowing) -> Sequence[str | None]:
+    if step.kind == "Transpose":
+        return [x.axes[at] for at in step.attributes.get("perm") or range(len(shape))[::-1]]
+    if len(shape) == len(x.axes) and step.kind != "Reshape":
+        return x.axes
+    # Otherwise an axis lives on where its size does, in order.
+    found: list[str | None] = []
+    start = 0
+    for size in shape:
+        survives = size in x.shape[start:]
+        start = x.shape.index(size, start) + 1 if survives else start
+        found.append(x.axes[start - 1] if survives else None)
+    return found
 
 
 class Batching(enum.Enum):
@@ -30,7 +95,7 @@ class Batching(enum.Enum):
     NONE = "The file has no batch: its arrays are one example, for which the graph repeats."
 
 
-def described(graph: Graph, given: Inputs) -> tuple[Graph, dict[str, tuple[str, ...]]]:
+def described(graph: GraphDef, given: Inputs) -> tuple[GraphDef, dict[str, tuple[str, ...]]]:
     """The graph with the sizes that a user gives its inputs, and the names of their axes."""
     chosen = {k: sizes_of(x) for k, x in by_name(given, [x.name for x in graph.inputs]).items()}
     if len({BATCH in sizes for sizes in chosen.values()}) > 1:
@@ -42,7 +107,7 @@ def described(graph: Graph, given: Inputs) -> tuple[Graph, dict[str, tuple[str, 
     return graph._replace(inputs=inputs), {name: tuple(sizes) for name, sizes in chosen.items()}
 
 
-def _sized(x: Declared, given: Sizes, fixed: dict[int | str, int]) -> Declared:
+def _sized(x: InputDef, given: Sizes, fixed: dict[int | str, int]) -> InputDef:
     own = [""] * len(given) if x.sizes is None else x.sizes
     pairs = list(zip(own, given.values()))
     if len(own) != len(given) or any(isinstance(a, int) and b not in (None, a) for a, b in pairs):
@@ -55,7 +120,7 @@ def _sized(x: Declared, given: Sizes, fixed: dict[int | str, int]) -> Declared:
     return x._replace(sizes=[size or name for name, size in pairs])
 
 
-def batch_size(x: Declared, names: Mapping[str, tuple[str, ...]]) -> int | None:
+def batch_size(x: InputDef, names: Mapping[str, tuple[str, ...]]) -> int | None:
     """The size of the axis that would be the batch: None if it varies, and 0 if there is none."""
     sizes = x.sizes or []
     if x.name in names:
@@ -66,7 +131,7 @@ def batch_size(x: Declared, names: Mapping[str, tuple[str, ...]]) -> int | None:
     return 0 if at is None else size if isinstance(size := sizes[at], int) else None
 
 
-def candidates(graph: Graph, names: Mapping[str, tuple[str, ...]]) -> list[Batching]:
+def candidates(graph: GraphDef, names: Mapping[str, tuple[str, ...]]) -> list[Batching]:
     """The ways to try, best first."""
     sizes = {x.name: batch_size(x, names) for x in graph.inputs}
     insists = any(BATCH in axes for axes in names.values())
@@ -91,7 +156,7 @@ def _described(size: int | None) -> str:
 
 
 def make_inputs(
-    graph: Graph, names: Mapping[str, tuple[str, ...]], batching: Batching
+    graph: GraphDef, names: Mapping[str, tuple[str, ...]], batching: Batching
 ) -> dict[str, Flowing]:
     """Variable sizes that have one name in the file get one axis name, and so are equal."""
     variable = {
@@ -127,7 +192,7 @@ def make_inputs(
     return found
 
 
-def _default_axes(graph: Graph, x: Declared, batching: Batching) -> tuple[str, ...]:
+def _default_axes(graph: GraphDef, x: InputDef, batching: Batching) -> tuple[str, ...]:
     sizes = x.sizes or []
     names: list[str | None] = [None] * len(sizes)
     if batching is Batching.NONE:
@@ -151,13 +216,5 @@ def is_no_batch(model: Model, size: int | None) -> bool:
     if any(isinstance(slack, int) and slack < 0 for slack in slacks):
         return True
     nodes = ordered(y.node for y in members(outputs))
-    return any(BATCH in symbols_of(*_consumed(node)) for node in nodes)
-
-
-def _consumed(node: Node) -> Shape:
-    if isinstance(node.op, p.Reduce):
-        return tuple(node.operands[0].shape[axis] for axis in node.op.axes)
-    if isinstance(node.op, p.Contract):
-        sizes = node.op.sizes(*node.operands)
-        return tuple(size for label, size in sizes.items() if label not in node.op.result)
-    return (node.op.length,) if isinstance(node.op, p.Scan) else ()
+    sums_and_loops = (x for x in nodes if isinstance(x.op, p.Reduce | p.Contract | p.Scan))
+    return any(BATCH in symbols_of(*mixed_sizes(node)) for node in sums_and_loops)

@@ -1,4 +1,7 @@
-"""The layers that the nodes of an ONNX graph become, with their names and their weights."""
+"""The layers that the nodes of an ONNX graph become, with their names and their weights.
+
+ONNX does not say which constants are weights, so that follows from their use.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +11,107 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from netkiln.data.axes import BATCH
-from netkiln.interop.onnx import literals, roles
-from netkiln.interop.onnx.axes import output_axes
-from netkiln.interop.onnx.batching import Batching
+from netkiln.interop.onnx import positional
+from netkiln.interop.onnx.batching import Batching, output_axes
 from netkiln.interop.onnx.layer import OnnxNode
+from netkiln.interop.onnx.operators import OPERATORS
 from netkiln.interop.onnx.positional import dims, shape_of
-from netkiln.interop.onnx.source import Flowing, Known, Step
+from netkiln.interop.onnx.source import Flowing, GraphDef, Known, NodeDef, Origin, Value
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape, symbol
 from netkiln.layers.normalization import BatchNorm
-from netkiln.module.layer import (
-    Node,
-    connect,
-    placeholder_for,
-)
-from netkiln.module.naming import claim
+from netkiln.module.composite import claim
+from netkiln.module.layer import Node, connect, placeholder_for
 from netkiln.support.trees import members
 
+_BY_ELEMENT = {"Add": "bias", "Mul": "scale"}
+_TOKENS = {"Concat": "token", "Expand": "token", "Tile": "token", "Slice": "table"}
+"""How a class token joins a sequence, and how a table of positions is cut to its length."""
+_REARRANGING = ("Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+_MASKING = 1e4
+"""Added values from this size on stand for minus infinity."""
 
-class Builder:
+
+def origin_of(initializer: str | None, graph: GraphDef) -> Origin:
+    """None is for a Constant node, in which an exporter without initializers keeps the weights."""
+    if graph.weights is not None:
+        return Origin.WEIGHT if initializer in graph.weights else Origin.CONSTANT
+    return Origin.CONSTANT if initializer is None and graph.initializers else Origin.STORED
+
+
+def may_fold(step: NodeDef, operands: Sequence[Known | None]) -> bool:
+    """Not if training the result would differ from training a weight among the operands."""
+    if step.kind in ("Expand", "Tile"):
+        return weight_name(step, 0, operands) is None
+    return step.kind in _REARRANGING or all(x.origin is not Origin.WEIGHT for x in operands if x)
+
+
+def origin_of_folded(step: NodeDef, operands: Sequence[Known | None], result: Array) -> Origin:
+    if any(x.origin is Origin.WEIGHT for x in operands if x):
+        return Origin.WEIGHT
+    # A root of stored values is a statistic, such as a running deviation, and so is what a stored
+    # number makes of one.
+    sizes = [x.array.size for x in operands if x and x.origin is Origin.STORED]
+    is_stored = step.kind != "Sqrt" and max(sizes, default=0) >= min(result.size, 2)
+    return Origin.STORED if is_stored else Origin.CONSTANT
+
+
+def weight_name(step: NodeDef, index: int, operands: Sequence[Value | None]) -> str | None:
+    """The name under which an operand is trained, or None for a constant."""
+    value = operands[index]
+    if not isinstance(value, Known) or value.array.dtype.kind != "f" or not value.array.size:
+        return None
+    usual = _BY_ELEMENT.get(step.kind) or OPERATORS[step.kind].weights.get(index)
+    if value.origin is not Origin.STORED:
+        return (usual or "weight") if value.origin is Origin.WEIGHT else None
+    if step.kind in _TOKENS:
+        return _TOKENS[step.kind] if _looks_learned(value.array) else None
+    if step.kind not in _BY_ELEMENT:
+        return None if usual == "table" and value.array.ndim < 2 else usual
+    # Exporters spell out a bias or a norm's scale as a stored vector, inside the network.
+    array, other = value.array, operands[1 - index]
+    if not (isinstance(other, Flowing) and other.is_inner):
+        return None
+    if array.size == 1:
+        is_bias = step.kind == "Add" and array.ndim > 0 and other.shape[-1:] == (1,)
+        return "bias" if is_bias and _is_product(other) else None
+    if max(array.shape) == array.size:
+        return usual if np.all(abs(array) < _MASKING) else None
+    return "table" if step.kind == "Add" and _looks_learned(array) else None
+
+
+def is_shared(value: Known) -> bool:
+    """For a weight that several nodes read. Exporters also merge those that are still uniform."""
+    return value.origin is Origin.WEIGHT or bool(np.any(value.array != value.array.flat[0]))
+
+
+def _looks_learned(array: Array) -> bool:
+    """Masks, grids of coordinates and tables of sines repeat values or start with a round one."""
+    if array.ndim < 2 or array.shape[-1] < 2 or not np.all(abs(array) < _MASKING):
+        return False
+    row = array[(0,) * (array.ndim - 1)]
+    return bool(row[0] % 0.5) and np.unique(row).size > row.size // 2
+
+
+def _is_product(x: Flowing) -> bool:
+    return x.node.call is not None and getattr(x.node.call.layer, "operator", "") == "MatMul"
+
+
+def storage_order(step: NodeDef, index: int, rank: int) -> tuple[int, ...]:
+    """Kernels are kept as netkiln's own are: the window, the inputs, then the outputs."""
+    if step.kind in ("Conv", "ConvTranspose") and index == 1 and rank > 2:
+        return (*range(2, rank), *((1, 0) if step.kind == "Conv" else (0, 1)))
+    if step.kind == "Gemm" and index == 1 and rank == 2 and step.attributes.get("transB"):
+        return (1, 0)
+    if step.kind in ("RNN", "GRU", "LSTM") and index in (1, 2) and rank == 3:
+        return (0, 2, 1)
+    return tuple(range(rank))
+
+
+class LayerBuilder:
     """`arrays` collects the weights by name. `uses` counts the nodes that read each tensor."""
 
     def __init__(self, opset: int, inputs: Mapping[str, Flowing], batching: Batching) -> None:
@@ -38,7 +122,7 @@ class Builder:
         """The weights that several nodes read, and that have a layer of their own."""
         self._names: set[str] = set()
 
-    def axes(self, step: Step, shape: Shape, operands: Sequence[Flowing]) -> tuple[str, ...]:
+    def axes(self, step: NodeDef, shape: Shape, operands: Sequence[Flowing]) -> tuple[str, ...]:
         by_example, unit = self.batching is not Batching.AXIS, self.batching is Batching.UNIT
         return output_axes(step, shape, operands, by_example=by_example, unit_batch=unit)
 
@@ -51,7 +135,7 @@ class Builder:
             axes[axes.index(BATCH)] = claim("Batch", set(axes))
         else:
             return value
-        sizes = [BATCH] * (f"+{BATCH}" in axes)
+        sizes = [BATCH] if f"+{BATCH}" in axes else []
         operands = (("input", " ".join(value.axes)),)
         name = self._name(output, "Identity")
         layer = OnnxNode("Identity", operands, (" ".join(axes),), sizes=tuple(sizes), name=name)
@@ -60,7 +144,7 @@ class Builder:
 
     def layer(
         self,
-        step: Step,
+        step: NodeDef,
         operands: list[Any],
         *,
         weight: str | None = None,
@@ -69,25 +153,25 @@ class Builder:
         """`weight` makes the one operand a weight of that name. `body` has its outer values."""
         weights: dict[int, str] = {}
         for index in range(len(operands)):
-            role = weight or roles.weight_name(step, index, operands)
+            role = weight or weight_name(step, index, operands)
             source = step.inputs[index] if len(step.inputs) == len(operands) else ""
-            if role and not weight and self.uses[source] > 1 and roles.is_shared(operands[index]):
+            if role and not weight and self.uses[source] > 1 and is_shared(operands[index]):
                 operands[index] = self.tie(source, operands[index], role)
             elif role:
                 weights[index] = claim(role, set(weights.values()))
         name, specs = self._name(step.name, step.kind), list[Any]()
         for index, x in enumerate(operands):
             if index in weights:
-                order = roles.storage_order(step, index, x.array.ndim)
+                order = storage_order(step, index, x.array.ndim)
                 self.arrays[f"{name}.{weights[index]}"] = x.array.transpose(order)
                 specs.append(("weight", weights[index], x.array.dtype.name, x.shape, order))
             elif isinstance(x, Known):
-                specs.append(("constant", *literals.encode(x.array)))
+                specs.append(("constant", *positional.encode(x.array)))
             else:
                 specs.append(x and ("input", " ".join(x.axes)))
         flowing = [x for x in operands if isinstance(x, Flowing)]
         known = [x.array for x in operands if isinstance(x, Known)]
-        sizes = tuple(sorted({axis for x in known for axis in literals.symbols_in(x)}))
+        sizes = tuple(sorted({axis for x in known for axis in positional.symbols_in(x)}))
         inputs = [*(x.node for x in flowing), *body[1], *(self._having(x, flowing) for x in sizes)]
         layer = OnnxNode(
             step.kind,
@@ -118,11 +202,11 @@ class Builder:
 
     def alone(self, name: str, value: Known, role: str | None = None) -> Flowing:
         """A layer that gives a constant, or with a role a weight."""
-        step = Step(name, "Identity", [name], [name], {})
+        step = NodeDef(name, "Identity", [name], [name], {})
         (found,) = filter(None, self.layer(step, [value], weight=role))
         return found
 
-    def batch_norm(self, step: Step, x: Flowing, *constants: Known) -> Flowing:
+    def batch_norm(self, step: NodeDef, x: Flowing, *constants: Known) -> Flowing:
         """netkiln's own, which updates its statistics in training unless it is frozen."""
         momentum = round(1 - step.attributes.get("momentum", 0.9), 6)
         name, eps = self._name(step.name, step.kind), step.attributes.get("epsilon", 1e-5)

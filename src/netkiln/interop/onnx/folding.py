@@ -15,13 +15,12 @@ import numpy as np
 
 from netkiln.config import settings
 from netkiln.errors import FormatError
-from netkiln.interop.onnx.dtypes import dtype_of
-from netkiln.interop.onnx.literals import settled, symbols_in
-from netkiln.interop.onnx.operators import OPERATORS, Context
-from netkiln.interop.onnx.positional import shape_of
+from netkiln.interop.onnx.operators import OPERATORS, NodeInfo
+from netkiln.interop.onnx.positional import settled, shape_of, symbols_in
+from netkiln.interop.onnx.source import dtype_of
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape, Size, product
-from netkiln.jit.step import Step
+from netkiln.jit.step import Compiled
 from netkiln.serialization.kinds import checked
 from netkiln.tensor.rows import larger, smaller
 from netkiln.tensor.trace import tracing
@@ -51,7 +50,7 @@ def fold(
     kind: str,
     operands: Sequence[Array | None],
     attributes: Mapping[str, Any],
-    context: Context,
+    context: NodeInfo,
     stored: int,
 ) -> list[Array] | None:
     """The outputs of a node whose inputs are all known, or None if it has to stay a layer.
@@ -76,7 +75,7 @@ def fold(
     if not isinstance(count, int) or count > min(size, stored) + LARGEST_GROWTH:
         return None
     with settings(engine="numpy"):
-        results = Step(lambda: operator(operands, attributes, context), [], seed=0)()
+        results = Compiled(lambda: operator(operands, attributes, context), [], seed=0).run(())
     return list(map(np.asarray, results))
 
 

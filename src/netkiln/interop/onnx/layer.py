@@ -10,7 +10,7 @@ from typing import Any
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init
-from netkiln.interop.onnx import literals
+from netkiln.interop.onnx import positional
 from netkiln.interop.onnx.positional import EACH, dim_names, dims, hidden, named
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
@@ -86,7 +86,7 @@ class OnnxNode(Layer):
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
         # The operators stay out of `import netkiln`.
-        from netkiln.interop.onnx.operators import OPERATORS, Context
+        from netkiln.interop.onnx.operators import OPERATORS, NodeInfo
 
         operator = look_up("operator", self.operator, OPERATORS)
         count = sum(bool(spec) and spec[0] == "input" for spec in self.operands)
@@ -97,7 +97,7 @@ class OnnxNode(Layer):
         sizes = {axis: x.node.shape[x.index(axis)] for axis, x in zip(self.sizes, inputs[end:])}
         given = iter(inputs)
         operands = [_operand(scope, spec, given, sizes) for spec in self.operands]
-        context = Context(self.opset, len(self.outputs), scope.training)
+        context = NodeInfo(self.opset, len(self.outputs), scope.training)
         attributes = dict(self.attributes)
         if self.body:
             attributes["body"] = functools.partial(self._run_body, scope, inputs[count:end])
@@ -145,7 +145,7 @@ def _operand(
         case ("input", axes):
             return _entering(next(inputs), axes.split())
         case ("constant", dtype, shape, values):
-            return literals.decode(dtype, shape, values, sizes)
+            return positional.decode(dtype, shape, values, sizes)
         case ("weight", name, dtype, shape, order) if sorted(order) == list(range(len(shape))):
             axes = dim_names(len(shape))
             init = _FIRST_VALUES.get(name, "glorot_uniform" if len(shape) > 1 else 0)

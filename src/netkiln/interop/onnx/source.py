@@ -6,9 +6,26 @@ import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from netkiln.errors import FormatError
+from netkiln.ir.dtypes import DTYPE_TABLE
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape
 from netkiln.module.layer import Node
+
+_NAMES = (
+    "undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 "
+    "uint64 complex64 complex128 bfloat16"
+)
+_WIDENED = {"float16": "float32", "bfloat16": "float32"}
+
+
+def dtype_of(code: int) -> str:
+    """The dtype in which values of this type are computed."""
+    names = dict(enumerate(_NAMES.split())) | {x.onnx: name for name, x in DTYPE_TABLE.items()}
+    if (name := names.get(code, f"number {code}")) not in (*DTYPE_TABLE, *_WIDENED):
+        raise FormatError(f"The element type {name} is not supported.")
+    return _WIDENED.get(name, name)
+
 
 PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
 """Our own files have the mark as the doc string of each initializer that is a weight."""
@@ -22,7 +39,7 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-class Declared(NamedTuple):
+class InputDef(NamedTuple):
     """An input. A variable size is a name, which may be empty."""
 
     name: str
@@ -31,7 +48,7 @@ class Declared(NamedTuple):
     columns: tuple[Any, ...] = ()
 
 
-class Step(NamedTuple):
+class NodeDef(NamedTuple):
     """A node of the file. An input or output that is left out has an empty name."""
 
     name: str
@@ -44,25 +61,25 @@ class Step(NamedTuple):
         """The tensors that it or its subgraphs use."""
         yield from filter(None, self.inputs)
         for graph in self.attributes.values():
-            if isinstance(graph, Graph):
+            if isinstance(graph, GraphDef):
                 yield from graph.outputs
                 yield from (name for step in graph.steps for name in step.reads())
 
 
-class Graph(NamedTuple):
-    inputs: list[Declared]
+class GraphDef(NamedTuple):
+    inputs: list[InputDef]
     initializers: dict[str, Array | Unreadable]
-    steps: list[Step]
+    steps: list[NodeDef]
     outputs: list[str]
     weights: frozenset[str] | None = None
     """The initializers that are trained, if the file tells."""
 
-    def needed_steps(self) -> list[Step]:
+    def needed_steps(self) -> list[NodeDef]:
         """The steps that the outputs depend on, without the outputs that nothing reads."""
         needed, kept = set(self.outputs), []
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.outputs):
-                kept.append(step._replace(outputs=[x * (x in needed) for x in step.outputs]))
+                kept.append(step._replace(outputs=[x if x in needed else "" for x in step.outputs]))
                 needed.update(step.reads())
         return kept[::-1]
 

@@ -19,8 +19,9 @@ from netkiln.tensor.core import Tensor
 class InputEmbedder(Schemed):
     """clip(x / input_rescaler - input_offset), then the layers of `scheme`, then flattening.
 
-    A scheme lists the units of dense layers, the (filters, window, stride) of convolutions, and
-    layers of your own, which are applied as they are. A subclass may override `embed` instead.
+    Args:
+        input_rescaler, input_offset: What the input is divided by, and what is then taken off.
+        input_clipping, flatten: (low, high) or None, and whether the result is flattened.
     """
 
     scheme: str | Sequence[Stage] = "empty"
@@ -43,7 +44,7 @@ class InputEmbedder(Schemed):
             real_number(f"The high input_clipping of {kind}", bounds[1], low)
 
     def embed(self, scope: Scope, x: Tensor) -> Tensor:
-        """The features of the rescaled input."""
+        """The features of the rescaled input x, by weights of the scope. It may be overridden."""
         return self._stack(scope, x)
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:

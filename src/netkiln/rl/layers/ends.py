@@ -1,7 +1,5 @@
 """The first and the last layer of an agent's policy."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 
@@ -12,7 +10,7 @@ from netkiln.ir.dtypes import DTYPES
 from netkiln.layers.shaping import as_float
 from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.rl.distributions import Categorical, Gaussian
-from netkiln.support.arguments import real_number
+from netkiln.support.arguments import NonNegative
 from netkiln.tensor.core import Tensor
 
 EPS, LIMIT = 1e-8, 10.0
@@ -22,11 +20,7 @@ EPS, LIMIT = 1e-8, 10.0
 class Normalize(Layer):
     """(x - mean) / sqrt(variance) along C, held within `limit`. An agent sets the statistics."""
 
-    limit: float = LIMIT
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("limit of Normalize", self.limit, 0)
+    limit: NonNegative = LIMIT
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         scope.state("count", 0, dtype="int64")

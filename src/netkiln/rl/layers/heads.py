@@ -1,13 +1,11 @@
 """Heads: the last layers of a network, which give values or the parameters of a policy."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from netkiln import init, ops
 from netkiln.layers.dense import Dense
 from netkiln.module.layer import Layer, Scope
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import Count, Finite
 from netkiln.tensor.core import Tensor
 
 LOG_STD_BOUNDS = (-20.0, 2.0)
@@ -16,11 +14,7 @@ NEAR_ZERO = init.orthogonal(0.01)  # so that a policy starts out the same in eve
 
 @dataclass(frozen=True)
 class _Sized(Layer):
-    size: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number(f"size of {type(self).__name__}", self.size)
+    size: Count
 
 
 @dataclass(frozen=True)
@@ -35,11 +29,7 @@ class QHead(_Sized):
 class DuelingQHead(_Sized):
     """Q = V + A - mean(A), where V and A each have a ReLU layer of `hidden` units."""
 
-    hidden: int = 512
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("hidden of DuelingQHead", self.hidden)
+    hidden: Count = 512
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         def stream(name: str, size: int) -> Tensor:
@@ -71,11 +61,7 @@ class CategoricalHead(_Sized):
 class GaussianHead(_Sized):
     """`size` means, then as many log deviations, which are weights that start at `log_std`."""
 
-    log_std: float = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        real_number("log_std of GaussianHead", self.log_std)
+    log_std: Finite = 0.0
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         mean = Dense(self.size, init=NEAR_ZERO).forward(scope, x)

@@ -1,7 +1,5 @@
 """Middleware: the layers between the merged features and the heads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -9,7 +7,7 @@ from typing import ClassVar
 from netkiln.layers.recurrent import LSTM
 from netkiln.module.layer import Scope
 from netkiln.rl.layers.schemes import Schemed, Stage
-from netkiln.support.arguments import whole_number
+from netkiln.support.arguments import Count
 from netkiln.tensor.core import Tensor
 
 
@@ -36,11 +34,7 @@ class LSTMMiddleware(DenseMiddleware):
     """The layers of a `DenseMiddleware`, then an LSTM of `units` cells along T."""
 
     _: KW_ONLY
-    units: int = 256
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        whole_number("units of LSTMMiddleware", self.units)
+    units: Count = 256
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         y: Tensor = scope.layer("memory", LSTM(self.units, forget_bias=1.0))(self._stack(scope, x))

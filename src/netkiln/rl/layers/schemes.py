@@ -11,8 +11,7 @@ from netkiln.errors import UsageError
 from netkiln.init import Init, resolve
 from netkiln.layers.activations import NAMED, Activation, check_activation
 from netkiln.layers.convolution import Conv
-from netkiln.layers.dense import Dense
-from netkiln.layers.dropout import Dropout
+from netkiln.layers.dense import Dense, Dropout
 from netkiln.layers.normalization import BatchNorm
 from netkiln.layers.values import Lambda
 from netkiln.module.composite import Compose
@@ -26,7 +25,13 @@ Stage: TypeAlias = int | tuple[int, int, int] | Layer
 
 @dataclass(frozen=True)
 class Schemed(Layer):
-    """Each stage that is given as numbers is followed by batch norm, activation and dropout."""
+    """A stack of layers that a scheme describes.
+
+    Args:
+        scheme: A name, or a list of units, (filters, window, stride) and layers of your own.
+        batch_norm, activation, dropout: What follows each stage that is given as numbers.
+        init, bias_init: The first values of its kernel and of its bias.
+    """
 
     schemes: ClassVar[Mapping[str, tuple[Stage, ...]]] = {"empty": ()}
 

@@ -1,25 +1,184 @@
-"""How each primitive is written in ONNX, in a form that is right for any use of it."""
+"""How each primitive is written in ONNX: as a convolution or a pooling, or else by its rule."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnx import helper
 
-from netkiln.interop.onnx.export import functions
-from netkiln.interop.onnx.export.functions import widened
-from netkiln.interop.onnx.export.graph import Graph, Value, described, pruned
-from netkiln.interop.onnx.export.windows import covered, own_operator, padded
+from netkiln.interop.importing import common_start
+from netkiln.interop.onnx.export import emitter
+from netkiln.interop.onnx.export.emitter import Emitter, View, described, pruned, widened
 from netkiln.ir import primitives as p
+from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Primitive, Type, ordered
-from netkiln.ir.sizes import Shape, Size, maximum, product
+from netkiln.ir.sizes import Size, evaluate, maximum, product, symbols_of
+
+_LARGE_SIZE = 2**20
+
+Views = Mapping[Node, View]
+
+
+def own_operator(g: Emitter, node: Node, values: Views) -> View | None:
+    """The node as one operator, if it fits one. Runtimes have these in float32 only."""
+    if node.dtype != "float32":
+        return None
+    match node.op:
+        case p.Contract() | p.OverlapAdd() if found := as_convolution(node):
+            if found.wanted == "kernel" or symbols_of(*found.kernel.node.shape):
+                return None
+            return (_convolution if found.wanted == "output" else _transposed)(g, found, values)
+        case p.Reduce("maximum"):
+            return _pooled(g, node, values, "MaxPool", -math.inf)
+        case p.Reduce("add") if mean := _pooled(g, node, values, "AveragePool", 0):
+            return mean._replace(name=g.op("Mul", mean.name, g.constant(_count(node), node.dtype)))
+        case p.Elementwise("divide") if _is_mean(*node.operands):
+            return _pooled(g, node.operands[0], values, "AveragePool", 0)
+    return None
+
+
+def padded(g: Emitter, x: View, axis: int, before: Size, after: Size, fill: float) -> View:
+    if before == after == 0:
+        return x
+    order, wide = x.order, widened(x.dtype)
+    pads = g.sizes(margin if a == axis else 0 for margin in (before, after) for a in order)
+    name = g.op("Pad", g.cast(g.dense(x, order), x.dtype, wide), pads, g.constant(fill, wide))
+    shape = p.replaced(x.shape, axis, before + x.shape[axis] + after)
+    return View(g.cast(name, wide, x.dtype), order, shape, x.dtype)
+
+
+def covered(g: Emitter, x: View, window: p.Window, fill: float) -> View:
+    """x padded so far that every tap of every window lies inside."""
+    after = maximum(window.reach - window.before - window.length, 0)
+    return padded(g, x, window.axis, window.before, after, fill)
+
+
+def _axes(labels: Labels, joined: Sequence[Labels], single: Labels) -> list[list[int]]:
+    """The groups of axes that make an operator's two leading axes, then its spatial ones."""
+    return [[labels.index(x) for x in group] for group in (*joined, *([x] for x in single))]
+
+
+def _convolution(g: Emitter, found: Convolution, values: Views) -> View:
+    (source, image), (weights, own), (node, result) = found.image, found.kernel, found.output
+    batch, groups, inputs, outputs = found.batch, found.groups, found.inputs, found.outputs
+    x, settings = _slid(g, values[source], found.sliding, 0, is_pool=False)
+    name = g.op(
+        "Conv",
+        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], found.space)),
+        g.grouped(values[weights], _axes(own, [[*groups, *outputs], inputs], found.taps)),
+        group=product(weights.shape[own.index(label)] for label in groups),
+        **settings,
+    )
+    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], found.space), node.type)
+
+
+def _transposed(g: Emitter, found: Convolution, values: Views) -> View | None:
+    """It runs from the convolution's output to its image."""
+    (source, image), (weights, own), (node, result) = found.output, found.kernel, found.image
+    batch, groups, inputs, outputs = found.batch, found.groups, found.outputs, found.inputs
+    x, kernel, windows = values[source], values[weights], found.sliding.windows
+    space, taps = found.space, found.taps
+    befores = [w.before for w in windows if isinstance(w.before, int)]
+    ends = [w.reach - w.before - w.length for w in windows]
+    afters = [end for end, w in zip(ends, windows) if isinstance(end, int) and end > -w.stride]
+    if not len(befores) == len(afters) == len(windows):
+        return None
+    name = g.op(
+        "ConvTranspose",
+        g.grouped(x, _axes(image, [batch, [*groups, *inputs]], space)),
+        g.grouped(kernel, _axes(own, [[*groups, *inputs], outputs], taps)),
+        group=product(kernel.shape[own.index(label)] for label in groups),
+        pads=[*befores, *(max(after, 0) for after in afters)],
+        output_padding=[max(-after, 0) for after in afters],
+        **_settings(windows),
+    )
+    return g.ungrouped(name, _axes(result, [batch, [*groups, *outputs]], space), node.type)
+
+
+def _pooled(g: Emitter, node: Node, values: Views, kind: str, fill: float) -> View | None:
+    if (found := as_pooling(node)) is None:
+        return None
+    windows, source = found.sliding.windows, found.image
+    if any(window.dilation > 1 for window in windows):
+        return None
+    x, settings = _slid(g, values[source], found.sliding, fill, is_pool=True)
+    del settings["dilations"]  # which AveragePool does not have yet
+    space = [window.axis for window in windows]
+    others = [axis for axis in x.order if axis not in space]
+    joined = [others[:-1], others[-1:]] if len(others) > 1 else [others, []]
+    image = g.grouped(x, _axes(range(source.rank), joined, space))
+    mean = functools.partial(g.op, "AveragePool", count_include_pad=1, **settings)
+    if kind == "MaxPool":  # squares, as infinities of both signs would add up to NaN
+        name = g.with_nans(g.op(kind, image, **settings), mean(g.op("Mul", image, image)))
+    else:
+        name = mean(image)
+    return g.ungrouped(name, _axes(found.order, joined, space), node.type)
+
+
+def _count(total: Node) -> Size:
+    assert isinstance(total.op, p.Reduce)
+    return product(total.operands[0].shape[axis] for axis in total.op.axes)
+
+
+def _is_mean(total: Node, divisor: Node) -> bool:
+    if not isinstance(total.op, p.Reduce) or total.op.function != "add":
+        return False
+    while isinstance(divisor.op, p.Broadcast | p.Cast):
+        (divisor,) = divisor.operands
+    match divisor.op:
+        case p.Constant(value):
+            return value.tolist() == _count(total)  # type: ignore[no-any-return]
+        case p.SizeOf(size):
+            return size == _count(total)
+    return False
+
+
+def _settings(windows: Sequence[p.Window]) -> dict[str, Any]:
+    return {
+        "kernel_shape": [window.taps for window in windows],
+        "strides": [window.stride for window in windows],
+        "dilations": [window.dilation for window in windows],
+    }
+
+
+def _slid(
+    g: Emitter, x: View, op: p.Windows, own_fill: float, *, is_pool: bool
+) -> tuple[View, dict[str, Any]]:
+    """The operator's input and settings. Padding that it cannot do by itself is done before."""
+    margins = []
+    for window in op.windows:
+        pair = _fixed_margins(window)
+        too_wide = pair is not None and is_pool and max(pair) >= window.taps
+        if pair is None or too_wide or (any(pair) and op.fill != own_fill):
+            x, pair = covered(g, x, window, op.fill), (0, 0)
+            bounds = 0, window.reach, x.order.index(window.axis)
+            name = g.op("Slice", g.dense(x, x.order), *(g.sizes([size]) for size in bounds))
+            x = View(name, x.order, p.replaced(x.shape, window.axis, window.reach), x.dtype)
+        margins.append(pair)
+    return x, {"pads": [n for side in zip(*margins) for n in side], **_settings(op.windows)}
+
+
+def _fixed_margins(window: p.Window) -> tuple[int, int] | None:
+    """The padding that gives just these windows at every length, if there is one."""
+    before, span = window.before, (window.taps - 1) * window.dilation + 1
+    if not isinstance(before, int):
+        return None
+    lacking = window.reach - before - window.length
+    least = max(evaluate(lacking, dict.fromkeys(symbols_of(lacking), _LARGE_SIZE)), 0)
+    for after in (before, *range(least, least + window.stride)):
+        if (window.length + before + after - span) // window.stride + 1 == window.positions:
+            return before, after
+    return None
+
 
 REDUCTIONS = {"add": "ReduceSum", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 
 
-def translate(g: Graph, roots: Sequence[Node], given: Mapping[Node, Value]) -> list[Value]:
+def translate(g: Emitter, roots: Sequence[Node], given: Mapping[Node, View]) -> list[View]:
     """Write what the roots need, given the values of the parameters."""
     values: dict[Node, Any] = dict(given)
     for node in ordered(roots):
@@ -31,26 +190,26 @@ def translate(g: Graph, roots: Sequence[Node], given: Mapping[Node, Value]) -> l
     return [values[x] for x in roots]
 
 
-def _elementwise(g: Graph, op: p.Elementwise, type: Type, *operands: Value) -> Value:
+def _elementwise(g: Emitter, op: p.Elementwise, type: Type, *operands: View) -> View:
     used = {axis for x in operands for axis in x.axes}
     widest = max((x.axes for x in operands), key=len)
     order = widest if len(widest) == len(used) else tuple(sorted(used))
     names = (g.aligned(x, order) for x in operands)
-    return Value(functions.apply(g, op.function, operands[-1].dtype, *names), order, *type)
+    return View(emitter.apply(g, op.function, operands[-1].dtype, *names), order, *type)
 
 
-def _cast(g: Graph, op: p.Cast, type: Type, x: Value) -> Value:
-    return Value(functions.cast(g, x.name, x.dtype, op.dtype), x.axes, *type)
+def _cast(g: Emitter, op: p.Cast, type: Type, x: View) -> View:
+    return View(emitter.cast(g, x.name, x.dtype, op.dtype), x.axes, *type)
 
 
-def _broadcast(g: Graph, op: p.Broadcast, type: Type, x: Value) -> Value:
-    return Value(x.name, tuple(op.axes[axis] for axis in x.axes), *type)
+def _broadcast(g: Emitter, op: p.Broadcast, type: Type, x: View) -> View:
+    return View(x.name, tuple(op.axes[axis] for axis in x.axes), *type)
 
 
-def _reshape(g: Graph, op: p.Reshape, type: Type, x: Value) -> Value:
+def _reshape(g: Emitter, op: p.Reshape, type: Type, x: View) -> View:
     """If the axes that change lie side by side in x, the others keep the order that they have."""
-    front = _common_start(x.shape, op.shape)
-    back = _common_start(x.shape[front:][::-1], op.shape[front:][::-1])
+    front = common_start(x.shape, op.shape)
+    back = common_start(x.shape[front:][::-1], op.shape[front:][::-1])
     old, new = (range(front, len(shape) - back) for shape in (x.shape, op.shape))
     order = x.order
     place = order.index(front) if old else order.index(front - 1) + 1 if front else 0
@@ -59,79 +218,75 @@ def _reshape(g: Graph, op: p.Reshape, type: Type, x: Value) -> Value:
     moved = [axis + (len(new) - len(old)) * (axis >= front) for axis in order]
     axes = (*moved[:place], *new, *moved[place + len(old) :])
     name = g.reshape(g.dense(x, order), (x.shape[a] for a in order), (op.shape[a] for a in axes))
-    return Value(name, axes, *type)
+    return View(name, axes, *type)
 
 
-def _common_start(a: Shape, b: Shape) -> int:
-    return next((i for i, (m, n) in enumerate(zip(a, b)) if m != n), min(len(a), len(b)))
-
-
-def _slice(g: Graph, op: p.Slice, type: Type, x: Value) -> Value:
+def _slice(g: Emitter, op: p.Slice, type: Type, x: View) -> View:
     if op.axis not in x.axes:
-        return Value(x.name, x.axes, *type)
+        return View(x.name, x.axes, *type)
     place, last = x.axes.index(op.axis), op.start + (op.size - 1) * op.step
     # Going down, the end counts from the back, as only that can name the place before the first.
     end = last + 1 if op.step > 0 else last - 1 - x.shape[op.axis]
     bounds = (g.sizes([size]) for size in (op.start, end, place, op.step))
-    return Value(g.op("Slice", x.name, *bounds), x.axes, *type)
+    return View(g.op("Slice", x.name, *bounds), x.axes, *type)
 
 
-def _pad(g: Graph, op: p.Pad, type: Type, x: Value) -> Value:
+def _pad(g: Emitter, op: p.Pad, type: Type, x: View) -> View:
     length = x.shape[op.axis]
     if op.step == 1:
         return padded(g, x, op.axis, op.start, op.size - op.start - length, op.fill)
-    places = Value(g.count(length, op.start, op.step), (op.axis,), x.shape, "int64")
+    places = View(g.count(length, op.start, op.step), (op.axis,), x.shape, "int64")
     return _scattered(g, x, places, op.axis, op.size, op.fill, "none")
 
 
 def _scattered(
-    g: Graph, x: Value, places: Value, axis: int, size: Size, fill: float, reduction: str
-) -> Value:
+    g: Emitter, x: View, places: View, axis: int, size: Size, fill: float, reduction: str
+) -> View:
     """Put each element of x at its place along an axis of `size`, into `fill`."""
     shape, wide = p.replaced(x.shape, axis, size), widened(x.dtype)
     start = g.op("Expand", g.constant(fill, wide), g.sizes(shape))
     updates = g.cast(g.dense(x), x.dtype, wide)
     name = g.op("ScatterElements", start, g.dense(places), updates, axis=axis, reduction=reduction)
-    return Value.plain(g.cast(name, wide, x.dtype), Type(shape, x.dtype))
+    return View.plain(g.cast(name, wide, x.dtype), Type(shape, x.dtype))
 
 
-def _concat(g: Graph, op: p.Concat, type: Type, *parts: Value) -> Value:
+def _concat(g: Emitter, op: p.Concat, type: Type, *parts: View) -> View:
     order = parts[0].order
     name = g.op("Concat", *(g.dense(x, order) for x in parts), axis=order.index(op.axis))
-    return Value(name, order, *type)
+    return View(name, order, *type)
 
 
-def _tap_places(g: Graph, window: p.Window) -> str:
+def _tap_places(g: Emitter, window: p.Window) -> str:
     """(positions, taps): where each tap lies on the padded axis."""
     starts = g.op("Unsqueeze", g.count(window.positions, 0, window.stride), g.constant([1]))
     return g.op("Add", starts, g.constant([tap * window.dilation for tap in range(window.taps)]))
 
 
-def _windows(g: Graph, op: p.Windows, type: Type, x: Value) -> Value:
+def _windows(g: Emitter, op: p.Windows, type: Type, x: View) -> View:
     for window in op.windows:
         x = covered(g, x, window, op.fill)
         order, after = x.order, x.order.index(window.axis) + 1
         name = g.op("Gather", g.dense(x, order), _tap_places(g, window), axis=after - 1)
         shape = (*p.replaced(x.shape, window.axis, window.positions), window.taps)
-        x = Value(name, (*order[:after], len(order), *order[after:]), shape, x.dtype)
+        x = View(name, (*order[:after], len(order), *order[after:]), shape, x.dtype)
     return x
 
 
-def _overlap_add(g: Graph, op: p.OverlapAdd, type: Type, x: Value) -> Value:
+def _overlap_add(g: Emitter, op: p.OverlapAdd, type: Type, x: View) -> View:
     for window in reversed(op.windows):
         axis, taps = window.axis, len(x.shape) - 1
         groups = [[a, taps] if a == axis else [a] for a in range(taps)]
         shape = p.replaced(x.shape[:-1], axis, window.positions * window.taps)
-        flat = Value.plain(g.grouped(x, groups), Type(shape, x.dtype))
+        flat = View.plain(g.grouped(x, groups), Type(shape, x.dtype))
         places = g.op("Reshape", _tap_places(g, window), g.constant([-1]))
         room = maximum(window.reach, window.before + window.length)
-        whole = _scattered(g, flat, Value(places, (axis,), shape, "int64"), axis, room, 0, "add")
+        whole = _scattered(g, flat, View(places, (axis,), shape, "int64"), axis, room, 0, "add")
         kept = Type(p.replaced(shape, axis, window.length), x.dtype)
         x = _slice(g, p.Slice(axis, window.before, 1, window.length), kept, whole)
     return x
 
 
-def _reduce(g: Graph, op: p.Reduce, type: Type, x: Value) -> Value:
+def _reduce(g: Emitter, op: p.Reduce, type: Type, x: View) -> View:
     if not op.axes:
         return x
     wide, kept = widened(x.dtype), [a for a in range(len(x.shape)) if a not in op.axes]
@@ -144,10 +299,10 @@ def _reduce(g: Graph, op: p.Reduce, type: Type, x: Value) -> Value:
     if op.function != "add" and x.dtype in FLOATS:
         name = g.with_nans(name, g.op("ReduceL1", operand, places, keepdims=0))
     name = g.cast(name, wide, x.dtype)
-    return Value(name, tuple(kept.index(axis) for axis in x.order if axis in kept), *type)
+    return View(name, tuple(kept.index(axis) for axis in x.order if axis in kept), *type)
 
 
-def _exact_sum(g: Graph, x: str, places: str) -> str:
+def _exact_sum(g: Emitter, x: str, places: str) -> str:
     """In two halves, since ONNX Runtime adds int64 as floats."""
     word = g.constant(2**32)
     low = g.op("Mod", x, word)
@@ -156,7 +311,7 @@ def _exact_sum(g: Graph, x: str, places: str) -> str:
     return g.op("Add", g.op("Mul", high, word), low)
 
 
-def _contract(g: Graph, op: p.Contract, type: Type, left: Value, right: Value) -> Value:
+def _contract(g: Emitter, op: p.Contract, type: Type, left: View, right: View) -> View:
     labels = [op.left[axis] for axis in left.order]
     pairs = [[label] for label in labels if label in op.right and label in op.result]
     summed = [label for label in labels if label not in op.result]
@@ -174,32 +329,32 @@ def _contract(g: Graph, op: p.Contract, type: Type, left: Value, right: Value) -
     return g.ungrouped(name, axes(op.result, *outer, columns), type)
 
 
-def _clamped(g: Graph, indices: Value, size: Size) -> Value:
+def _clamped(g: Emitter, indices: View, size: Size) -> View:
     name = g.cast(indices.name, indices.dtype, "int64")
-    name = functions.apply(g, "maximum", "int64", name, g.constant(0))
-    name = functions.apply(g, "minimum", "int64", name, g.scalar(size - 1))
+    name = emitter.apply(g, "maximum", "int64", name, g.constant(0))
+    name = emitter.apply(g, "minimum", "int64", name, g.scalar(size - 1))
     return indices._replace(name=name, dtype="int64")
 
 
-def _gather(g: Graph, op: p.Gather, type: Type, x: Value, indices: Value) -> Value:
+def _gather(g: Emitter, op: p.Gather, type: Type, x: View, indices: View) -> View:
     places = g.dense(_clamped(g, indices, x.shape[op.batch]))
     if not op.batch:
-        return Value.plain(g.op("Gather", g.dense(x), places), type)
+        return View.plain(g.op("Gather", g.dense(x), places), type)
     places = g.op("Unsqueeze", places, g.constant([-1]))
-    return Value.plain(g.op("GatherND", g.dense(x), places, batch_dims=op.batch), type)
+    return View.plain(g.op("GatherND", g.dense(x), places, batch_dims=op.batch), type)
 
 
-def _scatter_add(g: Graph, op: p.ScatterAdd, type: Type, x: Value, indices: Value) -> Value:
+def _scatter_add(g: Emitter, op: p.ScatterAdd, type: Type, x: View, indices: View) -> View:
     singles, count = [[axis] for axis in range(len(x.shape))], len(indices.shape)
     groups = [*singles[: op.batch], list(range(op.batch, count)), *singles[count:]]
     places = g.grouped(_clamped(g, indices, op.size), groups[: op.batch + 1])
     shape = p.replaced(type.shape, op.batch, product(indices.shape[op.batch :]))
-    flat = Value.plain(g.grouped(x, groups), Type(shape, x.dtype))
-    spread = Value(places, tuple(range(op.batch + 1)), shape, "int64")
+    flat = View.plain(g.grouped(x, groups), Type(shape, x.dtype))
+    spread = View(places, tuple(range(op.batch + 1)), shape, "int64")
     return _scattered(g, flat, spread, op.batch, op.size, 0, "add")
 
 
-def _scan(g: Graph, op: p.Scan, type: Type, *operands: Value) -> list[Value]:
+def _scan(g: Emitter, op: p.Scan, type: Type, *operands: View) -> list[View]:
     """The body reads the values that every step sees from the graph around it."""
     count = op.carries + op.sequences
     inputs = [g.dense(x) for x in operands[:count]]
@@ -208,14 +363,14 @@ def _scan(g: Graph, op: p.Scan, type: Type, *operands: Value) -> list[Value]:
         inputs.append(g.count(op.length))
         types.append(Type((), "int64"))
     with g.loop() as nodes:
-        steps = [Value.plain(g.fresh("step"), type) for type in types]
+        steps = [View.plain(g.fresh("step"), type) for type in types]
         outputs = [described(g.fresh("next"), x.type) for x in op.body.results]
         given = dict(zip(op.body.parameters, [*steps[:count], *operands[count:]]))
         for output, value in zip(outputs, translate(g, op.body.results, given)):
             g.add("Identity", [g.dense(value)], [output.name])
     parameters = [described(x.name, type) for x, type in zip(steps, types)]
     sequences, stacked = len(inputs) - op.carries, len(outputs) - op.carries
-    results = [Value.plain(g.fresh("Scan"), type) for type in op.result_types()]
+    results = [View.plain(g.fresh("Scan"), type) for type in op.result_types()]
     g.add(
         "Scan",
         inputs,
@@ -228,17 +383,17 @@ def _scan(g: Graph, op: p.Scan, type: Type, *operands: Value) -> list[Value]:
     return results
 
 
-def _recompute(g: Graph, op: p.Recompute, type: Type, *operands: Value) -> list[Value]:
+def _recompute(g: Emitter, op: p.Recompute, type: Type, *operands: View) -> list[View]:
     return translate(g, op.body.results, dict(zip(op.body.parameters, operands)))
 
 
-def _iota(g: Graph, op: p.Iota, type: Type) -> Value:
-    return Value.plain(g.cast(g.count(op.size), "int64", type.dtype), type)
+def _iota(g: Emitter, op: p.Iota, type: Type) -> View:
+    return View.plain(g.cast(g.count(op.size), "int64", type.dtype), type)
 
 
 RULES: dict[type[Primitive], Callable[..., Any]] = {
-    p.Constant: lambda g, op, type: Value.plain(g.constant(op.value, type.dtype), type),
-    p.SizeOf: lambda g, op, type: Value.plain(g.scalar(op.size), type),
+    p.Constant: lambda g, op, type: View.plain(g.constant(op.value, type.dtype), type),
+    p.SizeOf: lambda g, op, type: View.plain(g.scalar(op.size), type),
     p.Iota: _iota,
     p.Elementwise: _elementwise,
     p.Cast: _cast,

@@ -19,8 +19,8 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.inputs import table_arguments
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
-from netkiln.interop.onnx.export import functions
-from netkiln.interop.onnx.export.graph import Graph, Value, described
+from netkiln.interop.onnx.export import emitter
+from netkiln.interop.onnx.export.emitter import Emitter, View, described
 from netkiln.interop.onnx.export.rules import translate
 from netkiln.interop.onnx.source import PRODUCER, TABLES
 from netkiln.ir.graph import Type
@@ -43,14 +43,10 @@ Masks = bool | str | Iterable[str]
 
 
 def save_onnx(model: Model, path: Path, masks: Masks = False) -> None:
-    write_whole(path, to_onnx(model, masks).SerializeToString())
-
-
-def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     _check_exportable(model)
     ports, masked = network_of(model).ports, _masked_ports(network_of(model).ports, masks)
     traced, mask_owners = _traced(model, masked)
-    program, g = traced.program, Graph()
+    program, g = traced.program, Emitter()
     names = {variable.cell: name for name, variable in model.variables.items()}
     cells = dict(zip(program.state, traced.cells))
     if program.updates:
@@ -64,11 +60,11 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     inputs = [g.claim(port.name) for port in ports]
     outputs = list(map(g.claim, outputs))
     inputs += [g.claim(f"{port.name}_mask") for port in masked]
-    inputs += [g.claim("random_key")] * traced.is_random
+    inputs += [g.claim("random_key")] if traced.is_random else []
     outputs += [g.claim(f"{outputs[index]}_mask") for index in mask_owners]
     given = {x: g.input(name, x.type) for name, x in zip(inputs, program.arguments, strict=True)}
     for x, cell in cells.items():
-        given[x] = Value.plain(g.claim(names.get(cell, "variable")), x.type)
+        given[x] = View.plain(g.claim(names.get(cell, "variable")), x.type)
         g.initializers[given[x].name] = cell.read()
         if isinstance(model.variables.get(names.get(cell, "")), Weight):
             g.weights.add(given[x].name)
@@ -90,10 +86,10 @@ def to_onnx(model: Model, masks: Masks = False) -> onnx.ModelProto:
     }
     if tables:
         helper.set_model_props(exported, {TABLES: json.dumps(tables, default=str)})
-    return exported
+    write_whole(path, exported.SerializeToString())
 
 
-def assembled(g: Graph, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
+def assembled(g: Emitter, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
     return helper.make_model(
         g.finished(name, outputs),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -153,7 +149,7 @@ def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
         signature = Signature(
             tuple(port.type.axes for port in ports),
             tuple(Type(shape(port), port.type.dtype) for port in ports),
-            tuple((Layout(_mask_axes(port), None),) * (port in masked) for port in ports),
+            tuple((Layout(_mask_axes(x), None),) if x in masked else () for x in ports),
         )
         return Traced(predict, signature), owners
 
@@ -175,7 +171,7 @@ def _output_names(outputs: Any) -> list[str]:
     return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
 
 
-def _on_sizes(g: Graph, requirements: Iterable[Requirement]) -> Iterator[tuple[str, str]]:
+def _on_sizes(g: Emitter, requirements: Iterable[Requirement]) -> Iterator[tuple[str, str]]:
     """A runtime would rather cut a slice short, or pool a window that does not fit."""
     for slack, message, sizes, origin in requirements:
         if larger(slack, 0) != slack:
@@ -183,16 +179,16 @@ def _on_sizes(g: Graph, requirements: Iterable[Requirement]) -> Iterator[tuple[s
             yield holds, f"{origin or 'model'}: {message.format(**sizes)}"
 
 
-def _guard(g: Graph, holds: str, complaint: str) -> str:
+def _guard(g: Emitter, holds: str, complaint: str) -> str:
     """1, or an error with these words: ONNX has no assertion, but checks Gather's indices."""
     failed, name = g.cast(g.op("Not", holds), "bool", "int64"), g.claim(complaint)
     g.add("Gather", [g.constant([1]), failed], [name])
     return name
 
 
-def _behind(g: Graph, guards: Sequence[str], x: Value) -> str:
+def _behind(g: Emitter, guards: Sequence[str], x: View) -> str:
     """All of x, once the guards have passed."""
     if not guards:
         return g.dense(x)
     one = g.cast(functools.reduce(functools.partial(g.op, "Mul"), guards), "int64", x.dtype)
-    return functions.apply(g, "and" if x.dtype == "bool" else "multiply", x.dtype, g.dense(x), one)
+    return emitter.apply(g, "and" if x.dtype == "bool" else "multiply", x.dtype, g.dense(x), one)

@@ -1,18 +1,7 @@
 """ONNX's operators as functions on tensors, one family a file. None needs the onnx package."""
 
-from netkiln.interop.onnx.operators import (  # noqa: F401 - importing a family registers it
-    activations,
-    elementwise,
-    indexing,
-    loops,
-    normalization,
-    products,
-    recurrent,
-    reductions,
-    resizing,
-    shaping,
-    sliding,
-)
-from netkiln.interop.onnx.operators.table import OPERATORS, Context, Operator
+# Importing a family registers it.
+from netkiln.interop.onnx.operators import elementwise, recurrent, reductions, shaping, sliding  # noqa: F401
+from netkiln.interop.onnx.operators.table import OPERATORS, NodeInfo, Operator
 
-__all__ = ["OPERATORS", "Context", "Operator"]
+__all__ = ["OPERATORS", "NodeInfo", "Operator"]

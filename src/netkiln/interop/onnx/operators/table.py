@@ -2,7 +2,7 @@
 
 An operator is a function whose positional parameters are the node's inputs and whose keywords are
 its attributes. What was an attribute in one opset and is an input in the next is one parameter.
-A keyword `node` gets the `Context`.
+A keyword `node` gets the `NodeInfo`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from netkiln.tensor.core import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Context(NamedTuple):
+class NodeInfo(NamedTuple):
     opset: int
     outputs: int
     training: bool = False
@@ -40,11 +40,11 @@ class Operator:
     def __init__(
         self,
         function: Callable[..., Any],
-        static: str,
-        weights: Mapping[int, str],
-        shared: Callable[..., Any] | None,
+        static: str = "",
+        weights: Mapping[int, str] | None = None,
+        shared: Callable[..., Any] | None = None,
     ) -> None:
-        self.function, self.weights = function, weights
+        self.function, self.weights = function, weights or {}
         own = _parameters(function)
         self._inputs = [x for x in own if x.kind in (x.POSITIONAL_OR_KEYWORD, x.VAR_POSITIONAL)]
         named = [x for x in [*own, *_parameters(shared or function)] if x.kind is x.KEYWORD_ONLY]
@@ -84,7 +84,7 @@ class Operator:
         self,
         operands: Sequence[Tensor | Array | None],
         attributes: Mapping[str, Any],
-        context: Context,
+        context: NodeInfo,
     ) -> list[Tensor]:
         self.check(operands, attributes)
         arguments = [self._argument(index, x) for index, x in enumerate(operands)]
@@ -116,14 +116,11 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(
-    *names: str,
-    static: str = "",
-    weights: Mapping[int, str] | None = None,
-    shared: Callable[..., Any] | None = None,
-) -> Callable[[Function], Function]:
+def operator(*names: str, **options: Any) -> Callable[[Function], Function]:
+    """Register a function for these kinds of node, with the options of `Operator`."""
+
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, static, weights or {}, shared)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, **options)))
         return function
 
     return register
