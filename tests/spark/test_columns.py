@@ -126,6 +126,12 @@ def test_classes_along_an_inner_axis(rng):
     assert head.spark_type().simpleString() == "array<array<double>>"
 
 
+def test_an_output_that_the_loss_negates_is_written_as_it_is():
+    model = nk.Sequential(nk.Input(C=2), nk.Dense(3))
+    trainer = nk.Trainer(model, lambda output, target: nk.losses.cross_entropy(-output, target))
+    assert scores_of(trainer._state.objective) == {}
+
+
 @pytest.mark.parametrize("package", ["pyspark", "pyarrow"])
 def test_a_missing_extra_names_the_install_command(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)

@@ -39,7 +39,7 @@ def scores_of(objective: Objective) -> dict[str, str]:
     """What the outputs that have a classification loss hold."""
     found = {}
     for name, taken in objective.taken.items():
-        if taken and taken[:2] in _SCORES:
+        if taken and taken.is_direct and taken[:2] in _SCORES:
             found[name] = _SCORES[objective.meanings[name][:2]]
     return found
 
