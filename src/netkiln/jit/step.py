@@ -101,14 +101,18 @@ class Compiled:
         traced = code.traced
         if traced.is_random:
             return traced.rebuild(self._run_with_key(code, arrays, number))
-        try:  # `code.run`, less a Python call
+        try:  # the usual case, without the Python calls of `code.run` and `rebuild`
             if traced.takes_turns:
                 with self.running:
-                    return traced.rebuild(code.runner(arrays))
-            return traced.rebuild(code.runner(arrays))
+                    results = code.runner(arrays)
+            else:
+                results = code.runner(arrays)
         except CheckFailed as failed:
             with self.turn(code):
-                return traced.rebuild(code.fallback(failed, arrays).run(arrays))
+                results = code.fallback(failed, arrays).run(arrays)
+        if traced.is_one_tensor:
+            return results[0] if results[0].ndim else results[0][()]
+        return traced.rebuild(results)
 
     def turn(self, code: Executable) -> AbstractContextManager[Any]:
         """The lock to hold while this code runs, if calls of it must not overlap."""

@@ -68,7 +68,7 @@ class Traced:
         results = [node for nodes, _ in outputs for node in nodes]
         self._forms = [form for _, form in outputs]
         self._structure = trees.like(returned, range(len(outputs)))
-        self._is_one_tensor = isinstance(returned, Tensor)
+        self.is_one_tensor = isinstance(returned, Tensor)
         self.trace, self.cells = trace, list(trace.versions)
         self.is_random = trace.draws > 0
         checks = []
@@ -131,7 +131,7 @@ class Traced:
 
     def rebuild(self, arrays: list[Array]) -> Any:
         """The function's own result, with arrays in place of tensors."""
-        if self._is_one_tensor:
+        if self.is_one_tensor:
             return arrays[0] if arrays[0].ndim else arrays[0][()]
         found, outputs = iter(arrays), list[Any]()
         for form in self._forms:
