@@ -15,7 +15,8 @@ from worker_threads import fit_all
 
 import netkiln as nk
 from netkiln.data import keys
-from netkiln.graph import lessons
+from netkiln.graph import sketches
+from netkiln.graph.network import network_of
 
 KEPT = Path(__file__).parents[1] / "formats" / "kept"
 X = np.eye(200, dtype="float32")
@@ -233,15 +234,15 @@ def test_the_record_stays_small_and_is_not_fooled_by_many_rows(rng):
     record = ()
     for floor in range(10):
         seen = rng.integers(2**62, size=50_000, dtype="uint64")
-        record = lessons.with_lesson(record, lessons.Lesson.of(seen, floor=floor))
-    assert sum(len(x.marks) for x in record) <= 2**16
+        record = sketches.with_sketch(record, sketches.RowSketch.of(seen, floor=floor))
+    assert sum(len(x.fingerprints) for x in record) <= 2**16
     other = rng.integers(2**62, size=10**6, dtype="uint64")
     assert max(x.may_hold(other).mean() for x in record) < 0.005
     assert record[-1].may_hold(seen[:500]).all()
 
 
 def test_keys_are_those_that_saved_models_know():
-    port = nk.Sequential(nk.Input(C=2))._ports[0]
+    port = network_of(nk.Sequential(nk.Input(C=2))).ports[0]
     assert keys.combined([keys.hashed(port, np.array([[1.5, -2]]))]).tolist() == [
         1905100719018369042
     ]
