@@ -7,7 +7,7 @@ If there are none, it learns those of the first frame that it is trained on.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias, cast
 
@@ -106,9 +106,8 @@ class _Propagation:
     """Whether inputs without names take those of the layers that they reach."""
 
     def through(self, graph: Graph, store: Store) -> None:
-        given = {
-            x: NodeColumns(self.found.columns[i], i) for i, x in enumerate(graph.inputs.values())
-        }
+        starts: Iterable[Node] = graph.inputs.values()
+        given = {x: NodeColumns(self.found.columns[i], i) for i, x in enumerate(starts)}
         results: dict[Call, Sequence[NodeColumns]] = {}
 
         def flow(node: Node) -> NodeColumns:

@@ -207,7 +207,7 @@ def _sizes(what: str, given: Any) -> list[int]:
     return [whole_number(f"{what} of warmup", size) for size in several]
 
 
-def _zeros(port: Port, sizes: Mapping[str, int], masked: bool) -> Batch:
+def _zeros(port: Port, sizes: Mapping[str, int], masked: bool) -> Any:
     shape = [size or sizes[axis] for axis, size in port.type.sizes.items()]
     array = np.zeros(shape, port.type.dtype)
     return port.rows(list(array) if masked else array)

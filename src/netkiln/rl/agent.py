@@ -26,7 +26,7 @@ from netkiln.rl.networks import Embedders, Layouts, Trunk
 from netkiln.rl.saving import KnownSpaces, recipe_of
 from netkiln.rl.spaces import checked
 from netkiln.rl.steps import Runner, compiled
-from netkiln.rl.task import Task
+from netkiln.rl.task import EnvPool
 from netkiln.support.arguments import look_up, real_number, true_or_false, whole_number
 from netkiln.tensor.core import Tensor
 
@@ -75,7 +75,7 @@ class Agent:
                 true_or_false(setting.name, getattr(self, setting.name))
         self.steps, self.curve = 0, LearningCurve()
         spaces, self.env = self.env if isinstance(self.env, KnownSpaces) else (None, self.env)
-        self._task = Task(self.env, self.envs, self._usual_envs, spaces)
+        self._task = EnvPool(self.env, self.envs, self._usual_envs, spaces)
         self._spaces = self._task.spaces
         self._actions = Actions(replace(self._spaces.action, squashed=self._squashes))
         self._has_images = any(field.is_image for field in self._spaces.fields)

@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
-from netkiln.rl.spaces import Field
+from netkiln.rl.spaces import SpaceField
 from netkiln.support.limits import require_memory
 
 FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a step adds
@@ -18,7 +18,7 @@ FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a 
 class WholeArrays:
     """Each slot holds a whole array."""
 
-    def __init__(self, capacity: int, field: Field) -> None:
+    def __init__(self, capacity: int, field: SpaceField) -> None:
         self._rows = np.zeros((capacity, *field.shape), field.dtype)
 
     def put(self, slot: int, array: Array, before: int | None) -> None:
@@ -40,7 +40,7 @@ class Frames:
     A frame is known again by its bytes, so it does not matter who stacked it, or in what order.
     """
 
-    def __init__(self, capacity: int, field: Field, axis: int) -> None:
+    def __init__(self, capacity: int, field: SpaceField, axis: int) -> None:
         self._axis, self._depth = axis, field.shape[axis]
         shape = field.shape[:-1] if axis else field.shape[1:]
         self.pool = np.zeros((min(capacity + 1, FIRST_SLOTS) * self._depth, *shape), field.dtype)
@@ -107,7 +107,7 @@ class Frames:
 
 
 def stores(
-    capacity: int, fields: Sequence[Field], axes: Sequence[tuple[str, ...]], others: int
+    capacity: int, fields: Sequence[SpaceField], axes: Sequence[tuple[str, ...]], others: int
 ) -> list[WholeArrays | Frames]:
     """One for each field, if they can fit in memory beside `others` bytes for each slot."""
     cuts = [

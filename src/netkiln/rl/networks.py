@@ -23,7 +23,7 @@ from netkiln.rl.layers import (
     Normalize,
     VectorEmbedder,
 )
-from netkiln.rl.spaces import Field, fields_of
+from netkiln.rl.spaces import SpaceField, fields_of
 from netkiln.support.arguments import look_up
 
 Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
@@ -60,7 +60,7 @@ def network(
 class Trunk:
     """The layers of a network but its heads. The sequences have an entry for each field."""
 
-    fields: Sequence[Field]
+    fields: Sequence[SpaceField]
     axes: Sequence[tuple[str, ...]]
     embedders: Sequence[Layer]
     merge: Layer
@@ -69,7 +69,7 @@ class Trunk:
 
     @staticmethod
     def of(
-        fields: Sequence[Field],
+        fields: Sequence[SpaceField],
         embedders: Embedders,
         for_vectors: Callable[[], Layer],
         merge: Layer | None,
@@ -98,7 +98,7 @@ class Trunk:
         """The plan of a critic. Its last input is an action, which joins the merged features."""
         return replace(
             self,
-            fields=[*self.fields, Field(("(action)",), (size,), "float32")],
+            fields=[*self.fields, SpaceField(("(action)",), (size,), "float32")],
             axes=[*self.axes, ("C",)],
             takes_action=True,
         )
@@ -171,7 +171,9 @@ def _input(sizes: Mapping[str, Any], dtype: str) -> Input:
     return Input(**{axis: size for axis, size in sizes.items() if axis != "N"}, dtype=dtype)
 
 
-def _by_name(given: Any, fields: Sequence[Field], all_of: Sequence[Field]) -> Mapping[str, Any]:
+def _by_name(
+    given: Any, fields: Sequence[SpaceField], all_of: Sequence[SpaceField]
+) -> Mapping[str, Any]:
     if not isinstance(given, Mapping):
         return {} if given is None else {field.name: given for field in all_of}
     for name in given:
@@ -189,7 +191,7 @@ def _is_recurrent(layer: object) -> bool:
     return isinstance(layer, Compose) and any(map(_is_recurrent, layer.layers))
 
 
-def _axes(field: Field, layout: str | None, embedder: Layer) -> tuple[str, ...]:
+def _axes(field: SpaceField, layout: str | None, embedder: Layer) -> tuple[str, ...]:
     rank = len(field.shape)
     if layout is not None:
         if len(axes := tuple(layout.split())) != rank or {"N", "T"} & set(axes):
@@ -204,7 +206,7 @@ def _axes(field: Field, layout: str | None, embedder: Layer) -> tuple[str, ...]:
     return ("H", "W") if rank == 2 else _only_layout(field, embedder)
 
 
-def _only_layout(field: Field, embedder: Layer) -> tuple[str, ...]:
+def _only_layout(field: SpaceField, embedder: Layer) -> tuple[str, ...]:
     """Sizes do not tell where the channels are, unless the embedder fits one reading alone."""
     fitting, failures = [], []
     for axes in (("C", "H", "W"), ("H", "W", "C")) if len(field.shape) == 3 else ():
@@ -226,7 +228,7 @@ def _only_layout(field: Field, embedder: Layer) -> tuple[str, ...]:
     )
 
 
-def _encoded(field: Field, node: Node) -> Node:
+def _encoded(field: SpaceField, node: Node) -> Node:
     """An image with all that is not space in C, or else a vector. Categories are one-hot."""
     axes = [axis for axis in node.type.axes if axis not in ("N", "T", "D", "H", "W")]
     if axes != ["C"] and (axes or not field.shape):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from netkiln.errors import FormatError, UsageError
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer
-from netkiln.rl.spaces import Field, Spaces
+from netkiln.rl.spaces import SpaceField, Spaces
 
 LAYER = "$layer"
 
@@ -59,7 +59,7 @@ def built(recipe: Mapping[str, Any], base: type, env: Any) -> Any:
     if env is None and isinstance(recipe["env"], str) and ":" not in recipe["env"]:
         env = recipe["env"]
     fields, action = recipe["spaces"]
-    known = KnownSpaces(Spaces(tuple(Field(*field) for field in fields), action), env)
+    known = KnownSpaces(Spaces(tuple(SpaceField(*field) for field in fields), action), env)
     return _kind(recipe["kind"], recipe["module"], base)(known, **unpacked(recipe["settings"]))
 
 

@@ -15,7 +15,7 @@ from netkiln.rl.layers import BestAction
 LARGEST = np.finfo("float32").max
 
 
-class Field(NamedTuple):
+class SpaceField(NamedTuple):
     """One array of an observation, at `path` within its dicts and tuples.
 
     Categories have the number of their values and the first one, for each element.
@@ -51,7 +51,7 @@ class Field(NamedTuple):
 class Spaces(NamedTuple):
     """What an agent knows of its task."""
 
-    fields: tuple[Field, ...]
+    fields: tuple[SpaceField, ...]
     action: BestAction
 
 
@@ -63,7 +63,7 @@ def gymnasium() -> Any:
     return gymnasium
 
 
-def fields_of(space: Any) -> tuple[Field, ...]:
+def fields_of(space: Any) -> tuple[SpaceField, ...]:
     """The arrays of an observation, in the space's own order."""
     fields = tuple(_walk(space, ()))
     if not fields or len({field.name for field in fields}) < len(fields):
@@ -71,7 +71,7 @@ def fields_of(space: Any) -> tuple[Field, ...]:
     return fields
 
 
-def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
+def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[SpaceField]:
     kinds = gymnasium().spaces
     if isinstance(space, kinds.Dict | kinds.Tuple):
         parts = space.spaces.items() if isinstance(space, kinds.Dict) else enumerate(space.spaces)
@@ -79,9 +79,9 @@ def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Field]:
             yield from _walk(part, (*path, key))
     elif isinstance(space, kinds.Discrete | kinds.MultiDiscrete):
         counts = space.n if isinstance(space, kinds.Discrete) else space.nvec
-        yield Field(path, _shape(space), "int64", _flat(counts), _flat(space.start))
+        yield SpaceField(path, _shape(space), "int64", _flat(counts), _flat(space.start))
     elif isinstance(space, kinds.Box | kinds.MultiBinary):
-        yield Field(path, _shape(space), "uint8" if space.dtype == np.uint8 else "float32")
+        yield SpaceField(path, _shape(space), "uint8" if space.dtype == np.uint8 else "float32")
     else:
         raise UsageError(
             f"Cannot embed observations of {space!r}. The spaces that work are Box, Discrete, "
@@ -106,7 +106,7 @@ def action_of(space: Any) -> BestAction:
     return BestAction(_flat(low), _flat(high), _shape(space), space.dtype.name)
 
 
-def checked(field: Field, values: Any, batch: Sequence[int]) -> Array:
+def checked(field: SpaceField, values: Any, batch: Sequence[int]) -> Array:
     """A copy of a field's values, with the sizes `batch` in front."""
     what = f"The observation {field.name!r}" if field.path else "The observation"
     try:

@@ -11,7 +11,7 @@ from netkiln.rl.environments import Environments, opened
 from netkiln.rl.spaces import Spaces
 
 
-class Task:
+class EnvPool:
     """`source` gives `count` environments, or the `usual` number. Known `spaces` need none yet."""
 
     def __init__(self, source: Any, count: int | None, usual: int, spaces: Spaces | None) -> None:

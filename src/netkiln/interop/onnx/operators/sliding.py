@@ -24,7 +24,7 @@ from netkiln.tensor.rows import gather, larger, smaller
 Ints = Sequence[int] | None
 
 
-class Slide(NamedTuple):
+class AxisWindow(NamedTuple):
     """The window along one axis. `overhang` is the further padding that rounding up needs."""
 
     axis: str
@@ -42,13 +42,13 @@ class Slide(NamedTuple):
 
 def _slides(
     x: Tensor, taps: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int = 0
-) -> list[Slide]:
+) -> list[AxisWindow]:
     rank = len(dims(x)) - 2
     pads = pads or [0] * 2 * rank
     columns = taps, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:]
     if rank < 1 or any(len(column) != rank for column in columns):
         raise ShapeError(f"A window of {list(taps)} does not fit the shape {shape_of(x)}.")
-    slides = [Slide(*row) for row in zip(dims(x)[2:], *columns)]
+    slides = [AxisWindow(*row) for row in zip(dims(x)[2:], *columns)]
     if not ceil_mode:
         return slides
     # A last window may hang over the end, but never starts beyond the input.
@@ -56,12 +56,12 @@ def _slides(
     return [s._replace(overhang=max(more, 0)) for s, more in zip(slides, spare)]
 
 
-def _with_total(slide: Slide, total: Size, auto_pad: str) -> Slide:
+def _with_total(slide: AxisWindow, total: Size, auto_pad: str) -> AxisWindow:
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return slide._replace(before=before, after=total - before, overhang=0)
 
 
-def _auto_padded(x: Tensor, slides: list[Slide], auto_pad: str) -> list[Slide]:
+def _auto_padded(x: Tensor, slides: list[AxisWindow], auto_pad: str) -> list[AxisWindow]:
     one_of("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if not auto_pad.startswith("SAME"):
         return slides
@@ -69,7 +69,7 @@ def _auto_padded(x: Tensor, slides: list[Slide], auto_pad: str) -> list[Slide]:
     return [_with_total(s, larger(total, 0), auto_pad) for s, total in zip(slides, totals)]
 
 
-def _windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
+def _windows(x: Tensor, slides: Sequence[AxisWindow], fill: float = 0) -> Tensor:
     margins = []
     for slide in slides:
         before, after = slide.before, slide.after + slide.overhang
@@ -175,7 +175,7 @@ def _pool_slides(
     dilations: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> list[Slide]:
+) -> list[AxisWindow]:
     return _auto_padded(x, _slides(x, kernel_shape, strides, dilations, pads, ceil_mode), auto_pad)
 
 
