@@ -29,7 +29,7 @@ from netkiln.module.layer import (
 )
 from netkiln.module.store import (
     Key,
-    Store,
+    WeightStore,
     abstract_init,
     abstract_variable,
     is_abstract,
@@ -189,7 +189,7 @@ def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
     return model_of(cls, graph, name, checked_seed(None), {})
 
 
-def _by_every_name(store: Store, path: str = "") -> Iterator[tuple[str, Variable]]:
+def _by_every_name(store: WeightStore, path: str = "") -> Iterator[tuple[str, Variable]]:
     """Each variable with its name, a shared one once for each layer that leads to it."""
     for key, declared in store.declared.items():
         yield joined(path, key), declared.variable
@@ -199,9 +199,9 @@ def _by_every_name(store: Store, path: str = "") -> Iterator[tuple[str, Variable
 
 def _on_variables(model: M, variables: Mapping[str, Variable]) -> M:
     """The same model on these variables. Stores are replaced, as other models may hold them."""
-    known: dict[tuple[int, ...], Store] = {}
+    known: dict[tuple[int, ...], WeightStore] = {}
 
-    def rebound(old: Store, path: str) -> Store:
+    def rebound(old: WeightStore, path: str) -> WeightStore:
         declared = {
             key: x._replace(variable=_like(x.variable, variables, joined(path, key)))
             for key, x in old.declared.items()
@@ -216,7 +216,7 @@ def _on_variables(model: M, variables: Mapping[str, Variable]) -> M:
     return on_store(model, rebound(network_of(model).store, ""))
 
 
-def _contents(store: Store) -> tuple[int, ...]:
+def _contents(store: WeightStore) -> tuple[int, ...]:
     variables = (x.variable for x in store.declared.values())
     return tuple(map(id, [store.layer, *variables, *store.children.values()]))
 

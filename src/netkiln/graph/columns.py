@@ -21,7 +21,7 @@ from netkiln.layers.normalization import Norm
 from netkiln.layers.values import Clip, L2Normalize, Rescale, Standardize, StopGradient, reordered
 from netkiln.module.composite import Compose, Recompute, name_layers
 from netkiln.module.layer import Call, Layer, Node, Preprocessor, own_store
-from netkiln.module.store import Store
+from netkiln.module.store import WeightStore
 from netkiln.support.arguments import listing
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
@@ -51,7 +51,7 @@ class ColumnMap:
 
     columns: list[Names]
     """Those of each input."""
-    linked: list[list[tuple[Store, int]]]
+    linked: list[list[tuple[WeightStore, int]]]
     """For each input, the inputs that learn names with it: itself, and those that it leads to."""
     outputs: list[NodeColumns] = field(default_factory=list)
     rewrites: Rewrites = field(default_factory=dict)
@@ -61,7 +61,9 @@ class ColumnMap:
 
 
 def trace_columns(
-    store: Store, known: dict[Store, ColumnMap] | None = None, graph: Graph | None = None
+    store: WeightStore,
+    known: dict[WeightStore, ColumnMap] | None = None,
+    graph: Graph | None = None,
 ) -> ColumnMap:
     """The column names of a graph on this store, by default its own. `known` caches nested ones."""
     known = {} if known is None else known
@@ -81,7 +83,7 @@ def trace_columns(
     return known[store]
 
 
-def rewrites_for(graph: Graph, store: Store) -> Rewrites:
+def rewrites_for(graph: Graph, store: WeightStore) -> Rewrites:
     """The changes that column names ask of a pass. Steps are traced again if those change."""
     if not (found := trace_columns(store, graph=graph)).may_change:
         return {}
@@ -101,11 +103,11 @@ class _Propagation:
     """One pass that carries names from a graph's inputs to its outputs."""
 
     found: ColumnMap
-    known: dict[Store, ColumnMap]
+    known: dict[WeightStore, ColumnMap]
     finds_names: bool
     """Whether inputs without names take those of the layers that they reach."""
 
-    def through(self, graph: Graph, store: Store) -> None:
+    def through(self, graph: Graph, store: WeightStore) -> None:
         starts: Iterable[Node] = graph.inputs.values()
         given = {x: NodeColumns(self.found.columns[i], i) for i, x in enumerate(starts)}
         results: dict[Call, Sequence[NodeColumns]] = {}
@@ -127,7 +129,7 @@ class _Propagation:
     def _layer(
         self,
         layer: Layer,
-        store: Store | None,
+        store: WeightStore | None,
         flows: Sequence[NodeColumns],
         reorder: Callable[[int, Order], None] | None,
     ) -> tuple[Layer, Sequence[NodeColumns]]:
@@ -173,7 +175,7 @@ class _Propagation:
 
     def _model(
         self,
-        store: Store,
+        store: WeightStore,
         flows: Sequence[NodeColumns],
         reorder: Callable[[int, Order], None] | None,
     ) -> Sequence[NodeColumns]:

@@ -9,12 +9,12 @@ from netkiln.graph.graph import Graph, calls_behind, graph_of
 from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store
 from netkiln.module.composite import Compose, Recompute, name_layers
 from netkiln.module.layer import Layer, connect, given_name, unwrapped
-from netkiln.module.store import Key, Store, joined
+from netkiln.module.store import Key, WeightStore, joined
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
 
 
-def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
+def visible_layers(model: Layer, store: WeightStore) -> dict[str, Layer]:
     """The layers by name, with those of an unnamed nested model in its place."""
     found: dict[str, Layer] = {}
     for key, layer in _parts(model).items():
@@ -23,7 +23,7 @@ def visible_layers(model: Layer, store: Store) -> dict[str, Layer]:
     return found
 
 
-def _on(store: Store, layer: Layer) -> Layer:
+def _on(store: WeightStore, layer: Layer) -> Layer:
     """The layer with any models in it on the weights of this store, which in a copy are others."""
     if isinstance(layer, ModelBase):
         is_own = network_of(layer).store.children == store.children
@@ -68,8 +68,8 @@ def _routes(layer: Layer, path: str = "") -> Iterator[tuple[str, list[Key]]]:
 
 
 def _ending_at(
-    kind: type[ModelBase], route: list[Key], layer: Layer, store: Store, drop_inputs: bool
-) -> tuple[Layer, Store]:
+    kind: type[ModelBase], route: list[Key], layer: Layer, store: WeightStore, drop_inputs: bool
+) -> tuple[Layer, WeightStore]:
     """A layer cut along a route, with its store. In a copy, a nested model's is not its own."""
     owner, name = unwrapped(layer), given_name(layer)
     if not route:
@@ -85,13 +85,13 @@ def _ending_at(
     compose = Compose(*(part for part, _ in parts), name=name)
     keys = name_layers(compose.layers)
     children = {keys[id(part)]: child for part, child in parts}
-    return compose, Store(compose, store.dtype, children=children, sealed=True)
+    return compose, WeightStore(compose, store.dtype, children=children, sealed=True)
 
 
 def _cut_model(
     kind: type[M],
     model: ModelBase,
-    store: Store,
+    store: WeightStore,
     route: list[Key],
     name: str | None,
     drop_inputs: bool,

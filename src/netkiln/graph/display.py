@@ -17,7 +17,7 @@ from netkiln.graph.graph import Graph, graph_of
 from netkiln.ir.flops import flops
 from netkiln.layers.dense import Dense
 from netkiln.module.layer import Call, Layer, Node, Visit, own_store
-from netkiln.module.store import Store, is_private, joined
+from netkiln.module.store import WeightStore, is_private, joined
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
@@ -75,7 +75,7 @@ def summary(
     visits = [x for x in visits if not own_store(x.store.layer)]
     inserted = {x.store.children.get("flatten") for x in visits if isinstance(x.store.layer, Dense)}
     rows = [_Line(_printable(port.name), "Input", repr(port.type)) for port in ports]
-    seen: set[Store] = set()
+    seen: set[WeightStore] = set()
     totals = {"trainable": 0, "frozen": 0, "state": 0}
     sizes = _variable_sizes(ports, given)
     counts = _flops_by_visit(visits, outputs, {**sizes, BATCH: 1})

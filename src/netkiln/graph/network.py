@@ -22,7 +22,7 @@ from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
 from netkiln.module.layer import Call, Context, Node, Run, Scope, context_of
-from netkiln.module.store import Key, Store, is_abstract, is_private
+from netkiln.module.store import Key, WeightStore, is_abstract, is_private
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.trace import tracing
@@ -36,7 +36,7 @@ class Network:
     """A graph with its weights. The `layer` of its store is the model that stands for it."""
 
     graph: Graph
-    store: Store
+    store: WeightStore
     output_types: Any
     training_outputs: Any
     """The outputs of a dry run in training mode, as tensors without values."""
@@ -52,7 +52,7 @@ class Network:
         self.provenance = Provenance(self.store, self.variables)
 
     @staticmethod
-    def build(graph: Graph, store: Store, seed: int) -> Network:
+    def build(graph: Graph, store: WeightStore, seed: int) -> Network:
         """Run in both modes, so that the layers ask for all of their weights, then draw those."""
         run = Run(training=True)
         for nested in stores_within(call.layer for call in graph.calls):
@@ -92,14 +92,16 @@ class ModelBase(GraphLayer):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, graph: Graph, name: str | None, seed: int, given: dict[Key, Store]) -> None:
+    def __init__(
+        self, graph: Graph, name: str | None, seed: int, given: dict[Key, WeightStore]
+    ) -> None:
         super().__init__(name=name)
         self.inputs, self.outputs = tuple(graph.inputs.values()), graph.outputs
         self.dtype = graph.dtype
-        self._graph, self._store = graph, Store(self, graph.dtype, children=given)
+        self._graph, self._store = graph, WeightStore(self, graph.dtype, children=given)
         self._network = Network.build(graph, self._store, seed)
 
-    def _bind(self, store: Store) -> Self:
+    def _bind(self, store: WeightStore) -> Self:
         store.layer = self
         self._store, self._network = store, replace(self._network, store=store)
         return self
@@ -140,7 +142,9 @@ def network_of(model: ModelBase) -> Network:
     return model._network  # noqa: SLF001
 
 
-def model_of(cls: type[M], graph: Graph, name: str | None, seed: int, given: dict[Key, Store]) -> M:
+def model_of(
+    cls: type[M], graph: Graph, name: str | None, seed: int, given: dict[Key, WeightStore]
+) -> M:
     """A model of a graph, whose layers take the stores `given` by name, or else get new weights.
 
     As in unpickling, the constructor of `cls` is passed by: a subclass's may take anything.
@@ -150,30 +154,30 @@ def model_of(cls: type[M], graph: Graph, name: str | None, seed: int, given: dic
     return model
 
 
-def on_store(model: M, store: Store) -> M:
+def on_store(model: M, store: WeightStore) -> M:
     """A new model of the same class, graph and attributes, on other weights."""
     twin = type(model).__new__(type(model))
     vars(twin).update(vars(model))
     return rebind(twin, store)
 
 
-def rebind(model: M, store: Store) -> M:
+def rebind(model: M, store: WeightStore) -> M:
     """Put a model that no user has seen yet on other weights."""
     return model._bind(store)  # noqa: SLF001
 
 
-def run_model(store: Store, run: Run, *inputs: Tensor) -> Any:
+def run_model(store: WeightStore, run: Run, *inputs: Tensor) -> Any:
     """One pass through the model that a store belongs to. A subclass may override its `forward`."""
     return store.layer.forward(Scope(Context(store, run)), *inputs)
 
 
-def dry_run(store: Store, run: Run) -> Any:
+def dry_run(store: WeightStore, run: Run) -> Any:
     """A pass on tensors without values."""
     with tracing():
         return run_model(store, run, *(placeholder(x.type) for x in graph_of(store.layer).ports))
 
 
-def _columns(store: Store, index: int) -> tuple[Any, ...]:
+def _columns(store: WeightStore, index: int) -> tuple[Any, ...]:
     return trace_columns(store).columns[index]
 
 

@@ -69,7 +69,8 @@ class Predictor:
         if type(x) is list and not x and self.by_row:
             return self._nothing([x] * len(self.ports))
         values = self.feed.read(x)
-        if self.by_row and all(map(Port.has_no_rows, self.ports, values)):
+        is_filled = type(x) is np.ndarray and x.size
+        if not is_filled and self.by_row and all(map(Port.has_no_rows, self.ports, values)):
             return self._nothing(values)
         batches, is_example, is_list = self.feed.examples(values)
         if is_example:

@@ -11,7 +11,7 @@ from netkiln.errors import FormatError, UsageError
 from netkiln.graph import sketches
 from netkiln.graph.columns import ColumnMap, trace_columns
 from netkiln.graph.graph import GraphLayer, graph_of
-from netkiln.module.store import Store, is_private
+from netkiln.module.store import WeightStore, is_private
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import listing
 from netkiln.tensor.variables import Variable, set_trained_on, trained_on
@@ -29,7 +29,7 @@ class Provenance:
     That record lies on the variables, so that it follows weights into any model that shares them.
     """
 
-    def __init__(self, store: Store, variables: Mapping[str, Variable]) -> None:
+    def __init__(self, store: WeightStore, variables: Mapping[str, Variable]) -> None:
         self.store, self.variables = store, variables
 
     def columns(self) -> ColumnMap:
@@ -46,13 +46,13 @@ class Provenance:
 
     def unnamed_inputs(self) -> list[bool]:
         """For each input, whether it or one of a nested model behind it can still learn names."""
-        maps: dict[Store, ColumnMap] = {}
+        maps: dict[WeightStore, ColumnMap] = {}
         linked = trace_columns(self.store, maps).linked
         return [any(are_places(maps[x].columns[place]) for x, place in own) for own in linked]
 
     def learn_columns(self, index: int, names: Names) -> None:
         """Give names to an input that has none, and to those of nested models that it leads to."""
-        maps: dict[Store, ColumnMap] = {}
+        maps: dict[WeightStore, ColumnMap] = {}
         found = trace_columns(self.store, maps)
         known = found.columns[index]
         names = names if not known or (are_places(known) and set(known) != set(names)) else known
@@ -99,7 +99,7 @@ class Provenance:
             set_trained_on(variable, ())
 
     def as_json(self) -> dict[str, Any]:
-        known: dict[Store, ColumnMap] = {}
+        known: dict[WeightStore, ColumnMap] = {}
         names = [_described(store, known) for store in model_stores(self.store)]
         rows = sketches.as_json(self.rows)
         return {"names": names if any(map(_has_names, names)) else [], "rows": rows}
@@ -159,7 +159,7 @@ def declared_names(inputs: Sequence[Mapping[str, Any]]) -> list[Described]:
     return [{"inputs": found, "targets": []}]
 
 
-def model_stores(store: Store) -> Iterator[Store]:
+def model_stores(store: WeightStore) -> Iterator[WeightStore]:
     """The stores of a model and its nested ones, a shared one in each place, as saving keeps."""
     if isinstance(store.layer, GraphLayer):
         yield store
@@ -167,7 +167,7 @@ def model_stores(store: Store) -> Iterator[Store]:
         yield from model_stores(child)
 
 
-def _described(store: Store, known: dict[Store, ColumnMap]) -> Described:
+def _described(store: WeightStore, known: dict[WeightStore, ColumnMap]) -> Described:
     found = trace_columns(store, known)
     inputs = [
         {
@@ -209,7 +209,7 @@ def _differences(ours: Described, theirs: Described) -> Iterator[tuple[str, Name
             yield kind, tuple(own), tuple(other)
 
 
-def _take_names(store: Store, theirs: Described) -> None:
+def _take_names(store: WeightStore, theirs: Described) -> None:
     ports = {port.name: port for port in graph_of(store.layer).ports}
     columns = {
         own["key"]: tuple(other["columns"])

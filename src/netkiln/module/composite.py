@@ -20,7 +20,7 @@ from netkiln.module.layer import (
     own_store,
     unwrapped,
 )
-from netkiln.module.store import Key, Store
+from netkiln.module.store import Key, WeightStore
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor
 
@@ -77,9 +77,9 @@ class Recompute(Wrapper):
         return ops.recompute(self.layer.forward)(scope, *inputs)
 
 
-def stores_within(layers: Iterable[Layer]) -> list[Store]:
+def stores_within(layers: Iterable[Layer]) -> list[WeightStore]:
     """The weights of the models among these layers, and among the parts of a `Compose`."""
-    stores: list[Store] = []
+    stores: list[WeightStore] = []
     for layer in layers:
         if isinstance(owner := unwrapped(layer), Compose):
             stores += stores_within(owner.layers)
@@ -112,7 +112,7 @@ def _identity(layer: Layer) -> tuple[int, str | None]:
     return id(unwrapped(layer)), given_name(layer)
 
 
-def _visible_names(store: Store) -> Iterator[str]:
+def _visible_names(store: WeightStore) -> Iterator[str]:
     for key, child in store.children.items():
         yield from _visible_names(child) if isinstance(key, int) else [key]
 

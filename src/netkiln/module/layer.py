@@ -22,7 +22,14 @@ from netkiln.ir import build
 from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
-from netkiln.module.store import Declared, Key, Store, abstract_init, abstract_variable, joined
+from netkiln.module.store import (
+    Declared,
+    Key,
+    WeightStore,
+    abstract_init,
+    abstract_variable,
+    joined,
+)
 from netkiln.ops.operands import labelled
 from netkiln.serialization.equality import ByValue
 from netkiln.support.arguments import check_rules, true_or_false, whole_number
@@ -134,7 +141,7 @@ class Wrapper(Layer):
 class BoundLayer(Layer):
     """A layer that brings its own weights into any model that uses it. Only a model does."""
 
-    _store: Store
+    _store: WeightStore
 
 
 def unwrapped(layer: Layer) -> Layer:
@@ -147,7 +154,7 @@ def given_name(layer: Layer) -> str | None:
     return layer.name or (given_name(layer.layer) if isinstance(layer, Wrapper) else None)
 
 
-def own_store(layer: Layer) -> Store | None:
+def own_store(layer: Layer) -> WeightStore | None:
     """The weights of a model, wrapped or not, and None for any other layer."""
     layer = unwrapped(layer)
     return layer._store if isinstance(layer, BoundLayer) else None  # noqa: SLF001
@@ -201,7 +208,7 @@ class Visit(NamedTuple):
     """A layer that ran, with the types that it gave."""
 
     path: str
-    store: Store
+    store: WeightStore
     outputs: tuple[TensorType, ...]
     start: int
     """Below the serial of every IR node that it made."""
@@ -216,12 +223,12 @@ class Run:
     """Whether a layer has looked at `training`. If none has, both modes run alike."""
     types_only: bool = False
     """Whether the variables that it makes are thrown away, and so need no memory."""
-    stores: dict[int, Store] = field(default_factory=dict)
+    stores: dict[int, WeightStore] = field(default_factory=dict)
     """By the identity of their layer, which each store keeps alive."""
     visits: list[Visit] = field(default_factory=list)
     folds: Folds = field(default_factory=dict)
 
-    def adopt(self, root: Store) -> None:
+    def adopt(self, root: WeightStore) -> None:
         for _, store in root.walk():
             self.stores.setdefault(id(store.layer), store)
 
@@ -285,7 +292,7 @@ def context_of(scope: Scope) -> Context:
 class Context:
     """Where a layer stands in one pass through a model: its store and path. `Scope` wraps it."""
 
-    def __init__(self, store: Store, run: Run, path: str = "") -> None:
+    def __init__(self, store: WeightStore, run: Run, path: str = "") -> None:
         self.store, self.run, self.path = store, run, path
         self.preprocessor = store.layer if isinstance(store.layer, Preprocessor) else None
 
@@ -323,9 +330,11 @@ class Context:
         layer = unwrapped(checked_layer(layer))
         store = parent.children.get(key)
         if store is None and parent.sealed:
-            store = Store(layer, parent.dtype, sealed=True)
+            store = WeightStore(layer, parent.dtype, sealed=True)
         elif store is None:
-            store = own_store(layer) or run.stores.get(id(layer)) or Store(layer, parent.dtype)
+            store = (
+                own_store(layer) or run.stores.get(id(layer)) or WeightStore(layer, parent.dtype)
+            )
             parent.children[key] = store
             run.adopt(store)
         elif type(store.layer) is not type(layer):
@@ -366,7 +375,7 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
                 'Arrays go to model.predict(x), and tensors to scope.layer("name", layer)(x).'
             )
     wide = any(x.type.dtype == "float64" for x in inputs)
-    store = own_store(layer) or Store(unwrapped(layer), "float64" if wide else "float32")
+    store = own_store(layer) or WeightStore(unwrapped(layer), "float64" if wide else "float32")
     folds = {key: fold for x in inputs if x.call for key, fold in x.call.folds.items()}
     run = Run(types_only=True, folds=folds)
     with tracing():

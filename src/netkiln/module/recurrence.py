@@ -19,10 +19,10 @@ from netkiln.tensor.core import Tensor, broadcast
 from netkiln.tensor.named import joint_extents
 from netkiln.tensor.trace import Trace, active
 
-_current: ContextVar[Memory | None] = ContextVar("netkiln.memory", default=None)
+_current: ContextVar[RecurrentMemory | None] = ContextVar("netkiln.memory", default=None)
 
 
-class Memory:
+class RecurrentMemory:
     """The first and the last state of each recurrent layer, for one pass through a model.
 
     Both map names, which begin with the layer's path, to tensors. `last` has no masks, and a row
@@ -54,7 +54,7 @@ class Memory:
 
 
 @contextmanager
-def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
+def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[RecurrentMemory]:
     """Inside a step, have recurrent layers start from `first` and leave their state in `last`.
 
         with nk.remembering(states) as memory:  # no states for the first chunk
@@ -68,7 +68,7 @@ def remembering(first: Mapping[str, Tensor] | None = None) -> Iterator[Memory]:
     T must be a variable axis of the step. A layer that runs along steps of another origin, as a
     decoder does after `RepeatTime(5)`, has a whole sequence before it, and carries nothing.
     """
-    memory = Memory(first or {}, active("Carrying state"))
+    memory = RecurrentMemory(first or {}, active("Carrying state"))
     token = _current.set(memory)
     try:
         yield memory
@@ -105,7 +105,7 @@ class Carrier:
         return result, [last[x.name].transpose(*x.axes) for x in self.arguments]
 
 
-def memory_for(x: Tensor) -> Memory | None:
+def memory_for(x: Tensor) -> RecurrentMemory | None:
     """The open memory, if x is a chunk of a longer sequence."""
     memory, trace = _current.get(), active("A recurrent layer")
     if not memory or memory.trace is not trace or trace.in_loop:

@@ -70,7 +70,7 @@ class Declared(NamedTuple):
 
 
 @dataclass(eq=False)
-class Store:
+class WeightStore:
     """The variables of one layer object, and the stores of its sub-layers.
 
     To share weights is to share a store. Once its model is built it is sealed, and gains no
@@ -80,14 +80,16 @@ class Store:
     layer: Any
     dtype: str
     declared: dict[str, Declared] = field(default_factory=dict)
-    children: dict[Key, Store] = field(default_factory=dict)
+    children: dict[Key, WeightStore] = field(default_factory=dict)
     sealed: bool = False
     columns: dict[str, Names] = field(default_factory=dict)
     """In a model's store: the column names from training, by input. Its cuts share them."""
     targets: dict[int, Names] = field(default_factory=dict)
     """Those of its targets, by the place of the output."""
 
-    def walk(self, path: str = "", seen: set[Store] | None = None) -> Iterator[tuple[str, Store]]:
+    def walk(
+        self, path: str = "", seen: set[WeightStore] | None = None
+    ) -> Iterator[tuple[str, WeightStore]]:
         """Every store from this one down, once, under the first path that leads to it."""
         seen = set() if seen is None else seen
         if self not in seen:
@@ -106,11 +108,11 @@ class Store:
                     raise UsageError(f"Two weights are named {name!r}. Rename one's layer.")
         return found
 
-    def twin(self) -> Store:
+    def twin(self) -> WeightStore:
         """Another store of the same variables, with column names of its own."""
         return replace(self, columns=dict(self.columns), targets=dict(self.targets))
 
-    def copy(self) -> Store:
+    def copy(self) -> WeightStore:
         """New variables with the same values, shared among the layers as these are."""
         copies = {store: store.twin() for _, store in self.walk()}
         for store, copy in copies.items():
