@@ -53,8 +53,10 @@ class RowSketch(NamedTuple):
 
     @staticmethod
     def of(keys: Array, is_complete: bool = True, **others: Any) -> RowSketch:
-        sample = _distinct((keys[sample_places(len(keys))] % FINGERPRINT_VALUES).astype("<u4"))
-        return RowSketch(sample.tobytes(), is_complete and len(keys) <= MAX_FINGERPRINTS, **others)
+        if len(keys) > MAX_FINGERPRINTS:
+            keys, is_complete = keys[sample_places(len(keys))], False
+        fingerprints = _distinct((keys % FINGERPRINT_VALUES).astype("<u4"))
+        return RowSketch(fingerprints.tobytes(), is_complete, **others)
 
     @property
     def array(self) -> Array:
