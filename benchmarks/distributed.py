@@ -19,7 +19,7 @@ import netkiln as nk
 from benchmarks import machine
 from benchmarks.libraries.netkiln import model_of
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
-from netkiln.training.parallel.launch import launched_group
+from netkiln.training.parallel.group import launched_group
 from netkiln.training.parallel.settings import TIMEOUT, Joined
 
 LENET = WORKLOADS["lenet"]

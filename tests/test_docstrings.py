@@ -31,7 +31,7 @@ def callables():
 PUBLIC = {
     name: x
     for name, x in callables()
-    if inspect.isroutine(x) or (inspect.isclass(x) and not issubclass(x, BaseException))
+    if inspect.isroutine(x) or (inspect.isclass(x) and not issubclass(x, BaseException | dict))
 }
 
 
@@ -68,3 +68,9 @@ def test_the_examples_run(module, tmp_path, monkeypatch):
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     result = doctest.testmod(importlib.import_module(module), globs=names, optionflags=flags)
     assert result.attempted and not result.failed
+
+
+def test_few_private_members_are_reached():
+    """ruff refuses each reach that is not marked."""
+    texts = (path.read_text(encoding="utf-8") for path in SOURCE.rglob("*.py"))
+    assert 0 < sum(text.count("noqa: SLF001") for text in texts) <= 40

@@ -36,20 +36,52 @@ from netkiln.layers.activations import (
     Tanh,
 )
 from netkiln.layers.attention import Attention, TransformerBlock
-from netkiln.layers.convolution import Conv, ConvTranspose, DepthwiseConv, MaxPool, MeanPool
-from netkiln.layers.dense import Dense
+from netkiln.layers.convolution import (
+    Conv,
+    ConvTranspose,
+    DepthwiseConv,
+    GlobalMaxPool,
+    GlobalMeanPool,
+    GlobalSumPool,
+    MaxPool,
+    MeanPool,
+)
+from netkiln.layers.dense import Dense, Dropout
 from netkiln.layers.distance import RBF, Cosine, Euclidean, PairwiseDistance
-from netkiln.layers.dropout import Dropout
 from netkiln.layers.embedding import Embedding, LearnedPositions, SinusoidalPositions
-from netkiln.layers.global_pools import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
 from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
 from netkiln.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
-from netkiln.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
-from netkiln.layers.resizing import Crop, Pad, Slice, Upsample
-from netkiln.layers.shaping import Flatten, FoldTime, Permute, Unflatten, UnfoldTime
-from netkiln.layers.standardize import Standardize
-from netkiln.layers.time import LastStep, MaskSteps, RepeatTime, ReverseTime
-from netkiln.layers.values import Clip, L2Normalize, Lambda, OneHot, Rescale, StopGradient
+from netkiln.layers.recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    Bidirectional,
+    LastStep,
+    MaskSteps,
+    Recurrent,
+    RepeatTime,
+    ReverseTime,
+)
+from netkiln.layers.shaping import (
+    Crop,
+    Flatten,
+    FoldTime,
+    Pad,
+    Permute,
+    Slice,
+    Unflatten,
+    UnfoldTime,
+    Upsample,
+)
+from netkiln.layers.values import (
+    Clip,
+    L2Normalize,
+    Lambda,
+    OneHot,
+    Rescale,
+    Standardize,
+    StopGradient,
+)
 from netkiln.module.composite import Compose, Recompute
 from netkiln.module.layer import Layer, Node, Preprocessor, Scope
 from netkiln.module.recurrence import remembering

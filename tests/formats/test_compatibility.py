@@ -15,7 +15,7 @@ from saved_models import TANGLED_INPUT
 import netkiln as nk
 from netkiln.checkpoint import container
 from netkiln.serialization import tags
-from netkiln.serialization.fields import saved_fields
+from netkiln.serialization.codec import saved_fields
 from netkiln.support.trees import members
 
 HERE = Path(__file__).parent

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import netkiln as nk
 from netkiln.graph.weights import Transfer, Weights
-from netkiln.jit.explanation import Explanation
-from netkiln.jit.step import Step
+from netkiln.jit.step import Explanation, Step
 
 TEXT = (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
 _, *SECTIONS = re.split(r"^## `?([\w. ]+)`?$", TEXT, flags=re.MULTILINE)

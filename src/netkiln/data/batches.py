@@ -14,7 +14,7 @@ from netkiln.data import keys
 from netkiln.data.arrays import clean
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.padding import Masked, Padded, Ragged, is_list
-from netkiln.data.ports import BasePort, common_length
+from netkiln.data.ports import Port, common_length
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 
@@ -193,7 +193,7 @@ class Column:
     A list of sequences is padded to the longest in each batch or, with `fixed_room`, of all.
     """
 
-    def __init__(self, port: BasePort, values: Any, fixed_room: bool) -> None:
+    def __init__(self, port: Port, values: Any, fixed_room: bool) -> None:
         self._port, self._values, self._valid = port, values, None
         self.row_bytes = math.inf
         """Infinite for rows with a mask, which so are gathered, and padded, one batch at a time."""

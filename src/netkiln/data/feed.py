@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.data.frames import Names
 from netkiln.data.padding import Masked, Padded, is_list
 from netkiln.data.ports import (
-    BasePort,
+    InputPort,
     Port,
     TargetPort,
     WeightPort,
@@ -30,9 +30,9 @@ Batch: TypeAlias = Sequence[Any]
 class Feed:
     """Deals the user's values out to the ports of a model's inputs and of any targets."""
 
-    def __init__(self, inputs: Sequence[Port], targets: Sequence[TargetPort] = ()) -> None:
+    def __init__(self, inputs: Sequence[InputPort], targets: Sequence[TargetPort] = ()) -> None:
         self.inputs, self.targets = inputs, targets
-        self.ports: list[BasePort] = [*inputs, *targets]
+        self.ports: list[Port] = [*inputs, *targets]
         self._targets = [target.name for target in targets]
         self._takes_array = len(inputs) == 1 and not inputs[0].reader
         self._takes_pair = self._takes_array and len(targets) == 1
@@ -61,13 +61,13 @@ class Feed:
         if len(values) == 1 and type(x := values[0]) is np.ndarray and x.dtype.kind in "biuf":
             is_example = x.ndim < self._rank and ports[0].fits(x.shape)
             return [ports[0].shaped(x[None] if is_example else x)], is_example, False
-        lists = list(map(Port.is_ragged, ports, values))
+        lists = list(map(InputPort.is_ragged, ports, values))
         values = [
             x if is_ragged or isinstance(x, Masked) else port.array(x)
             for port, x, is_ragged in zip(ports, values, lists)
         ]
         shapes = (values_of(x).shape for x in values)
-        is_example = not any(lists) and all(map(Port.fits, ports, shapes))
+        is_example = not any(lists) and all(map(InputPort.fits, ports, shapes))
         if is_example:
             values = [_as_batch(x) if isinstance(x, Masked) else x[None] for x in values]
         only_lists = lists == [port.argument.has_steps for port in ports]
@@ -96,12 +96,12 @@ class Feed:
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, *, may_be_bare: bool = False
-    ) -> tuple[list[BasePort], list[Any]]:
+    ) -> tuple[list[Port], list[Any]]:
         """Each value as it was given, with the port that it enters through."""
         if y is None:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
         values = [*read_inputs(x, self.inputs), *in_order(y, self._targets, "target")]
-        if may_be_bare and all(map(Port.is_bare, self.inputs, values)):
+        if may_be_bare and all(map(InputPort.is_bare, self.inputs, values)):
             values, sample_weight = map_members(_as_batch, values), _as_batch(sample_weight)
         ports = self.ports
         if sample_weight is not None:

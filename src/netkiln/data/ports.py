@@ -20,7 +20,7 @@ Batch: TypeAlias = Array | Padded
 """Examples along the first axis. Both kinds have a length, and give rows by slice or indices."""
 
 
-class BasePort:
+class Port:
     """The way into one argument of a step: `rows` checks a value, and `converted` makes it fit.
 
     They are apart so that a data set is checked once, but converted only batch by batch.
@@ -68,7 +68,7 @@ class BasePort:
         return Padded(batch.values, batch.axes, masks)
 
 
-class Port(BasePort):
+class InputPort(Port):
     """An input of one model, with its name and dtype settled.
 
     One that `is_wide` takes float64, as its values are rounded only after they are centred.
@@ -190,7 +190,7 @@ class Port(BasePort):
         )
 
 
-class TargetPort(BasePort):
+class TargetPort(Port):
     """The array that one output is compared with: of the output's shape, or without its C.
 
     It always enters a step with an axis C, so that (N,) and (N, 1) are one program.
@@ -242,7 +242,7 @@ class TargetPort(BasePort):
         )
 
 
-class WeightPort(BasePort):
+class WeightPort(Port):
     """Weights along the first `rank` axes of an output, C aside: (N,), or (N, T) for each step."""
 
     def __init__(self, target: TargetPort, rank: int) -> None:
@@ -276,17 +276,17 @@ def rank_of(value: Any, label: str) -> int:
     return numeric(value, label).ndim
 
 
-def read_inputs(x: Any, ports: Sequence[Port]) -> Sequence[Any]:
+def read_inputs(x: Any, ports: Sequence[InputPort]) -> Sequence[Any]:
     """The numbers for each port. Where some read a table, it may hold more than they need."""
     names = [port.name for port in ports]
     readers = [port.reader for port in ports if port.reader]
     if not readers:
         is_by_column = len(ports) == 1 and isinstance(x, Mapping) and names[0] not in x
         values = (x,) if is_by_column and ports[0].columns else in_order(x, names, "input")
-        return list(map(Port.read, ports, values))
+        return list(map(InputPort.read, ports, values))
     if record := Record.of(x, [*names, *(name for reader in readers for name in reader.columns)]):
         return [port.read_from(record) for port in ports]
-    return list(map(Port.read, ports, in_order(x, names, "input")))
+    return list(map(InputPort.read, ports, in_order(x, names, "input")))
 
 
 def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
@@ -312,7 +312,7 @@ def in_order(values: Any, names: Sequence[str], kind: str) -> Sequence[Any]:
     return values
 
 
-def common_length(ports: Sequence[BasePort], arrays: Sequence[Sized]) -> int:
+def common_length(ports: Sequence[Port], arrays: Sequence[Sized]) -> int:
     """The number of examples, on which the arrays of all ports must agree."""
     count = len(arrays[0])
     for index, array in enumerate(arrays):

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, cast
 
 from netkiln import ops
 from netkiln.data.frames import Names, are_places, displaced
-from netkiln.data.ports import Port
+from netkiln.data.ports import InputPort
 from netkiln.graph.graph import Graph, graph_of
 from netkiln.layers.dense import Dropout
 from netkiln.layers.merging import Concat
@@ -92,7 +92,7 @@ def rewrites_for(graph: Graph, store: WeightStore) -> Rewrites:
     return found.rewrites
 
 
-def in_port_order(x: Tensor, port: Port, order: Order) -> Tensor:
+def in_port_order(x: Tensor, port: InputPort, order: Order) -> Tensor:
     """The columns of x in the order that the input of a nested model expects."""
     axis = cast(str, port.axis_of(len(order)))
     return ops.take(x, ops.constant(order, "Place", "int32"), axis).rename(Place=axis)

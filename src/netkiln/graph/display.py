@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from netkiln.data.axes import BATCH
-from netkiln.data.ports import Port
+from netkiln.data.ports import InputPort
 from netkiln.errors import UsageError
 from netkiln.graph.graph import Graph, graph_of
 from netkiln.ir.flops import flops
@@ -66,7 +66,7 @@ class Summary(str):
 
 
 def summary(
-    ports: Sequence[Port],
+    ports: Sequence[InputPort],
     visits: Sequence[Visit],
     outputs: Sequence[Tensor],
     given: Mapping[str, int],
@@ -105,7 +105,7 @@ def summary(
     return Summary(rows, footer)
 
 
-def _variable_sizes(ports: Sequence[Port], given: Mapping[str, int]) -> dict[str, int]:
+def _variable_sizes(ports: Sequence[InputPort], given: Mapping[str, int]) -> dict[str, int]:
     axes = [axis for port in ports for axis, size in port.type.sizes.items() if size is None]
     sizes = {axis: ASSUMED_SIZE for axis in axes if axis != BATCH}
     for axis, size in given.items():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from netkiln.data.ports import Port
+from netkiln.data.ports import InputPort
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input, port_of, reader_of
 from netkiln.ir.dtypes import FLOATS, dtype_name
@@ -60,7 +60,7 @@ class Graph:
         )
 
     @functools.cached_property
-    def ports(self) -> list[Port]:
+    def ports(self) -> list[InputPort]:
         """How arrays enter each input."""
         return [port_of(name, x, self.dtype, x in self.wide) for name, x in self.inputs.items()]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from netkiln import ops
 from netkiln.data.axes import BATCH, TensorType, axis_names
-from netkiln.data.ports import Port
+from netkiln.data.ports import InputPort
 from netkiln.data.tables import Reader
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import FLOATS, dtype_name
@@ -88,14 +88,16 @@ def _with_columns(sizes: dict[str, int | None], count: int) -> dict[str, int | N
     return whole
 
 
-def port_of(name: str, node: Input, dtype: str, is_wide: bool) -> Port:
+def port_of(name: str, node: Input, dtype: str, is_wide: bool) -> InputPort:
     """The port of an input, in a model of this dtype."""
     is_wide = is_wide and node.dtype in (None, "float64")
     dtype = node.dtype or ("float64" if is_wide else dtype)
-    return Port(name, TensorType(node.type.axes, node.type.shape, dtype), reader_of(node), is_wide)
+    return InputPort(
+        name, TensorType(node.type.axes, node.type.shape, dtype), reader_of(node), is_wide
+    )
 
 
-def input_tensor(port: Port, x: Tensor, dtype: str) -> Tensor:
+def input_tensor(port: InputPort, x: Tensor, dtype: str) -> Tensor:
     """x in the declared order of axes, after any further axes that the model repeats over."""
     declared = {axis: size for axis, size in port.type.sizes.items() if axis != BATCH}
     for axis, size in declared.items():

@@ -17,8 +17,7 @@ from netkiln.graph.inputs import Input
 from netkiln.graph.network import ModelBase, dry_run, network_of, on_store, run_model
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.graph.weights import Transfer, Weights, load_by_name, model_behind, move_toward
-from netkiln.jit.explanation import Explanation
-from netkiln.jit.step import checked_seed, release_steps_on
+from netkiln.jit.step import Explanation, checked_seed, release_steps_on
 from netkiln.module.composite import name_layers
 from netkiln.module.layer import Layer, Node, Run, checked_layer, connect, inside_forward
 from netkiln.support.arguments import Choices, matching

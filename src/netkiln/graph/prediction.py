@@ -13,12 +13,11 @@ import numpy as np
 from netkiln.data.axes import BATCH
 from netkiln.data.feed import Feed
 from netkiln.data.padding import Masked, Padded, Ragged
-from netkiln.data.ports import Batch, Port, common_length
+from netkiln.data.ports import Batch, InputPort, common_length
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
 from netkiln.ir.sizes import evaluate
-from netkiln.jit.explanation import Explanation
-from netkiln.jit.step import Compiled
+from netkiln.jit.step import Compiled, Explanation
 from netkiln.jit.traced import WithMask
 from netkiln.support.arguments import listing, whole_number
 from netkiln.support.limits import TooLarge
@@ -42,7 +41,9 @@ class Predictor:
     `by_row` says that every output has one row for each example, so pieces can be joined.
     """
 
-    def __init__(self, function: Callable[..., Any], ports: Sequence[Port], by_row: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], ports: Sequence[InputPort], by_row: bool
+    ) -> None:
         arguments = [port.argument for port in ports]
         self.function, self.ports, self.feed, self.by_row = function, ports, Feed(ports), by_row
         self.step = Compiled(function, arguments, seed=0)
@@ -70,11 +71,11 @@ class Predictor:
             return self._nothing([x] * len(self.ports))
         values = self.feed.read(x)
         is_filled = type(x) is np.ndarray and x.size
-        if not is_filled and self.by_row and all(map(Port.has_no_rows, self.ports, values)):
+        if not is_filled and self.by_row and all(map(InputPort.has_no_rows, self.ports, values)):
             return self._nothing(values)
         batches, is_example, is_list = self.feed.examples(values)
         if is_example:
-            outputs = self.step.run([*map(Port.converted, self.ports, batches)])
+            outputs = self.step.run([*map(InputPort.converted, self.ports, batches)])
             if type(outputs) is np.ndarray and self.by_row:
                 return outputs[0]
             return map_members(lambda y: y[0], outputs) if self.by_row else outputs
@@ -86,9 +87,9 @@ class Predictor:
         if count <= batch_size or not self.by_row:
             try:
                 if not is_list:
-                    return self.step.run([*map(Port.converted, self.ports, batches)])
+                    return self.step.run([*map(InputPort.converted, self.ports, batches)])
                 outputs = self.list_step.run(
-                    [*map(Port.converted, self.ports, map(_whole, batches))]
+                    [*map(InputPort.converted, self.ports, map(_whole, batches))]
                 )
                 return map_members(_unpadded, outputs)
             except (TooLarge, MemoryError):
@@ -119,7 +120,7 @@ class Predictor:
         batches, _, is_list = self.whole_batch(self.feed.read(x))
         common_length(self.ports, batches)
         step = self.list_step if is_list else self.step
-        return step.explain([*map(Port.converted, self.ports, batches)])
+        return step.explain([*map(InputPort.converted, self.ports, batches)])
 
     def release(self) -> None:
         self.step.release()
@@ -208,7 +209,7 @@ def _sizes(what: str, given: Any) -> list[int]:
     return [whole_number(f"{what} of warmup", size) for size in several]
 
 
-def _zeros(port: Port, sizes: Mapping[str, int], masked: bool) -> Any:
+def _zeros(port: InputPort, sizes: Mapping[str, int], masked: bool) -> Any:
     shape = [size or sizes[axis] for axis, size in port.type.sizes.items()]
     array = np.zeros(shape, port.type.dtype)
     return port.rows(list(array) if masked else array)

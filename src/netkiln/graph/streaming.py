@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.data.arrays import numeric
 from netkiln.data.axes import BATCH
 from netkiln.data.padding import Masked, Padded
-from netkiln.data.ports import Batch, Port, common_length, read_inputs
+from netkiln.data.ports import Batch, InputPort, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.causality import check_streamable
 from netkiln.graph.model import Model
@@ -91,7 +91,7 @@ class Stream:
 
     def _run(self, batches: Sequence[Batch]) -> list[Padded]:
         count = self._checked_count(batches)
-        arguments: list[Any] = list(map(Port.converted, self._ports, batches))
+        arguments: list[Any] = list(map(InputPort.converted, self._ports, batches))
         if self._fresh is None:
             arguments += self._states
         else:
@@ -131,7 +131,7 @@ class Stream:
         return arranged(self._outputs, parts)
 
 
-def _as_chunk(port: Port, value: Any) -> Any:
+def _as_chunk(port: InputPort, value: Any) -> Any:
     """One step as a sequence. Its axes are counted from the end, as N may be missing."""
     axes = port.type.axes
     if "T" not in axes:

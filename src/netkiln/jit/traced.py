@@ -20,8 +20,7 @@ from netkiln.ir.sizes import evaluate
 from netkiln.support import trees
 from netkiln.tensor.core import Tensor, fill_masked, masked_by
 from netkiln.tensor.factors import Factor, joined, new_factor
-from netkiln.tensor.locks import with_locks
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.trace import tracing, with_locks
 
 
 class Signature(NamedTuple):

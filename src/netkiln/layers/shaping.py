@@ -13,10 +13,10 @@ from netkiln.layers.common import (
     AxisName,
     AxisNames,
     Counts,
+    as_float,
     space_or_time,
     spatial_axes,
 )
-from netkiln.layers.common import as_float as as_float
 from netkiln.module.layer import Preprocessor, Scope, context_of
 from netkiln.ops.sliding import Padding, per_axis
 from netkiln.ops.structure import repeated

@@ -99,7 +99,7 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Mean(Metric):
+class MeanMetric(Metric):
     """The mean of a function on tensors. One that gives a scalar counts for its valid positions."""
 
     function: Callable[..., Tensor]

@@ -26,7 +26,7 @@ from netkiln.losses.targets import (
     expect_tensors,
     positives,
 )
-from netkiln.metrics.base import Comparison, Mean, Metric, per_position, ratio
+from netkiln.metrics.base import Comparison, MeanMetric, Metric, per_position, ratio
 from netkiln.ops.operands import labelled
 from netkiln.support.arguments import look_up, whole_number
 from netkiln.tensor.core import Tensor, floating
@@ -76,14 +76,14 @@ class _Decisions(Metric):
         raise NotImplementedError
 
 
-class Accuracy(_Decisions, Mean):
+class Accuracy(_Decisions, MeanMetric):
     """`accuracy` as a trainer computes it."""
 
     def counts(self, batch: Comparison) -> dict[str, Tensor]:
         return _share(batch, _hits(batch))
 
     def score(self, counts: Mapping[str, Array]) -> float:
-        return Mean.result(self, counts)
+        return MeanMetric.result(self, counts)
 
 
 @dataclass(frozen=True)

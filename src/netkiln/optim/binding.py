@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ops.gradient import gradients_or_none
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.optim import guard
 from netkiln.optim.concurrency import refuse_unsafe
 from netkiln.optim.gating import SkipNonFinite
@@ -38,7 +38,7 @@ class Binding:
 
     def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool) -> None:
         self.optimizer, self.plugins, self.concurrent = optimizer, [*leaves(optimizer)], concurrent
-        variables = _by_name(trainable)
+        self.variables = variables = _by_name(trainable)
         self.weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
         self.statistics = {name: x for name, x in variables.items() if name not in self.weights}
         """State that layers write themselves. An update that is not made takes that back too."""
@@ -57,7 +57,7 @@ class Binding:
 
     def concurrently(self) -> Binding:
         """A twin on the same state that takes each weight's lock."""
-        twin = Binding(self.optimizer, {**self.weights, **self.statistics}, concurrent=True)
+        twin = Binding(self.optimizer, self, concurrent=True)
         twin.state, twin.skipped = self.state, self.skipped
         return twin
 

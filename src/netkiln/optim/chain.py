@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from netkiln.errors import ShapeError, UsageError
-from netkiln.ops.labels import blaming, labelled
+from netkiln.ops.operands import blaming, labelled
 from netkiln.optim.binding import Trainable
 from netkiln.optim.plugin import Adaptive, Nested, Plugin
 from netkiln.optim.update import Update, chain_of

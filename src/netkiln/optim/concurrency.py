@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Node, ordered
 from netkiln.optim.update import COUNT
-from netkiln.tensor.locks import Lock
-from netkiln.tensor.trace import Trace
+from netkiln.tensor.trace import Lock, Trace
 from netkiln.tensor.variables import Variable, Weight
 
 REFUSAL = "This optimizer cannot be bound with concurrent=True"

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from netkiln.errors import UsageError
-from netkiln.optim.update import COUNT as COUNT  # TEMPORARY
-from netkiln.optim.update import Update as Update
+from netkiln.optim.update import Update
 from netkiln.serialization.equality import ByValue
 from netkiln.tensor.core import Tensor
 
@@ -45,9 +44,6 @@ class Plugin(ByValue):
         derived from the formula. Factors that go through `update.scaled` do not count.
         """
         return math.inf
-
-    def _walk(self) -> Iterator[Plugin]:  # TEMPORARY
-        return leaves(self)
 
     def observe(
         self, scores: Mapping[str, float], settings: Mapping[str, float]

@@ -61,11 +61,6 @@ class Updater(Guarded):
         self._feed = GradientFeed(self._weights, self._update_if_finite, self.concurrent)
         self._flush = GradientFeed({}, self._update_by_held, concurrent=False)
 
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY
-        if name in ("_update", "_gradients", "_statistics", "_skips", "_skipped", "_lent"):
-            return getattr(self._binding, name[1:])
-        raise AttributeError(name)
-
     def minimize(self, loss: Tensor, *, examples: Operand | None = None) -> None:
         """Inside a compiled step, update the weights by the gradient of a scalar.
 

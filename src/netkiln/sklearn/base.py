@@ -26,7 +26,7 @@ from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import LogSoftmax, Softmax
 from netkiln.layers.dense import Dense
-from netkiln.layers.standardize import Standardize
+from netkiln.layers.values import Standardize
 from netkiln.module.layer import Layer, checked_layer
 from netkiln.optim.recipes import NAMED
 from netkiln.serialization.equality import comparable

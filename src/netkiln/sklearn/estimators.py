@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Sigmoid, Softmax
-from netkiln.layers.standardize import Standardize
+from netkiln.layers.values import Standardize
 from netkiln.losses.targets import Score
 from netkiln.module.layer import Layer
 from netkiln.sklearn.base import BaseNetwork

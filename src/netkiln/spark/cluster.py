@@ -34,9 +34,10 @@ from netkiln.training.parallel.group import (
     Lost,
     describe_failure,
     described_failure,
+    open_store,
+    reach_store,
     torch_distributed,
 )
-from netkiln.training.parallel.launch import open_store, reach_store
 from netkiln.training.parallel.settings import Joined
 from netkiln.training.trainer import Trainer, state_of
 

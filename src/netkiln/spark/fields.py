@@ -15,7 +15,7 @@ from pyarrow import compute
 from pyspark.sql import Column, DataFrame, functions, types
 
 from netkiln.data.arrays import clean
-from netkiln.data.ports import Port, TargetPort
+from netkiln.data.ports import InputPort, TargetPort
 from netkiln.data.tables import Reader
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.graph.model import Model
@@ -49,7 +49,7 @@ class Field(NamedTuple):
 def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
     """A lone input is in the column `features`, and several are in columns of their names."""
 
-    def field(port: Port) -> Field:
+    def field(port: InputPort) -> Field:
         own = features if len(network_of(model).ports) == 1 else port.name
         named = tuple(map(str, port.columns))
         by_name = named and (set(named) <= set(frame.columns) or own not in frame.columns)

@@ -76,8 +76,7 @@ class NanGuard:
 
 def nan_guard(caller: str = "A layer") -> NanGuard | None:
     """The guard of the step that is being traced, or None unless `debug_nans` is set."""
-    trace = active(caller)
-    return trace.nan_finder or (_guard() if trace.debug_nans else None)
+    return _guard() if active(caller).debug_nans else None
 
 
 @once_per_trace

@@ -67,7 +67,6 @@ class Trace:
     is_fallback: bool = False
     """Whether this is the program for calls in which something that `assume` said is false."""
     debug_nans: bool = False
-    nan_finder: Any = None
     remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def read(self, cell: Cell) -> Node:

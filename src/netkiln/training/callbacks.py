@@ -14,7 +14,7 @@ import numpy as np
 
 from netkiln.checkpoint.variables import arrays_of, prefixed, under
 from netkiln.errors import DataError, UsageError
-from netkiln.ops.labels import blaming
+from netkiln.ops.operands import blaming
 from netkiln.support.arguments import look_up, real_number, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained
 from netkiln.training.hooks import Callback, Saver, Writer

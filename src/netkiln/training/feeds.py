@@ -12,7 +12,7 @@ import numpy as np
 from netkiln.data import keys
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.frames import Names, are_places
-from netkiln.data.ports import BasePort, in_order
+from netkiln.data.ports import Port, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
 from netkiln.graph.network import network_of
 from netkiln.graph.sketches import RowSketch, with_sketch
@@ -44,7 +44,7 @@ class ModelFeed(Feed):
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
-    ) -> tuple[list[BasePort], list[Any]]:
+    ) -> tuple[list[Port], list[Any]]:
         if y is not None and not _are_nameless(y, self.targets):
             names = [target.name for target in self.targets]
             y = dict(zip(names, map(self._target, range(len(names)), in_order(y, names, "target"))))
@@ -74,7 +74,7 @@ class TrainingFeed(ModelFeed):
 
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
-    ) -> tuple[list[BasePort], list[Any]]:
+    ) -> tuple[list[Port], list[Any]]:
         if not (_are_nameless(x, self.inputs) and _are_nameless(y, self.targets)):
             self.learn_names(self.names_of(x, y))
         return super().assign(x, y, sample_weight, **options)

@@ -13,7 +13,7 @@ from netkiln.data.batches import Source, Table
 from netkiln.data.feed import Batch
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.ops.labels import blaming
+from netkiln.ops.operands import blaming
 from netkiln.optim.schedules import Plateau
 from netkiln.support.arguments import look_up
 from netkiln.support.interrupts import holding_interrupts

@@ -30,9 +30,9 @@ from netkiln.losses.targets import (
     elementwise_target,
     resized,
 )
-from netkiln.metrics.base import Comparison, Mean, Measure, Metric, ratio
+from netkiln.metrics.base import Comparison, MeanMetric, Measure, Metric, ratio
 from netkiln.metrics.classification import Accuracy
-from netkiln.ops.labels import labelled
+from netkiln.ops.operands import labelled
 from netkiln.support.arguments import look_up, real_number
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, floating, masked_by
@@ -106,7 +106,7 @@ class Objective:
         if name == "loss" or name in self.loss_scores:
             return "min"
         metric = self.scores[name]
-        if type(metric) is not Mean:
+        if type(metric) is not MeanMetric:
             return "max"
         return "min" if metric.unwrapped in losses.NAMED.values() else None
 
@@ -198,7 +198,7 @@ def output_names(outputs: Any) -> list[str]:
 
 def _converted(batch: Comparison, metric: Metric) -> Comparison:
     """A built-in loss that serves as a metric gets the output in the form that it takes."""
-    function = metric.unwrapped if type(metric) is Mean else None
+    function = metric.unwrapped if type(metric) is MeanMetric else None
     if function in (losses.mse, losses.mae, losses.huber):
         return batch._replace(output=batch.meaning.estimates(batch.output))
     if function in tuple(_LOGIT_CHECKS):
@@ -207,8 +207,8 @@ def _converted(batch: Comparison, metric: Metric) -> Comparison:
     return batch
 
 
-def _loss(loss: str | Score) -> Mean:
-    return Mean(_instance(loss) if callable(loss) else look_up("loss", loss, losses.NAMED))
+def _loss(loss: str | Score) -> MeanMetric:
+    return MeanMetric(_instance(loss) if callable(loss) else look_up("loss", loss, losses.NAMED))
 
 
 def _metric(given: str | Score | Metric) -> Metric:
@@ -216,7 +216,7 @@ def _metric(given: str | Score | Metric) -> Metric:
         given = look_up("metric", given, metrics.NAMED | losses.NAMED)
     if isinstance(given, Metric):
         return given
-    return Accuracy(given) if given is metrics.accuracy else Mean(_instance(given))
+    return Accuracy(given) if given is metrics.accuracy else MeanMetric(_instance(given))
 
 
 def _target(target: Tensor, output: Tensor) -> Tensor:

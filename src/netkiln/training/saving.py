@@ -10,7 +10,7 @@ from netkiln.checkpoint.models import Extra, opened, save_model
 from netkiln.errors import FormatError, UsageError
 from netkiln.files import FORMATS
 from netkiln.interop import dl4j
-from netkiln.metrics.base import Mean
+from netkiln.metrics.base import MeanMetric
 from netkiln.serialization import Encoder
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import listing, whole_number
@@ -110,7 +110,7 @@ def _build(state: TrainState) -> dict[str, Any]:
 
 def _entry(score: Any) -> dict[str, Any]:
     """A loss or metric by value or, if it is the user's code, by its name alone."""
-    function = score.function if isinstance(score, Mean) else score
+    function = score.function if isinstance(score, MeanMetric) else score
     entry = {"value": function}
     if isinstance(function, functools.partial) and not function.args:
         entry = {"value": function.func, "keywords": dict(function.keywords)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from netkiln.data.batches import Loader, Source, Table, is_loader
 from netkiln.data.feed import Feed
 from netkiln.errors import UsageError
-from netkiln.ops.labels import blaming
+from netkiln.ops.operands import blaming
 from netkiln.support.arguments import whole_number
 from netkiln.training import holdout
 from netkiln.training.feeds import ModelFeed, TrainingFeed

@@ -10,8 +10,7 @@ from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
-from netkiln.jit.explanation import Explanation
-from netkiln.jit.step import checked_seed
+from netkiln.jit.step import Explanation, checked_seed
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
 from netkiln.support.arguments import look_up, true_or_false, whole_number

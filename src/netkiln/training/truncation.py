@@ -20,9 +20,10 @@ from netkiln.ir.sizes import symbol, symbols_of
 from netkiln.jit.traced import WithMask
 from netkiln.losses.targets import resized
 from netkiln.module.recurrence import Carrier, remembering
-from netkiln.ops.labels import blaming
+from netkiln.ops.operands import blaming
+from netkiln.tensor.alignment import padding_of
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.pairing import at_front, padding_of
+from netkiln.tensor.rows import at_front
 from netkiln.tensor.trace import tracing
 from netkiln.training.programs import Programs, Tensors
 

@@ -12,10 +12,10 @@ from netkiln.data.axes import axis_names
 from netkiln.errors import ShapeError
 from netkiln.interop.importing import common_start
 from netkiln.ir.sizes import Size, product
+from netkiln.layers.common import as_float
 from netkiln.layers.dense import OUT
 from netkiln.layers.distance import root
 from netkiln.layers.embedding import Embedding
-from netkiln.layers.shaping import as_float
 from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.support.arguments import look_up
 from netkiln.tensor.core import Tensor

@@ -9,8 +9,8 @@ from netkiln.data.axes import BATCH
 from netkiln.layers import normalization
 from netkiln.layers.activations import Activation, activate, check_activation
 from netkiln.layers.attention import KEYS
+from netkiln.layers.common import as_float
 from netkiln.layers.dense import OUT, Dense
-from netkiln.layers.shaping import as_float
 from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.support.arguments import Count, look_up, real_number
 from netkiln.tensor.core import Tensor

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
-from netkiln.layers.shaping import as_float
+from netkiln.layers.common import as_float
 from netkiln.module.layer import Scope
 from netkiln.rl.layers.schemes import Schemed, Stage
 from netkiln.support.arguments import real_number

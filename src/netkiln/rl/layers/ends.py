@@ -7,7 +7,7 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.ir.dtypes import DTYPES
-from netkiln.layers.shaping import as_float
+from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.rl.distributions import Categorical, Gaussian
 from netkiln.support.arguments import NonNegative

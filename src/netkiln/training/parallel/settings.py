@@ -48,7 +48,7 @@ def group_for(settings: DataParallel | None) -> Group | None:
         return settings.group
     if settings is None or os.environ.get("WORLD_SIZE", "1") == "1":
         return None
-    from netkiln.training.parallel.launch import launched_group
+    from netkiln.training.parallel.group import launched_group
 
     return launched_group(settings.timeout)
 

@@ -14,7 +14,7 @@ from onnx import helper
 
 from netkiln.data.axes import BATCH
 from netkiln.data.padding import Layout
-from netkiln.data.ports import Port
+from netkiln.data.ports import InputPort
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.inputs import table_arguments
 from netkiln.graph.model import Model
@@ -109,11 +109,11 @@ def _check_exportable(model: Model) -> None:
         )
 
 
-def _mask_axes(port: Port) -> tuple[str, ...]:
+def _mask_axes(port: InputPort) -> tuple[str, ...]:
     return tuple(axis for axis, size in port.type.sizes.items() if size is None or axis == "T")
 
 
-def _masked_ports(ports: Sequence[Port], masks: Masks) -> list[Port]:
+def _masked_ports(ports: Sequence[InputPort], masks: Masks) -> list[InputPort]:
     sequences = {port.name: port for port in ports if _mask_axes(port) != (BATCH,)}
     if masks is True and not sequences:
         raise UsageError("masks=True is for sequences, but no input has T or an axis that varies.")
@@ -126,7 +126,7 @@ def _masked_ports(ports: Sequence[Port], masks: Masks) -> list[Port]:
     return [port for port in ports if port in chosen]
 
 
-def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
+def _traced(model: Model, masked: Sequence[InputPort]) -> tuple[Traced, list[int]]:
     """The prediction, then the masks of those outputs whose numbers come second.
 
     Inputs share a variable size only where the model needs them to, as cross-attention does not.
@@ -142,7 +142,7 @@ def _traced(model: Model, masked: Sequence[Port]) -> tuple[Traced, list[int]]:
             owners.extend(i for i, mask in enumerate(masks) if masked and set(mask.axes) - {BATCH})
             return [*outputs, *(masks[index] for index in owners)]
 
-        def shape(port: Port) -> tuple[Size, ...]:
+        def shape(port: InputPort) -> tuple[Size, ...]:
             sizes = port.type.sizes.items()
             return tuple(n or symbol(apart.get((port.name, axis), axis)) for axis, n in sizes)
 
