@@ -107,8 +107,10 @@ def test_views_and_reductions_in_each_dtype(dtype, rng):
             p.Reduce("add", (0, 1))(x),
             p.Contract((0, 1), (2, 1), (2, 0))(x, x),
             p.OverlapAdd(windows)(roots[4]),
-            p.ScatterAdd(1, t)(roots[6], ids),
+            build.scatter_add(roots[6], ids, 1, t),
         ]
+    values, valid = p.Slice(1, 1, 1, 3)(x), build.apply("not_equal", ids, 4)
+    roots += [build.scatter(f, x, ids, values, 1, valid) for f in ("set", "maximum", "minimum")]
     given = {x: rng.integers(0, 200, (2, 5)).astype(dtype), ids: np.array([[9, -1, 0], [2, 2, 4]])}
     for found, expected in both_ways(roots, given, {"T": 5}):
         np.testing.assert_array_equal(found, expected, strict=True)

@@ -163,7 +163,7 @@ def test_a_gradient_at_a_view_or_a_constant_that_a_cell_reads():
 def test_the_gradient_of_a_look_up_scatters():
     def function(x):
         gradient = nk.grad(ops.take(x, ops.constant([2, 0, 2], "K"), "C").sum(), x)
-        assert isinstance(gradient.node.op, p.ScatterAdd)
+        assert isinstance(gradient.node.op, p.Scatter)
         return gradient
 
     close(run(function, x=("C", np.zeros(3))), [1, 0, 2])

@@ -97,7 +97,7 @@ def test_primitives_that_move_and_sum_keep_integers_exact(dtype, rng):
         p.OverlapAdd(sliding)(patches),
         p.Contract((0, 1, 2), (0, 1), (2,))(patches, p.Slice(1, 39, -2, 20)(x)),
         p.Pad(1, 99, -2, 100, 3)(x),
-        p.ScatterAdd(1, 4)(p.Gather(1)(x, indices), indices),
+        build.scatter_add(p.Gather(1)(x, indices), indices, 1, 4),
         p.Barrier()(x, indices),
     ]
     limits = np.iinfo(dtype)

@@ -143,10 +143,8 @@ class Interpreter:
                 return np.einsum(x, left, operands[1], right, labels, optimize=True)
             case p.Gather(batch):
                 return x[_places(operands[1], batch, x.shape[batch])]
-            case p.ScatterAdd(batch):
-                result = np.zeros(shape, x.dtype)
-                np.add.at(result, _places(operands[1], batch, shape[batch]), x)
-                return result
+            case p.Scatter() as scatter:
+                return _scatter(scatter, *operands)
             case p.StopGradient() | p.Barrier():
                 return x
             case p.Result(index):
@@ -194,3 +192,17 @@ def _cast(x: Array, dtype: str) -> Array:
 def _places(indices: Array, batch: int, size: int) -> tuple[Array, ...]:
     grids = np.indices(indices.shape, sparse=True)[:batch]
     return (*grids, np.clip(indices.astype("int64"), 0, size - 1))
+
+
+def _scatter(op: p.Scatter, base: Array, indices: Array, values: Array, valid: Array) -> Array:
+    result = base.copy()
+    view = result.transpose(op.order)
+    every = _places(indices, op.batch, view.shape[op.batch])
+    places, values = tuple(np.broadcast_to(x, valid.shape)[valid] for x in every), values[valid]
+    if op.function == "set":  # NumPy does not promise which of several values stays
+        flat = np.ravel_multi_index(places, view.shape[: op.batch + 1])
+        last = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
+        view[tuple(x[last] for x in places)] = values[last]
+    else:
+        FUNCTIONS[op.function].at(view, places, values)  # type: ignore[attr-defined]
+    return result

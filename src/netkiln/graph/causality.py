@@ -165,8 +165,8 @@ def mixed_sizes(node: Node) -> Shape:
             return tuple(x.length for x in op.windows if not _is_pointwise(x))
         case p.Gather():
             return (first[op.batch],)
-        case p.ScatterAdd():
-            return op.size, *node.operands[1].shape[op.batch :]
+        case p.Scatter():
+            return first[op.order[op.batch]], *node.operands[1].shape[op.batch :]
         case p.Scan():
             return (op.length,)
     return ()

@@ -65,6 +65,25 @@ def reduce(function: str, x: Node, axes: Iterable[int]) -> Node:
     return p.Reduce(function, axes)(x) if axes else x
 
 
+def scatter(
+    function: str,
+    base: Node,
+    indices: Node,
+    values: Node,
+    batch: int = 0,
+    valid: Node | None = None,
+) -> Node:
+    """A `Scatter` along the axis `batch`, by default of all the values."""
+    valid = valid or full(indices.shape, True, "bool")
+    return p.Scatter(function, batch, tuple(range(base.rank)))(base, indices, values, valid)
+
+
+def scatter_add(values: Node, indices: Node, batch: int, size: Size) -> Node:
+    """The transpose of `Gather`: add the values into zeros, along an axis of `size`."""
+    shape = (*values.shape[:batch], size, *values.shape[indices.rank :])
+    return scatter("add", full(shape, 0, values.dtype), indices, values, batch)
+
+
 def index_dtype(size: Size) -> str:
     """int32, which is faster, if it numbers this many places whenever it numbers each axis."""
     limit = np.iinfo("int32").max

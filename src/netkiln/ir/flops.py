@@ -31,7 +31,9 @@ def flops(roots: Sequence[Node], sizes: Mapping[str, int]) -> Iterator[tuple[Nod
                 pass
             case p.Contract() as op:
                 yield node, 2 * volume(op.sizes(*node.operands).values())
-            case p.Reduce() | p.OverlapAdd() | p.ScatterAdd():
+            case p.Reduce() | p.OverlapAdd():
                 yield node, volume(node.operands[0].shape)
+            case p.Scatter(function) if function != "set":
+                yield node, volume(node.operands[2].shape)
             case p.Elementwise(function) if function != "where":
                 yield node, volume(node.shape)

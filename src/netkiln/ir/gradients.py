@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from netkiln.ir import build
@@ -154,7 +155,40 @@ def _contract(op: p.Contract, node: Node, g: Node, index: int) -> Node:
 
 def _gather(op: p.Gather, node: Node, g: Node, index: int) -> Node:
     x, indices = node.operands
-    return p.ScatterAdd(op.batch, x.shape[op.batch])(g, indices)
+    return build.scatter_add(g, indices, op.batch, x.shape[op.batch])
+
+
+def _scatter(op: p.Scatter, node: Node, g: Node, index: int) -> Node:
+    """Unless values are added, the one that stays gets all: the last set, or the first extreme."""
+    base, indices, values, valid = node.operands
+    own, leading = range(op.batch, indices.rank), range(indices.rank)
+    dtype = build.index_dtype(product(indices.shape[op.batch :]))
+
+    def gathered(x: Node) -> Node:
+        return p.Gather(op.batch)(build.transpose(x, op.order), indices)
+
+    def matches(x: Node, wanted: Node) -> Node:
+        return apply("or", apply("equal", x, wanted), apply("not_equal", x, x))
+
+    if op.function in ("maximum", "minimum"):
+        never = p.identity("minimum", dtype)
+        start = apply("where", matches(base, node), -1, build.full(base.shape, never, dtype))
+        if index == 0:
+            return _where_less(start, build.zeros_like(start), g)
+        numbers = build.flat_positions(values.shape, own, dtype)
+        hits = apply("where", matches(values, gathered(node)), numbers, never)
+        first = replace(op, function="minimum")(start, indices, hits, valid)
+        g = apply("where", apply("equal", gathered(first), numbers), gathered(g), 0)
+    elif index == 0:
+        return g if op.function == "add" else op(g, indices, build.zeros_like(values), valid)
+    else:
+        g = gathered(g)
+    if op.function == "set" and own:
+        numbers = build.flat_positions(indices.shape, own, dtype)
+        none = build.full(tuple(base.shape[axis] for axis in op.order[: op.batch + 1]), -1, dtype)
+        last = build.scatter("maximum", none, indices, numbers, op.batch, valid)
+        valid = apply("equal", p.Gather(op.batch)(last, indices), numbers)
+    return apply("where", build.broadcast(valid, g.shape, leading), g, 0)
 
 
 RULES: dict[type[Primitive], Rule] = {
@@ -170,7 +204,7 @@ RULES: dict[type[Primitive], Rule] = {
     p.Reduce: _reduce,
     p.Contract: _contract,
     p.Gather: _gather,
-    p.ScatterAdd: lambda op, node, g, index: p.Gather(op.batch)(g, node.operands[1]),
+    p.Scatter: _scatter,
     p.StopGradient: lambda op, node, g, index: None,
     p.Barrier: lambda op, node, g, index: g if index == 0 else None,
 }

@@ -280,18 +280,27 @@ class Gather(Primitive):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Primitive):
-    """The transpose of `Gather`: add `values` into zeros, along an axis of `size`."""
+class Scatter(Primitive):
+    """`base`, with `values` written where `Gather(batch)` would read them at `indices`.
 
+    The operands are base, indices, values and valid. `order` lists the axes of the base as that
+    gather has them. `valid` has the shape of the indices, and where it is false nothing is written.
+    `function` is one of `REDUCTIONS`, which combines a value with what lies there, or "set". Of
+    values that are set at one place, the last stays.
+    """
+
+    function: str
     batch: int
-    size: Size
+    order: tuple[int, ...]
 
     def infer(self, *operands: Node) -> Type:
-        values, indices = operands
-        assert values.shape[: indices.rank] == indices.shape, operands
-        assert values.dtype in NUMBERS and indices.dtype in INTEGERS, operands
-        shape = (*values.shape[: self.batch], self.size, *values.shape[indices.rank :])
-        return Type(shape, values.dtype)
+        base, indices, values, valid = operands
+        shape = tuple(base.shape[axis] for axis in self.order)
+        assert shape[: self.batch] == indices.shape[: self.batch], operands
+        assert values.type == (indices.shape + shape[self.batch + 1 :], base.dtype), operands
+        assert indices.dtype in INTEGERS and valid.type == (indices.shape, "bool"), operands
+        assert self.function == "set" or base.dtype in ELEMENTWISE[self.function], operands
+        return base.type
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,11 @@ class _Simplifier:
         x = operands[0]
         match op, x.op:
             case (p.Elementwise() | p.Cast(), _):
-                return _without_neutral(op, operands) or self.before_broadcast(op, operands)
+                return (
+                    _without_neutral(op, operands)
+                    or self.before_broadcast(op, operands)
+                    or self.conditional_scatter(op, operands)
+                )
             case p.StopGradient(), _:
                 return x
             case p.Concat(), _ if len(operands) == 1:
@@ -72,6 +76,25 @@ class _Simplifier:
             case p.Reduce("add", _), p.Elementwise("negative"):
                 return self.make(x.op, (self.make(op, x.operands),))
         return None
+
+    def conditional_scatter(self, op: Primitive, operands: tuple[Node, ...]) -> Node | None:
+        """Choosing by a scalar between an array with and without a write touches only its rows."""
+        if op != p.FUNCTIONS["where"] or not isinstance(operands[1].op, p.Scatter):
+            return None
+        condition, written, old = operands
+        source = written
+        while source is not old and isinstance(source.op, p.Scatter):
+            source = source.operands[0]
+        if source is not old or condition.op != p.Broadcast(old.shape, ()):
+            return None
+        if written is old:
+            return old
+        base, indices, values, valid = written.operands
+        holds = self.make(p.Broadcast(valid.shape, ()), condition.operands)
+        if literal(valid) != 1:
+            holds = self.make(p.FUNCTIONS["and"], (valid, holds))
+        base = old if base is old else self.make(op, (condition, base, old))
+        return self.make(written.op, (base, indices, values, holds))
 
     def before_broadcast(self, op: Primitive, operands: tuple[Node, ...]) -> Node | None:
         """Apply a function before its operands are repeated or transposed, not after."""

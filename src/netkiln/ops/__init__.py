@@ -43,6 +43,7 @@ from netkiln.ops.structure import (
     slice,
     take,
 )
+from netkiln.ops.writes import put
 from netkiln.tensor.control import check, only_if
 from netkiln.tensor.core import where
 
@@ -76,6 +77,7 @@ __all__ = [
     "overlap_add",
     "pad",
     "positions",
+    "put",
     "recompute",
     "relu",
     "round",

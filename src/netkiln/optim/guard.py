@@ -22,6 +22,7 @@ from netkiln.errors import Diverged
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node
+from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of
 from netkiln.optim.intervals import Interval, largest_result
 from netkiln.tensor.control import assume
@@ -189,12 +190,22 @@ def _largest_square(x: Node) -> Tensor:
         match x.op:
             case p.Contract() if sum(map(_cost, x.operands)) <= stored:  # Cauchy-Schwarz
                 return sum_of_squares(x.operands[0]) * sum_of_squares(x.operands[1])
-            case p.Reduce("add") | p.ScatterAdd() if _cost(x.operands[0]) <= stored:
-                terms = Tensor(p.SizeOf(_elements(x.operands[0]))(), ())
-                return terms.astype(x.dtype) * sum_of_squares(x.operands[0])
+            case _ if (terms := _summands(x)) and _cost(terms) <= stored:
+                count = Tensor(p.SizeOf(_elements(terms))(), ())
+                return count.astype(x.dtype) * sum_of_squares(terms)
             case p.Elementwise("add"):
                 return 2 * (_largest_square(x.operands[0]) + _largest_square(x.operands[1]))
     return sum_of_squares(x)
+
+
+def _summands(x: Node) -> Node | None:
+    """The node whose elements x adds up, each at most once."""
+    match x.op:
+        case p.Reduce("add"):
+            return x.operands[0]
+        case p.Scatter("add") if literal(x.operands[0]) == 0:
+            return x.operands[2]
+    return None
 
 
 def _rearranged(x: Node) -> Node:

@@ -132,8 +132,8 @@ class RowLayout:
             return steps
         extents = {**self.count.extents, self.axis: self.size}
         places = broadcast_node(self.valid.where(self.positions, 0), extents)
-        scatter = p.ScatterAdd(len(extents) - 1, self.size)
-        order = scatter(places, broadcast_node(self.ranks, extents))
+        numbers = broadcast_node(self.ranks, extents)
+        order = build.scatter_add(places, numbers, len(extents) - 1, self.size)
         return Unmasked(order, tuple(extents)).gather(steps, self.axis)
 
 

@@ -75,7 +75,8 @@ class Kernel:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [*(x.buffer for x in loads(self.terms + self.epilogue)), *self.packed.values()]
+        found = [*(x.buffer for x in loads(self.terms + self.epilogue)), *self.packed.values()]
+        return found + self.writes if self.scatters else found  # it keeps the other rows
 
     @property
     def writes(self) -> list[Buffer]:
@@ -85,8 +86,9 @@ class Kernel:
     def control_axes(self) -> frozenset[str]:
         """The axes that decide which terms count, or where to scatter. No tile spans them."""
         if self.reduction is None:
-            places = (store.place for store in self.stores if store.place.op == "lookup")
-            return frozenset().union(*(place.operands[0].symbols for place in places))
+            lookups = (x.place.operands for x in self.stores if x.place.op == "lookup")
+            found = (index.symbols | (self.axes.keys() - row.symbols) for index, row in lookups)
+            return frozenset().union(*found)
         conditions, _ = self.reduction.unguarded()
         return symbols_of(*conditions, *self.reduction.axes.values()).intersection(self.axes)
 

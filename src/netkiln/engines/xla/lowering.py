@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -125,8 +126,10 @@ class Lowering:
                 return self.contract(product, *operands)
             case p.Gather(batch):
                 return _batched(_gather, batch)(*operands)
-            case p.ScatterAdd(batch):
-                return _batched(lambda x, at: _scatter_add(x, at, shape[batch:]), batch)(*operands)
+            case p.Scatter(function, batch, order):
+                write = _batched(functools.partial(_scatter, function), batch)
+                written = write(lax.transpose(x, order), *operands[1:])
+                return lax.transpose(written, [order.index(axis) for axis in range(node.rank)])
             case p.StopGradient():
                 return x
             case p.Barrier():
@@ -194,6 +197,15 @@ def _gather(x: Array, indices: Array) -> Array:
     return jnp.asarray(x).at[_clamped(indices, len(x))].get(mode="promise_in_bounds")
 
 
-def _scatter_add(terms: Array, indices: Array, shape: tuple[int, ...]) -> Array:
-    places = jnp.zeros(shape, terms.dtype).at[_clamped(indices, shape[0])]
-    return places.add(terms, mode="promise_in_bounds")
+def _scatter(function: str, base: Array, indices: Array, values: Array, valid: Array) -> Array:
+    """An index past the end writes nothing."""
+    size = len(base)
+    places = jnp.where(valid, _clamped(indices, size), size).ravel()
+    values = jnp.reshape(values, (len(places), *base.shape[1:]))
+    if function == "set" and len(places) > 1:  # XLA does not promise which of several values stays
+        order = jnp.argsort(places, stable=True)
+        places, values = places[order], values[order]
+        places = jnp.where(places == jnp.append(places[1:], size), size, places)
+    method = {"maximum": "max", "minimum": "min"}.get(function, function)
+    written: Array = getattr(jnp.asarray(base).at[places], method)(values, mode="drop")
+    return written

@@ -15,6 +15,7 @@ from netkiln.engines.native.lower.indexing import (
     Indexer,
     Reader,
     loop_axes,
+    unravel,
     unrolled,
     without_idle_guards,
 )
@@ -22,6 +23,7 @@ from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, dependents, ordered
+from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
 
 
@@ -154,19 +156,34 @@ class _Block:
                 for x in node.operands:
                     self.copy(x, partial(_shifted, place, axis, start))
                     start += x.shape[axis]
-            case p.ScatterAdd(batch, size):
-                self.add(node, axes, k.Store(place(at), e.literal(0, node.dtype)))
-                values, indices = node.operands
-                axes, at = loop_axes(values.shape, "i")
-                index, rest = self.indexer.read(indices, at[: indices.rank]), at[indices.rank :]
-                target = self.indexer.look_up(index, size, lambda i: place((*at[:batch], i, *rest)))
-                self.add(
-                    node,
-                    axes,
-                    k.Store(target, e.apply("add", target, self.indexer.read(values, at))),
-                )
+            case p.Scatter() as op:
+                self.add(node, axes, k.Store(place(at), self.indexer.read(node.operands[0], at)))
+                self.scatter(node, op, place)
             case _:
                 self.copy(node, place)
+
+    def scatter(self, node: Node, op: p.Scatter, place: Reader) -> None:
+        """Write the values to a place that holds the base."""
+        _, indices, values, valid = node.operands
+        read, own = self.indexer.read, indices.shape[op.batch :]
+        axes, at = loop_axes(values.shape, "i")
+        if op.function == "set" and len(own) > 1:  # as one loop, which no pass can reorder
+            shape = (*values.shape[: op.batch], product(own), *values.shape[indices.rank :])
+            axes, at = loop_axes(shape, "i")
+            at = (*at[: op.batch], *unravel(at[op.batch], own), *at[op.batch + 1 :])
+        front, rest = at[: indices.rank], at[indices.rank :]
+
+        def row(index: Size) -> Expr:
+            position = (*at[: op.batch], index, *rest)
+            return place(tuple(position[op.order.index(axis)] for axis in range(node.rank)))
+
+        target = self.indexer.look_up(read(indices, front), node.shape[op.order[op.batch]], row)
+        value = read(values, at)
+        if op.function != "set":
+            value = e.apply(op.function, target, value)
+        if literal(valid) != 1:
+            value = e.apply("where", read(valid, front), value, target)
+        self.add(node, axes, k.Store(target, value))
 
     def scan(self, node: Node, op: p.Scan) -> list[Reader]:
         """Outputs are computed straight into their stacks."""

@@ -107,6 +107,6 @@ def _rereads(node: Node, x: Node) -> bool:
             return x in node.operands[carries:]
         case p.Gather():
             return True
-        case p.ScatterAdd():
-            return x is node.operands[1]
+        case p.Scatter():
+            return x in node.operands[1::2]
     return False

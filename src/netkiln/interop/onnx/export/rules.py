@@ -344,14 +344,37 @@ def _gather(g: Emitter, op: p.Gather, type: Type, x: View, indices: View) -> Vie
     return View.plain(g.op("GatherND", g.dense(x), places, batch_dims=op.batch), type)
 
 
-def _scatter_add(g: Emitter, op: p.ScatterAdd, type: Type, x: View, indices: View) -> View:
-    singles, count = [[axis] for axis in range(len(x.shape))], len(indices.shape)
-    groups = [*singles[: op.batch], list(range(op.batch, count)), *singles[count:]]
-    places = g.grouped(_clamped(g, indices, op.size), groups[: op.batch + 1])
-    shape = p.replaced(type.shape, op.batch, product(indices.shape[op.batch :]))
-    flat = View.plain(g.grouped(x, groups), Type(shape, x.dtype))
-    spread = View(places, tuple(range(op.batch + 1)), shape, "int64")
-    return _scattered(g, flat, spread, op.batch, op.size, 0, "add")
+def _scatter(
+    g: Emitter, op: p.Scatter, type: Type, base: View, indices: View, x: View, valid: View
+) -> View:
+    """Values that are not to be written go to a spare row."""
+    axis, count, wide = op.batch, len(indices.shape), widened(type.dtype)
+    singles, size = [[a] for a in range(len(x.shape))], type.shape[op.order[axis]]
+    groups = [*singles[:axis], list(range(axis, count)), *singles[count:]]
+    rows, spare = groups[: axis + 1], g.scalar(size)
+    whole = tuple(type.shape[a] for a in op.order)
+    shape = p.replaced(whole, axis, product(indices.shape[axis:]))
+
+    def written(start: str, updates: str, reduction: str) -> str:
+        places = g.dense(View(at, tuple(range(axis + 1)), shape, "int64"))
+        return g.op("ScatterElements", start, places, updates, axis=axis, reduction=reduction)
+
+    at = g.op("Where", g.grouped(valid, rows), g.grouped(_clamped(g, indices, size), rows), spare)
+    if op.function == "set":  # ONNX does not promise which of several values stays
+        numbers = g.dense(View(g.count(shape[axis]), (axis,), shape[: axis + 1], "int64"))
+        none = g.op("Expand", g.constant(-1), g.sizes((*whole[:axis], size + 1)))
+        last = g.op("ScatterElements", none, at, numbers, axis=axis, reduction="max")
+        stays = g.op("Equal", g.op("GatherElements", last, at, axis=axis), numbers)
+        at = g.op("Where", stays, at, spare)
+    start = g.cast(g.dense(base, op.order), type.dtype, wide)
+    margins = [int(a == len(whole) + axis) for a in range(2 * len(whole))]
+    start = g.op("Pad", start, g.constant(margins))
+    updates = g.cast(g.grouped(x, groups), type.dtype, wide)
+    name = written(start, updates, "none" if op.function == "set" else op.function[:3])
+    if op.function in ("maximum", "minimum") and type.dtype in FLOATS:
+        name = g.with_nans(name, written(g.op("Abs", start), g.op("Abs", updates), "add"))
+    name = g.op("Slice", name, g.constant([0]), g.sizes([size]), g.constant([axis]))
+    return View(g.cast(name, wide, type.dtype), op.order, *type)
 
 
 def _scan(g: Emitter, op: p.Scan, type: Type, *operands: View) -> list[View]:
@@ -407,7 +430,7 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     p.Reduce: _reduce,
     p.Contract: _contract,
     p.Gather: _gather,
-    p.ScatterAdd: _scatter_add,
+    p.Scatter: _scatter,
     p.StopGradient: lambda g, op, type, x: x,
     p.Barrier: lambda g, op, type, x, *others: x,
     p.Result: lambda g, op, type, results: results[op.index],
