@@ -324,3 +324,13 @@ def test_class_weights_may_be_a_series():
         Classifier(**QUICK, class_weight=x).fit(X, LABELS) for x in (weights, pd.Series(weights))
     ]
     assert fits[0].loss_curve_ == fits[1].loss_curve_
+
+
+def test_rows_that_affect_each_other_are_scored_whole_when_sparse_too():
+    x = np.arange(600.0)[:, None]
+    layers = [nk.Lambda(lambda x: x - x.mean("N"))]
+    options = {"max_iter": 1, "early_stopping": True, "validation_fraction": 0.5, "random_state": 0}
+    with pytest.warns(ConvergenceWarning):
+        a, b = (Regressor(layers, **options).fit(X, x[:, 0]) for X in (x, sparse.csr_matrix(x)))
+    assert_close(a.predict(sparse.csr_matrix(x)), a.predict(x), "float64")
+    assert b.validation_loss_curve_ == pytest.approx(a.validation_loss_curve_)

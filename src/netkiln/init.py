@@ -10,13 +10,14 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from netkiln.data.arrays import clean
+from netkiln.data.frames import are_places, column_names, labels
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import Rule, look_up, real_number, whole_number
@@ -53,13 +54,25 @@ class constant:
 
 @dataclass(frozen=True)
 class fixed:
-    """The values of an array of the weight's shape. They are copied, and saved with the layer."""
+    """The values of an array of the weight's shape. They are copied, and saved with the layer.
+
+    Args:
+        values: The array.
+        columns: For a layer's centers, the column that each row is for. None goes by place.
+    """
 
     values: Any
+    columns: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         array = _finite(self.values, "The values of init.fixed")
         object.__setattr__(self, "values", _nested_tuples(array))
+        if self.columns is not None:
+            object.__setattr__(self, "columns", tuple(self.columns))
+            if array.shape[:1] != (len(set(self.columns)),):
+                raise ShapeError(
+                    f"init.fixed needs a distinct column for each row of the shape {array.shape}."
+                )
 
     def __call__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return np.array(self.values)
@@ -147,7 +160,7 @@ def kmeans(examples: Any, count: int, *, iterations: int = 10, seed: int = 0) ->
     """Centers (features, count) for `Euclidean` and its kin, from (rows, features) of their input.
 
     They start as distinct rows, spread out as in k-means++. Each iteration then moves every center
-    to the mean of the rows that are nearest to it.
+    to the mean of the rows that are nearest to it. The centers keep the column names of a frame.
 
     Args:
         examples, count: The rows, and the number of centers.
@@ -162,7 +175,8 @@ def kmeans(examples: Any, count: int, *, iterations: int = 10, seed: int = 0) ->
         nearest = _nearest(rows, centers)
         for index in np.unique(nearest):
             centers[index] = rows[nearest == index].mean(0)
-    return fixed(centers.T)
+    names = labels(examples) if column_names(examples) else ()
+    return fixed(centers.T, columns=None if are_places(names) else names)
 
 
 NAMED: dict[str, Initializer] = {

@@ -282,3 +282,41 @@ def test_an_export_lists_the_names():
     nk.save(fitted().model, "model.onnx")
     metadata = {x.key: x.value for x in onnx.load("model.onnx").metadata_props}
     assert json.loads(metadata["netkiln.inputs"]) == {"input": {"columns": ["age", "pay"]}}
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: nk.Sequential(nk.Input(C=2), x)])
+def test_names_reach_a_plain_input_through_a_lambda(wrap):
+    layers = nk.Lambda(lambda x: x * 2), nk.Standardize.from_data(FRAME * 2)
+    model = nk.Sequential(nk.Input(C=2), *map(wrap, layers))
+    for data in (SWAPPED, FRAME.add_prefix("raw_"), ARRAY):
+        assert_close(model.predict(data), SCALED, "float32")
+
+
+@pytest.mark.parametrize("second", [FRAME, SWAPPED])
+def test_a_shared_model_learns_the_names_that_all_of_its_inputs_bring(second):
+    tower, inputs = new_trainer().model, [nk.Input(C=2), nk.Input(C=2)]
+    pair = nk.Model(inputs, nk.Subtract()(*map(tower, inputs)))
+    nk.Trainer(pair, "mse").fit([FRAME, second[::-1]], Y)
+    assert np.array_equal(tower.predict(SWAPPED), tower.predict(ARRAY))
+    for model in (pair, reloaded(pair)):
+        assert abs(model.predict([FRAME, FRAME])).max() < 1e-5
+
+
+@pytest.mark.parametrize("table", [{}, {"columns": ["pay", "age"]}])
+def test_centers_keep_the_names_of_their_frame(table):
+    layer = nk.Euclidean(2, init=nk.init.kmeans(FRAME[:2], 2))
+    model = nk.Sequential(nk.Input(C=2, **table), layer)
+    for twin in (model, reloaded(model)):
+        assert twin.predict(SWAPPED[:2]).min(1).max() < 1e-5
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: nk.Sequential(nk.Input(C=2), x)])
+@pytest.mark.parametrize("move", [lambda x, _: nk.restore(x, "model.nk"), nk.Model.load_weights])
+def test_names_from_training_are_replaced_with_the_weights(wrap, move):
+    source, target = wrap(new_trainer().model), wrap(new_trainer().model)
+    nk.Trainer(source, "mse").fit(FRAME, pd.DataFrame(Y, columns=["a", "b"]))
+    nk.Trainer(target, "mse").fit(SWAPPED, pd.DataFrame(Y, columns=["b", "a"]))
+    nk.save(source, "model.nk")
+    move(target, source)
+    for data in (SWAPPED, ARRAY):
+        assert np.array_equal(target.predict(data), source.predict(ARRAY))

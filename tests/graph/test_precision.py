@@ -100,3 +100,87 @@ def test_numbers_that_are_only_close_stay_apart():
     assert model.predict([0.1 + 1e-12, 0.1 + 2e-12, 2.0**24 + 1]).tolist() == [1, 3, 3]
     with pytest.raises(nk.DataError, match="in float32 is each of"):
         model.predict(np.array([0.1], "float32"))
+
+
+def subtracting():
+    inputs = [nk.Input(C=1), nk.Input(C=1)]
+    return nk.Model(inputs, nk.Subtract()(*inputs))
+
+
+@pytest.mark.parametrize("layer", [nk.ReLU(), nk.MeanPool(2), nk.Compose(nk.MaxPool(2), nk.ReLU())])
+def test_the_digits_pass_any_layer_without_weights(layer):
+    model = nk.Sequential(nk.Input(T=2, C=1), layer, CENTRE)
+    assert_close(model.predict(np.repeat(TIMES, 2, 1)[..., None])[:, 0], SCALED, "float32")
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: nk.Compose(x, nk.Dense(1, init="ones"))])
+def test_a_lambda_takes_off_its_offset_before_rounding(wrap):
+    model = nk.Sequential(nk.Input(C=1), wrap(nk.Lambda(lambda x: x - 1_700_000_000)))
+    found = model.predict(TIMES)
+    assert found.dtype == "float32" and found.ravel().tolist() == [0, 10, 20, 30, 40]
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (nk.Sequential(nk.Input(C=5), nk.LayerNorm()), TIMES.T),
+        (nk.Sequential(nk.Input(C=5, dtype="int64"), nk.Recompute(nk.LayerNorm())), TIMES.T),
+        (nk.Sequential(nk.Input(C=1), nk.ReLU(), nk.BatchNorm()), TIMES * 1.0),
+        (nk.Sequential(nk.Input(columns=["t"]), nk.BatchNorm()), {"t": TIMES[:, 0]}),
+        (nk.Sequential(nk.Input(C=1), nk.Euclidean(1, init=nk.init.fixed([[1.7e9]]))), TIMES),
+        (nk.Sequential(nk.Input(T=None, C=1), nk.Lambda(lambda x: x - x.mean("T"))), [TIMES]),
+        (subtracting(), [TIMES * 1000 + 5, TIMES * 1000]),
+    ],
+)
+def test_differences_that_float32_would_erase_are_refused(model, x):
+    with pytest.raises(nk.DataError, match='dtype="float64"'):
+        model.predict(x)
+
+
+def test_training_refuses_them_too_and_float64_is_the_way_out():
+    with pytest.raises(nk.DataError, match="takes differences"):
+        nk.Trainer(nk.Sequential(nk.Input(C=1), nk.BatchNorm()), "mse").fit(TIMES, SCALED)
+    model = nk.Sequential(nk.Input(C=5, dtype="float64"), nk.LayerNorm())
+    assert_close(model.predict(TIMES.T), SCALED.T, "float32")
+
+
+def test_large_values_pass_where_their_last_digits_do_not_matter():
+    spread = np.random.default_rng(0).normal(1.7e9, 1e7, (64, 1))
+    for layers, x in [
+        ([nk.BatchNorm()], spread),
+        ([nk.BatchNorm()], np.full((4, 1), 1_700_000_001)),
+        ([nk.Dense(2), nk.BatchNorm()], TIMES),
+        ([nk.Lambda(nk.ops.log), nk.BatchNorm()], TIMES),
+        ([nk.Standardize.from_data(spread), nk.BatchNorm()], TIMES),
+    ]:
+        model = nk.Sequential(nk.Input(C=1), *layers)
+        assert "float64" not in repr(model)
+        assert np.array_equal(model.predict(x), model.predict(x.astype("float32")))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nk.Rescale(10, 1_700_000_000)],
+        [nk.Lambda(lambda x: x * 10 + 1_700_000_000), nk.Clip(0)],
+    ],
+)
+def test_an_offset_that_is_added_to_an_output_keeps_the_digits(layers):
+    x = np.arange(5)[:, None]
+    assert np.array_equal(nk.Sequential(nk.Input(C=1), *layers).predict(x), TIMES)
+    model = nk.Sequential(nk.Input(C=1), nk.Dense(1, init="zeros"), *layers)
+    trainer = nk.Trainer(model, "mse", nk.optim.sgd(1e-3))
+    assert trainer.evaluate(x, TIMES)["loss"] == 600
+    trainer.fit(x, TIMES, epochs=100)
+    assert abs(model.predict(x) - TIMES).max() < 0.1
+
+
+def test_a_restore_takes_categories_in_another_precision(tmp_path):
+    def model(categories):
+        return nk.Sequential(nk.Input(categories=categories), nk.Embedding(2, 3))
+
+    nk.save(source := model([0.1, 0.2]), tmp_path / "model.nk")
+    nk.restore(twin := model(np.array([0.1, 0.2], "float32")), tmp_path / "model.nk")
+    assert np.array_equal(twin.predict([0.2, 0.1]), source.predict([0.2, 0.1]))
+    with pytest.raises(nk.UsageError, match="same order"):
+        model(np.array([0.2, 0.1], "float32")).load_weights(source)

@@ -171,3 +171,13 @@ def test_a_bad_array_is_refused(linear, x, message):
 def test_bad_inputs_are_named(forked, x, message):
     with pytest.raises(nk.Error, match=message):
         forked.predict(x)
+
+
+def test_zero_rows_give_an_empty_result_unless_it_would_hold_a_mean_of_nothing():
+    folded = nk.Sequential(nk.Input(T=None, C=2), nk.FoldTime())
+    assert folded.predict(np.zeros((0, 3, 2))).shape == folded.predict([]).shape == (0, 2)
+    stream = nk.Stream(nk.Sequential(nk.Input(T=None, C=2), nk.GRU(4)))
+    assert stream.step(np.zeros((0, 2))).shape == (0, 4)
+    assert stream.feed(np.zeros((0, 3, 2))).shape == (0, 3, 4)
+    with pytest.raises(nk.ShapeError, match="is empty"):
+        nk.Sequential(nk.Input(C=2), nk.Lambda(lambda x: x.mean("N"))).predict(np.zeros((0, 2)))

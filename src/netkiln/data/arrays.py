@@ -20,6 +20,7 @@ _TEXT = (
 )
 _MAX_RANK = 64
 """NumPy's own limit. It also ends the walk through a list that holds itself."""
+_cast = np.errstate(all="ignore", over="raise")(np.asarray)
 
 
 def numeric(value: Any, what: str, *, nulls: bool = False) -> Array:
@@ -49,8 +50,7 @@ def clean(value: Any, what: str, dtype: str | None = None) -> Array:
         name = _NEAREST.get(array.dtype.name, array.dtype.name)
         dtype = name if name in DTYPES else widest
     try:
-        with np.errstate(all="ignore", over="raise"):
-            converted = np.asarray(array, dtype, order="C")
+        converted = _cast(array, dtype, order="C")
     except FloatingPointError:
         raise _unfit(array[np.isfinite(array)], what, dtype) from None
     if converted.dtype.kind != "f" and not np.can_cast(array.dtype, dtype):

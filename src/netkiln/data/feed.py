@@ -38,7 +38,9 @@ class Feed:
         self._takes_pair = self._takes_array and len(targets) == 1
         first = inputs[0].type
         self._dtype, self._rank = np.dtype(first.dtype), len(first.axes)
-        self._example = first.shape[1:] if self._takes_array and self._rank > 1 else None
+        is_checked = inputs[0].cancelling and first.dtype != "float32"
+        can_be_ready = self._takes_array and self._rank > 1 and not is_checked
+        self._example = first.shape[1:] if can_be_ready else None
 
     def is_ready(self, x: Any, most: int) -> bool:
         """Whether x is an array of up to so many examples that a step can take as it is."""

@@ -11,6 +11,7 @@ from netkiln.data.arrays import clean, numeric
 from netkiln.data.axes import BATCH, TensorType
 from netkiln.data.frames import Names, column_names
 from netkiln.data.padding import Argument, Masked, Padded, Ragged, Role, as_padded, is_list
+from netkiln.data.rounding import Cancelling, check_rounding
 from netkiln.data.tables import Reader, Record, by_name
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
@@ -18,6 +19,8 @@ from netkiln.support.arguments import listing
 
 Batch: TypeAlias = Array | Padded
 """Examples along the first axis. Both kinds have a length, and give rows by slice or indices."""
+
+_FLOAT32 = np.dtype("float32")
 
 
 class Port:
@@ -83,6 +86,9 @@ class InputPort(Port):
         self.argument = Argument(name, self.type.axes, variable)
         self._dtype, self._example = np.dtype(self.type.dtype), self.type.shape[1:]
         self.find_columns: Callable[[], Names] = tuple
+        self.find_likely_columns: Callable[[], Names] = tuple
+        """Names that put a frame in order if it has them all, but that no frame must have."""
+        self.cancelling = Cancelling.NOTHING
 
     @property
     def columns(self) -> Names:
@@ -93,15 +99,21 @@ class InputPort(Port):
         """The value with its columns picked and its categories as ids. Do it only once."""
         if not self.reader or isinstance(value, Masked):
             value = by_name(value, self.find_columns, self.label)
+            value = by_name(value, self.find_likely_columns, self.label, strict=False)
         if self.reader and self._example:
             self.reader.check_split(value, self.label)
-        return self.reader.read(value, self.label, self.type.dtype) if self.reader else value
+        return self.reader.read(value, self.label, self._read_as) if self.reader else value
+
+    @property
+    def _read_as(self) -> str:
+        """Columns that `converted` has to check are not rounded before."""
+        return "float64" if self.cancelling and self.type.dtype == "float32" else self.type.dtype
 
     def read_from(self, record: Record) -> Any:
         """Its columns or, where they are not all there, what stands under its own name."""
         reader, is_named = self.reader, self.name in record.names
         if reader and reader.columns and (record.has(reader.columns) or not is_named):
-            return reader.gather(record, self.label, self.type.dtype)
+            return reader.gather(record, self.label, self._read_as)
         if not is_named and (columns := self.columns):
             return self.read(dict(zip(columns, record.take(columns, self.label))))
         return self.read(*record.take([self.name], self.label))
@@ -168,8 +180,12 @@ class InputPort(Port):
 
     def converted(self, batch: Batch) -> Batch:
         if isinstance(batch, Padded):
+            if self.cancelling and batch.values.dtype is not _FLOAT32:
+                check_rounding(batch.values, batch.valid(), self.cancelling, self.label)
             fits = batch.values.dtype is self._dtype
             return batch if fits else batch.converted(self.type.dtype, self.label)
+        if self.cancelling and batch.dtype is not _FLOAT32:
+            check_rounding(batch, True, self.cancelling, self.label)
         return batch if batch.dtype is self._dtype else clean(batch, self.label, self.type.dtype)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:

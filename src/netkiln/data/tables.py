@@ -109,17 +109,20 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
         return np.stack(list(parts), -1) if record else value
     if first is not value:
         return [by_name(example, lambda: names, what, strict) for example in value]
+    is_series = getattr(value, "ndim", 2) == 1 and hasattr(type(value), "iloc")
+    is_column = is_series and set(names).isdisjoint(found)
+    places = places_of(names, found, what, strict and not is_column)
+    return _picked(value, places) if places else value
+
+
+def places_of(names: Names, found: Names, what: str, strict: bool) -> list[int]:
+    """Where each of the names is among those found. Empty if the data is to be taken as it is."""
     places = {name: place for place, name in enumerate(found)}
     absent = [name for name in names if name not in places]
     if not absent:
-        return value if found == names else _picked(value, [places[name] for name in names])
-    is_column = (
-        getattr(value, "ndim", 2) == 1
-        and hasattr(type(value), "iloc")
-        and len(absent) == len(names)
-    )
-    if is_column or not strict or are_places(names) or are_places(found):
-        return value
+        return [] if found == names else [places[name] for name in names]
+    if not strict or are_places(names) or are_places(found):
+        return []
     raise UsageError(
         f"{what} needs {listing(absent)}, which the data lacks: the model knows the columns "
         f"{listing(names)}, and got {listing(places)}. Rename them, or pass an array, which goes "
@@ -305,6 +308,15 @@ class Reader:
                         f"{what} takes a list of words for each example, but got the text "
                         f"{reprlib.repr(text)}. Split each text into its words."
                     )
+
+
+def is_same_category(a: Any, b: Any) -> bool:
+    """Whether they are equal, or the same fraction in two precisions."""
+    if not (_is_fraction(a) and _is_fraction(b)):
+        return bool(a == b)
+    return any(
+        a == _rounded(b, x) or b == _rounded(a, x) for x in ("float64", "float32", "float16")
+    )
 
 
 def _is_fraction(item: Any) -> bool:

@@ -14,7 +14,10 @@ from typing import NamedTuple, TypeAlias, cast
 from netkiln import ops
 from netkiln.data.frames import Names, are_places, displaced
 from netkiln.data.ports import InputPort
+from netkiln.data.tables import places_of
 from netkiln.graph.graph import Graph, graph_of
+from netkiln.init import fixed
+from netkiln.jit.columns import names_of
 from netkiln.layers.dense import Dropout
 from netkiln.layers.merging import Concat
 from netkiln.layers.normalization import Norm
@@ -43,6 +46,8 @@ class NodeColumns(NamedTuple):
     """The input whose columns they still are."""
     is_sure: bool = True
     """False behind a layer that may have made other columns of them, as a `Lambda` may."""
+    origin: int | None = None
+    """Behind such a layer, the input whose columns they were."""
 
 
 @dataclass
@@ -53,6 +58,10 @@ class ColumnMap:
     """Those of each input."""
     linked: list[list[tuple[WeightStore, int]]]
     """For each input, the inputs that learn names with it: itself, and those that it leads to."""
+    shared: dict[tuple[WeightStore, int], list[int]] = field(default_factory=dict)
+    """The inputs of nested models that several of its inputs lead to, each with those."""
+    likely: dict[int, Names] = field(default_factory=dict)
+    """By input, the names of a layer that it reaches through one that may change the columns."""
     outputs: list[NodeColumns] = field(default_factory=list)
     rewrites: Rewrites = field(default_factory=dict)
     conflicts: list[str] = field(default_factory=list)
@@ -76,6 +85,12 @@ def trace_columns(
         _Propagation(found, known, finds_names=True).through(graph, store)
         # A model that several inputs share, as in a siamese pair, may get other names from each.
         uses = Counter(x for linked in found.linked for x in linked)
+        for index, linked in enumerate(found.linked):
+            for x in linked:
+                if uses[x] > 1:
+                    found.shared.setdefault(x, []).append(index)
+        fitting = (x for x in found.likely.items() if graph.ports[x[0]].axis_of(len(x[1])))
+        found.likely = dict(fitting)
         found.linked = [[x for x in linked if uses[x] == 1] for linked in found.linked]
         found.rewrites, found.conflicts = {}, []
         _Propagation(found, known, finds_names=False).through(graph, store)
@@ -92,9 +107,27 @@ def rewrites_for(graph: Graph, store: WeightStore) -> Rewrites:
     return found.rewrites
 
 
-def in_port_order(x: Tensor, port: InputPort, order: Order) -> Tensor:
-    """The columns of x in the order that the input of a nested model expects."""
-    axis = cast(str, port.axis_of(len(order)))
+def in_own_order(x: Tensor, layer: Layer, place: int, order: Order) -> Tensor:
+    """The columns of x in the order that a nested model, or a layer's centers, expect."""
+    axis = graph_of(layer).ports[place].axis_of(len(order)) if own_store(layer) else "C"
+    return _taken(x, cast(str, axis), order)
+
+
+def by_argument_names(port: InputPort, x: Tensor) -> Tensor:
+    """A tensor that a step made of a frame, with the columns that the port knows, in its order."""
+    if not (found := names_of(x)):
+        return x
+
+    def wanted() -> tuple[Names, Names]:
+        return port.columns, port.find_likely_columns()
+
+    names, likely = now = wanted()
+    active("A model").assumptions.append((wanted, now))
+    places = places_of(names or likely, found, port.label, strict=bool(names))
+    return _taken(x, x.axes[-1], places) if places else x
+
+
+def _taken(x: Tensor, axis: str, order: Sequence[int]) -> Tensor:
     return ops.take(x, ops.constant(order, "Place", "int32"), axis).rename(Place=axis)
 
 
@@ -154,10 +187,13 @@ class _Propagation:
             return layer, ()
         if isinstance(layer, Standardize) and layer.columns:
             return self._standardize(layer, flows[0])
+        if isinstance(init := getattr(layer, "init", None), fixed) and init.columns:
+            self._arrange(flows[0], init.columns, f"The init of {type(layer).__name__}", 0, reorder)
         if isinstance(layer, _IN_PLACE):
             return layer, flows
         is_weightless = isinstance(layer, Preprocessor) or (store and not store.by_name())
-        return layer, [NodeColumns(flows[0].names, is_sure=False)] if is_weightless else ()
+        behind = NodeColumns(flows[0].names, is_sure=False, origin=_origin(flows[0]))
+        return layer, [behind] if is_weightless else ()
 
     def _standardize(
         self, layer: Standardize, flow: NodeColumns
@@ -181,27 +217,49 @@ class _Propagation:
     ) -> Sequence[NodeColumns]:
         ports = graph_of(store.layer).ports
         inner, sources = trace_columns(store, self.known), dict[int | None, int | None]()
+        origins = sources.copy()
         for index, (port, flow, own) in enumerate(zip(ports, flows, inner.columns)):
-            names = self._meet(flow, own)
-            if not own or names == own:
-                sources[index] = flow.source
+            what = f"{port.label} of a nested model"
+            if self._arrange(flow, own, what, index, None if port.reader else reorder):
+                sources[index], origins[index] = flow.source, _origin(flow)
                 if self.finds_names and flow.source is not None:
                     linked = self.found.linked[flow.source]
                     linked += [x for x in inner.linked[index] if x not in linked]
-            elif _is_reordering(names, own) and reorder and not port.reader:
-                reorder(index, tuple(map(names.index, own)))
-            elif len(names) == len(own) and displaced(names, own):
-                self.found.conflicts.append(
-                    f"{port.label} of a nested model has the columns {listing(own)}, but gets "
-                    f"{listing(names)}. List them in the same order."
-                )
+                if index in inner.likely and (origin := _origin(flow)) is not None:
+                    self._note_likely(origin, inner.likely[index])
         return [
             x._replace(
                 names=x.names or (flows[x.source].names if x.source is not None else ()),
                 source=sources.get(x.source),
+                origin=origins.get(_origin(x)),
             )
             for x in inner.outputs
         ]
+
+    def _arrange(
+        self,
+        flow: NodeColumns,
+        own: Names,
+        what: str,
+        index: int,
+        reorder: Callable[[int, Order], None] | None,
+    ) -> bool:
+        """Bring columns into the order of weights that know `own`. Say if they are so already."""
+        names = self._meet(flow, own)
+        if not own or names == own:
+            return True
+        if _is_reordering(names, own) and reorder:
+            reorder(index, tuple(map(names.index, own)))
+        elif len(names) == len(own) and displaced(names, own):
+            self.found.conflicts.append(
+                f"{what} has the columns {listing(own)}, but gets {listing(names)}. List them in "
+                "the same order."
+            )
+        return False
+
+    def _note_likely(self, origin: int, names: Names) -> None:
+        if self.finds_names and names:
+            self.found.likely.setdefault(origin, names)
 
     def _meet(self, flow: NodeColumns, own: Names) -> Names:
         """The names that arrive at a layer which has `own`."""
@@ -210,7 +268,13 @@ class _Propagation:
             columns = self.found.columns
             columns[flow.source] = columns[flow.source] or own
             return columns[flow.source]
+        if flow.origin is not None:
+            self._note_likely(flow.origin, own)
         return flow.names
+
+
+def _origin(flow: NodeColumns) -> int | None:
+    return flow.origin if flow.source is None else flow.source
 
 
 def _at(flows: Sequence[NodeColumns], index: int) -> NodeColumns:

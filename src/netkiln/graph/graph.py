@@ -8,27 +8,16 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from netkiln.data.ports import InputPort
+from netkiln.data.rounding import EXACT_UP_TO
 from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input, port_of, reader_of
 from netkiln.ir.dtypes import FLOATS, dtype_name
-from netkiln.layers.convolution import GlobalMaxPool, GlobalMeanPool, GlobalSumPool
-from netkiln.layers.dense import Dropout
 from netkiln.layers.embedding import Embedding
-from netkiln.layers.merging import Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack
-from netkiln.layers.recurrent import LastStep, MaskSteps, RepeatTime, ReverseTime
-from netkiln.layers.values import Rescale, Standardize, has_large_offset
+from netkiln.layers.values import LARGE_OFFSET, Rescale, Standardize, has_large_offset
 from netkiln.module.composite import Compose, claim, distinct_names, name_layers, stores_within
-from netkiln.module.layer import BoundLayer, Call, Layer, Node, Preprocessor, own_store, unwrapped
+from netkiln.module.layer import BoundLayer, Call, Layer, Node, own_store, unwrapped
 from netkiln.module.store import Key
 from netkiln.support.trees import map_members, members
-
-_EXACT_IDS = 2**24
-"""How many whole numbers float32 tells apart."""
-_WITHOUT_WEIGHTS = {
-    *(Add, Concat, Max, Mean, Multiply, Stack, Subtract, Unstack),
-    *(Dropout, GlobalMaxPool, GlobalMeanPool, GlobalSumPool),
-    *(LastStep, MaskSteps, RepeatTime, ReverseTime),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +60,7 @@ class Graph:
         awaited: set[Call | None] = set()
         for call in reversed(list(self.calls)):
             for place, node in enumerate(call.inputs):
-                if _needs_digits(call.layer, place, call in awaited):
+                if _needs_digits(call, call.layer, place, call in awaited):
                     uses.add((call, node))
                     awaited.add(node.call)
         return uses
@@ -80,6 +69,28 @@ class Graph:
     def wide(self) -> set[Node]:
         """The nodes that stay float64 in a float32 model."""
         return {node for _, node in self.wide_uses}
+
+    @functools.cached_property
+    def restoring(self) -> set[Call]:
+        """The calls that add a large offset on the way to an output, which so is float64."""
+        raw: set[Call | None] = {None}  # no weights lie between these and the inputs
+        for call in self.calls:
+            if _is_weightless(call) and any(x.call in raw for x in call.inputs):
+                raw.add(call)
+        found, last = set[Call](), {node.call for node in members(self.outputs)}
+        for call in reversed(list(self.calls)):
+            if call not in last or not _is_weightless(call):
+                continue
+            if not _shifts(call, unwrapped(call.layer)):
+                last |= {node.call for node in call.inputs}
+            elif _adds_offset(call, is_raw=call in raw):
+                found.add(call)
+        return found
+
+    @functools.cached_property
+    def widened(self) -> set[Call]:
+        """The calls whose results are float64 only because their inputs are."""
+        return {call for call, _ in self.wide_uses} - self.restoring
 
     def check_order(self, nodes: Iterable[Any]) -> None:
         """Refuse inputs that list the same columns or categories as its own in another order."""
@@ -130,17 +141,39 @@ def _input_names(inputs: Sequence[Input]) -> list[str]:
     return [x.name or claim("input", taken) for x in inputs]
 
 
-def _needs_digits(layer: Layer, place: int, is_awaited: bool) -> bool:
+def _is_weightless(call: Call) -> bool:
+    return id(unwrapped(call.layer)) in call.weightless
+
+
+def _shifts(call: Call, layer: Layer) -> bool:
+    """Whether a layer of this call adds or takes off an offset that float32 has no room for."""
+    if isinstance(layer, Standardize | Rescale):
+        return has_large_offset(layer)
+    return bool(call.weightless.get(id(layer)))
+
+
+def _adds_offset(call: Call, is_raw: bool) -> bool:
+    """Whether a large shift gives large values. On raw data, a negative one is taken to centre."""
+    layer = unwrapped(call.layer)
+    if isinstance(layer, Standardize):
+        return not is_raw
+    offset = call.weightless[id(layer)]
+    if isinstance(layer, Rescale):
+        offset = layer.offset / (layer.scale or 1)
+    return (offset if is_raw else abs(offset)) > LARGE_OFFSET
+
+
+def _needs_digits(call: Call, layer: Layer, place: int, is_awaited: bool) -> bool:
     """Whether a layer's input must be unrounded. `is_awaited` says that its result must be."""
     layer = unwrapped(layer)
-    if isinstance(layer, Standardize | Rescale) and has_large_offset(layer):
-        return True
     if isinstance(layer, Embedding):
-        return layer.count > _EXACT_IDS
+        return layer.count > EXACT_UP_TO
     if isinstance(layer, Compose):
         for part in layer.layers[:0:-1]:
-            is_awaited = _needs_digits(part, 0, is_awaited)
-        return _needs_digits(layer.layers[0], place, is_awaited) if layer.layers else is_awaited
+            is_awaited = _needs_digits(call, part, 0, is_awaited)
+        if not layer.layers:
+            return is_awaited
+        return _needs_digits(call, layer.layers[0], place, is_awaited)
     if own_store(layer):
         return graph_of(layer).ports[place].is_wide
-    return is_awaited and (isinstance(layer, Preprocessor) or type(layer) in _WITHOUT_WEIGHTS)
+    return _shifts(call, layer) or (is_awaited and id(layer) in call.weightless)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
 from netkiln.graph import blueprint
+from netkiln.graph.columns import by_argument_names
 from netkiln.graph.cutting import cut, visible_layers
 from netkiln.graph.display import draw, summary
 from netkiln.graph.graph import Graph, graph_of
@@ -111,6 +112,8 @@ class Model(MigrationHints, ModelBase):
                 'Inside a layer, call a model as scope.layer("name", model)(x), so that its '
                 "weights are trained and saved with the rest."
             )
+        if len(values) == len(ports := self._network.ports):
+            values = list(map(by_argument_names, ports, values))
         return run_model(self._store, Run(training), *values)
 
     def __repr__(self) -> str:
@@ -259,8 +262,9 @@ class Model(MigrationHints, ModelBase):
         if not isinstance(origin, Model):
             return load_by_name(own.variables, cast(Mapping[str, Any], source), strict)
         other = network_of(origin)
-        own.provenance.check_alike(other.provenance)
         found = other.variables if isinstance(source, Model) else source
+        is_whole = own.provenance.is_replaced_by(other.provenance)
+        own.provenance.check_alike(other.provenance, is_whole)
         transfer = load_by_name(own.variables, found, strict)
         own.provenance.inherit(other.provenance, transfer.loaded)
         return transfer

@@ -11,17 +11,20 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from netkiln.data.axes import BATCH
+from netkiln.data.rounding import Cancelling
 from netkiln.errors import UsageError
-from netkiln.graph.columns import in_port_order, rewrites_for, trace_columns
+from netkiln.graph.columns import in_own_order, rewrites_for, trace_columns
 from netkiln.graph.graph import Graph, GraphLayer, graph_of
 from netkiln.graph.inputs import input_tensor
 from netkiln.graph.prediction import Predictor
 from netkiln.graph.provenance import Provenance
 from netkiln.graph.weights import Weights
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
 from netkiln.module.layer import Call, Context, Node, Run, Scope, context_of
+from netkiln.module.offsets import cancelling
 from netkiln.module.store import Key, WeightStore, is_abstract, is_private
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
@@ -42,11 +45,15 @@ class Network:
     """The outputs of a dry run in training mode, as tensors without values."""
     by_row: bool
     """Whether every output has one row for each example."""
+    cancelling: list[Cancelling]
+    """What is subtracted from each input once it is rounded."""
 
     def __post_init__(self) -> None:
         self.ports = list(map(copy.copy, self.graph.ports))  # column names go with the store
         for index, port in enumerate(self.ports):
             port.find_columns = functools.partial(_columns, self.store, index)
+            port.find_likely_columns = functools.partial(_likely_columns, self.store, index)
+            port.cancelling = self.cancelling[index]
         self.variables = {name: x for name, (x, _) in self.store.by_name().items()}
         self.predictor = Predictor(self.infer, self.ports, self.by_row)
         self.provenance = Provenance(self.store, self.variables)
@@ -57,7 +64,10 @@ class Network:
         run = Run(training=True)
         for nested in stores_within(call.layer for call in graph.calls):
             run.adopt(nested)
-        training_outputs = outputs = dry_run(store, run)
+        inputs = [placeholder(port.type) for port in graph.ports]
+        with tracing():
+            training_outputs = outputs = run_model(store, run, *inputs)
+        cancelled = cancelling([x.node for x in inputs], [y.node for y in members(outputs)])
         if run.asked_mode:
             outputs = dry_run(store, Run(stores=run.stores))
         new = [x for _, x in store.walk() if not x.sealed]
@@ -65,7 +75,7 @@ class Network:
             x.sealed = True
         types = map_members(lambda y: y.type, outputs)
         by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))
-        network = Network(graph, store, types, training_outputs, by_row)
+        network = Network(graph, store, types, training_outputs, by_row, cancelled)
         fresh = {variable for x in new for variable, _ in x.declared.values()}
         if fresh and not is_abstract():
             network.initialize(seed, fresh)
@@ -123,7 +133,8 @@ class ModelBase(GraphLayer):
 
         def value(node: Node, user: Call | None = None) -> Tensor:
             x = results[node.call][node.index] if node.call else given[node]
-            is_widened = x.dtype == "float64" != node.type.dtype and node in graph.wide
+            is_widened = x.dtype == "float64" != node.type.dtype
+            is_widened = is_widened and (node in graph.wide or node.call in graph.widened)
             is_rounded = is_widened and (user, node) not in graph.wide_uses
             return x.astype(scope.dtype) if is_rounded else x
 
@@ -132,9 +143,12 @@ class ModelBase(GraphLayer):
             layer, orders = rewrites.get(call, (call.layer, {}))
             operands = [value(node, call) for node in call.inputs]
             for place, order in orders.items():
-                port = graph_of(layer).ports[place]
-                operands[place] = in_port_order(operands[place], port, order)
-            results[call] = members(context.child(key, layer).apply(layer, *operands))
+                operands[place] = in_own_order(operands[place], layer, place, order)
+            child = context.child(key, layer)
+            if call in graph.restoring:  # it runs as in a float64 model
+                child.store = replace(child.store, dtype="float64")
+                operands = [x.astype("float64") if x.dtype in FLOATS else x for x in operands]
+            results[call] = members(child.apply(layer, *operands))
         return map_members(lambda node: _batch_first(_renamed(value(node), shown)), graph.outputs)
 
 
@@ -179,6 +193,11 @@ def dry_run(store: WeightStore, run: Run) -> Any:
 
 def _columns(store: WeightStore, index: int) -> tuple[Any, ...]:
     return trace_columns(store).columns[index]
+
+
+def _likely_columns(store: WeightStore, index: int) -> tuple[Any, ...]:
+    found = trace_columns(store)
+    return () if found.columns[index] else found.likely.get(index, ())
 
 
 def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:

@@ -16,7 +16,7 @@ from netkiln.data.padding import Masked, Padded, Ragged
 from netkiln.data.ports import Batch, InputPort, common_length
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
-from netkiln.ir.sizes import evaluate
+from netkiln.ir.sizes import evaluate, symbols_of
 from netkiln.jit.step import Compiled, Explanation
 from netkiln.jit.traced import WithMask
 from netkiln.support.arguments import listing, whole_number
@@ -56,6 +56,16 @@ class Predictor:
         outputs, trace = self._traced()
         return not self.by_row or mixes_examples(members(outputs), trace)
 
+    @functools.cached_property
+    def takes_no_rows(self) -> bool:
+        """Whether no examples give empty outputs, which is not so for a mean over them."""
+        sizes = _least_sizes(self.ports)
+        shapes = (y.extents.values() for y in members(self._traced()[0]))
+        return all(
+            any(evaluate(x, sizes) <= 0 for x in shape if BATCH in symbols_of(x))
+            for shape in shapes
+        )
+
     @property
     def batch_size(self) -> int:
         """How many examples to take at a time, unless the user says."""
@@ -67,12 +77,16 @@ class Predictor:
                 return self.step.run((x,))  # on a small network, the checks below take longer
             except (TooLarge, MemoryError):
                 pass
-        if type(x) is list and not x and self.by_row:
-            return self._nothing([x] * len(self.ports))
+        if type(x) is list and not x and self.takes_no_rows:
+            return self.nothing([x] * len(self.ports))
         values = self.feed.read(x)
         is_filled = type(x) is np.ndarray and x.size
-        if not is_filled and self.by_row and all(map(InputPort.has_no_rows, self.ports, values)):
-            return self._nothing(values)
+        if (
+            not is_filled
+            and all(map(InputPort.has_no_rows, self.ports, values))
+            and self.takes_no_rows
+        ):
+            return self.nothing(values)
         batches, is_example, is_list = self.feed.examples(values)
         if is_example:
             outputs = self.step.run([*map(InputPort.converted, self.ports, batches)])
@@ -168,9 +182,9 @@ class Predictor:
         with tracing() as trace:
             return self.function(*(placeholder(port.type) for port in self.ports)), trace
 
-    def _nothing(self, values: Sequence[Any]) -> Any:
+    def nothing(self, values: Sequence[Any]) -> Any:
         """The outputs for no examples."""
-        sizes, is_list = {BATCH: 0}, False
+        sizes, is_list = _least_sizes(self.ports), False
         for port, value in zip(self.ports, values):
             shape = np.shape(value.values if isinstance(value, Masked) else value)
             sizes |= dict(zip(port.type.axes, shape))
@@ -187,6 +201,10 @@ class Predictor:
         """As `Feed.examples`, but with lists of sequences padded."""
         batches, is_example, is_list = self.feed.examples(values)
         return list(map(_whole, batches)), is_example, is_list
+
+
+def _least_sizes(ports: Sequence[InputPort]) -> dict[str, int]:
+    return {axis: 1 for port in ports for axis in port.argument.variable} | {BATCH: 0}
 
 
 def _whole(batch: Batch | Ragged) -> Batch:

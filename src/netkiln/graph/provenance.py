@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from netkiln.data.frames import Names, are_places, displaced
+from netkiln.data.tables import is_same_category
 from netkiln.engines.base import Guards
 from netkiln.errors import FormatError, UsageError
 from netkiln.graph import sketches
@@ -48,7 +50,8 @@ class Provenance:
         """For each input, whether it or one of a nested model behind it can still learn names."""
         maps: dict[WeightStore, ColumnMap] = {}
         linked = trace_columns(self.store, maps).linked
-        return [any(are_places(maps[x].columns[place]) for x, place in own) for own in linked]
+        can_share = any(_agreed(maps))
+        return [can_share or any(are_places(maps[x].columns[i]) for x, i in own) for own in linked]
 
     def learn_columns(self, index: int, names: Names) -> None:
         """Give names to an input that has none, and to those of nested models that it leads to."""
@@ -61,6 +64,11 @@ class Provenance:
                 store.columns[graph_of(store.layer).ports[place].name] = names
                 Guards.changes += 1
                 self.check_columns()
+        trace_columns(self.store, maps := {})
+        for store, place, agreed in _agreed(maps):
+            store.columns[graph_of(store.layer).ports[place].name] = agreed
+            Guards.changes += 1
+            self.check_columns()
 
     def learn_target(self, index: int, names: Names) -> None:
         known = self.columns().outputs[index].names
@@ -109,24 +117,35 @@ class Provenance:
         checked("What it has seen", data, {"names": [_FORM], "rows": list})
         rows, stores = sketches.from_json(data["rows"]), list(model_stores(self.store))
         pairs = list(zip(stores, data["names"][: None if len(stores) == len(data["names"]) else 1]))
+        is_whole = len(pairs) == len(stores)  # then names from training go with the old weights
         for store, theirs in pairs:
-            for kind, own, other in _differences(_described(store, {}), theirs):
+            ours = _described(_untrained(store) if is_whole else store, {})
+            for kind, own, other in _differences(ours, theirs):
                 raise FormatError(
                     f"{what} has the {kind} {listing(own)}, but was saved with {listing(other)}. "
                     "Build it with those, in that order."
                 )
 
         def adopt() -> None:
-            for store, theirs in pairs:
-                _take_names(store, theirs)
+            _take_all_names(pairs, is_whole)
             for variable in self.variables.values():
                 set_trained_on(variable, rows)
 
         return adopt
 
-    def check_alike(self, source: Provenance) -> None:
-        """Weights may move to other columns or categories, but not to the same in other places."""
-        ours, theirs = (_described(x.store, {}) for x in (self, source))
+    def is_replaced_by(self, source: Provenance) -> bool:
+        """Whether the source is nested alike, and has a weight for each of this model's."""
+        theirs = {name: x.cell.shape for name, x in source.variables.items()}
+        is_alike = len(list(model_stores(self.store))) == len(list(model_stores(source.store)))
+        return is_alike and all(theirs.get(k) == x.cell.shape for k, x in self.variables.items())
+
+    def check_alike(self, source: Provenance, is_whole: bool = False) -> None:
+        """Weights may move to other columns or categories, but not to the same in other places.
+
+        If all of them are replaced, the names that the model has from training do not count.
+        """
+        ours = _described(_untrained(self.store) if is_whole else self.store, {})
+        theirs = _described(source.store, {})
         for kind, own, other in _differences(ours, theirs):
             if len(own) == len(other) and displaced(own, other):
                 raise UsageError(
@@ -144,7 +163,10 @@ class Provenance:
         weights = [name for name in self.variables if not is_private(name)]
         for name in self.variables.keys() - weights:  # it has seen no more than its subject
             set_trained_on(self.variables[name], ())
-        if weights and weights[0] in taken:  # the first layer's, which meet the columns
+        if not is_blend and set(weights) <= set(taken) and self.is_replaced_by(source):
+            described = [_described(store, {}) for store in model_stores(source.store)]
+            _take_all_names(list(zip(model_stores(self.store), described)), is_whole=True)
+        elif weights and weights[0] in taken:  # the first layer's, which meet the columns
             theirs, is_whole = _described(source.store, {}), set(weights) <= set(taken)
             _take_names(self.store, theirs if is_whole else theirs | {"targets": []})
 
@@ -165,6 +187,22 @@ def model_stores(store: WeightStore) -> Iterator[WeightStore]:
         yield store
     for child in store.children.values():
         yield from model_stores(child)
+
+
+def _untrained(store: WeightStore) -> WeightStore:
+    """A view of a store without the names that came from training."""
+    children = {key: _untrained(child) for key, child in store.children.items()}
+    return replace(store, columns={}, targets={}, children=children)
+
+
+def _agreed(maps: Mapping[WeightStore, ColumnMap]) -> Iterator[tuple[WeightStore, int, Names]]:
+    """Each shared input without names, to which all that lead bring the same, with those."""
+    for found in maps.values():
+        for (store, place), indices in found.shared.items():
+            first, *others = (found.columns[index] for index in indices)
+            is_open = are_places(maps[store].columns[place]) and not are_places(first)
+            if is_open and all(set(x) == set(first) for x in others):
+                yield store, place, first
 
 
 def _described(store: WeightStore, known: dict[WeightStore, ColumnMap]) -> Described:
@@ -204,9 +242,24 @@ def _differences(ours: Described, theirs: Described) -> Iterator[tuple[str, Name
     found = [(kind, a[kind], b[kind]) for a, b in _paired(ours, theirs) for kind in kinds]
     found += [("target columns", a, b) for a, b in zip(ours["targets"], theirs["targets"])]
     for kind, own, other in found:
+        if kind == "categories" and own != other:
+            fractions = [x for x in own if isinstance(x, float)]
+            known = set(own)
+            other = [
+                x if x in known else next((y for y in fractions if is_same_category(x, y)), x)
+                for x in other
+            ]
         is_unnamed = kind != "categories" and any(are_places(tuple(x)) for x in (own, other))
         if own and other and own != other and not (is_unnamed and set(own) != set(other)):
             yield kind, tuple(own), tuple(other)
+
+
+def _take_all_names(pairs: Sequence[tuple[WeightStore, Described]], is_whole: bool) -> None:
+    if is_whole and any(x["columns"] for _, theirs in pairs for x in theirs["inputs"]):
+        for store, _ in pairs:
+            _refill(store.columns, {})
+    for store, theirs in pairs:
+        _take_names(store, theirs)
 
 
 def _take_names(store: WeightStore, theirs: Described) -> None:

@@ -58,7 +58,10 @@ class Stream:
 
     def feed(self, x: Any) -> Any:
         """The outputs for the next steps x, given as to `predict`. Rows may differ in length."""
-        batches, is_example, is_list = self._predictor.whole_batch(read_inputs(x, self._ports))
+        values = read_inputs(x, self._ports)
+        if self._has_no_rows(values):
+            return self._predictor.nothing(values)
+        batches, is_example, is_list = self._predictor.whole_batch(values)
         outputs = self._run(batches)
         parts = [y.rows() if is_list and "T" in y.axes else y.values for y in outputs]
         return self._arranged(outputs, parts, is_example)
@@ -66,6 +69,10 @@ class Stream:
     def step(self, x: Any) -> Any:
         """The outputs for one more step x. Neither they nor the inputs have the axis T."""
         chunks = list(map(_as_chunk, self._ports, read_inputs(x, self._ports)))
+        if self._has_no_rows(chunks):
+            empty = zip(members(self._outputs), members(self._predictor.nothing(chunks)))
+            parts = [y.squeeze(x.index("T")) if "T" in x.axes else y for x, y in empty]
+            return arranged(self._outputs, parts)
         batches, is_example, _ = self._predictor.whole_batch(chunks)
         outputs = self._run(batches)
         parts = [
@@ -88,6 +95,11 @@ class Stream:
             )
         if self._states and rows.any():
             self._fresh = rows.copy() if self._fresh is None else rows | self._fresh
+
+    def _has_no_rows(self, values: Sequence[Any]) -> bool:
+        """Such a batch gives empty outputs, and leaves the stream as it is."""
+        is_empty = all(map(InputPort.has_no_rows, self._ports, values))
+        return is_empty and self._predictor.takes_no_rows
 
     def _run(self, batches: Sequence[Batch]) -> list[Padded]:
         count = self._checked_count(batches)

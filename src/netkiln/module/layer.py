@@ -22,6 +22,7 @@ from netkiln.ir import build
 from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
+from netkiln.module.offsets import large_offsets
 from netkiln.module.store import (
     Declared,
     Key,
@@ -194,6 +195,8 @@ class Call:
     layer: Layer
     inputs: tuple[Node, ...]
     folds: Folds
+    weightless: Mapping[int, float]
+    """The layer and its parts, by identity, if they have no weights: each with its large offset."""
     serial: int = field(default_factory=itertools.count().__next__)
 
 
@@ -380,9 +383,15 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
     run = Run(types_only=True, folds=folds)
     with tracing():
         outputs = Context(store, run, label).apply(layer, *map(placeholder_for, inputs))
-        call = Call(layer, tuple(inputs), run.folds)
+        call = Call(layer, tuple(inputs), run.folds, _weightless(run.visits, members(outputs)))
         nodes = [Node(x.type, call, i, x.node.shape) for i, x in enumerate(members(outputs))]
     return arranged(outputs, nodes)
+
+
+def _weightless(visits: Sequence[Visit], outputs: Sequence[Tensor]) -> dict[int, float]:
+    bare = [x for x in visits if not x.store.by_name()]
+    offsets = large_offsets(y.node for y in outputs) if bare else {}
+    return {id(x.store.layer): offsets.get(x.path, 0.0) for x in bare}
 
 
 def checked_name(name: object) -> str:

@@ -161,9 +161,14 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         model = self.trainer_.model
         x = validate_data(self, X, reset=False, accept_sparse="csr", dtype=FLOATS)
-        if isinstance(x, np.ndarray):
+        if isinstance(x, np.ndarray) or self._needs_all_rows(x):
             return np.asarray(model.predict(dense(x, self._scaling)))
         return np.concatenate([model.predict(dense(x[rows], self._scaling)) for rows in pieces(x)])
+
+    def _needs_all_rows(self, x: Any) -> bool:
+        """Whether a sparse matrix must be made dense whole, as its rows affect each other."""
+        predictor = network_of(self.trainer_.model).predictor
+        return x.shape[0] > rows_at_once(x) and predictor.mixes_examples
 
     def _prepared(
         self,
@@ -293,7 +298,8 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         scaling = self._scaling
         if rows.is_sparse:
             data = {"x": SparseBatches(rows, scaling, size, trainer)}
-            at_once = rows_at_once(rows.x)
+            is_whole = validation and self._needs_all_rows(validation.x)
+            at_once = len(validation or ()) if is_whole else rows_at_once(rows.x)
             data["validation"] = validation and SparseBatches(validation, scaling, at_once)
         else:
             data = dict(zip(("x", "y", "sample_weight"), rows.dense(scaling)), batch_size=size)
