@@ -231,6 +231,19 @@ def test_packed_sequences_end_at_their_lengths(kind, is_sorted, path, rng):
         model.predict({"x": x, "lengths": lengths + 1})
 
 
+@pytest.mark.usefixtures("on_numpy")
+def test_the_lengths_that_unpacking_returns_can_be_used(path, rng):
+    def masked_mean(layer, x, lengths):
+        steps = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        y, counts = nn.utils.rnn.pad_packed_sequence(layer(steps)[0], True)
+        return y.sum(1) / counts[:, None]
+
+    network = Formula(masked_mean, nn.GRU(4, 3, batch_first=True))
+    export(network, path, {**floats(rng, 2, 5, 4), "lengths": np.array([2, 5])})
+    x = {**floats(rng, 4, 5, 4), "lengths": np.array([3, 1, 5, 3])}
+    assert_matches_runtime(nk.load(path), path, x)
+
+
 def test_a_sorting_that_shows_in_the_result_is_not_dropped(path, rng):
     def sorted_by_hand(layer, x, lengths):
         lengths, order = lengths.sort(descending=True)

@@ -140,6 +140,53 @@ def test_reductions_and_functions_of_one_operand(engine, dtype):
         assert_same(found[name], wanted, name)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+def test_arithmetic_on_integers_is_rounded_only_at_its_end(engine, dtype):
+    def results(x, mean, floor):
+        tenth = x / 10
+        return [
+            x - mean(x),
+            tenth - 170_000_000,
+            x * 0.5 - 850_000_000,
+            tenth - mean(tenth),
+            (x + 0.5) % 7,
+            abs(-tenth) - floor(x / 1000) * 100,
+            (x > mean(x)) * 1.0,
+            (x / 2).astype("int64") % 100 * 1.0,
+        ]
+
+    x = (1_700_000_000 + np.array([[0, 10, 20, 30, 47]])).astype(dtype)
+    step = compiled(lambda y: results(y, lambda z: z.mean("C"), ops.floor), "N C")
+    for found, wanted in zip(step(x), results(x, np.mean, np.floor), strict=True):
+        assert found.dtype == "float32"
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    centred = compiled(lambda y: y / 10 - (y / 10).mean("T"), "N T?")([x[0, :3], x[0, :2]])
+    np.testing.assert_allclose(centred, [[-1, 0, 1], [-0.5, 0.5, 0]], atol=1e-5)
+
+
+def test_a_quotient_of_integers_has_a_gradient_and_may_be_infinite():
+    def function(x):
+        half = x / 2
+        return nk.grad(((half - 1) ** 2).sum(), half), 1 / x - 1, x.astype("float32") - 2**24
+
+    with np.errstate(divide="ignore"):
+        gradient, inverse, rounded = compiled(function, "C")(np.array([0, 4, 2**24 + 1]))
+    np.testing.assert_allclose(gradient, [-2, 2, 2**24 - 1])
+    assert inverse[:2].tolist() == [np.inf, -0.75] and rounded[2] == 0
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64"])
+@pytest.mark.parametrize("scalar", [np.int64, np.int32, np.uint32, np.uint8])
+def test_numpy_integers_widen_as_they_do_in_numpy(dtype, scalar):
+    def results(x):
+        return [x * scalar(200), scalar(3) - x, x ** scalar(2), x << scalar(7)]
+
+    x = values(dtype, 5)
+    with nk.settings(engine="numpy"):
+        for found, wanted in zip(compiled(results, "C")(x), results(x), strict=True):
+            assert_same(found, wanted, dtype)
+
+
 def test_the_gradients_of_remainders_and_quotients():
     check_gradients(
         lambda a, b: ((a % b) ** 2 + a // b * a + 7.3 % b + divmod(a, 0.7)[1]).sum(),

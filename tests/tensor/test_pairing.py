@@ -94,6 +94,47 @@ def test_a_split_groups_each_rows_own_steps(side, parts):
             close(found, step(row[None]).values[0])
 
 
+@pytest.mark.parametrize("sides", [("right", "left"), ("left", "holes"), ("right", "right")])
+@pytest.mark.parametrize("merges", [["N=N T"], ["N=T N"], ["C=T C"], ["C=C T", "N=N C"]], ids=str)
+def test_steps_pair_up_within_merged_axes(sides, merges):
+    def function(a, b):
+        x, y = a, b
+        for name, parts in (merge.split("=") for merge in merges):
+            x, y = x.merge(**{name: parts}), y.merge(**{name: parts})
+        total = (ops.tanh(x) * y + ops.where(y > 0, x, y)).sum()
+        return total, WithMask(nk.grad(total, b))
+
+    step = compiled(function, "N T? C", "N T? C")
+    with nk.settings(engine="numpy"):
+        total, gradient = step(padded(A, 6, sides[0]), padded(B, 7, sides[1], seed=1))
+        alone = [step(a[None], b[None]) for a, b in zip(A, B)]
+    close(total, sum(x for x, _ in alone))
+    for found, (_, wanted) in zip(gradient.rows(), alone, strict=True):
+        close(found, wanted.values[0])
+
+
+@pytest.mark.parametrize("merge", [nk.Add(), nk.Concat()], ids=repr)
+def test_branches_that_fold_time_merge_by_step(merge):
+    a, b = nk.Input(T=None, C=2, name="a"), nk.Input(T=None, C=2, name="b")
+    folded = merge(*(nk.Dense(2)(nk.FoldTime()(x)) for x in (a, b)))
+    model = nk.Model([a, b], nk.LastStep()(nk.GRU(2)(nk.UnfoldTime()(folded))), seed=0)
+    found = model.predict([padded(A, 6, "right"), padded(B, 6, "left")])
+    with nk.settings(engine="numpy"):
+        close(found, [model.predict([x[None], y[None]])[0] for x, y in zip(A, B)], 1e-5)
+
+
+def test_the_validity_of_one_tensor_meets_another_by_step():
+    def function(a, b):
+        valid = ops.valid(ops.mask(a, a > 1))
+        parts = ops.where(ops.valid(a), b, 0), ops.mask(b, valid), (~valid).astype("float32") * b
+        return [x.sum() for x in parts]
+
+    left = nk.Masked([[NAN, 10, 20, 30]], [[0, 1, 1, 1]])
+    close(compiled(function, "N T?", "N T?")([[1.0, 2, 3]], left), [60, 50, 10])
+    right = nk.Masked([[1, 2, 3, NAN]], [[1, 1, 1, 0]])
+    close(compiled(function, "N T?", "N T?")(right, left), [60, 50, 10])
+
+
 def test_a_mask_that_repeats_along_the_features_is_padding():
     left = padded(B, 5, "left")
     step = compiled(lambda a, b: (a * b).sum("T"), "N T? C", "N T? C")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from netkiln.data.padding import Role
 from netkiln.errors import ShapeError
 from netkiln.ir import build
-from netkiln.ir.graph import Node
 from netkiln.ops.operands import check_fill, on_tensors
 from netkiln.tensor.core import (
     Operand,
@@ -16,14 +15,7 @@ from netkiln.tensor.core import (
     lined_up,
     masked_by,
 )
-from netkiln.tensor.factors import Factors, joined, new_factor, selected
-from netkiln.tensor.trace import once_per_trace
-
-
-@once_per_trace
-def _masks_read() -> dict[tuple[Node, tuple[str, ...]], Factors]:
-    """What each result of `valid` stands for, so that padding that is put back is padding."""
-    return {}
+from netkiln.tensor.factors import joined, masks_read, new_factor, selected
 
 
 @on_tensors
@@ -37,7 +29,7 @@ def mask(x: Tensor, valid: Tensor) -> Tensor:
             f"The mask {valid} does not fit {x}: each of its axes must be an axis of the tensor, "
             "with the same size."
         )
-    read = None if x.factors else _masks_read().get((valid.node, valid.axes))
+    read = None if x.factors else masks_read().get((valid.node, valid.axes))
     holes = new_factor(valid.node, valid.axes, role=Role.HOLES)
     return masked_by(x, (*valid.factors, *(read or [holes])))
 
@@ -55,7 +47,7 @@ def valid(x: Tensor) -> Tensor:
     factor = joined(x.factors)
     extents = {axis: size for axis, size in x.extents.items() if axis in factor.axes}
     node = factor.broadcast(extents)
-    _masks_read()[node, tuple(extents)] = x.factors
+    masks_read()[node, tuple(extents)] = x.factors
     return Tensor(node, tuple(extents))
 
 

@@ -18,12 +18,13 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.numbering import Numbering
-from netkiln.ir.sizes import Size
+from netkiln.ir.sizes import Size, product
 from netkiln.tensor.control import check
 from netkiln.tensor.factors import (
     Factor,
     Factors,
     joined,
+    masks_read,
     missing,
     new_factor,
     partition,
@@ -146,10 +147,65 @@ def paired(tensors: Sequence[Named], but: Collection[str] = ()) -> list[Named]:
     for x in tensors:
         for earlier in results if _pairs_steps.get() else ():
             for axis in x.axes:
+                x = _paired_within(earlier, x, axis, but)
+            for axis in x.axes:
                 while levels := _differing(earlier, x, axis, but):
                     x = _Pair(earlier, x, axis, *levels).as_operand()
         results.append(x)
     return results
+
+
+def paired_validity(x: Named, other: Named, but: Collection[str]) -> Named:
+    """x, which has no mask. If it comes from `ops.valid`, its steps go where the other's lie."""
+    source = x.node
+    while isinstance(source.op, p.Cast | p.Elementwise) and len(source.operands) == 1:
+        (source,) = source.operands
+    padding = tuple(f for f in masks_read().get((source, x.axes), ()) if f.role > Role.HOLES)
+    padded = Named(x.node, x.axes, padding)
+    moved = paired([other, padded], but)[1] if padding else padded
+    return x if moved is padded else moved
+
+
+def _paired_within(a: Named, b: Named, axis: str, but: Collection[str]) -> Named:
+    """b with its steps where a has them, if both have merged padded steps into this axis."""
+    ours, theirs = _merged_parts(a, axis), _merged_parts(b, axis)
+    if axis in but or not ours or list(ours) != list(theirs) or a.factors == b.factors:
+        return b
+    taken = {*a.axes, *b.axes} - {axis}
+    names = [f"{axis}_{part}" if part in taken else part for part in ours]
+    ours, theirs = dict(zip(names, ours.values())), dict(zip(names, theirs.values()))
+    first, second = _unmerged(a, axis, ours), _unmerged(b, axis, theirs)
+    unlike = (part for part in names if ours[part] != theirs[part])
+    if not all(padding_of(first, part) or _merged_parts(first, part) for part in unlike):
+        return b
+    moved = paired([first, second], but)[1]
+    if moved is second:
+        return b
+    others = {name: size for name, size in moved.extents.items() if name not in ours}
+    parts = {part: moved.extents[part] for part in names}
+    node = build.reshape(
+        broadcast_node(moved, others | parts), (*others.values(), product(parts.values()))
+    )
+    known = dict(zip(first.factors, a.factors))
+    factors = tuple(known.get(x) or x.merged(parts, axis) for x in moved.factors)
+    order = [*b.axes, *(name for name in others if name not in b.axes)]
+    return Named(Unmasked(node, [*others, axis]).transpose(*order).node, order, factors)
+
+
+def _merged_parts(x: Named, axis: str) -> dict[str, Size]:
+    """The axes that were merged into this one, if padding lies within it but not along it."""
+    for factor in x.factors:
+        fold = factor.fold
+        if fold and factor.role > Role.HOLES and factor.axes[-1] == axis not in factor.steps:
+            return dict(zip(fold.axes[-len(fold.shape) :], fold.shape))
+    return {}
+
+
+def _unmerged(x: Named, axis: str, parts: Mapping[str, Size]) -> Named:
+    sizes = list(x.extents.items())
+    extents = dict([*sizes[: x.index(axis)], *parts.items(), *sizes[x.index(axis) + 1 :]])
+    factors = tuple(factor.split(axis, parts) for factor in x.factors)
+    return Named(build.reshape(x.node, tuple(extents.values())), tuple(extents), factors)
 
 
 def paired_target(target: Named, output: Named, what: str) -> Named:

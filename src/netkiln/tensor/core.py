@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 from netkiln.data.axes import Axes, TensorType, axis_names, checked_size
 from netkiln.errors import ShapeError, UsageError
@@ -12,7 +12,7 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS, dtype_name, extreme
 from netkiln.ir.sizes import Size, product, symbol
-from netkiln.tensor.alignment import for_split, paired
+from netkiln.tensor.alignment import for_split, paired, paired_validity
 from netkiln.tensor.control import check
 from netkiln.tensor.factors import (
     Factor,
@@ -32,6 +32,7 @@ from netkiln.tensor.named import (
     common_dtype,
     where_by_position,
 )
+from netkiln.tensor.rounding import rounded, unrounded
 from netkiln.tensor.trace import require
 
 Operand: TypeAlias = "Tensor | float"
@@ -76,7 +77,8 @@ class Tensor(Named):
 
     def astype(self, dtype: Any) -> Tensor:
         """Convert to `dtype`. Floats become integers by truncation."""
-        node = build.cast(self.node, dtype_name(dtype))
+        dtype = dtype_name(dtype)
+        node = build.cast(self.node if dtype == self.dtype else unrounded(self.node), dtype)
         return Tensor(node, self.axes, self.factors, self.zeroed)
 
     # Reductions take axis names, and reduce all axes when given none.
@@ -91,7 +93,7 @@ class Tensor(Named):
         terms = self.astype("float64") if self.dtype == "int64" else self  # whose sum may wrap
         total, count = terms.sum(*axes), self.count(*axes)
         mean = total / (elementwise("maximum", count, 1) if self.factors else count)
-        return mean if self.dtype in FLOATS else mean.astype("float32")
+        return mean if terms is self else Tensor(rounded(mean.node), mean.axes, mean.factors)
 
     def max(self, *axes: str) -> Tensor:
         """The largest value over the axes. The first of several gets the gradient."""
@@ -346,6 +348,14 @@ def as_tensor(x: Operand, dtype: str) -> Tensor:
 def lined_up(operands: Sequence[AnyOperand], but: Collection[str] = ()) -> Sequence[AnyOperand]:
     """The operands with each row's steps in the same places. Masks along `but` take no part."""
     masked = [x for x in operands if isinstance(x, Tensor) and x.factors]
+    if masked:
+        operands = [
+            cast(AnyOperand, wrapped(paired_validity(x, masked[0], but)))
+            if isinstance(x, Tensor) and x.axes and not x.factors
+            else x
+            for x in operands
+        ]
+        masked = [x for x in operands if isinstance(x, Tensor) and x.factors]
     if all(x.factors == masked[0].factors for x in masked[1:]):
         return operands
     moved: Iterator[Any] = map(wrapped, paired(masked, but))

@@ -201,6 +201,12 @@ def selected(node: Node, axes: Iterable[str], factors: Factors, fill: Node | flo
 
 
 @once_per_trace
+def masks_read() -> dict[tuple[Node, tuple[str, ...]], Factors]:
+    """What each result of `ops.valid` stands for, so that its padding is still known as such."""
+    return {}
+
+
+@once_per_trace
 def _any(node: Node, indices: tuple[int, ...]) -> Node:
     return build.reduce("maximum", node, indices)
 

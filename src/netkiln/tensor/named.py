@@ -19,6 +19,7 @@ from netkiln.ir.graph import Node
 from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Formula, Size
 from netkiln.tensor.factors import Factors, missing, selected, union
+from netkiln.tensor.rounding import is_rounded, rounded, unrounded
 
 
 class Named:
@@ -112,11 +113,20 @@ def apply_by_position(
             raise ShapeError(f"{function} takes integers or bools, but got {dtype}. Use astype.")
         dtype = "int32" if "int32" in takes else "float32"
     tensors = [x for x in operands if isinstance(x, Named)]
-    exact = "float64" if dtype == "float32" and _needs_float64(function, tensors) else dtype
+    keeps_digits = dtype == "float32" and function in _EXACT and _stem_from_integers(tensors)
+    is_exact = keeps_digits or (dtype == "float32" and _needs_float64(function, tensors))
+    exact = "float64" if is_exact else dtype
+    if keeps_digits:
+        operands = [
+            Named(unrounded(x.node), x.axes, x.factors) if isinstance(x, Named) else x
+            for x in operands
+        ]
     extents, factors = joint_extents(*tensors), union([f for x in tensors for f in x.factors])
     nodes = [_operand(x, exact, extents, factors) for x in operands]
     node = (OPERATORS.get(function) or p.FUNCTIONS[function])(*(nodes[::-1] if swap else nodes))
-    return node if node.dtype == "bool" else build.cast(node, dtype), tuple(extents), factors
+    if node.dtype != "bool":
+        node = rounded(node) if keeps_digits else build.cast(node, dtype)
+    return node, tuple(extents), factors
 
 
 def where_by_position(
@@ -145,20 +155,39 @@ def _operand(x: Named | float, dtype: str, extents: Mapping[str, Size], factors:
     return node
 
 
+_EXACT = frozenset(
+    ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "negative", "abs"]
+).union(["maximum", "minimum", "floor", "round"], p.COMPARISONS)
+"""The functions that keep all digits of what is computed from integers alone."""
+
+
+def _is_wide(x: Named) -> bool:
+    return x.dtype in INTEGERS and itemsize(x.dtype) >= 4
+
+
+def _stem_from_integers(tensors: Sequence[Named]) -> bool:
+    """Whether they are integers or results on such, and float32 may lack digits for one."""
+    floats = [x for x in tensors if x.dtype in FLOATS]
+    return all(is_rounded(x.node) for x in floats) if floats else any(map(_is_wide, tensors))
+
+
 def _needs_float64(function: str, tensors: Sequence[Named]) -> bool:
     """Whether float32 operands would change more than the last digit of a result on integers."""
     if function in ("floor_divide", "remainder") and all(x.dtype not in FLOATS for x in tensors):
         return True
-    is_wide = any(x.dtype in INTEGERS and itemsize(x.dtype) >= 4 for x in tensors)
+    is_wide = any(map(_is_wide, tensors))
     return is_wide and function in ("add", "subtract", "sin", "cos", *ARITHMETIC, *p.COMPARISONS)
 
 
 def common_dtype(*operands: Named | float) -> str:
-    """Scalars do not widen an array of their own kind, and Python numbers widen nothing."""
+    """Float scalars do not widen an array, and Python numbers widen only integers they exceed."""
     tensors = [(x.dtype, not x.axes) for x in operands if isinstance(x, Named)]
     numbers = [x for x in operands if not isinstance(x, Named)]
     dtype = _promoted(tuple(tensors), *map(type, numbers))
     if dtype in INTEGERS and numbers:
+        typed = (type(x) for x in numbers if isinstance(x, np.integer))
+        least = np.result_type(dtype, *typed)
+        dtype = least.name if least.name in INTEGERS else "int32" if least.itemsize < 4 else "int64"
         for wider in (dtype, "int64"):
             low, high = _limits(wider)
             if all(low <= int(x) <= high for x in numbers):

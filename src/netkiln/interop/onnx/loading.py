@@ -130,7 +130,7 @@ def _without(sort: NodeDef, graph: GraphDef) -> GraphDef | None:
         return comes_from(maker.inputs[0], *kinds[maker.kind != "Cast" :])
 
     def is_inverse(name: str) -> bool:
-        maker = makers.get(name)
+        maker = makers.get(comes_from(name) or name)
         if not maker or maker.kind not in ("Scatter", "ScatterElements") or len(maker.inputs) != 3:
             return False
         return comes_from(maker.inputs[1]) == order and counts(maker.inputs[2])
