@@ -12,6 +12,7 @@ from netkiln.ir.graph import Array
 
 EXACT_UP_TO = 2**24
 """Beyond it, float32 no longer holds every whole number."""
+_SQUARED_LIMIT = float(EXACT_UP_TO**2)
 LEAST_STEPS = 16
 """A spread of fewer rounding errors than this counts as erased."""
 
@@ -33,7 +34,7 @@ def check_rounding(values: Array, valid: Any, cancelling: Cancelling, what: str)
     if values.itemsize < 4:
         return
     first = values[0] if values.dtype.kind == "f" else values[0].astype("float64")
-    if np.vdot(first, first) < EXACT_UP_TO**2:
+    if np.vdot(first, first) < _SQUARED_LIMIT:
         return
     with np.errstate(all="ignore"):
         exact = values.astype("float64")
