@@ -7,6 +7,7 @@ and the validation loss is exactly 1 only if no row of the share was.
 import copy
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from worker_threads import fit_all
 
 import netkiln as nk
 from netkiln.data import keys
+from netkiln.data.batches import Table
 from netkiln.graph import sketches
 from netkiln.graph.network import network_of
 
@@ -83,10 +85,9 @@ def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=[4096, 64], ids=["all rows marked", "some rows marked"])
+@pytest.fixture(params=[2**20, 64], ids=["all rows marked", "some rows marked"])
 def marks(request, monkeypatch):
-    for module in ("graph.sketches", "training.holdout"):
-        monkeypatch.setattr(f"netkiln.{module}.MAX_FINGERPRINTS", request.param)
+    monkeypatch.setattr(sketches, "MAX_FINGERPRINTS", request.param)
 
 
 @pytest.mark.parametrize("heir", HEIRS)
@@ -199,9 +200,15 @@ def test_a_model_that_mixes_its_rows_is_scored_on_all_at_once():
     assert trainer.fit(x, x, validation=(x, x - 255.5))["val_loss"] == [0]
 
 
-@pytest.mark.parametrize("copies", [2, 5, 30])
+@pytest.mark.parametrize("copies", [2, 5])
 def test_copies_of_a_row_stay_on_one_side(copies):
     assert fit(model := new_model(), np.tile(X, (copies, 1))) == 1
+    assert len(untouched(model)) == 40
+
+
+def test_many_copies_of_measurements_are_no_categories(rng):
+    x = np.c_[X, rng.normal(size=(200, 2)) * 1e-20]
+    assert fit(model := new_model(202), np.tile(x, (30, 1))) == 1
     assert len(untouched(model)) == 40
 
 
@@ -230,15 +237,84 @@ def test_a_sequence_is_the_same_row_as_a_list_and_padded(rng):
     assert untouched(model) == held and len(held) == 40
 
 
-def test_the_record_stays_small_and_is_not_fooled_by_many_rows(rng):
-    record = ()
-    for floor in range(10):
-        seen = rng.integers(2**62, size=50_000, dtype="uint64")
-        record = sketches.with_sketch(record, sketches.RowSketch.of(seen, floor=floor))
-    assert sum(len(x.fingerprints) for x in record) <= 2**16
-    other = rng.integers(2**62, size=10**6, dtype="uint64")
-    assert max(x.may_hold(other).mean() for x in record) < 0.005
-    assert record[-1].may_hold(seen[:500]).all()
+def test_the_record_is_bounded_and_forgets_no_row(rng, monkeypatch):
+    monkeypatch.setattr(sketches, "MAX_FINGERPRINTS", 2**15)
+    record, seen = (), rng.integers(2**62, size=(100, 1000), dtype="uint64")
+    for own in seen:
+        record = sketches.with_sketch(record, sketches.RowSketch.of(own))
+    saved = sketches.as_json(record)
+    assert len(record) < 8 and len(str(saved)) < 3.5 * 2**15
+    for own in (record, sketches.from_json(saved)):
+        assert sketches.may_hold(own, seen.ravel()).all()
+        assert sketches.may_hold(own, rng.integers(2**60, size=10**4, dtype="uint64")).mean() < 1e-3
+
+
+def plain_trainer(width=4):
+    return new_trainer(nk.Sequential(nk.Input(C=width), nk.Dense(1, init="zeros")))
+
+
+def share_loss(model, old, new):
+    """It is 1 only if the share has none of the old rows."""
+    x, y = np.concatenate([old, new]), np.r_[np.zeros(len(old)), np.ones(len(new))]
+    trainer = nk.Trainer(model.copy(), "mse", nk.optim.sgd(0))
+    return trainer.fit(x, y, batch_size=512, validation=0.1)["val_loss"][0]
+
+
+@pytest.mark.parametrize("how", ["arrays", "list", "generator", "steps"])
+def test_every_row_is_known_however_it_came(how, rng):
+    x, trainer = rng.normal(size=(12_000, 4)), plain_trainer()
+    old, new = x[: 4000 if how == "steps" else 10_000], x[10_000:]
+    batches = [(rows, np.zeros(40)) for rows in old.reshape(-1, 40, 4)]
+    if how == "steps":
+        for batch in 5 * batches:
+            trainer.step(*batch)
+    elif how == "arrays":
+        trainer.fit(old, np.zeros(len(old)), batch_size=512)
+    else:
+        trainer.fit(batches, epochs=2) if how == "list" else trainer.fit(iter(batches))
+    for some in (old[-200:], old[::50], old[2000:]):
+        assert share_loss(trainer.model, some, new) == 1
+
+
+def test_a_long_run_of_steps_bars_its_data_and_no_other(rng):
+    x, trainer = rng.normal(size=(22_000, 4)), plain_trainer()
+    for rows in x[:20_000].reshape(-1, 40, 4):
+        trainer.step(rows, np.zeros(40))
+    with pytest.raises(nk.UsageError, match="only a sample"):
+        share_loss(trainer.model, x[10_000:20_000], x[:0])
+    assert share_loss(trainer.model, x[:0], x[20_000:]) == 1
+
+
+def test_a_checkpoint_within_an_iterable_knows_the_rows_so_far():
+    batches = [(x, np.ones(10)) for x in np.split(X, 20)]
+    new_trainer(new_model()).fit(batches, callbacks=nk.callbacks.Checkpoint("{step}.nk", steps=10))
+    assert fit(nk.load("10.nk")) == 1
+
+
+@pytest.mark.parametrize("encode", [lambda x: x[:, None], np.eye(100).__getitem__])
+def test_every_category_is_trained_on(encode, rng):
+    ids = rng.integers(100, size=2000)
+    x, model = encode(ids), nk.Sequential(nk.Input(C=encode(ids).shape[1]), nk.Dense(1))
+    trained = set()
+
+    def spy(self, chosen, size=None, part=Table.part):
+        trained.update(() if size else ids[chosen])
+        return part(self, chosen, size)
+
+    with mock.patch.object(Table, "part", spy):
+        nk.Trainer(model, "mse", nk.optim.sgd(0)).fit(x, ids, validation=0.2)
+    assert len(trained) == 100
+
+
+@pytest.mark.parametrize(("width", "values"), [(1, 2), (6, 2), (1, 50), (2, 10)])
+def test_another_draw_of_categories_has_a_share_and_the_same_draw_has_none(width, values, rng):
+    first, second = rng.integers(values, size=(2, 2000, width))
+    trainer = nk.Trainer(plain_trainer(width).model, "mse", nk.optim.sgd(0))
+    trainer.fit(first, first.sum(1) % 2, batch_size=100)
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        trainer.fit(first, first.sum(1) % 2, validation=0.2)
+    scores = [trainer.fit(second, second.sum(1) % 2, batch_size=1, validation=0.2) for _ in "ab"]
+    assert trainer.steps == 20 + 2 * 1600 and scores[0]["val_loss"] == scores[1]["val_loss"]
 
 
 def test_keys_are_those_that_saved_models_know():
@@ -275,9 +351,25 @@ def test_a_run_of_the_first_release_goes_on_within_its_epoch():
 def test_a_run_of_the_first_release_whose_share_is_unknown_is_refused():
     with pytest.raises(nk.UsageError, match=REFUSED):
         nk.Trainer.load(KEPT / "run-no-share-0.1.nk").fit(OLD, ONES, **OLD_ARGUMENTS)
-    longer = np.concatenate([OLD, 2 * OLD[:10]])
     with pytest.raises(nk.UsageError, match="that run's rows"):
-        nk.Trainer.load(KEPT / "run-share-0.1.nk").fit(longer, np.ones(50), **OLD_ARGUMENTS)
+        fit(nk.load(KEPT / "run-share-0.1.nk"), OLD[::-1], **OLD_ARGUMENTS)
+
+
+@pytest.mark.parametrize("name", ["run-share-0.1.nk", "run-share-within-epoch-0.1.nk"])
+@pytest.mark.parametrize("change", [-3, -1, 1, 2, 5, 10])
+def test_a_run_of_the_first_release_leaks_no_row_when_rows_come_and_go(name, change):
+    x = np.concatenate([OLD, np.zeros((10, 40))])[: 40 + change]
+    x[40:, min(old_untouched(nk.load(KEPT / name)))] = 1e-30 * np.arange(1, len(x[40:]) + 1)
+    try:
+        assert fit(nk.load(KEPT / name), x, **OLD_ARGUMENTS) == 1
+    except nk.UsageError as error:
+        assert "that run's rows" in str(error)
+
+
+def test_a_run_of_the_first_release_can_be_tuned_on_other_rows(rng):
+    for count in (20, 80, 400):
+        x = rng.normal(size=(count, 40))
+        assert np.isfinite(fit(nk.load(KEPT / "run-share-0.1.nk"), x / 9, **OLD_ARGUMENTS))
 
 
 def test_workers_with_shards_agree_on_one_share_and_on_the_order_of_columns():

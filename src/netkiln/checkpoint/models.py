@@ -116,7 +116,7 @@ def seen_in(parts: Mapping[str, Part]) -> Any:
     if "seen" in data:
         return data["seen"]
     run = _legacy_run(parts["trainer"]) if "trainer" in parts else None
-    rows = sketches.as_json((sketches.RowSketch(b"", True, legacy=run),) if run else ())
+    rows = sketches.as_json((sketches.RowSketch(b"", legacy=run),) if run else ())
     inputs = data["graph"]["inputs"]
     tables = [{"key": x["key"], "table": Decoder().decode(x.get("table", {}))} for x in inputs]
     return {"names": declared_names(tables), "rows": rows}
@@ -129,7 +129,14 @@ def _legacy_run(trainer: Part) -> sketches.LegacyRun | None:
     finished, epochs = steps - int(arrays.get("position/steps_in_epoch", 0)), data["epochs"]
     per_epoch = finished // epochs if epochs and not finished % epochs else 0
     rows = plan[1] if plan[0] == "arrays" else 0
-    return sketches.LegacyRun(data["seed"], per_epoch, rows) if steps else None
+    notes = data.get("notes", ())
+    bests = [(key.split(":"), arrays.get(f"notes/{i}/best")) for i, key in enumerate(notes)]
+    scores = tuple(
+        (key[1].removeprefix("val_"), abs(float(best)))
+        for key, best in bests
+        if best is not None and key[1:] and key[1].startswith("val_") and np.isfinite(best)
+    )
+    return sketches.LegacyRun(data["seed"], per_epoch, rows, scores) if steps else None
 
 
 def _check_no_stray_model(objects: list[Any], known: Collection[object]) -> None:

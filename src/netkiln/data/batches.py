@@ -77,14 +77,14 @@ class Table:
     def length(self) -> int:
         return math.ceil(self.count / self.batch_size)
 
-    def hashes(self, place: int, rows: Array | None = None) -> Array:
-        """A hash of each row, or of these, of the input or target at this place in the feed."""
+    def hashes(self, place: int) -> Array:
+        """A hash of each row of the input or target at this place in the feed."""
         column, port = self._columns[place], self._feed.ports[place]
-        step = max(int(4 * BLOCK_BYTES / column.row_bytes), 1)
+        step = max(int(32 * BLOCK_BYTES / column.row_bytes), 1)
         step = step if math.isfinite(column.row_bytes) else ROWS_AT_A_TIME
-        found = np.empty(self.count if rows is None else len(rows), "uint64")
-        for span in (slice(i, i + step) for i in range(0, len(found), step)):
-            found[span] = keys.hashed(port, column.select(span if rows is None else rows[span]))
+        found = np.empty(self.count, "uint64")
+        for span in (slice(i, i + step) for i in range(0, self.count, step)):
+            found[span] = keys.hashed(port, column.select(span))
         return found
 
     def part(self, chosen: Array, batch_size: int | None = None) -> Table:
@@ -127,7 +127,9 @@ class Loader:
 
     def __init__(self, feed: Feed, source: Any, length: int | None = None) -> None:
         self._feed, self._source = feed, source
-        self.watcher: Callable[[Batch], None] | None = None
+        self.watcher: Callable[[Iterator[Batch], bool], Iterator[Batch]] | None = None
+        """All batches pass through it. It is told whether they may be new, not a further pass."""
+        self._has_passed = False
         self.is_one_shot = isinstance(source, Iterator) and length is None
         self._running = self._passes() if length else source if self.is_one_shot else None
         self._limit, self.length = length, length or length_of(source)
@@ -135,6 +137,10 @@ class Loader:
         self.plan = "batches", self.length, self.keeps_position
 
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        batches = self._batches(done)
+        return self.watcher(batches, not self._has_passed) if self.watcher else batches
+
+    def _batches(self, done: int) -> Iterator[Batch]:
         if self._running is None:
             items = itertools.islice(self._source, done, None)
         else:  # it keeps its own position
@@ -142,10 +148,8 @@ class Loader:
         count = done
         for item in items:
             count += 1
-            batch = self._batch(item)
-            if self.watcher:
-                self.watcher(batch)
-            yield batch
+            yield self._batch(item)
+        self._has_passed |= not (done or self.keeps_position)
         if count < (self._limit or 1):
             raise DataError(
                 f"The batches ran out after {count} of this epoch. A generator serves only once: "

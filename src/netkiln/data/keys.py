@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,30 +41,41 @@ def singly(hashes: Sequence[Array]) -> list[Array]:
     return [combined([x]) for x in hashes if len(hashes) > 1]
 
 
-def row_keys(inputs: Array, find_targets: Callable[[], Array]) -> Array:
+def salted(keys: Array, salt: Array) -> Array:
+    """Other keys, which also depend on these whole numbers."""
+    return _mixed(keys * _GOLDEN + salt.astype("uint64")) >> np.uint64(2)
+
+
+def row_keys(inputs: Array, pairs: Array, are_categories: bool) -> Array:
     """Rows with the same inputs get the same key, as long as they are copies of one example.
 
-    Inputs that come with several targets, or that make up much of the data, are no single example:
-    both sides of a split need some. Their targets tell them apart, and then a running number.
+    Categories, and inputs that come with several targets or make up much of the data, are no single
+    example: both sides of a split need some. Their keys with the targets, `pairs`, tell them apart,
+    and then a running number.
     """
-    ordered = np.sort(inputs)
-    if (ordered[1:] != ordered[:-1]).all():
-        return inputs
-    del ordered
-    both = _mixed(inputs * _GOLDEN + find_targets())
-    order = np.argsort(both)
-    starts = np.flatnonzero(np.r_[True, np.diff(both[order]) != 0])
+    order = np.argsort(pairs, kind="stable")
+    starts = np.flatnonzero(np.r_[True, np.diff(pairs[order]) != 0])
     copies = np.diff(starts, append=len(order))
     _, group, targets = np.unique(inputs[order[starts]], return_inverse=True, return_counts=True)
     is_mixed, few = targets[group] > 1, min(max(len(inputs) // 8, 1), 4)
-    is_common = copies > np.where(is_mixed, few, np.clip(len(inputs) // 32, few, MAX_COPIES))
+    most = np.where(is_mixed, few, np.clip(len(inputs) // 32, few, MAX_COPIES))
+    is_common = copies > (0 if are_categories else most)
     number = (np.arange(len(order)) - starts.repeat(copies)) * is_common.repeat(copies)
-    apart = _mixed(both[order] + number.astype("uint64") * _GOLDEN) >> np.uint64(2)
-    if is_common.any():  # equal rows are numbered in their order, whatever the sort has done
-        order = order[np.lexsort([order, np.arange(len(starts)).repeat(copies)])]
+    apart = np.where(number > 0, salted(pairs[order], number), pairs[order])
     keys = inputs.copy()
     keys[order] = np.where((is_mixed | is_common).repeat(copies), apart, inputs[order])
     return keys
+
+
+def entropy(batch: Array | Padded) -> float:
+    """The bits in a row if its columns were independent. Sequences have no bound."""
+    if isinstance(batch, Padded):
+        return math.inf
+    columns = np.sort(batch.reshape(len(batch), -1).T)
+    is_first = np.ones(columns.shape, bool)
+    is_first[:, 1:] = columns[:, 1:] != columns[:, :-1]
+    shares = np.diff(np.flatnonzero(is_first), append=columns.size) / len(batch)
+    return float(-(shares * np.log2(shares)).sum())
 
 
 def _sums(values: Array) -> Array:

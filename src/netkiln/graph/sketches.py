@@ -1,15 +1,14 @@
 """The record of the rows that weights were trained on, so that none is held out for validation.
 
 A row is known by its key, a hash of its content. The record is a few membership sketches, each a
-set of short fingerprints of keys. A validation split takes the lowest keys, so one threshold says
-which rows a run has held out, whatever their order.
+sorted set of the keys' first 32 bits. A false positive only keeps a row out of a validation split.
 """
 
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
-import math
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,134 +18,136 @@ import numpy as np
 from netkiln.ir.graph import Array
 from netkiln.serialization.kinds import checked
 
-MAX_FINGERPRINTS, MAX_SKETCHES = 4096, 4
-FINGERPRINT_VALUES = 2**20
-"""A full sketch has one false positive in 256 rows. So few bits give no row away."""
+MAX_FINGERPRINTS = 2**20
+"""A full sketch keeps the lowest, as a split takes those, and answers "maybe" for all above."""
+ALL, SAMPLE, BY_INPUT = KINDS = "all", "sample", "by_input"
+"""Rows; a sample that stands for more rows; the keys of each of several inputs, for the cuts."""
 
 
 class LegacyRun(NamedTuple):
     """A run of release 0.1, which held out the start of a permutation of the rows by its seed.
 
-    Its file does not say whether it held out any, nor how many. The next `fit` settles that.
+    Its file does not say which rows those were, nor whether it held out any. Zero is unknown.
     """
 
     seed: int
     steps_per_epoch: int = 0
     rows: int = 0
     """How many it trained on, if it was saved within an epoch."""
-    digest: int | None = None
-    fraction: float = 1.0
+    scores: tuple[tuple[str, float], ...] = ()
+    """The best validation scores that callbacks noted, without their sign."""
 
 
 class RowSketch(NamedTuple):
-    """A membership sketch of some rows that were trained on."""
+    """A membership sketch of rows that were trained on."""
 
     fingerprints: bytes
-    """The last bits of their keys, sorted."""
-    is_complete: bool
-    """Whether it has every row. Otherwise it is a sample, which serves to recognize the data."""
-    floor: int = 0
-    """Rows with a lower key were held out, unless an earlier sketch has them."""
+    kind: str = ALL
     legacy: LegacyRun | None = None
-    is_by_input: bool = False
-    """Whether its keys are those of each of several inputs, for the cuts that take only one."""
 
     @staticmethod
-    def of(keys: Array, is_complete: bool = True, **others: Any) -> RowSketch:
-        if len(keys) > MAX_FINGERPRINTS:
-            keys, is_complete = keys[sample_places(len(keys))], False
-        fingerprints = _distinct((keys % FINGERPRINT_VALUES).astype("<u4"))
-        return RowSketch(fingerprints.tobytes(), is_complete, **others)
+    def of(keys: Array, kind: str = ALL) -> RowSketch:
+        return RowSketch(_lowest(fingerprints_of(keys)), kind)
 
     @property
     def array(self) -> Array:
         return np.frombuffer(self.fingerprints, "<u4")
 
-    def may_hold(self, keys: Array) -> Array:
-        """For each key, whether its row may have been trained on."""
-        is_present, above = np.zeros(FINGERPRINT_VALUES, bool), keys >= self.floor
-        is_present[self.array % FINGERPRINT_VALUES] = True
-        hits = above & is_present[(keys % FINGERPRINT_VALUES).astype("int32")]
-        chance = above.sum() * len(self.array) / FINGERPRINT_VALUES
-        is_known = len(np.unique(keys[hits])) > chance + 5 * math.sqrt(chance) + 3
-        return above if is_known and not self.is_complete else hits
+    def may_hold(self, keys: Array, if_unknown: bool = True) -> Array:
+        """For each key, whether its row was trained on. A full sketch knows no high ones."""
+        own, asked, found = self.array, fingerprints_of(keys), np.zeros(len(keys), bool)
+        if len(own):
+            order = np.argsort(asked)  # a search in order stays in the cache
+            asked = asked[order]
+            nearest = own.take(np.searchsorted(own, asked), mode="clip")
+            is_bounded = if_unknown and len(own) >= MAX_FINGERPRINTS
+            found[order] = nearest <= asked if is_bounded else nearest == asked
+        return found
 
     def union(self, other: RowSketch) -> RowSketch:
-        return RowSketch.of(
-            _distinct(np.concatenate([self.array, other.array])),
-            self.is_complete and other.is_complete,
-            floor=min(self.floor, other.floor),
-            legacy=other.legacy or self.legacy,
-            is_by_input=self.is_by_input,
-        )
+        return RowSketch(_lowest(np.concatenate([self.array, other.array])), self.kind)
 
 
 Sketches = tuple[RowSketch, ...]
 
 
-def _distinct(keys: Array) -> Array:
+def fingerprints_of(keys: Array) -> Array:
+    return (keys >> np.uint64(30)).astype("<u4")
+
+
+def _lowest(fingerprints: Array) -> bytes:
     """`np.unique` takes twenty times as long, which shows in a short fit."""
-    keys = np.sort(keys)
-    return np.append(keys[:1], keys[1:][keys[1:] != keys[:-1]])
+    fingerprints.sort()
+    if not (is_new := fingerprints[1:] != fingerprints[:-1]).all():
+        fingerprints = np.append(fingerprints[:1], fingerprints[1:][is_new])
+    return fingerprints[:MAX_FINGERPRINTS].tobytes()
 
 
-def sample_places(count: int) -> Array:
-    """The evenly spaced places, among `count` rows, of as many as a sketch holds."""
-    return np.linspace(0, count - 1, min(count, MAX_FINGERPRINTS)).round().astype("int64")
+def may_hold(sketches: Iterable[RowSketch], keys: Array, if_unknown: bool = True) -> Array:
+    found = np.zeros(len(keys), bool)
+    for sketch in sketches:
+        found |= sketch.may_hold(keys, if_unknown)
+    return found
 
 
 def combined(records: Iterable[Sketches]) -> Sketches:
     """The sketches of several records, each once. Most variables share one record."""
-    distinct = {id(x): x for x in records}
-    return tuple(dict.fromkeys(itertools.chain.from_iterable(distinct.values())))
+    distinct = list({id(x): x for x in records}.values())
+    if len(distinct) == 1:
+        return distinct[0]
+    return tuple(dict.fromkeys(itertools.chain.from_iterable(distinct)))
 
 
 def with_sketch(sketches: Sketches, new: RowSketch) -> Sketches:
-    """The record with one more sketch. Two merge if that loses nothing, or to bound the number."""
-    seed = new.legacy.seed if new.legacy else None
-    kept = [x for x in sketches if not (x.legacy and x.legacy.seed == seed)]
-    for index, x in enumerate(kept):
-        if x[1:] == new[1:] and (len((both := x.union(new)).array) < MAX_FINGERPRINTS or x == new):
-            return *kept[:index], both, *kept[index + 1 :]
-    kept.append(new)
-    while len(kept) > MAX_SKETCHES:
-        older = itertools.combinations(range(len(kept) - 1), 2)
-        pairs = ((a, b) for a, b in older if kept[a].is_by_input == kept[b].is_by_input)
-        a, b = min(pairs, key=lambda pair: abs(kept[pair[0]].floor - kept[pair[1]].floor))
-        kept[a] = kept[a].union(kept.pop(b))
-    return tuple(kept)
+    """The record with one more sketch. Those of like size merge, so a small one costs little."""
+    if new in sketches:
+        return sketches
+    kept = list(sketches)
+    for x in reversed(sketches):
+        if x.kind == new.kind and not x.legacy and len(x.fingerprints) <= 2 * len(new.fingerprints):
+            kept.remove(x)
+            new = x.union(new)
+    return *kept, new
+
+
+def merged(sketches: Sketches, kind: str) -> RowSketch:
+    """One sketch for all of a kind."""
+    own = [x for x in sketches if x.kind == kind and not x.legacy]
+    return functools.reduce(RowSketch.union, own) if own else RowSketch(b"", kind)
 
 
 def as_json(sketches: Sketches) -> list[Any]:
-    return [
-        {"marks": _packed(x.array), "complete": x.is_complete, "floor": x.floor}
-        | ({"old": list(x.legacy)} if x.legacy else {})
-        | ({"by_input": True} if x.is_by_input else {})
-        for x in sketches
+    rows = [x for kind in KINDS if (x := merged(sketches, kind)).fingerprints]
+    runs = [x.legacy for x in sketches if x.legacy]
+    return [{"kind": x.kind, "marks": _packed(x.fingerprints)} for x in rows] + [
+        {"kind": "old"} | x._asdict() | {"scores": dict(x.scores)} for x in runs
     ]
 
 
 def from_json(data: Sequence[Any]) -> Sketches:
-    checked("Its record of rows", data, [{"marks": str, "complete": bool, "floor": int}])
+    checked("Its record of rows", data, [{"kind": str}])
     return tuple(map(_sketch, data))
 
 
-def _packed(fingerprints: Array) -> str:
-    """The gaps between them are small, so their high bytes, which come last, take no room."""
-    planes = np.diff(fingerprints, prepend=0).astype("<u4").view("uint8").reshape(-1, 4).T
-    return base64.b64encode(zlib.compress(planes.tobytes())).decode()
+@functools.lru_cache(len(KINDS))  # each checkpoint of a run has the same
+def _packed(fingerprints: bytes) -> str:
+    """The gaps between them are small, so their high bytes, which come last, take little room."""
+    gaps = np.diff(np.frombuffer(fingerprints, "<u4"), prepend=0).astype("<u4")
+    planes = gaps.view("uint8").reshape(-1, 4).T
+    return base64.b64encode(zlib.compress(planes.tobytes(), 1)).decode()
 
 
 def _unpacked(text: str) -> Array:
     planes = zlib.decompressobj().decompress(base64.b64decode(text), 4 * MAX_FINGERPRINTS)
-    return np.frombuffer(planes, "uint8").reshape(4, -1).T.copy().view("<u4").cumsum()
+    gaps = np.frombuffer(planes, "uint8").reshape(4, -1).T.copy().view("<u4")
+    return gaps.cumsum().astype("<u4")
 
 
 def _sketch(data: Any) -> RowSketch:
-    legacy = data.get("old")
-    if legacy is not None:
-        kind = tuple[int, int, int, int | None, float]
-        legacy = LegacyRun(*checked("Its earlier run", tuple(legacy), kind))
-    keys = _unpacked(data["marks"])
-    floor, is_by_input = max(data["floor"], 0), bool(data.get("by_input"))
-    return RowSketch.of(keys, data["complete"], floor=floor, legacy=legacy, is_by_input=is_by_input)
+    if data["kind"] != "old":
+        checked("Its record of rows", data, {"marks": str})
+        return RowSketch(_lowest(_unpacked(data["marks"])), KINDS[KINDS.index(data["kind"])])
+    counts = dict.fromkeys(LegacyRun._fields[:3], int)
+    checked("Its earlier run", data, counts | {"scores": dict[str, float]})
+    seed, steps, rows = (abs(data[name]) for name in counts)
+    return RowSketch(b"", legacy=LegacyRun(seed, steps, rows, tuple(data["scores"].items())))

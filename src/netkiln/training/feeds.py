@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +11,18 @@ import numpy as np
 from netkiln.data import keys
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.frames import Names, are_places
+from netkiln.data.padding import Padded
 from netkiln.data.ports import Port, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
 from netkiln.graph.network import network_of
-from netkiln.graph.sketches import RowSketch, with_sketch
+from netkiln.graph.sketches import ALL, BY_INPUT, SAMPLE, RowSketch, may_hold, with_sketch
 from netkiln.ir.graph import Array
 from netkiln.training.state import TrainState
 
-FIRST_BATCHES, BATCHES_BETWEEN_SAMPLES = 16, 1024
-"""Of batches that come one by one, only some are hashed: that takes longer than a small step."""
+FIRST_ROWS, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 512, 1024
+"""Hashing a batch takes longer than a small step, so `step` does it only at first, then rarely."""
+PENDING_BYTES = 2**17
+"""The small batches of an iterable are hashed many at a time."""
 
 
 class ModelFeed(Feed):
@@ -67,7 +69,12 @@ class TrainingFeed(ModelFeed):
 
     def __init__(self, state: TrainState) -> None:
         super().__init__(state)
-        self._steps, self._samples = state.steps.cell.item, 0
+        self.state, self._steps = state, state.steps.cell.item
+        self._first: list[Array] = []
+        """The keys of the first batches of `step`."""
+        self._first_rows, self._gap, self._pending = 0, 0.0, list[Batch]()
+        self.may_wait = True
+        """Whether batches may wait to be recorded: nothing saves the model between two steps."""
         self._undo: tuple[int, Callable[[], None]] | None = None
         self.until_sample = 0
         """How many more batches may pass before one is recorded."""
@@ -102,40 +109,77 @@ class TrainingFeed(ModelFeed):
                 self._mark()
                 provenance.learn_target(place, names)
 
-    def record(self, rows: RowSketch, input_keys: Sequence[Array]) -> None:
-        """Note that these rows are trained on. `input_keys` are by each of several inputs alone."""
+    def record(self, rows: Array, by_input: Sequence[Array], kind: str = ALL) -> None:
+        """Note that rows are trained on, by their keys and those of each of several inputs."""
         self._mark()
-        sketches = self.provenance.rows
-        if rows not in sketches or rows.legacy:  # merging is much of a short fit's fixed cost
-            sketches = with_sketch(sketches, rows)
-        if input_keys:
-            distinct = np.unique(np.concatenate(input_keys))
-            by_input = RowSketch.of(distinct, rows.is_complete, is_by_input=True)
-            sketches = with_sketch(sketches, by_input)
+        sketches = with_sketch(self.provenance.rows, RowSketch.of(rows, kind))
+        if by_input:
+            sketches = with_sketch(sketches, RowSketch.of(np.concatenate(by_input), BY_INPUT))
         self.provenance.record_rows(sketches)
 
     def sample(self, batch: Batch) -> None:
-        """Record the rows of a batch that comes by itself, if it is its turn."""
-        if self.until_sample:
-            self.until_sample -= 1
+        """Record a batch of `step`, and set how many may pass before the next."""
+        if self._first_rows >= FIRST_ROWS or len(self._first) >= FIRST_STEPS:
+            self._spot_check(batch)
             return
-        hashes = list(map(keys.hashed, self.ports, batch))
-        inputs, targets = hashes[: len(self.inputs)], hashes[len(self.inputs) :]
-        found = keys.row_keys(keys.combined(inputs), functools.partial(keys.combined, targets))
-        self._samples += 1
-        self.record(RowSketch.of(found, self._samples <= FIRST_BATCHES), keys.singly(inputs))
-        if self._samples > FIRST_BATCHES:
-            self.until_sample = BATCHES_BETWEEN_SAMPLES
+        found, by_input = self._keys(batch)
+        self.record(found, by_input)
+        self._first.append(found)
+        self._first_rows += len(batch[0])
+
+    def watch(self, batches: Iterator[Batch], may_be_new: bool) -> Iterator[Batch]:
+        """Record the batches of an iterable as they pass: all, or some of a further pass."""
+        room, shapes = 0, None
+        for batch in batches:
+            if not may_be_new:
+                if self.until_sample:
+                    self.until_sample -= 1
+                else:
+                    self._spot_check(batch)
+            elif not self.may_wait or Padded in map(type, batch):
+                self.record(*self._keys(batch))
+            else:
+                own: list[Any] = list(batch[: len(self.ports)])
+                if (new := [x.shape[1:] for x in own]) != shapes or room <= 0:
+                    self._flush()
+                    room, shapes = PENDING_BYTES, new
+                room -= own[0].nbytes
+                self._pending.append([x.copy() for x in own])  # a loader may use its arrays again
+            yield batch
+        self._flush()
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending:
+            whole = [np.concatenate(x) for x in zip(*pending)] if pending[1:] else pending[0]
+            self.record(*self._keys(whole))
+
+    def _spot_check(self, batch: Batch) -> None:
+        """A batch with unknown rows shows that those which pass unrecorded may have some too."""
+        found, by_input = self._keys(batch)
+        if not may_hold(self.provenance.rows, found[: len(batch[0])]).all():
+            self.record(np.concatenate([found, *self._first]), by_input, SAMPLE)
+            self._first, self._first_rows = [], FIRST_ROWS
+        self.until_sample = int(self._gap)
+        self._gap = min(1.25 * self._gap + 0.25, MAX_STEPS_BETWEEN_SAMPLES)
+
+    def _keys(self, batch: Batch) -> tuple[Array, list[Array]]:
+        """The keys by inputs and then with targets, as one batch cannot tell which will count."""
+        hashes, count = list(map(keys.hashed, self.ports, batch)), len(self.inputs)
+        inputs = keys.combined(hashes[:count])
+        pairs = keys.salted(inputs, keys.combined(hashes[count:]))
+        return np.concatenate([inputs, pairs]), keys.singly(hashes[:count])
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """A fit that ends without a step, or that is taken back, has shown the model nothing."""
         first, rewind = self._steps(), self.provenance.snapshot()
-        self._samples, self.until_sample, self._undo = 0, 0, (first, rewind)
+        self._gap, self.until_sample, self._undo = 0.0, 0, (first, rewind)
         try:
             yield
         finally:
-            self._samples, self.until_sample, self._undo = 0, 0, None
+            self._flush()
+            self._gap, self.until_sample, self._undo = 0.0, 0, None
             if self._steps() == first:
                 rewind()
 

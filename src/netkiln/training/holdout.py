@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import math
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from netkiln.data import keys
 from netkiln.data.batches import Loader, Table
 from netkiln.data.feed import Feed
-from netkiln.data.keys import combined, row_keys, singly
 from netkiln.errors import UsageError
-from netkiln.graph.sketches import MAX_FINGERPRINTS, LegacyRun, RowSketch, Sketches, sample_places
+from netkiln.graph import sketches
+from netkiln.graph.sketches import Sketches, fingerprints_of, may_hold
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import real_number
 from netkiln.training.feeds import TrainingFeed
+from netkiln.training.legacy import ShareFinder
 
 ENOUGH_ROWS = 32
 """Where too few rows are unseen, a share may shrink to this many, or to a quarter of its size."""
-_WAYS_OUT = (
-    "Pass other rows as validation=(x, y), or start anew with model.reset() and hold out the "
-    "share from the first fit on."
-)
-
 
 Gather: TypeAlias = Callable[[Array], tuple[list[Array], int]]
 """From one worker's array to those of all, and its own place among them."""
@@ -34,27 +30,72 @@ def _alone(own: Array) -> tuple[list[Array], int]:
     return [own], 0
 
 
-class RowKeys(NamedTuple):
-    """The keys of all workers' rows."""
+class RowKeys:
+    """The keys of all workers' rows. Each worker must ask for the same, in the same order."""
 
-    keys: Array
-    input_keys: Sequence[Array]
-    """With several inputs, those of each alone, by which a nested model may know the rows."""
-    counts: Sequence[int]
-    """How many each worker has, in turn."""
-    own: slice
+    def __init__(self, feed: Feed, table: Table | None, gather: Gather) -> None:
+        self._feed, self._table, self._gather = feed, table, gather
+        self._pairs: Array | None = None
+        gathered = [self._hashes(place) for place in range(len(feed.inputs))]
+        (parts, rank), hashes = gathered[0], [np.concatenate(x) for x, _ in gathered]
+        self.counts = list(map(len, parts))
+        self.own = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
+        self.inputs, self.by_input = keys.combined(hashes), keys.singly(hashes)
+        self.keys, self.are_categories = self.inputs, False
+        self.tallies = self.inputs[:0]
+        """For each row that repeats by chance, a key of it and its count. They mark one draw."""
+        ordered = np.sort(fingerprints_of(self.inputs))
+        if repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
+            self.are_categories = repeats > len(ordered) / 2 and self._have_few_values()
+            self.keys = keys.row_keys(self.inputs, self.pairs, self.are_categories)
+            numbered = self.pairs[(self.keys != self.inputs) & (self.keys != self.pairs)]
+            groups, copies = np.unique(numbered, return_counts=True)
+            self.tallies = keys.salted(groups, -copies)  # unlike any running number
+
+    @property
+    def pairs(self) -> Array:
+        """The keys by inputs and targets. `cached_property` has one lock for all threads."""
+        if self._pairs is None:
+            places = range(len(self._feed.inputs), len(self._feed.ports))
+            targets = keys.combined([np.concatenate(self._hashes(place)[0]) for place in places])
+            self._pairs = keys.salted(self.inputs, targets)
+        return self._pairs
+
+    @property
+    def digest(self) -> Array:
+        """One key for all of the rows, in any order. It is low, so that a full sketch keeps it."""
+        return keys.salted(self.keys.sum(keepdims=True), np.ones(1)) >> np.uint64(6)
+
+    @property
+    def in_draw(self) -> Array:
+        """Keys by which rows that repeat by chance differ from the equal rows of another draw."""
+        return np.where(self.keys == self.inputs, self.keys, keys.salted(self.keys, self.digest))
+
+    def record(self, feed: TrainingFeed, trained: Array | slice) -> None:
+        found = self.keys[trained]
+        if len(self.tallies):
+            found = np.concatenate([found, self.in_draw[trained], self.tallies, self.digest])
+        feed.record(found, [x[trained] for x in self.by_input])
+
+    def _hashes(self, place: int) -> tuple[list[Array], int]:
+        return self._gather(self._table.hashes(place) if self._table else np.zeros(0, "uint64"))
+
+    def _have_few_values(self) -> bool:
+        """Whether columns that were drawn each by itself would give a row four times or more."""
+        bits = 0.0
+        if table := self._table:
+            places = np.linspace(0, table.count - 1, min(table.count, 1024)).astype("int64")
+            bits = sum(map(keys.entropy, table.take(places)[: len(self._feed.inputs)]))
+        most = max(x[0] for x in self._gather(np.array([bits], "float64"))[0])
+        return bool(most <= math.log2(len(self.inputs) / 4))
 
 
 def record(feed: TrainingFeed, source: Table | Loader | None, gather: Gather = _alone) -> None:
     """Tell the model that it is trained on all of these rows."""
     if isinstance(source, Loader):
-        source.watcher = feed.sample
-        return
-    count = source.count if source else 0
-    sample = sample_places(count) if count > MAX_FINGERPRINTS else None
-    rows = _row_keys(feed, source, sample, gather)
-    is_complete = all(x[0] <= MAX_FINGERPRINTS for x in gather(np.array([count]))[0])
-    feed.record(RowSketch.of(rows.keys, is_complete), rows.input_keys)
+        source.watcher = feed.watch
+    else:
+        RowKeys(feed, source, gather).record(feed, slice(None))
 
 
 def split(
@@ -62,9 +103,17 @@ def split(
 ) -> tuple[Table | None, Table | None]:
     """This worker's rows to train on and to hold out. None stands for no rows."""
     fraction = real_number("validation", fraction, 0, below=1)
-    rows = _row_keys(feed, table, None, gather)
-    trained, held, sketch = _choose(rows, fraction, batch_size, feed.provenance.rows)
-    feed.record(sketch, [x[trained] for x in rows.input_keys])
+    rows = RowKeys(feed, table, gather)
+    wanted = round(fraction * len(rows.keys))
+    if not 0 < wanted < len(rows.keys):
+        raise UsageError(
+            f"validation={fraction} of {len(rows.keys)} examples leaves none for "
+            f"{'training' if wanted > 0 else 'validation'}."
+        )
+    spared = _settle_old_runs(feed, table, rows, fraction, batch_size)
+    held = _choose(rows, feed.provenance.rows, fraction, wanted)
+    trained = ~(held | spared)
+    rows.record(feed, trained)
     trained, held = trained[rows.own], held[rows.own]
     return (
         table.part(trained) if table and trained.any() else None,
@@ -72,117 +121,83 @@ def split(
     )
 
 
-def _row_keys(feed: Feed, table: Table | None, rows: Array | None, gather: Gather) -> RowKeys:
-    def hashes(place: int) -> tuple[list[Array], int]:
-        return gather(table.hashes(place, rows) if table else np.zeros(0, "uint64"))
+def _settle_old_runs(
+    feed: TrainingFeed, table: Table | None, rows: RowKeys, fraction: float, batch_size: int
+) -> Array:
+    """Record the rows that runs of release 0.1 trained on.
 
-    def targets() -> Array:
-        places = range(len(feed.inputs), len(feed.ports))
-        return combined([np.concatenate(hashes(place)[0]) for place in places])
-
-    inputs = []
-    for place in range(len(feed.inputs)):
-        parts, rank = hashes(place)
-        inputs.append(np.concatenate(parts))
-    counts = list(map(len, parts))
-    own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-    return RowKeys(row_keys(combined(inputs), targets), singly(inputs), counts, own)
-
-
-def _choose(
-    rows: RowKeys, fraction: float, batch_size: int, sketches: Sketches
-) -> tuple[Array, Array, RowSketch]:
-    """Whether each row is trained on and whether it is held out, and a sketch of the former.
-
-    The unseen rows with the lowest keys are held out. Equal keys stay together.
+    It gives the copies of those in such a run's share, which stay out of the epoch that it resumes.
     """
-    keys, wanted = rows.keys, round(fraction * len(rows.keys))
-    if not 0 < wanted < len(keys):
-        raise UsageError(
-            f"validation={fraction} of {len(keys)} examples leaves none for "
-            f"{'training' if wanted > 0 else 'validation'}."
-        )
-    if old := _legacy_run(sketches, keys):
-        others = [x for x in sketches if not (x.legacy and x.legacy.seed == old.seed)]
-        share = min(fraction, _largest_share(rows, fraction, batch_size, old))
-        return _legacy_split(rows, fraction, share, old.seed, _unseen(rows, others))
-    unseen = _unseen(rows, sketches)
-    free = keys[unseen]
-    _check_enough(len(free), wanted, fraction, len(keys))
-    last = min(wanted, len(free)) - 1
-    floor = int(np.partition(free, last)[last]) + 1
-    held = unseen & (keys < floor)
-    if held.all():
-        raise UsageError(f"validation={fraction} leaves none for training: the rest are copies.")
-    return ~held, held, RowSketch.of(keys[~held], floor=floor)
-
-
-def _unseen(rows: RowKeys, sketches: Sequence[RowSketch]) -> Array:
-    unseen = np.ones(len(rows.keys), bool)
-    for sketch in sketches:
-        if sketch.is_by_input and rows.input_keys:
+    spared = np.zeros(len(rows.keys), bool)
+    for old in feed.provenance.rows:
+        if not old.legacy:
             continue
-        unseen &= ~sketch.may_hold(rows.keys)
-        for own in rows.input_keys:  # a few values, which match by chance, would take many rows
-            if len(np.unique(own[found := sketch.may_hold(own)])) > ENOUGH_ROWS:
-                unseen &= ~found
-    return unseen
+        settled = keys.salted(rows.digest, np.array([old.legacy.seed % 2**63])) >> np.uint64(6)
+        if may_hold(feed.provenance.rows, settled)[0]:
+            continue
+        finder = ShareFinder(old.legacy, feed.state, fraction, batch_size)
+        unseen, is_whole = finder.find(table, rows.counts)
+        spared |= unseen & np.isin(rows.keys, rows.keys[~unseen])
+        rows.record(feed, ~unseen)
+        if is_whole:
+            feed.provenance.record_rows(tuple(x for x in feed.provenance.rows if x != old))
+        else:
+            feed.record(settled, [])
+    return spared
 
 
-def _check_enough(found: int, wanted: int, fraction: float, count: int) -> None:
-    if found < min(wanted / 4, ENOUGH_ROWS):
+def _choose(rows: RowKeys, record: Sketches, fraction: float, wanted: int) -> Array:
+    """Whether each row is held out: the unseen ones with the lowest keys are."""
+    own, is_sampled = rows.keys, _is_sampled(rows, record)
+    unseen = _unseen(rows, record) & (not is_sampled)
+    if unseen.sum() < 0.75 * wanted and _is_own_draw(rows, record):
+        own = rows.in_draw
+        unseen = np.where(own == rows.keys, unseen, ~may_hold(record, own))
+    marks = fingerprints_of(own)  # equal ones stay together, so that the next fit has this share
+    free = marks[unseen]
+    if len(free) < min(wanted / 4, ENOUGH_ROWS):
+        cause = " It took steps on some, and knows only a sample of a long run's rows."
         raise UsageError(
             f"validation={fraction} needs {wanted} rows that the model was never trained on, but "
-            f"only {found} of these {count} are known to be such. {_WAYS_OUT}"
+            f"only {len(free)} of these {len(own)} are known to be such."
+            f"{cause if is_sampled else ''} Pass other rows as validation=(x, y), or start anew "
+            "with model.reset() and hold out the share from the first fit on."
         )
+    last = min(wanted, len(free)) - 1
+    held: Array = unseen & (marks <= np.partition(free, last)[last])
+    if held.all():
+        raise UsageError(f"validation={fraction} leaves none for training: the rest are copies.")
+    return held
 
 
-def _digest(keys: Array) -> int:
-    return zlib.crc32(keys.astype("<u8").tobytes())
+def _unseen(rows: RowKeys, record: Sketches) -> Array:
+    """A row may have had another key, beside other rows or other inputs."""
+    if not record:
+        return np.ones(len(rows.keys), bool)
+    known = [x for x in record if not (x.kind == sketches.BY_INPUT and rows.by_input)]
+    seen, is_single = may_hold(known, rows.keys), rows.keys == rows.inputs
+    seen[is_single] |= may_hold(known, rows.pairs[is_single], if_unknown=False)
+    if not rows.are_categories:
+        seen[~is_single] |= may_hold(known, rows.inputs[~is_single], if_unknown=False)
+    for own in rows.by_input:  # a few values, which match by chance, would take many rows
+        if len(np.unique(own[found := may_hold(known, own, if_unknown=False)])) > ENOUGH_ROWS:
+            seen |= found
+    return ~seen
 
 
-def _legacy_run(sketches: Sketches, keys: Array) -> LegacyRun | None:
-    """The run of release 0.1 that these rows, in this order, belong to."""
-    runs = {
-        x.legacy.seed: x.legacy
-        for x in sorted(sketches, key=lambda x: bool(x.fingerprints))
-        if x.legacy
-    }
-    return next((x for x in runs.values() if x.digest in (None, _digest(keys))), None)
+def _is_sampled(rows: RowKeys, record: Sketches) -> bool:
+    """Whether a sample has some of these rows, so that any other may have been trained on too."""
+    sample = sketches.merged(record, sketches.SAMPLE)
+    if not sample.fingerprints:
+        return False
+    own = np.unique(rows.pairs if rows.are_categories else rows.inputs)
+    chance = len(own) * len(sample.array) / 2**32
+    hits = np.isin(fingerprints_of(own), sample.array).sum()
+    return bool(hits > chance + 5 * math.sqrt(chance) + 1)
 
 
-def _legacy_split(
-    rows: RowKeys, fraction: float, share: float, seed: int, unseen: Array
-) -> tuple[Array, Array, RowSketch]:
-    """Hold out what release 0.1 did: the start of a permutation of each worker's rows."""
-    keys, count = rows.keys, len(rows.keys)
-    trained, start = np.ones(count, bool), 0
-    for own in rows.counts:
-        generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0, 0)))
-        held_out = round(share * own)
-        trained[start + generator.permutation(own)[: held_out * (held_out < own)]] = False
-        start += own
-    held = ~trained & unseen
-    held[held] = ~np.isin(keys[held], keys[trained])
-    _check_enough(int(held.sum()), round(fraction * count), fraction, count)
-    settled = LegacyRun(seed, digest=_digest(keys), fraction=share)
-    return trained, held, RowSketch.of(keys[trained], legacy=settled)
-
-
-def _largest_share(rows: RowKeys, fraction: float, size: int, old: LegacyRun) -> float:
-    """The largest share that an old run can have had, to judge by the length of its epochs."""
-    if old.digest is not None:  # an earlier fit has settled it
-        return old.fraction
-    count = len(rows.keys)
-    kept = count - sum(round(fraction * own) for own in rows.counts)
-    before = old.rows or old.steps_per_epoch * size
-    now, whole = (x if old.rows else math.ceil(x / size) * size for x in (kept, count))
-    if now < before <= whole:
-        return max(count - before, 0) / count
-    if now / 2 < before < now:
-        raise UsageError(
-            "The model comes from a run of netkiln 0.1, which chose its validation share by the "
-            "number of rows, and had shorter epochs than this call. So its share is not known. "
-            f"Call fit with that run's rows, batch_size and validation. Or: {_WAYS_OUT}"
-        )
-    return fraction
+def _is_own_draw(rows: RowKeys, record: Sketches) -> bool:
+    """Whether `in_draw` tells the truth: these rows are a known draw, or far from all of those."""
+    if not len(rows.tallies):
+        return False
+    return bool(may_hold(record, rows.digest)[0] or may_hold(record, rows.tallies).mean() < 0.5)

@@ -13,7 +13,7 @@ from netkiln.ops.operands import blaming
 from netkiln.support.arguments import whole_number
 from netkiln.training import holdout
 from netkiln.training.feeds import ModelFeed, TrainingFeed
-from netkiln.training.hooks import Callback
+from netkiln.training.hooks import Callback, wants_steps
 from netkiln.training.objective import ClassWeight
 
 TRAINING_BATCH_SIZE = 32
@@ -82,6 +82,7 @@ class FitOptions(NamedTuple):
                 training_feed, cast(Table, whole), self.validation, self.rows_in_batch
             )
             return cast(tuple[Source, Source], parts)
+        training_feed.may_wait = not any(map(wants_steps, self.callbacks))
         holdout.record(training_feed, whole)
         return whole, None if self.validation is None else self.validation_source(feed)
 

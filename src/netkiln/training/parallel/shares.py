@@ -48,6 +48,7 @@ def shares_of(
     data = options.data if options.has_arrays else _peeked(options.data[0])
     for names in group.values(feed.names_of(*data[:2])):  # each worker's frame may have its order
         feed.learn_names(list(map(tuple, names)))
+    feed.may_wait = False
     if not sharded:
         training, validation = options.sources(feed, programs.feed, seed)
         training = _part_of_whole(group, training, "x and y")
