@@ -46,7 +46,7 @@ class RowKeys:
         """For each row that repeats by chance, a key of it and its count. They mark one draw."""
         ordered = np.sort(fingerprints_of(self.inputs))
         if repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
-            self.are_categories = repeats > len(ordered) / 2 and self._have_few_values()
+            self.are_categories = int(repeats) > len(ordered) / 2 and self._have_few_values()
             self.keys = keys.row_keys(self.inputs, self.pairs, self.are_categories)
             numbered = self.pairs[(self.keys != self.inputs) & (self.keys != self.pairs)]
             groups, copies = np.unique(numbered, return_counts=True)
