@@ -59,8 +59,8 @@ def test_the_start_of_the_statistics_counts_for_nothing(rng, tmp_path):
     batches, shares = rng.normal(2000, 10, (3, 8, 2)), [0.81, 0.9, 1]
     for x in batches:
         training_pass(model, "N C")(x)
-        nk.save(model.copy(), tmp_path / "model.nk")
-        model = nk.load(tmp_path / "model.nk")
+        nk.Trainer(model.copy(), "mse").save(tmp_path / "trainer.nk")
+        model = nk.Trainer.load(tmp_path / "trainer.nk").model
     assert_close(statistics(model)["mean"], np.average(batches.mean(1), 0, shares))
     assert_close(statistics(model)["variance"], np.average(batches.var(1, ddof=1), 0, shares))
     assert [name[11:] for name in model.weights] == ["scale", "bias", "mean", "variance"]
@@ -98,6 +98,97 @@ def test_a_step_of_ones_own_leaves_statistics_at_most_that_step_behind(rng):
     assert (abs(statistics(model)["mean"] - inputs.mean(0)) < 0.2 * inputs.std(0)).all()
 
 
+def tame(rng, rows, optimizer=None):
+    x = rng.normal(size=(rows, 2)).astype("float32")
+    model = nk.Sequential(nk.Input(C=2), nk.Dense(8), nk.BatchNorm(), nk.Dense(1), seed=0)
+    return nk.Trainer(model, "mse", optimizer or nk.optim.adam(0.01), seed=0), x, x[:, :1]
+
+
+def in_batches(x, y, size=32):
+    return [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
+
+
+def mean_is_off_by(model, x):
+    """In standard deviations, in the worst channel."""
+    inputs = model.cut("dense").predict(x)
+    return (abs(statistics(model)["mean"] - inputs.mean(0)) / inputs.std(0)).max()
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_short_last_batch_does_not_decide_the_statistics(rng, kind):
+    trainer, x, y = tame(rng, 642)
+    x[-2:] = [[2, 2], [2.01, 2.01]]
+    trainer.fit(kind(in_batches(x, y) * 3), progress=False)
+    assert mean_is_off_by(trainer.model, x) < 0.4
+    variance = trainer.model.cut("dense").predict(x).var(0)
+    assert statistics(trainer.model)["variance"] == pytest.approx(variance, rel=0.3)
+
+
+@pytest.mark.parametrize("way", ["arrays", "list", "iterator", "step"])
+def test_a_step_on_a_few_other_rows_moves_statistics_by_the_momentum(rng, way):
+    trainer, x, y = tame(rng, 640)
+    trainer.fit(x, y, epochs=2, progress=False)
+    trainer.rate, before = 0, statistics(trainer.model)["mean"]
+    few = x[:8] + 2, y[:8]
+    if way == "step":
+        trainer.step(*few)
+    else:
+        data = {"arrays": few, "list": [[few]], "iterator": [iter([few])]}[way]
+        trainer.fit(*data, progress=False)
+    expected = 0.9 * before + 0.1 * trainer.model.cut("dense").predict(few[0]).mean(0)
+    assert_close(statistics(trainer.model)["mean"], expected, "float32")
+
+
+def test_many_short_fits_leave_the_statistics_of_one_long_one(rng):
+    trainer, x, y = far_from_zero(rng)
+    other = far_from_zero(rng)[0]
+    trainer.fit(x, y, epochs=3, progress=False)
+    for _ in range(3):
+        other.fit(x, y, progress=False)
+    assert_same_weights(dict(other.model.weights), dict(trainer.model.weights))
+
+
+def test_statistics_stand_for_all_of_the_ordered_rows(rng):
+    trainer, x, y = tame(rng, 3200, nk.optim.sgd(0))
+    x[:, 1] += np.linspace(0, 6, len(x))
+    trainer.fit(x, y, shuffle=False, progress=False)
+    assert mean_is_off_by(trainer.model, x) < 0.1
+
+
+def test_batches_of_unlike_rows_are_not_taken_for_moving_weights(rng):
+    trainer, x, y = tame(rng, 1280, nk.optim.sgd(0))
+    x[:, 1] += np.arange(len(x)) // 32 % 4
+    trainer.fit(iter(in_batches(x, y)), progress=False)
+    assert mean_is_off_by(trainer.model, x) < 0.2
+
+
+def test_a_skipped_batch_is_not_measured(rng):
+    chain = nk.optim.Optimizer(nk.optim.SkipNonFinite(), nk.optim.adam(0.01))
+    trainer, x, y = tame(rng, 128, chain)
+    x[5, 1] = 1e18
+    trainer.fit(x, y, shuffle=False, progress=False)
+    assert trainer.updater.skipped == 1
+    assert mean_is_off_by(trainer.model, x[32:]) < 1e-3
+
+
+def test_averaged_weights_have_statistics_of_their_own(rng):
+    start, x, y = far_from_zero(rng)
+    chain = nk.optim.Optimizer(nk.optim.adam(0.03), nk.optim.Average(0.9))
+    trainer = nk.Trainer(start.model, "mse", chain, seed=0)
+    trainer.fit(x, y, epochs=3, progress=False)
+    before = dict(trainer.model.weights)
+    with trainer.updater.averaged():
+        assert mean_is_off_by(trainer.model, x) < 0.01
+    assert_same_weights(dict(trainer.model.weights), before)
+
+
+def test_a_lone_row_pulls_on_no_weight_before_the_norm(rng):
+    trainer, x, y = far_from_zero(rng)
+    trainer.fit(x, y, progress=False)
+    gradients = trainer.gradients(x[:1], y[:1])
+    assert not gradients["dense.kernel"].any() and gradients["batch_norm.scale"].any()
+
+
 def test_a_last_row_joins_others_and_counts_once(rng):
     trainer, x, y = far_from_zero(rng, 9)
     trainer.rate, step = 0, training_pass(trainer.model.copy(), "N C")
@@ -124,6 +215,9 @@ def test_a_lone_row_after_sound_batches_goes_by_the_statistics_and_leaves_them(r
     model.weights.update({"batch_norm.scale": [2, 3], "batch_norm.bias": [1, -1]})
     step, x = training_pass(model, "N C"), rng.normal(5, 2, (8, 2))
     step(x)
+    assert_close(step(x[:1]), [[1, -1]], "float32")  # new statistics may be stale
+    for _ in range(30):
+        step(x)
     before = statistics(model)
     assert_close(step(x[:1]), model.predict(x[:1]), "float32")
     assert_same_weights(statistics(model), before)

@@ -20,6 +20,10 @@ MASS, UNSEEN = "mean#mass", 1e-30
 
 It is zero for statistics that a file or a user gave, which just move by the momentum.
 """
+SETTLED = 0.95
+"""From this mass on, the weights are known to move slowly enough for the momentum."""
+FAR = 5
+"""Means of so many standard deviations let the weights outrun the average."""
 _ONE_VALUE = (
     "It normalizes over one value for each channel, so nothing can be learned through it. Use a "
     "batch size above 1 (for each worker), freeze the layer, or use nk.LayerNorm."
@@ -150,30 +154,34 @@ class BatchNorm(Norm):
         mean, count = x.mean(*others), x.count(*others).astype(x.dtype)
         is_first = (mass > 0) & ((running_mean == 0) & (running_variance == 1)).all()
         ops.check((count.max() != 1) | ~is_first, _ONE_VALUE)
-        # One value has no statistics, so the running ones stand in.
-        centered = x - ops.where(count == 1, running_mean, mean)
-        variance = (centered**2).mean(*others)
-        factor = ops.where(
-            count == 1,
-            self._by_running(ops.full_like(mean, 1), running_variance),
-            self._standardized(ops.full_like(mean, 1), variance),
-        )
+        centered = x - mean
+        variance, gap = (centered**2).mean(*others), ops.stop_gradient(mean) - running_mean
+        # One value has no statistics. The running ones stand in, unless they may be stale.
+        stand_in = ops.stop_gradient(self._by_running(gap, running_variance))
+        is_fresh = ((mass == 0) | (mass >= SETTLED)) & (abs(stand_in) < 3)
+        stand_in = ops.where((count == 1) & is_fresh, stand_in, 0)
         if self.momentum:
-            is_own = is_first | (mass > 2 * UNSEEN)
-            gathered = ops.where(is_own, mass + self.momentum * (1 - mass), 0)
-            share = self.momentum / ops.where(is_own, gathered, 1)
-            if _follows_variables(x):  # then a gap beyond two standard errors shows that they moved
+            is_own, kept, jump = is_first | (mass > 2 * UNSEEN), mass.value, None
+            if _follows_variables(x):
+                # Far from zero, a small step of the weights shifts the mean by many deviations.
+                # Elsewhere a gap more likely shows a batch of unlike rows.
+                spread = ops.maximum(variance, running_variance) + self.eps
+                is_far = (running_mean**2).sum() > FAR**2 * spread.sum()
                 examples = ops.unmask(x).count(BATCH if BATCH in others else others[0])
-                chance = 4 * ops.maximum(variance, running_variance) / examples + self.eps
-                surprise = 1 - chance / ops.maximum((mean - running_mean) ** 2, chance)
-                share = ops.where(is_own, ops.maximum(share, surprise), share)
-            for running, new in (
-                (running_mean, mean),
-                (running_variance, self._tracked(variance, count)),
+                chance = 4 * spread / examples  # two standard errors
+                may_jump = is_far & is_own & (mass < SETTLED) & (count > 1)
+                jump = ops.where(may_jump, 1 - chance / ops.maximum(gap**2, chance), 0)
+                kept = kept * (1 - jump.mean())
+            gathered = ops.where(is_own, kept + self.momentum * (1 - kept), 0)
+            share = self.momentum / ops.where(is_own, gathered, 1)
+            for running, new, own in (
+                (running_mean, mean, share if jump is None else ops.maximum(share, jump)),
+                (running_variance, self._tracked(variance, count), share),
             ):
-                running.set(ops.where(count > 1, (1 - share) * running + share * new, running))
+                running.set(ops.where(count > 1, (1 - own) * running + own * new, running))
             mass.set(ops.where(count.max() > 1, gathered, mass))
-        return self._affine(scope, centered * factor)
+        factor = ops.where(count == 1, 0, self._standardized(ops.full_like(mean, 1), variance))
+        return self._affine(scope, centered * factor + stand_in)
 
     def _tracked(self, variance: Tensor, count: Tensor) -> Tensor:
         """What the running variance moves toward, from the batch's biased one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -46,6 +46,8 @@ class Binding:
         self.skipped = Variable(0, dtype="int64", name="skipped")
         self.lent = 0
         """The number of open `averaged` blocks."""
+        self.recalibrate: Callable[[], None] | None = None
+        """Measures `statistics` for the weights as they are. A trainer leaves it here."""
         self.state: dict[str, Variable] = {}
         for name, weight in self.weights.items():
             step = self.state[f"{name}:step"] = Variable(0, dtype="int64", name=f"{name}:step")
@@ -54,6 +56,9 @@ class Binding:
             self._write({k: placeholder(x.type) for k, x in self.weights.items()})
         if concurrent:
             refuse_unsafe(trace, self.weights, self.state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"recalibrate": None}  # it holds compiled steps, and data
 
     def concurrently(self) -> Binding:
         """A twin on the same state that takes each weight's lock."""

@@ -149,15 +149,21 @@ class Updater(Guarded):
             if self.state[f"{name}:step"].numpy() and not self._weights[name].frozen
         }
         steps = {name: self.state[f"{name}:step"].numpy() for name in before}
+        recalibrate = self._binding.recalibrate
+        statistics = {x: x.numpy() for x in self._binding.statistics.values() if recalibrate}
         self._binding.lent += 1
         try:
             for name in before:
                 self._weights[name].assign(averages[name].numpy())
+            if recalibrate:
+                recalibrate()
             yield
         finally:
             self._binding.lent -= 1
             for name, value in before.items():
                 self._weights[name].assign(value)
+            for variable, value in statistics.items():
+                variable.assign(value)
         if any(self.state[f"{name}:step"].numpy() != x for name, x in steps.items()):
             raise UsageError(
                 "Updates were made inside updater.averaged(), and its end has put the weights "

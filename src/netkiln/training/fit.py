@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
-import numpy as np
-
-from netkiln.data.batches import Source, Table
-from netkiln.data.feed import Batch
+from netkiln.data.batches import Source
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.ops.operands import blaming
@@ -20,7 +17,7 @@ from netkiln.support.interrupts import holding_interrupts
 from netkiln.training.dispatch import Dispatcher
 from netkiln.training.history import VALIDATION, History, ProgressBar
 from netkiln.training.hooks import wants_steps
-from netkiln.training.norms import Norms, without_lone_row
+from netkiln.training.norms import Calibration
 from netkiln.training.objective import class_tables
 from netkiln.training.state import Epoch
 from netkiln.training.truncation import Chunks, carrier_for
@@ -48,7 +45,8 @@ class Fit:
             programs.carrier = carrier_for(programs)
             self._source = Chunks(self._source, programs, options.truncate)
         dispatcher.prepare(programs.weigh_classes(class_weights))
-        self._norms = Norms(programs)
+        is_watched = bool(self._validation or options.callbacks)
+        self._calibration = Calibration(dispatcher, self._source, is_watched)
         self._step_callbacks = list(filter(wants_steps, options.callbacks))
 
     def run(self) -> History:
@@ -84,17 +82,12 @@ class Fit:
 
     def _epoch(self, epoch: int, bar: ProgressBar) -> dict[str, float] | None:
         """Train and validate. It gives the scores, or None if the run was stopped on the way."""
-        done, has_arrays = self._state.begin_epoch(self._source.plan), self._options.has_arrays
-        batches, latest = bar.track(epoch, self._batches(done), done), list[Batch]()
-        if self._norms.all and not has_arrays:
-            batches = _noting_last(batches, latest)
-        elif self._norms.all and not epoch:
-            self._prepare_norms()
+        done = self._state.begin_epoch(self._source.plan)
+        batches = bar.track(epoch, self._calibration.batches(epoch, done), done)
         if not self._dispatcher.run(self._steps, iter(batches)):
             return None
         self._state.updater.flush()
-        if self._norms.all and self._are_norms_read_after(epoch):
-            self._recalibrate(self._batches() if has_arrays else latest)
+        self._calibration.end_epoch(epoch)
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
@@ -119,12 +112,6 @@ class Fit:
             for callback in self._options.callbacks:
                 callback.on_epoch_end(self._trainer, dict(scores))
 
-    def _batches(self, done: int = 0) -> Iterator[Batch]:
-        source, epoch = self._source, self._state.epoch.finished
-        if self._norms.all and isinstance(source, Table):
-            return without_lone_row(source, epoch, done)
-        return source.batches(epoch, done)
-
     def _class_counts(self, target: int) -> Array:
         if self._source.keeps_position:
             raise UsageError(
@@ -133,26 +120,6 @@ class Fit:
             )
         batches = filter(None, self._source.batches())
         return self._dispatcher.total(self._programs.class_counts(target, batches))
-
-    def _prepare_norms(self) -> None:
-        """A batch norm has no statistics of one row, and goes by those that it has already."""
-        first = next(self._batches(), ())
-        is_lone = bool(first) and len(first[0]) == 1
-        if not self._dispatcher.is_distributed:
-            if is_lone:
-                self._norms.measure(first)  # which refuses it if there are none yet
-        elif self._norms.are_new and self._dispatcher.total(np.array(int(is_lone))):
-            self._recalibrate(self._batches())  # by the other workers' rows
-
-    def _are_norms_read_after(self, epoch: int) -> bool:
-        """Whether anything reads the statistics before they are next measured from scratch."""
-        is_plain = isinstance(self._source, Table) and self._source.batch_size > 2  # no lone row
-        is_last = epoch == self._options.epochs - 1
-        return bool(is_last or self._validation or self._options.callbacks or not is_plain)
-
-    def _recalibrate(self, batches: Iterable[Batch]) -> None:
-        with self._dispatcher.hold:
-            self._norms.recalibrate(batches, self._dispatcher.total, self._options.has_arrays)
 
     @contextmanager
     def _undone_on_bad_data(self) -> Iterator[None]:
@@ -165,14 +132,6 @@ class Fit:
             with self._dispatcher.hold:
                 roll_back()
             raise
-
-
-def _noting_last(batches: Iterable[Batch], latest: list[Batch]) -> Iterator[Batch]:
-    """An iterable may not serve again, and of a resumed epoch only the last batch is sure."""
-    for batch in batches:
-        if batch and (len(batch[0]) > 1 or not latest):
-            latest[:] = [batch]
-        yield batch
 
 
 def _check_finite(loss: float, is_first: bool) -> None:

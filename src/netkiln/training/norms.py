@@ -1,37 +1,38 @@
-"""Recalibrating batch norms after an epoch, as their running averages are of older weights."""
+"""Recalibrating batch norms, whose running averages are of older weights.
+
+A norm's mass tells its state. At zero its statistics were given, and are never recalibrated. Below
+`SETTLED` they are new, or the weights have outrun them lately. Above, a few batches know less than
+they do.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from netkiln import ops
-from netkiln.data.batches import Table
+from netkiln.data.batches import Source, Table
 from netkiln.data.feed import Batch
 from netkiln.errors import DataError
 from netkiln.ir.graph import Array, ordered
-from netkiln.layers.normalization import MASS, UNSEEN
+from netkiln.layers.normalization import FAR, MASS, SETTLED, UNSEEN
+from netkiln.optim.gating import Average
+from netkiln.optim.guard import all_of, is_sound
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
+from netkiln.training.dispatch import Dispatcher
 from netkiln.training.programs import Programs, Tensors
 
-BATCHES = 32
-"""How many are measured. A moving average with the default momentum is worth 19."""
-
-
-def without_lone_row(table: Table, epoch: int, done: int) -> Iterator[Batch]:
-    """The batches of an epoch, of which the last two share their rows if it would have one."""
-    batches, size, whole = table.batches(epoch, done), table.batch_size, table.length - 2
-    if table.count % size != 1 or size < 3 or whole < 0:
-        return batches
-    order = table.order(epoch)
-    rows = (np.arange(table.count) if order is None else order)[whole * size :]
-    halves = np.array_split(rows, 2)[max(done - whole, 0) :]
-    return itertools.chain(itertools.islice(batches, max(whole - done, 0)), map(table.take, halves))
+BATCHES, AMPLE = 32, 19
+"""The most that are measured, and what a moving average with the default momentum is worth."""
+OUTRUN, FEWEST_ROWS = 0.5, 16
+"""Below this mass, one batch of so many rows knows more than the average."""
 
 
 class NormStatistics(NamedTuple):
@@ -43,51 +44,201 @@ class NormStatistics(NamedTuple):
     def frozen(self) -> bool:
         return self.mean.frozen or self.variance.frozen
 
-
-class Norms:
-    """The batch norms of a model."""
-
-    def __init__(self, programs: Programs) -> None:
-        model = programs.state.model
-        paths = [name.removesuffix(MASS) for name in model.variables if name.endswith(MASS)]
-        names = "mean", "variance", MASS
-        self.all = [
-            NormStatistics(*(model.variables[path + name] for name in names)) for path in paths
-        ]
-        self._programs = programs
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to see a batch."""
+        return bool(0 < self.mass.cell.item() < 2 * UNSEEN)
 
     @property
-    def are_new(self) -> bool:
-        """Whether any has yet to see a batch."""
-        return any(0 < x.mass.cell.item() < 2 * UNSEEN for x in self.all)
+    def is_outrun(self) -> bool:
+        """Whether one step of the weights may have left it far behind."""
+        if not 2 * UNSEEN < self.mass.cell.item() < OUTRUN:
+            return False
+        return bool((self.mean.numpy() ** 2).sum() > FAR**2 * self.variance.numpy().sum())
 
-    def measure(self, batch: Batch, number: int = 0) -> dict[int, tuple[Array, Array, bool]]:
-        """Each norm's statistics on a batch, and whether they follow weights."""
-        return dict(self._programs.compiled(_statistics).step_for(batch).run(batch, number))
 
-    def recalibrate(
-        self, batches: Iterable[Batch], pooled: Callable[[Array], Array], is_ample: bool
-    ) -> None:
-        """Set those that a layer has yet to estimate, or has estimated behind weights."""
+class Measured(NamedTuple):
+    """What some batches say of a norm's statistics."""
+
+    norm: NormStatistics
+    mean: Array
+    variance: Array
+    batches: int
+    rows: int
+
+    @property
+    def gap(self) -> float:
+        """How far the running mean is off, in standard deviations."""
+        squares = (self.mean - self.norm.mean.numpy()) ** 2 / (self.variance + 1e-30)
+        return float(np.sqrt(squares.mean()))
+
+    def adopt(self) -> None:
+        self.norm.mean.assign(self.mean)
+        self.norm.variance.assign(self.variance)
+
+
+class Norms:
+    """The batch norms of a model. `total` sums an array over the processes that train it."""
+
+    def __init__(self, programs: Programs, total: Callable[[Array], Array] = np.asarray) -> None:
+        variables, names = programs.state.model.variables, ("mean", "variance", MASS)
+        paths = [name.removesuffix(MASS) for name in variables if name.endswith(MASS)]
+        self.all = [NormStatistics(*(variables[path + name] for name in names)) for path in paths]
+        self._programs, self._total = programs, total
+
+    def of_batch(self, batch: Batch, number: int = 0) -> dict[int, tuple[Array, ...]]:
+        """Each norm's statistics on a batch, NaN if unsound, and whether they follow weights."""
+        step = self._programs.compiled(_statistics).step_for(batch)
+        found, are_sound = step.run(batch, number)
+        factor = 1 if are_sound else np.nan
+        return {i: (mean * factor, *rest) for i, (mean, *rest) in found.items()}
+
+    def measure(self, batches: Iterable[Batch]) -> list[Measured]:
+        """For those that a layer has yet to estimate, or has estimated behind weights."""
         own = {i: x for i, x in enumerate(self.all) if x.mass.cell.item() and not x.frozen}
         sums = {i: np.zeros((BATCHES, 3, *x.mean.cell.shape)) for i, x in own.items()}
         for number, batch in enumerate(itertools.islice(batches, BATCHES if own else 0)):
             with contextlib.suppress(DataError):  # one value has no statistics
-                for i, (*pair, follows) in (self.measure(batch, number) if batch else {}).items():
-                    if i in own and (follows or own[i].mass.cell.item() < 2 * UNSEEN):
+                for i, (*pair, follows) in (self.of_batch(batch, number) if batch else {}).items():
+                    if i in own and (follows or own[i].is_new):
                         sums[i][number] = len(batch[0]) * np.array([*pair, np.ones_like(pair[0])])
-        for norm, parts in zip(own.values(), map(pooled, sums.values())):
-            *totals, rows = parts[np.isfinite(parts).all((1, 2))].sum(0)
-            if rows.all():
-                new, old = np.array(totals) / rows, np.array([x.numpy() for x in norm[:2]])
-                if not is_ample:  # the average knows more, as far as chance explains the gap
-                    noise = new[1] / rows + 1e-30
-                    new += (old - new) * noise / np.maximum((new[0] - old[0]) ** 2, noise)
-                for variable, value in zip(norm, (*new, 1)):
-                    variable.assign(value)
+        found = []
+        for norm, pooled in zip(own.values(), map(self._total, sums.values())):
+            parts = pooled[np.isfinite(pooled).all((1, 2))]
+            (means, variances, _), sizes = parts.sum(0), parts[:, 2, 0]
+            if rows := int(sizes.sum()):
+                count = int(np.count_nonzero(sizes))
+                found.append(Measured(norm, means / rows, variances / rows, count, rows))
+        return found
+
+    def adopt(self, chosen: Sequence[Measured], batches: Sequence[Batch]) -> None:
+        """Set statistics, and let `updater.averaged()` measure its own on the same batches."""
+        binding = self._programs.binding
+        for measured in chosen:
+            measured.adopt()
+        if chosen and any(isinstance(plugin, Average) for plugin in binding.plugins):
+            kept = copy.deepcopy(batches)
+            binding.recalibrate = functools.partial(_recalibrate_alone, self._programs, kept)
+
+    def catch_up(self, batch: Batch) -> None:
+        """After a step on this batch, make up for it where the weights outrun the average."""
+        if not any(x.is_outrun for x in self.all):
+            return
+        found = [x for x in self.measure([batch]) if x.norm.is_outrun and x.rows >= FEWEST_ROWS]
+        for x in found:
+            if x.gap > 0.5:  # the layer will not see this jump, so it is noted here
+                x.norm.mass.assign(min(x.norm.mass.cell.item(), OUTRUN / 4))
+        self.adopt(found, [batch])
 
 
-def _statistics(programs: Programs, batch: Tensors) -> dict[int, tuple[Tensor, Tensor, Tensor]]:
+class Calibration:
+    """What one `fit` does for the batch norms. Without any, it does nothing."""
+
+    def __init__(self, dispatcher: Dispatcher, source: Source, is_watched: bool) -> None:
+        self._dispatcher, self._source, self._is_watched = dispatcher, source, is_watched
+        self._options, self._state = dispatcher.options, dispatcher.state
+        self._norms, self._latest = Norms(dispatcher.programs, dispatcher.total), list[Batch]()
+
+    def batches(self, epoch: int, done: int) -> Iterator[Batch]:
+        """Begin an epoch of this `fit`, and give its batches but for the first `done`."""
+        number = self._state.epoch.finished
+        if not self._norms.all:
+            return self._source.batches(number, done)
+        if not self._options.has_arrays:
+            return self._keeping_latest(number, done)
+        if not epoch:
+            self._prepare_for_lone_rows(number)
+            if not done:
+                self._spare_if_on_other_rows(number)
+        return self._of_arrays(number, done)
+
+    def end_epoch(self, epoch: int) -> None:
+        """Bring the statistics up to date, unless they will be before anything reads them."""
+        norms, source = self._norms, self._source
+        is_plain = isinstance(source, Table) and source.batch_size > 2  # no lone row reads them
+        is_read = self._is_watched or not is_plain or epoch == self._options.epochs - 1
+        if not norms.all or not is_read:
+            return
+        with self._dispatcher.hold:
+            if self._options.has_arrays:
+                self._recalibrate(self._state.epoch.finished)
+            elif source.keeps_position:
+                norms.catch_up(self._latest[-1] if self._latest else ())
+            else:
+                found = norms.measure(self._latest)
+                better = [x for x in found if x.batches >= AMPLE or x.norm.mass.numpy() < SETTLED]
+                norms.adopt(better, self._latest)
+
+    def _recalibrate(self, epoch: int) -> None:
+        sample = self._sample(epoch)
+        self._norms.adopt(found := self._norms.measure(sample), sample)
+        for measured in found:
+            measured.norm.mass.assign(1)
+
+    def _prepare_for_lone_rows(self, epoch: int) -> None:
+        """A batch norm has no statistics of one row, and goes by those that it has already."""
+        first, dispatcher = next(self._of_arrays(epoch), ()), self._dispatcher
+        is_lone = bool(first) and len(first[0]) == 1
+        if not dispatcher.is_distributed:
+            if is_lone:
+                self._norms.of_batch(first)  # which refuses it
+        elif any(x.is_new for x in self._norms.all) and dispatcher.total(np.array(int(is_lone))):
+            self._recalibrate(epoch)  # by the other workers' rows
+
+    def _spare_if_on_other_rows(self, epoch: int) -> None:
+        """A few steps on other rows must not replace statistics, which so become given ones."""
+        steps = (self._source.length or BATCHES) * (1 if self._is_watched else self._options.epochs)
+        if steps < AMPLE and any(x.mass.cell.item() >= SETTLED for x in self._norms.all):
+            found = self._norms.measure(self._sample(max(epoch - 1, 0)))  # as the last epoch did
+            if all(x.gap > 0.01 for x in found):
+                for measured in found:
+                    measured.norm.mass.assign(0)
+
+    def _sample(self, epoch: int) -> list[Batch]:
+        """Batches that stand for all rows, also where those are in order."""
+        length = self._source.length or 0
+        if self._options.shuffle or length <= BATCHES:
+            return list(itertools.islice(self._of_arrays(epoch), BATCHES))
+        places = ((2 * i + 1) * length // (2 * BATCHES) for i in range(BATCHES))
+        return [next(self._of_arrays(epoch, place), ()) for place in places]
+
+    def _of_arrays(self, epoch: int, done: int = 0) -> Iterator[Batch]:
+        if isinstance(self._source, Table):
+            return _without_lone_row(self._source, epoch, done)
+        return self._source.batches(epoch, done)
+
+    def _keeping_latest(self, epoch: int, done: int) -> Iterator[Batch]:
+        """An iterable's batches. A resumed epoch must keep the same, so of an iterator just one."""
+        source, self._latest = self._source, []
+        count = 1 if source.keeps_position else BATCHES
+        start = done if source.keeps_position else max(done - count, 0)
+        first_kept = (source.length or 0) - count
+        for number, batch in enumerate(source.batches(epoch, start), start):
+            if number >= first_kept and batch and len(batch[0]) > 1:
+                kept = batch if count == 1 else copy.deepcopy(batch)  # its arrays may be refilled
+                self._latest = [*self._latest, kept][-count:]
+            if number >= done:
+                yield batch
+
+
+def _recalibrate_alone(programs: Programs, batches: Sequence[Batch]) -> None:
+    """Without other processes, which may be elsewhere in their programs."""
+    for measured in Norms(programs).measure(batches):
+        measured.adopt()
+
+
+def _without_lone_row(table: Table, epoch: int, done: int) -> Iterator[Batch]:
+    """The batches of an epoch, of which the last two share their rows if it would have one."""
+    batches, size, whole = table.batches(epoch, done), table.batch_size, table.length - 2
+    if table.count % size != 1 or size < 3 or whole < 0:
+        return batches
+    order = table.order(epoch)
+    rows = (np.arange(table.count) if order is None else order)[whole * size :]
+    halves = np.array_split(rows, 2)[max(done - whole, 0) :]
+    return itertools.chain(itertools.islice(batches, max(whole - done, 0)), map(table.take, halves))
+
+
+def _statistics(programs: Programs, batch: Tensors) -> tuple[dict[int, tuple[Tensor, ...]], Tensor]:
     """From their start, statistics become those of the batch. All writes are taken back."""
     model = programs.state.model
     before = {x: x.value for x in model.variables.values()}
@@ -99,7 +250,9 @@ def _statistics(programs: Programs, batch: Tensors) -> dict[int, tuple[Tensor, T
     model(*batch.inputs, training=True)
     follows = {i: not weights.isdisjoint(ordered([x.mean.node])) for i, x in live.items()}
     found = {i: (x.mean.value, x.variance.value, ops.constant(follows[i])) for i, x in live.items()}
+    written = (x for norm in live.values() for x in norm[:2])
+    are_sound = all_of(is_sound(x.value, before[x]).all() for x in written)  # as a step asks
     for variable, value in before.items():
         if variable.node is not value.node:
             variable.set(value)
-    return found
+    return {**found}, are_sound
