@@ -63,7 +63,6 @@ class Measured(NamedTuple):
     norm: NormStatistics
     mean: Array
     variance: Array
-    batches: int
     rows: int
 
     @property
@@ -105,30 +104,29 @@ class Norms:
         found = []
         for norm, pooled in zip(own.values(), map(self._total, sums.values())):
             parts = pooled[np.isfinite(pooled).all((1, 2))]
-            (means, variances, _), sizes = parts.sum(0), parts[:, 2, 0]
-            if rows := int(sizes.sum()):
-                count = int(np.count_nonzero(sizes))
-                found.append(Measured(norm, means / rows, variances / rows, count, rows))
+            means, variances, (rows, *_) = parts.sum(0)
+            if rows:
+                found.append(Measured(norm, means / rows, variances / rows, int(rows)))
         return found
 
-    def adopt(self, chosen: Sequence[Measured], batches: Sequence[Batch]) -> None:
-        """Set statistics, and let `updater.averaged()` measure its own on the same batches."""
+    def keep_for_averages(self, batches: Sequence[Batch]) -> None:
+        """Let `updater.averaged()` measure the statistics of its weights on these batches."""
         binding = self._programs.binding
-        for measured in chosen:
-            measured.adopt()
-        if chosen and any(isinstance(plugin, Average) for plugin in binding.plugins):
+        if any(isinstance(plugin, Average) for plugin in binding.plugins):
             kept = copy.deepcopy(batches)
             binding.recalibrate = functools.partial(_recalibrate_alone, self._programs, kept)
 
-    def catch_up(self, batch: Batch) -> None:
-        """After a step on this batch, make up for it where the weights outrun the average."""
+    def catch_up(self, latest: Sequence[Batch]) -> None:
+        """Measure on the latest batches of training, where the weights outrun the average."""
         if not any(x.is_outrun for x in self.all):
             return
-        found = [x for x in self.measure([batch]) if x.norm.is_outrun and x.rows >= FEWEST_ROWS]
-        for x in found:
-            if x.gap > 0.5:  # the layer will not see this jump, so it is noted here
-                x.norm.mass.assign(min(x.norm.mass.cell.item(), OUTRUN / 4))
-        self.adopt(found, [batch])
+        for x in self.measure(latest):
+            if x.norm.is_outrun and x.rows >= FEWEST_ROWS:
+                if x.gap > 0.5:  # the layer will not see this jump, so it is noted here
+                    x.norm.mass.assign(min(x.norm.mass.cell.item(), OUTRUN / 4))
+                x.adopt()
+        if sum(len(batch[0]) for batch in latest) >= FEWEST_ROWS:
+            self.keep_for_averages(latest)
 
 
 class Calibration:
@@ -162,17 +160,16 @@ class Calibration:
         with self._dispatcher.hold:
             if self._options.has_arrays:
                 self._recalibrate(self._state.epoch.finished)
-            elif source.keeps_position:
-                norms.catch_up(self._latest[-1] if self._latest else ())
             else:
-                found = norms.measure(self._latest)
-                better = [x for x in found if x.batches >= AMPLE or x.norm.mass.numpy() < SETTLED]
-                norms.adopt(better, self._latest)
+                norms.catch_up(self._latest)
+                if len(self._latest) >= AMPLE:
+                    norms.keep_for_averages(self._latest)
 
     def _recalibrate(self, epoch: int) -> None:
         sample = self._sample(epoch)
-        self._norms.adopt(found := self._norms.measure(sample), sample)
-        for measured in found:
+        self._norms.keep_for_averages(sample)
+        for measured in self._norms.measure(sample):
+            measured.adopt()
             measured.norm.mass.assign(1)
 
     def _prepare_for_lone_rows(self, epoch: int) -> None:
@@ -210,11 +207,11 @@ class Calibration:
     def _keeping_latest(self, epoch: int, done: int) -> Iterator[Batch]:
         """An iterable's batches. A resumed epoch must keep the same, so of an iterator just one."""
         source, self._latest = self._source, []
-        count = 1 if source.keeps_position else BATCHES
+        count, fewest = (1, FEWEST_ROWS) if source.keeps_position else (BATCHES, 2)
         start = done if source.keeps_position else max(done - count, 0)
-        first_kept = (source.length or 0) - count
+        first_kept = (source.length or 0) - BATCHES
         for number, batch in enumerate(source.batches(epoch, start), start):
-            if number >= first_kept and batch and len(batch[0]) > 1:
+            if number >= first_kept and batch and len(batch[0]) >= fewest:
                 kept = batch if count == 1 else copy.deepcopy(batch)  # its arrays may be refilled
                 self._latest = [*self._latest, kept][-count:]
             if number >= done:
