@@ -6,14 +6,38 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, Self, SupportsInt, cast
 
+import numpy as np
+
 from netkiln.engines.base import CheckFailed, DeviceRunner
+from netkiln.engines.native.runner import NativeRunner
 from netkiln.errors import Error
+from netkiln.ir.graph import Array
 from netkiln.jit.step import Compiled, Step, compiled_of
 from netkiln.ops.random import call_key
 
 SECONDS = 0.002
 MAX_LENGTH = 64
 MAX_AHEAD = 16
+
+
+def sweep(step: Compiled, arrays: Sequence[Array], count: int, number: int) -> None:
+    """Call a step on each of the `count` equal parts of the arrays, in a loop of the native engine.
+
+    The calls draw as those from `number` on. One that fails a check ends it, as it would in Python.
+    """
+    code = step.look_up([x[: len(x) // count] for x in arrays])[1]
+    if code.traced.is_random:
+        numbers: Any = np.arange(number, number + count, dtype="uint64")
+        arrays = [*arrays, call_key(step.seed, numbers).T.ravel()]
+    with step.turn(code):
+        while count:
+            try:
+                return cast(NativeRunner, code.runner).sweep(arrays, count)
+            except CheckFailed as failure:
+                sizes, at = [len(x) // count for x in arrays], failure.call
+                own = [x[at * size : (at + 1) * size] for x, size in zip(arrays, sizes)]
+                code.fallback(failure, own).run(own)
+                arrays, count = [x[(at + 1) * n :] for x, n in zip(arrays, sizes)], count - at - 1
 
 
 class PendingCall:

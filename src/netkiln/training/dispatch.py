@@ -1,4 +1,4 @@
-"""How the steps of `fit` are issued: one by one, queued on a device, or from several threads."""
+"""How the steps of `fit` are issued: singly, in native loops, on a device, or from threads."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 
 from netkiln import config, engines
 from netkiln.data.batches import Source
+from netkiln.data.blocks import Block
 from netkiln.data.feed import Batch
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
-from netkiln.jit.queues import BatchedCalls, DeviceQueue
+from netkiln.jit.queues import BatchedCalls, DeviceQueue, sweep
 from netkiln.support.interrupts import Hold
 from netkiln.training.hooks import wants_steps
 from netkiln.training.programs import Programs
@@ -31,7 +32,7 @@ Loop: TypeAlias = Callable[[Callable[[], Any]], None]
 class Dispatcher:
     """Takes each step in a call of its own, in a process that has no others to agree with."""
 
-    is_distributed, worker = False, (0, 1)
+    is_distributed, worker, takes_blocks = False, (0, 1), False
 
     def __init__(self, programs: Programs, options: FitOptions) -> None:
         self.programs, self.options, self.state = programs, options, programs.state
@@ -84,6 +85,21 @@ class Dispatcher:
             loss, kept, state.carried = step.run([*batch, *carried])
             state.scores.keep(kept)
         return loss
+
+
+class Sweeping(Dispatcher):
+    """Lets native code take all the steps of a block of batches, as nobody reads the losses."""
+
+    takes_blocks = True
+
+    def _take(self, batches: Iterator[Batch]) -> Any:
+        if self.state.stopping or (batch := next(batches, None)) is None:
+            return None
+        step = self._fresh.step_for(batch)
+        if not isinstance(batch, Block):
+            return step.run(batch)
+        sweep(step, batch, batch.length, self.state.steps.cell.item())
+        return math.nan
 
 
 class Queued(Dispatcher):
@@ -157,6 +173,8 @@ def dispatcher_for(programs: Programs, options: FitOptions) -> Dispatcher:
                 "needs. Use one worker."
             )
         return Threaded(programs, options)
-    if engines.is_on_device() and not needs_order and not programs.state.scores.keeps_values:
+    if needs_order or programs.state.scores.keeps_values:
+        return Dispatcher(programs, options)
+    if engines.is_on_device():
         return Queued(programs, options)
-    return Dispatcher(programs, options)
+    return (Sweeping if config.current().engine == "native" else Dispatcher)(programs, options)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
+from netkiln.data.blocks import Block
+from netkiln.data.feed import Batch
 from netkiln.errors import UsageError
 from netkiln.support.arguments import look_up
 
 VALIDATION = "val_"
+REFRESH_SECONDS = 0.05
 
 
 class History(dict[str, list[float]]):
@@ -44,9 +49,6 @@ class History(dict[str, list[float]]):
         return figure
 
 
-T = TypeVar("T")
-
-
 class ProgressBar(ExitStack):
     """A bar for the running epoch, and a line for each finished one, in a terminal or notebook."""
 
@@ -62,10 +64,11 @@ class ProgressBar(ExitStack):
                 bar = Progress(console=console, transient=True, redirect_stdout=False)
                 self._bar = self.enter_context(bar)
 
-    def track(self, epoch: int, batches: Iterable[T], done: int) -> Iterable[T]:
+    def track(self, epoch: int, batches: Iterable[Batch], done: int) -> Iterable[Batch]:
         if self._bar is None:
             return batches
-        return self._bar.track(batches, self._batches, done, description=self._title(epoch))
+        task = self._bar.add_task(self._title(epoch), total=self._batches, completed=done)
+        return _counted(batches, done, functools.partial(self._bar.update, task))
 
     def report(self, epoch: int, scores: Mapping[str, float]) -> None:
         if self._bar is not None:
@@ -76,3 +79,13 @@ class ProgressBar(ExitStack):
 
     def _title(self, epoch: int) -> str:
         return f"epoch {epoch + 1}/{self._epochs}"
+
+
+def _counted(batches: Iterable[Batch], done: int, show: Callable[..., None]) -> Iterator[Batch]:
+    due = 0.0
+    for batch in batches:
+        yield batch
+        done += batch.length if isinstance(batch, Block) else 1
+        if (now := time.perf_counter()) > due:  # an update takes as long as a small step
+            show(completed=done)
+            due = now + REFRESH_SECONDS

@@ -13,11 +13,13 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.data.axes import BATCH
+from netkiln.data.blocks import Block
 from netkiln.data.feed import Batch, Feed, values_of
 from netkiln.data.padding import Argument
 from netkiln.data.ports import WeightPort
 from netkiln.errors import Diverged
 from netkiln.ir.graph import Array
+from netkiln.jit.queues import sweep
 from netkiln.jit.step import Compiled
 from netkiln.metrics.base import Comparison, Measure
 from netkiln.module.recurrence import Carrier
@@ -96,6 +98,8 @@ class Programs:
             MetricAccumulator(self.objective.scores),
             forks.new_lock(),
         )
+        self._lacks_memory = False
+        """Whether a batch has had to be scored in pieces."""
         self.update = self.compiled(Programs._update)
 
     def compiled(
@@ -121,24 +125,29 @@ class Programs:
         self, batches: Iterable[Batch], pool: Callable[[MetricAccumulator], None] | None = None
     ) -> dict[str, float]:
         """The scores on these batches. `pool` adds what other workers have seen."""
-        function, scores, numbers = (
-            self.compiled(Programs._score),
-            self._test_scores,
-            itertools.count(),
-        )
+        function, scores, number = self.compiled(Programs._score), self._test_scores, 0
         with self._testing:
             scores.reset()
             for batch in batches:
-                run = functools.partial(_on_rows, function.step_for(batch), batch, numbers)
-                for _, kept in self.feed.network.predictor.pieces(
-                    run, len(batch[0]), len(batch[0])
-                ):
-                    scores.keep(kept)
+                number = self._add_scores(function.step_for(batch), batch, number)
             if pool:
                 pool(scores)
             statistics = scores.statistics()
             scores.reset()
         return self.objective.results(statistics)
+
+    def _add_scores(self, step: Compiled, batch: Batch, number: int) -> int:
+        """Score a batch or a block by calls that draw from `number` on, and give the next one."""
+        if isinstance(batch, Block) and not self._lacks_memory:
+            sweep(step, batch, batch.length, number)
+            return number + batch.length
+        numbers = itertools.count(number)
+        for part in batch.batches() if isinstance(batch, Block) else [batch]:
+            run, size = functools.partial(_on_rows, step, part, numbers), len(part[0])
+            for rows, kept in self.feed.network.predictor.pieces(run, size, size):
+                self._lacks_memory |= rows.stop < size
+                self._test_scores.keep(kept)
+        return next(numbers)
 
     def class_counts(self, target: int, batches: Iterable[Batch]) -> Array:
         """The valid positions of each class. Of the model, only its masks are computed."""

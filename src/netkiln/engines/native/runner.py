@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,12 +23,16 @@ from netkiln.engines.native.interface import (
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode, cached
 from netkiln.engines.native.runtime.pool import pool_of, yield_address
+from netkiln.engines.native.runtime.sweep import sweep_function
 from netkiln.engines.native.target import Target, resolve
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import Range, evaluate
 from netkiln.ir.text import program_text
 from netkiln.ir.validity import check_sizes, size_conditions
 from netkiln.support import limits
+
+Entry: TypeAlias = Callable[[tuple[Any, ...]], int]
+"""What takes the tuple of `run_tuple`, and gives its status."""
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
 _PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -64,6 +69,7 @@ class LoadedCode:
     def __init__(self, program: Program, target: Target, entry: CachedCode) -> None:
         self.library = jit.Library(entry.code, target)
         self.run = _RUN(self.library.address("run_tuple"))
+        self.run_address = self.library.address("run")
         self.place = _PLACE(self.library.address("place"))
         self.buffers: int = entry.facts["buffers"]
         self.is_parallel: bool = entry.facts["is_parallel"]
@@ -122,19 +128,32 @@ class NativeRunner:
         results = [np.empty(*result) for result in self.results]
         self.run(tuple([(*arguments, *results) for arguments in calls]), None)
 
-    def run(self, calls: tuple[tuple[Array, ...], ...], ticks: Array | None) -> None:
-        executable, bindings = self.executable, self.bindings
+    def sweep(self, arrays: Sequence[Array], count: int) -> None:
+        """As `series`, on the `count` equal parts of each array, with no Python between them."""
+        results = [np.empty(*result) for result in self.results]
+        words = [x.ctypes.data for x in (*arrays, *results)]
+        words += [x.nbytes // count for x in arrays] + [0] * len(results)
+        table, entry = (ctypes.c_uint64 * len(words))(*words), self.executable.run_address
+
+        def loop(frame: tuple[Any, ...]) -> int:
+            memories = [x if x is None else x.ctypes.data for x in frame[1:4]]
+            return sweep_function()(entry, table, len(words) // 2, count, *memories)
+
+        self.run(range(count), None, loop)
+
+    def run(self, calls: Sized, ticks: Array | None, entry: Entry | None = None) -> None:
+        executable, bindings, entry = self.executable, self.bindings, entry or self.executable.run
         workspace = executable.take_workspace(self.workspace_bytes)
         pool = pool_of(self.threads) if self.threads > 1 else None
         if pool and pool.lock.acquire(False):
             try:
                 pool.wake()
-                status = executable.run((None, bindings, workspace, pool.memory, ticks, calls))
+                status = entry((None, bindings, workspace, pool.memory, ticks, calls))
             finally:
                 pool.rest()
                 pool.lock.release()
         else:
-            status = executable.run((None, bindings, workspace, None, ticks, calls))
+            status = entry((None, bindings, workspace, None, ticks, calls))
         executable.idle.append(workspace)
         if status:
             raise CheckFailed(*divmod(status - len(calls), len(calls)))
