@@ -289,7 +289,8 @@ def test_balanced_weights_of_one_logit_spare_the_validation():
 
 def test_weights_of_zero_give_no_loss_and_no_gradient():
     trainer = passing(4, "cross_entropy")
-    assert trainer.step(LOGITS, LABELS, np.zeros(48)) == 0
+    assert np.isnan(trainer.step(LOGITS, LABELS, np.zeros(48)))
+    assert np.isnan(trainer.step(LOGITS, nk.Masked(LABELS, np.zeros(48, bool))))
     assert not trainer.gradients(LOGITS, LABELS, np.zeros(48))["dense.bias"].any()
 
 

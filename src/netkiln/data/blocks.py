@@ -33,11 +33,10 @@ class Pace:
     def __init__(self, table: Table) -> None:
         self._table, self._length, self._longest = table, 1, 0
 
-    def blocks(self, epoch: int = 0, done: int = 0, end: int | None = None) -> Iterator[Batch]:
-        """The batches of an epoch from `done` to `end`: in blocks, or singly if large or masked."""
+    def blocks(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        """The batches of an epoch but for the first `done`: singly if they are large or masked."""
         table, size = self._table, self._table.batch_size
-        order, end = table.order(epoch), table.length if end is None else end
-        whole = min(end, table.count // size)
+        order, whole, end = table.order(epoch), table.count // size, table.length
         while done < end:
             length, began = max(min(self._length, whole - done), 1), perf_counter()
             rows = slice(done * size, (done + length) * size)

@@ -12,8 +12,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
 from netkiln import config, engines
-from netkiln.data.batches import Source
-from netkiln.data.blocks import Block
+from netkiln.data.batches import Source, Table
+from netkiln.data.blocks import Block, Pace
 from netkiln.data.feed import Batch
 from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
@@ -32,7 +32,7 @@ Loop: TypeAlias = Callable[[Callable[[], Any]], None]
 class Dispatcher:
     """Takes each step in a call of its own, in a process that has no others to agree with."""
 
-    is_distributed, worker, takes_blocks = False, (0, 1), False
+    is_distributed, worker = False, (0, 1)
 
     def __init__(self, programs: Programs, options: FitOptions) -> None:
         self.programs, self.options, self.state = programs, options, programs.state
@@ -52,6 +52,10 @@ class Dispatcher:
         self._carried = programs.carrier.arguments if truncates and programs.carrier else []
         self._fresh = programs.compiled(*settings, worker=self.worker)
         self._resumed = programs.compiled(*settings, extra=self._carried, worker=self.worker)
+
+    def batches(self, source: Source, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        """Those of an epoch but for the first `done`, in the form that is fastest to run."""
+        return source.batches(epoch, done)
 
     def run(self, loop: Loop, batches: Iterator[Batch]) -> bool:
         """Run the step loop on the batches of an epoch, and give whether it was not stopped."""
@@ -90,7 +94,14 @@ class Dispatcher:
 class Sweeping(Dispatcher):
     """Lets native code take all the steps of a block of batches, as nobody reads the losses."""
 
-    takes_blocks = True
+    def __init__(self, programs: Programs, options: FitOptions) -> None:
+        super().__init__(programs, options)
+        self._pace_of = functools.cache(Pace)
+
+    def batches(self, source: Source, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        if isinstance(source, Table):
+            return self._pace_of(source).blocks(epoch, done)
+        return source.batches(epoch, done)
 
     def _take(self, batches: Iterator[Batch]) -> Any:
         if self.state.stopping or (batch := next(batches, None)) is None:

@@ -164,7 +164,7 @@ class Programs:
     def scores_of_epoch(self) -> dict[str, float]:
         statistics = self.state.scores.statistics()
         masses = (statistics[name]["mass"] for name in self.objective.loss_scores)
-        if self.state.updater.skipped and not any(masses):
+        if not any(masses) and self.state.updater.skipped:
             raise Diverged(
                 f"No step of this epoch, up to step {self.state.steps.numpy()}, was finite, "
                 f"so SkipNonFinite skipped them all. {_ADVICE}"
@@ -260,7 +260,11 @@ class Programs:
         may_be_empty = any(x.output.factors or x.target.factors for x in compared)
         with ops.only_if(positions > 0) if may_be_empty else nullcontext():  # nor by momentum
             is_made = binding.update(binding.gradients(pull), positions, step)
-        return self.objective.total(x.mean for x in losses), is_made
+        loss = self.objective.total(x.mean for x in losses)
+        if may_be_empty or any(x.weight is not None for x in compared):
+            mass = sum(x.statistics["mass"].astype("float64") for x in losses)
+            loss = ops.where(mass > 0, loss, math.nan)  # zero would pass for a perfect fit
+        return loss, is_made
 
 
 def _on_rows(step: Compiled, batch: Batch, numbers: Iterator[int], rows: slice) -> Any:

@@ -32,6 +32,8 @@ from netkiln.tensor.named import joint_extents
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.objective import Objective, Statistics
 
+_ZERO = np.zeros((), "int64")
+
 
 class Epoch(NamedTuple):
     """The number of finished epochs, and the plan of the next one if it has begun."""
@@ -77,10 +79,10 @@ class TrainState:
         if self.epoch.plan != plan:
             self.epoch = Epoch(self.epoch.finished)
             self.scores.reset()
-            self.steps_in_epoch.assign(0)
+            self.steps_in_epoch.cell.write(_ZERO)
             self.carried = {}
             self.epoch = Epoch(self.epoch.finished, plan)
-        return int(self.steps_in_epoch.numpy())
+        return int(self.steps_in_epoch.cell.item())
 
     def has_passed(self, interval: int) -> bool:
         """Whether the count of steps has just reached a multiple of the interval."""
@@ -189,7 +191,7 @@ class MetricAccumulator:
     def arrays(self) -> dict[str, Array]:
         keys = self._kept[0] if self._kept else ()
         kept = {key: np.concatenate([batch[key] for batch in self._kept]) for key in keys}
-        return {key: x.numpy() for key, x in self._sums.items()} | kept
+        return {key: x.cell.read() for key, x in self._sums.items()} | kept
 
     def statistics(self) -> dict[str, dict[str, Array]]:
         return {name: {} for name in self._metrics} | _by_metric(self.arrays())
@@ -223,7 +225,7 @@ class MetricAccumulator:
         """Start from nothing, or from what `arrays` gave."""
         self._kept, kept = [], {}
         for variable in self._sums.values():
-            variable.cell.write(np.zeros(()))
+            variable.cell.write(_ZERO)
         for path, array in (arrays or {}).items():
             if self._metrics[path.rpartition("/")[0]].keeps_all:
                 kept[path] = array

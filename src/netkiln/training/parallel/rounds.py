@@ -223,7 +223,8 @@ class Synchronous(Rounds):
             self._undo()
             for counter in (self.state.steps, self.state.steps_in_epoch):
                 counter.assign(counter.numpy() + 1)
-        return float(np.dot(list(self.state.objective.factors.values()), ratio(totals, masses)))
+        loss = np.dot(list(self.state.objective.factors.values()), ratio(totals, masses))
+        return float(loss) if masses.any() else math.nan
 
     def _divisors(self, batch: Batch) -> list[Array]:
         if self._outputs == 1:
@@ -305,7 +306,7 @@ class Averaging(Rounds):
                 step = self._fresh.step_for(batch)
                 loss = self._step_and_keep(batch) if self._gives_more else step.run(batch)
                 rows += len(batch[0])
-                if gained := self._mass() - last - mass:
+                if (gained := self._mass() - last - mass) and not math.isnan(loss):
                     total, mass = total + gained * float(loss), mass + gained
         exchange.give_changes(self._before, rows)
         stops, all_rows, total, mass, *steps = exchange.sum([stopping, rows, total, mass, *taken])
@@ -315,7 +316,7 @@ class Averaging(Rounds):
         exchange.assign_means(self._before, all_rows)
         for counter, count in counts:
             counter.assign(count + max(steps))
-        return float(ratio(total, mass))
+        return float(total / mass) if mass else math.nan
 
     def _mass(self) -> float:
         scores = self.state.scores
