@@ -254,14 +254,32 @@ def made_by(x: Tensor) -> str | None:
     Probabilities stay such through views, choices, masks, dropout, pools, means and mixtures,
     whichever layer or function wrote those.
     """
-    node = viewed(x.node)
-    if source := _probability(x.node):
+    return _made_by(x.node)
+
+
+def _made_by(root: Node) -> str | None:
+    node = viewed(root)
+    if source := _probability(root):
         return source
+    if terms := _terms_of_mean(node):  # as of an ensemble, which may have any number of them
+        sources = set(map(_made_by, terms))
+        return sources.pop() if len(sources) == 1 else None
     if _is(node, "log") and (source := _probability(node.operands[0])):
         return f"log_{source}"
     if _is(node, "subtract") and _is(total := viewed(node.operands[1]), "log"):
         return "log_softmax" if _exponent_of_sum(total.operands[0]) else None
     return "distance" if _is_distance(node) else None
+
+
+def _terms_of_mean(node: Node) -> list[Node]:
+    """The a, b, ... of (a + b + ...) / their number, if that is what the node is."""
+    count = literal(node.operands[1]) if _is(node, "divide") else None
+    if count is None or count < 1 or count % 1:
+        return []
+    terms = [node.operands[0]]
+    while len(terms) < count and _is(total := viewed(terms[-1]), "add"):
+        terms[-1:] = reversed(total.operands)
+    return terms if len(terms) == count else []
 
 
 def viewed(node: Node) -> Node:
