@@ -18,6 +18,7 @@ from netkiln.errors import (
     WorkerError,
 )
 from netkiln.files import load, save
+from netkiln.graph.ensemble import Ensemble
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.graph.streaming import Stream
@@ -86,6 +87,7 @@ from netkiln.module.composite import Compose, Recompute
 from netkiln.module.layer import Layer, Node, Preprocessor, Scope
 from netkiln.module.recurrence import remembering
 from netkiln.ops.gradient import grad
+from netkiln.population import Population
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Weight
 from netkiln.training.history import History
@@ -131,6 +133,7 @@ __all__ = [
     "DepthwiseConv",
     "Dropout",
     "Embedding",
+    "Ensemble",
     "Error",
     "Euclidean",
     "FileError",
@@ -166,6 +169,7 @@ __all__ = [
     "Pad",
     "PairwiseDistance",
     "Permute",
+    "Population",
     "Preprocessor",
     "RMSNorm",
     "ReLU",

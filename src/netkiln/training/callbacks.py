@@ -166,6 +166,11 @@ class TensorBoard(Writer):
         self.writer.flush()
 
 
+def is_numbered(path: PathLike) -> bool:
+    """Whether a checkpoint's path has a place for the epoch or the step."""
+    return bool(_COUNT.search(os.fsdecode(path)))
+
+
 def _cost(
     callback: EarlyStopping | Checkpoint, trainer: Trainer, scores: Mapping[str, float]
 ) -> float:

@@ -70,6 +70,12 @@ class ProgressBar(ExitStack):
         task = self._bar.add_task(self._title(epoch), total=self._batches, completed=done)
         return _counted(batches, done, functools.partial(self._bar.update, task))
 
+    def show(self, text: str, done: int, total: int) -> None:
+        """One bar for a whole run, in place of those of its epochs."""
+        if self._bar is not None:
+            task = self._bar.task_ids[0] if self._bar.task_ids else self._bar.add_task(text)
+            self._bar.update(task, description=text, completed=done, total=total)
+
     def report(self, epoch: int, scores: Mapping[str, float]) -> None:
         if self._bar is not None:
             for task in self._bar.task_ids:

@@ -25,6 +25,10 @@ class Callback:
         """After the last epoch or `trainer.stop()`, but not after an error or Ctrl-C."""
 
 
+class Observer(Callback):
+    """A callback that never reads the model, which so need not be ready for it after each epoch."""
+
+
 class Writer(Callback):
     """A callback whose work is a file or a log, which of several workers only the first writes."""
 

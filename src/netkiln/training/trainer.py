@@ -234,7 +234,7 @@ class Trainer(Guarded):
                 return Fit(self, dispatcher).run()
 
     def stop(self) -> None:
-        """End the running `fit` before its next step. Call it from a callback or another thread."""
+        """End the running `fit`: from a callback before its next step, from a thread soon after."""
         self._state.stopping = True
 
     def save(self, path: PathLike) -> None:

@@ -6,6 +6,7 @@ import ctypes
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -37,6 +38,8 @@ Entry: TypeAlias = Callable[[tuple[Any, ...]], int]
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
 _PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _made: WeakKeyDictionary[Program, dict[str, LoadedCode]] = WeakKeyDictionary()
+shared_code: ContextVar[dict[str, LoadedCode] | None] = ContextVar("netkiln.code", default=None)
+"""Where a dict is set, equal programs share their code and workspaces through it."""
 
 
 def size_range(size: int) -> Range:
@@ -58,8 +61,10 @@ def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]
     with jit.LOCK:
         known, key = _made.setdefault(program, {}), f"{target} {bucket}"
         if key not in known:
-            code = cached(f"{key}\n{program_text(program)}", make)
-            known[key] = LoadedCode(program, target, code)
+            text, shared = f"{key}\n{program_text(program)}", shared_code.get()
+            shared = {} if shared is None else shared
+            loaded = shared.get(text) or LoadedCode(program, target, cached(text, make))
+            known[key] = shared[text] = loaded
         return known[key]
 
 

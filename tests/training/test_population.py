@@ -1,0 +1,201 @@
+"""The members of a population end as they would alone, whatever happens to the others."""
+
+import _thread
+import io
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+from comparisons import assert_same_weights
+from training_runs import assert_same_run
+
+import netkiln as nk
+from netkiln.callbacks import Checkpoint, EarlyStopping
+from netkiln.engines.native import runner
+
+X = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
+Y = (X[:, 0] > 0).astype(int)
+DATA = {"x": X, "y": Y, "batch_size": 8, "validation": (X[:32], 1 - Y[:32])}
+STOPPING = EarlyStopping(patience=3)
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    with nk.settings(threads=2):
+        yield
+
+
+def new_trainer(seed, rate=0.01):
+    layers = nk.Dense(8), nk.BatchNorm(), nk.ReLU(), nk.Dropout(0.3), nk.Dense(2)
+    model = nk.Sequential(nk.Input(C=4), *layers, seed=seed)
+    return nk.Trainer(model, "cross_entropy", nk.optim.adam(rate), metrics=["f1"], seed=seed)
+
+
+def new_population(count=4):
+    return nk.Population(map(new_trainer, range(count)))
+
+
+def alone(seed, rate=0.01, **arguments):
+    trainer = new_trainer(seed, rate)
+    trainer.fit(**DATA | arguments)
+    return trainer
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_each_member_has_the_bits_that_it_has_alone(threads):
+    each = [
+        {},
+        {"x": X[:48], "y": Y[:48], "validation": None},
+        {"callbacks": [STOPPING], "epochs": 50},
+        {"class_weight": [1, 3]},
+    ]
+    rates = 0.01, 0.01, 0.01, 0.1
+    population = nk.Population(map(new_trainer, range(4), rates))
+    with nk.settings(threads=threads):
+        histories = population.fit(**DATA, epochs=3, each=each)
+    assert histories == [trainer.history for trainer in population]
+    assert 3 < population[2].epochs < 50
+    for seed, own in enumerate(each):
+        assert_same_run(population[seed], alone(seed, rates[seed], **{"epochs": 3} | own))
+
+
+def test_an_architecture_is_compiled_once(monkeypatch):
+    made, cached = [], runner.cached
+    monkeypatch.setattr(runner, "cached", lambda *given: made.append(1) or cached(*given))
+    alone(0)
+    once = len(made)
+    nk.Population(map(new_trainer, range(4), [0.1, 0.2, 0.3, 0.4])).fit(**DATA)
+    assert len(made) == 2 * once
+
+
+def test_a_member_that_fails_leaves_the_others_alone():
+    population = new_population(3)
+    with pytest.warns(RuntimeWarning, match=r"numbered \[1\] failed.*DataError.*label"):
+        histories = population.fit(**DATA, epochs=2, each=[{}, {"y": Y + 1}, {}])
+    assert [len(history["loss"]) for history in histories] == [2, 0, 2]
+    assert list(population.errors) == [1]
+    population.fit(**DATA, epochs=2, resume=True)
+    assert not population.errors
+    for seed, trainer in enumerate(population):
+        assert_same_run(trainer, alone(seed, epochs=2))
+
+
+def test_if_all_fail_the_error_is_raised():
+    with pytest.raises(nk.ShapeError):
+        new_population(2).fit(X[:, :3], Y)
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return [alone(seed, epochs=30, callbacks=[STOPPING]) for seed in range(4)]
+
+
+@pytest.mark.parametrize("way", ["memory", "save", "checkpoint"])
+def test_after_ctrl_c_the_run_goes_on_bit_for_bit(way, unbroken, tmp_path):
+    population, folder = new_population(), tmp_path / "run"
+
+    def interrupt(trainer, scores):
+        if trainer is population[2] and trainer.epochs == 2:
+            _thread.interrupt_main()
+            time.sleep(0.4)
+
+    saving = [Checkpoint(folder)] if way == "checkpoint" else []
+    with pytest.raises(KeyboardInterrupt), nk.settings(threads=1):
+        population.fit(**DATA, epochs=30, callbacks=[STOPPING, interrupt, *saving])
+    assert [x.epochs for x in population] == [unbroken[0].epochs, unbroken[1].epochs, 2, 0]
+    if way == "save":
+        population.save(folder)
+    if way != "memory":
+        population = nk.Population.load(folder)
+    population.fit(**DATA, epochs=30, callbacks=[STOPPING], resume=True)
+    for trainer, expected in zip(population, unbroken):
+        assert_same_run(trainer, expected)
+
+
+def test_a_saved_population_trains_on_and_its_members_open_alone(tmp_path):
+    population = new_population(2)
+    population.fit(**DATA)
+    new_population(3).save(tmp_path)
+    population.save(tmp_path)
+    assert_same_weights(nk.load(tmp_path / "1.nk").weights, population[1].model.weights)
+    loaded = nk.Population.load(tmp_path)
+    loaded.fit(**DATA, epochs=2)
+    assert len(loaded) == 2
+    assert_same_run(loaded[1], alone(1, epochs=3))
+
+
+def test_a_folder_that_is_not_whole_is_refused(tmp_path):
+    with pytest.raises(nk.FileError, match=r"population\.json"):
+        nk.Population.load(tmp_path)
+    new_population(2).save(tmp_path)
+    os.remove(tmp_path / "1.nk")
+    with pytest.raises(nk.FileError, match=r"1\.nk"):
+        nk.Population.load(tmp_path)
+    (tmp_path / "population.json").write_text("[]")
+    with pytest.raises(nk.FormatError):
+        nk.Population.load(tmp_path)
+
+
+def test_stop_ends_all_members():
+    population = new_population()
+    with nk.settings(threads=1):
+        histories = population.fit(**DATA, epochs=9, callbacks=[lambda *_: population.stop()])
+    assert [trainer.epochs for trainer in population] == [1, 0, 0, 0]
+    assert len(histories) == 4
+
+
+def test_there_is_one_bar(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    new_population(2).fit(**DATA, callbacks=[lambda *_: time.sleep(0.3)])
+    assert "/2 trainers" in screen.getvalue() and "epoch" not in screen.getvalue()
+
+
+def test_what_members_cannot_share_is_refused(tmp_path):
+    population, saving = new_population(2), {"callbacks": [Checkpoint(tmp_path / "a.nk")]}
+    cases = {
+        "one iterator": {"x": iter([(X, Y)])},
+        "same file": {**DATA, "each": [saving, saving]},
+        "one folder": {**DATA, "callbacks": [Checkpoint(tmp_path / "{epoch}")]},
+        "list of 2 dicts": {**DATA, "each": [{}]},
+        "Member 1 has no data": {"each": [DATA, {}]},
+        "'epoch'": {**DATA, "epoch": 3},
+        "one process": {**DATA, "parallel": True},
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(nk.UsageError, match=message):
+            population.fit(**arguments)
+    with pytest.raises(nk.UsageError, match="same weights"):
+        nk.Population([nk.Trainer(population[0].model, "mse") for _ in "ab"]).fit(X, Y)
+    with pytest.raises(nk.UsageError, match="same object"):
+        nk.Population([population[0]] * 2)
+    with pytest.raises(nk.UsageError, match="Trainers, or of agents"):
+        nk.Population([population[0].model])
+    assert not any(trainer.steps for trainer in population) and not os.listdir(tmp_path)
+
+
+def test_members_may_share_a_frozen_model():
+    base = nk.Sequential(nk.Input(C=4), nk.Dense(8), seed=0)
+    base.freeze()
+
+    def build(seed):
+        return nk.Trainer(nk.Sequential(base, nk.Dense(2), seed=seed), "cross_entropy", seed=seed)
+
+    population, single = nk.Population(map(build, range(3))), build(2)
+    population.fit(**DATA)
+    single.fit(**DATA)
+    assert_same_run(population[2], single)
+
+
+def test_agents_learn_as_they_do_alone(tmp_path):
+    pytest.importorskip("gymnasium")
+    agents = nk.Population([nk.rl.A2C("CartPole-v1", seed=seed) for seed in range(2)])
+    curves, single = agents.learn(800), nk.rl.A2C("CartPole-v1", seed=1)
+    assert curves[1].returns == single.learn(800, progress=False).returns
+    agents.save(tmp_path)
+    assert_same_weights(nk.Population.load(tmp_path)[1].network.weights, single.network.weights)
+    pytest.importorskip("matplotlib")
+    assert curves.plot().axes[0].lines[0].get_label() == "median of 2 agents"
