@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import BenchmarkError, machine, measure, report
+from benchmarks import BenchmarkError, machine, measure, report, runs
 from benchmarks.__main__ import main
 from benchmarks.layers import (
     LSTM,
@@ -147,3 +147,13 @@ def test_bad_options_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+def test_whole_runs_are_compared_at_the_same_loss(capsys):
+    pytest.importorskip("optax")
+    data = runs.draw(2048)
+    ours, theirs = runs.netkiln_run(data, 2, True), runs.jax_run(data, 2, 1)
+    runs.compare("two", {"netkiln": ours, "JAX": theirs}, epochs=2, rounds=1)
+    rows = capsys.readouterr().out.splitlines()[2:4]
+    a, b = (float(row.split("|")[-2]) for row in rows)
+    assert a == pytest.approx(b, abs=0.03) and a < 1.1  # guessing gives 1.39

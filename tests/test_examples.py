@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
-from examples import classify_images, classify_sentences, datasets, generate_text, siamese
+from examples import (
+    classify_images,
+    classify_sentences,
+    datasets,
+    generate_text,
+    search_settings,
+    siamese,
+)
 
 needs_fashion_mnist = pytest.mark.skipif(
     not datasets.has_fashion_mnist(), reason="needs Debian's dataset-fashion-mnist"
@@ -70,3 +77,10 @@ def test_the_transformer_beats_the_frequencies_of_characters(capsys):
     bits, by_frequency = map(float, re.findall(r": ([\d.]+) bits", text))
     assert 2 < bits < by_frequency - 0.5  # far fewer bits would mean that it sees the future
     assert len(text.partition(generate_text.PROMPT)[2]) == 301
+
+
+def test_the_search_ends_in_an_ensemble_that_beats_its_members(capsys):
+    search_settings.main(["--epochs", "15"])
+    found = re.findall(r"test loss ([\d.]+), accuracy ([\d.]+)%", capsys.readouterr().out)
+    (single, _), (loss, accuracy) = np.array(found, float)
+    assert loss < single and accuracy > 95
