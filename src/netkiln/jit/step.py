@@ -16,11 +16,13 @@ from weakref import WeakSet
 import numpy as np
 
 from netkiln import config, engines
+from netkiln.data.frames import Names
 from netkiln.data.padding import Argument, Padded, with_twins
 from netkiln.engines.base import Cell, CheckFailed, Guards, KernelProfile, Profile, Runner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array, Type
 from netkiln.ir.sizes import Size, symbol
+from netkiln.jit.columns import noting, with_names
 from netkiln.jit.traced import Signature, Traced
 from netkiln.ops.operands import explaining_tensors
 from netkiln.ops.random import call_key
@@ -87,7 +89,7 @@ class Compiled:
     ) -> None:
         self.function, self.arguments = function, tuple(arguments)
         self.seed, self.calls, self._counter = seed, 0, counter
-        self.traces: dict[Signature, list[Traced]] = {}
+        self.traces: dict[tuple[Any, ...], list[Traced]] = {}
         self._known: dict[tuple[Any, ...], Executable] = {}
         self._changes = Guards.changes
         self._preparing, self.running = forks.new_reentrant_lock(), forks.new_lock()
@@ -158,28 +160,34 @@ class Compiled:
         else:
             if call := known.get(tuple(key)):
                 return list(values), call
+        columns: tuple[Names, ...] = ()
+        if not {np.ndarray, Padded}.issuperset(map(type, values)):
+            values, columns = zip(*map(with_names, values))
+            columns = columns if any(columns) else ()
         batches = with_twins(list(map(Argument.padded, self.arguments, values)))
         arrays = [batch.values for batch in batches]
         exact = (key[0], *(part for x in arrays for part in (x.shape, x.dtype)))
         if masks := [mask for batch in batches for mask in batch.masks.values()]:
             exact += tuple(tuple(batch.masks) for batch in batches)
+        exact += (columns,) if columns else ()
         call = known.get(exact)
         if call is None:
             with self._preparing:
-                call = self._prepare(batches)
+                call = self._prepare(batches, columns)
                 if len(known) >= MAX_REMEMBERED_SHAPES:
                     known.clear()
                 known[exact] = call
         return arrays + masks, call
 
-    def _prepare(self, batches: Sequence[Padded]) -> Executable:
+    def _prepare(self, batches: Sequence[Padded], columns: tuple[Names, ...]) -> Executable:
         arrays = [batch.values for batch in batches]
         signature, sizes = _signature(self.arguments, batches)
-        candidates = self.traces.setdefault(signature, [])
+        candidates = self.traces.setdefault((*signature, *columns), [])
         traced = next((x for x in candidates if x.still_holds()), None)
         if traced is None:
             try:
-                traced = Traced(self.function, signature, [x.name for x in self.arguments])
+                function = noting(self.function, columns)
+                traced = Traced(function, signature, [x.name for x in self.arguments])
             except ShapeError as error:
                 if any(name.endswith("'") for name in sizes):
                     shapes = (
