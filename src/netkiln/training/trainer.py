@@ -20,6 +20,7 @@ from netkiln.training.dispatch import dispatcher_for
 from netkiln.training.fit import Fit
 from netkiln.training.history import History
 from netkiln.training.hooks import Callbacks, in_running_order
+from netkiln.training.norms import Norms
 from netkiln.training.objective import ClassWeight, Losses, Metrics, Objective
 from netkiln.training.parallel.settings import DataParallel, chosen, group_for
 from netkiln.training.programs import Programs
@@ -86,14 +87,14 @@ class Trainer(Guarded):
         objective.check(network.training_outputs)
         self.model, self.updater, self.history = model, optimizer.bind(model), History()
         self._state = TrainState(model, objective, self.updater, seed)
-        self._programs = Programs(self._state)
+        self._make_programs()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: x for key, x in vars(self).items() if key != "_programs"}
+        return {key: x for key, x in vars(self).items() if key not in ("_programs", "_norms")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._programs = Programs(self._state)
+        self._make_programs()
 
     @property
     def steps(self) -> int:
@@ -138,7 +139,10 @@ class Trainer(Guarded):
             else:
                 feed.sample(batch)
             step = update.unweighted if sample_weight is None else update.step_for(batch)
-            return float(step.run(batch))
+            loss = float(step.run(batch))
+            if self._norms.all:
+                self._norms.catch_up([batch])
+            return loss
         except Exception:
             feed.step_failed()
             raise
@@ -253,10 +257,14 @@ class Trainer(Guarded):
         """
         return load_trainer(cls, state_of, path, loss, metrics)
 
+    def _make_programs(self) -> None:
+        self._programs = Programs(self._state)
+        self._norms = Norms(self._programs)
+
     def _seeded_programs(self) -> Programs:
         """New ones if the seed has changed, as it may when another worker's state is taken over."""
         if self._programs.seed != self._state.seed:
-            self._programs = Programs(self._state)
+            self._make_programs()
         return self._programs
 
 
