@@ -16,7 +16,7 @@ from netkiln.support.arguments import look_up
 from netkiln.support.interrupts import holding_interrupts
 from netkiln.training.dispatch import Dispatcher
 from netkiln.training.history import VALIDATION, History, ProgressBar
-from netkiln.training.hooks import wants_steps
+from netkiln.training.hooks import Observer, wants_steps
 from netkiln.training.norms import Calibration
 from netkiln.training.objective import class_tables
 from netkiln.training.state import Epoch
@@ -45,7 +45,8 @@ class Fit:
             programs.carrier = carrier_for(programs)
             self._source = Chunks(self._source, programs, options.truncate)
         dispatcher.prepare(programs.weigh_classes(class_weights))
-        is_watched = bool(self._validation or options.callbacks)
+        readers = [x for x in options.callbacks if not isinstance(x, Observer)]
+        is_watched = bool(self._validation or readers)
         self._calibration = Calibration(dispatcher, self._source, is_watched)
         self._step_callbacks = list(filter(wants_steps, options.callbacks))
 
@@ -91,7 +92,7 @@ class Fit:
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
-                batches = filter(None, self._validation.batches())
+                batches = filter(None, self._dispatcher.batches(self._validation))
                 tested = self._programs.evaluate(batches, self._dispatcher.pool)
                 _check_finite(tested["loss"], is_first=not epoch)
             scores |= {VALIDATION + name: value for name, value in tested.items()}
