@@ -25,9 +25,9 @@ from netkiln.tensor.trace import active
 _WORD = 2**64 - 1
 
 
-def call_key(seed: int, call: int) -> Array:
+def call_key(seed: int, call: int | Array) -> Array:
     """The two 32-bit words that one call of a step draws from (the SplitMix64 finaliser)."""
-    state = 0
+    state: Any = 0
     for word in (seed, call):
         state = (state + word + 0x9E3779B97F4A7C15) & _WORD
         state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _WORD
