@@ -366,6 +366,35 @@ def test_a_run_of_the_first_release_leaks_no_row_when_rows_come_and_go(name, cha
         assert "that run's rows" in str(error)
 
 
+def noise():
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(230, 20)).astype("float32"), rng.integers(2, size=230)
+
+
+@pytest.mark.parametrize("name", ["run-by-heart-0.1.nk", "run-best-0.1.nk"])
+@pytest.mark.parametrize("count", [200, 202, 230])
+def test_the_scores_of_a_run_of_the_first_release_give_its_share_away(name, count):
+    """Both had 200 rows. One knows them by heart, and the other has noted its validation loss."""
+    (x, y), held = noise(), []
+    order = np.random.default_rng(np.random.SeedSequence(7, spawn_key=(0, 0))).permutation(200)
+
+    def spy(self, chosen, size=None, part=Table.part):
+        held[:] = np.flatnonzero(chosen)
+        return part(self, chosen, size)
+
+    trainer = nk.Trainer(nk.load(KEPT / name), "cross_entropy", metrics=["auc"])
+    with mock.patch.object(Table, "part", spy):
+        trainer.fit(x[:count], y[:count], batch_size=16, validation=0.2)
+    assert len(held) >= 36 and set(held) <= {*order[:40], *range(200, count)}
+
+
+@pytest.mark.parametrize("rows", [np.arange(200)[::-1], np.arange(1, 200), np.r_[:100, 101:200]])
+def test_a_run_of_the_first_release_that_knows_its_rows_by_heart_notices_that_they_moved(rows):
+    (x, y), trainer = noise(), nk.Trainer.load(KEPT / "run-by-heart-0.1.nk")
+    with pytest.raises(nk.UsageError, match="seem to have moved"):
+        trainer.fit(x[rows], y[rows], batch_size=16, validation=0.2)
+
+
 def test_a_run_of_the_first_release_can_be_tuned_on_other_rows(rng):
     for count in (20, 80, 400):
         x = rng.normal(size=(count, 40))

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from netkiln.data.batches import Table
-from netkiln.errors import UsageError
+from netkiln.data.feed import Batch
+from netkiln.errors import DataError, UsageError
 from netkiln.graph.sketches import LegacyRun
 from netkiln.ir.graph import Array
+from netkiln.optim.rules import Adam
 from netkiln.training.programs import Programs
 from netkiln.training.state import TrainState
 
@@ -34,11 +36,36 @@ class ShareFinder:
 
     def find(self, table: Table | None, counts: Sequence[int]) -> OldShare:
         """`counts` are the rows of each worker. The scores are of use where one has them all."""
-        if table and len(counts) == 1:
-            programs = Programs(self._state)
-            if found := self._by_noted_score(programs, table) or self._by_losses(programs, table):
-                return found
-        return self._by_epoch_length(counts)
+        if not table or len(counts) > 1:
+            return self._by_epoch_length(counts)
+        programs = Programs(self._state)
+        if proven := self._by_noted_score(programs, table) or self._by_losses(programs, table):
+            return proven
+        found = self._by_epoch_length(counts)
+        if found.is_whole and self._surprise_adam(programs, table, ~found.unseen):
+            raise _unknown("some rows seem to have moved, as their gradients are unlike the run's")
+        return found
+
+    def _surprise_adam(self, programs: Programs, table: Table, trained: Array) -> bool:
+        """Whether these rows have far larger gradients than Adam's mean of the last batches allows.
+
+        They do if the model knows its own rows by heart, and others have come among them.
+        """
+        adam, slots, size = programs.binding.plugins[0], self._state.updater.state, self._size
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(trained))
+        steps, is_warm = len(rows) // size, self._state.steps.cell.item() >= 30
+        if not (isinstance(adam, Adam) and is_warm and steps >= 4):
+            return False
+        function, squares = programs.compiled(Programs.gradients), []
+        for own in np.split(rows[: min(steps, 9) * size], min(steps, 9)):
+            gradients = function.step_for(batch := table.take(own)).run(batch)
+            squares.append(sum(np.square(x, dtype="float64").sum() for x in gradients.values()))
+        means = [slots[key].numpy() for x in gradients if (key := f"{x}:0.mean") in slots]
+        if sum(x.size for x in means) < len(rows) / 4:  # too few to learn them by heart
+            return False
+        weights = (1 - adam.beta1) * adam.beta1 ** np.arange(steps)
+        least = steps * weights.var() * np.median(squares)  # the noise of an epoch cancels in part
+        return bool(30 * sum(np.square(x, dtype="float64").sum() for x in means) < least)
 
     def _order(self, count: int) -> Array:
         seed = np.random.SeedSequence(self._run.seed, spawn_key=(0, 0))
@@ -88,7 +115,7 @@ class ShareFinder:
         """A model that knows its rows by heart does worse on the start of the right permutation."""
         count = table.count
         places = np.unique(np.linspace(0, count - 1, min(count, MAX_SCORED_ROWS)).astype("int64"))
-        losses = [programs.evaluate([table.take(slice(i, i + 1))])["loss"] for i in places]
+        losses = [_loss_of(programs, table.take(slice(i, i + 1))) for i in places]
         _, which, ties = np.unique(losses, return_inverse=True, return_counts=True)
         ranks = np.full(count, np.nan)
         ranks[places] = (ties.cumsum() - ties / 2)[which]
@@ -145,6 +172,13 @@ class ShareFinder:
             if unseen.sum() < self._held(count) / 8:
                 raise _unknown("these may be its rows, with some added, dropped or moved")
         return OldShare(unseen, False)
+
+
+def _loss_of(programs: Programs, row: Batch) -> float:
+    try:
+        return programs.evaluate([row])["loss"]
+    except DataError:  # alone, a row may have nothing to score
+        return 0.0
 
 
 def _is_even(ranks: Array, held: Array) -> bool:
