@@ -276,6 +276,15 @@ def test_every_row_is_known_however_it_came(how, rng):
         assert share_loss(trainer.model, some, new) == 1
 
 
+def test_false_hits_do_not_change_the_share_of_the_next_fit(rng):
+    x, trainer = (
+        rng.normal(size=(400_000, 4)),
+        nk.Trainer(plain_trainer().model, "mse", nk.optim.sgd(0)),
+    )
+    first, again = (trainer.fit(x, x[:, 0], batch_size=4096, validation=0.5) for _ in "ab")
+    assert first["val_loss"] == again["val_loss"]
+
+
 def test_a_long_run_of_steps_bars_its_data_and_no_other(rng):
     x, trainer = rng.normal(size=(22_000, 4)), plain_trainer()
     for rows in x[:20_000].reshape(-1, 40, 4):

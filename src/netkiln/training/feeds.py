@@ -19,7 +19,7 @@ from netkiln.graph.sketches import ALL, BY_INPUT, SAMPLE, RowSketch, may_hold, w
 from netkiln.ir.graph import Array
 from netkiln.training.state import TrainState
 
-FIRST_ROWS, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 512, 1024
+FIRST_ROWS, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 512, 8192
 """Hashing a batch takes longer than a small step, so `step` does it only at first, then rarely."""
 PENDING_BYTES = 2**17
 """The small batches of an iterable are hashed many at a time."""

@@ -111,9 +111,13 @@ def split(
             f"{'training' if wanted > 0 else 'validation'}."
         )
     spared = _settle_old_runs(feed, table, rows, fraction, batch_size)
-    held = _choose(rows, feed.provenance.rows, fraction, wanted)
-    trained = ~(held | spared)
-    rows.record(feed, trained)
+    held = _choose(rows, before := feed.provenance.rows, fraction, wanted)
+    rows.record(feed, trained := ~(held | spared))
+    while before != (now := feed.provenance.rows):  # give up false hits now, not on resuming
+        before, still = now, held & _choose(rows, now, fraction, wanted)
+        if (still != held).any():
+            held = still
+            rows.record(feed, trained := ~(held | spared))
     trained, held = trained[rows.own], held[rows.own]
     return (
         table.part(trained) if table and trained.any() else None,
