@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from generated_programs import generated
+from generated_programs import generated, generated_with_control
 from ir.test_rules import PRIMITIVES
 
 from netkiln.engines.reference import Interpreter
@@ -126,9 +126,9 @@ def test_a_loop_without_a_sequence_or_without_a_carry(carries, reverse):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_generated_programs_with_their_gradients(seed):
-    program, arguments, state, sizes = generated(seed)
+    program, arguments, state, sizes = (generated if seed < 60 else generated_with_control)(seed)
     given = dict(zip((*program.arguments, *program.state), (*arguments, *state)))
     for found, expected in both_ways(program.roots, given, sizes):
         limit = (1e-4 if expected.dtype == "float32" else 1e-11) * max(1, abs(expected).max())

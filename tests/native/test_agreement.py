@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from generated_programs import generated
+from generated_programs import generated, generated_with_control
 from small_limits import shrink_limits
 
 import netkiln as nk
 from netkiln import engines
 from netkiln.config import Settings
-from netkiln.engines.base import Cell
+from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.native import runner, target
 from netkiln.engines.native.codegen.module import generate_module
 from netkiln.engines.native.compiler import plan
@@ -30,8 +30,8 @@ def outcome(case, engine, threads=1, name="host"):
     return run(arguments) + [cell.read() for cell in cells]
 
 
-def check(seed, name="host"):
-    case = generated(seed)
+def check(seed, name="host", generate=generated):
+    case = generate(seed)
     expected, found = outcome(case, "numpy"), outcome(case, "native", 1, name)
     for want, got in zip(expected, found, strict=True):
         tolerance = (1e-4 if want.dtype == "float32" else 1e-11) * max(1, abs(want).max())
@@ -44,6 +44,25 @@ def check(seed, name="host"):
 @pytest.mark.parametrize("seed", range(120))
 def test_on_the_widest_target_with_the_same_bits_at_any_thread_count(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_with_nested_loops_branches_and_indexed_writes(seed, monkeypatch):
+    if seed % 4 == 0:
+        shrink_limits(monkeypatch)
+    check(seed, generate=generated_with_control)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(40, 70) if seed % 3])
+def test_a_failed_check_undoes_what_was_written_in_place(seed):
+    program, arguments, state, sizes = generated_with_control(seed, holds=False)
+    cells = [Cell(array) for array in state]
+    run = engines.prepare(program, cells, sizes, Settings("native", 2, "host"))
+    for _ in range(2):  # the second call finds the journals of the first
+        with pytest.raises(CheckFailed):
+            run(arguments)
+        for cell, array in zip(cells, state):
+            np.testing.assert_array_equal(cell.read(), array)
 
 
 @pytest.mark.parametrize("seed", range(200, 225))

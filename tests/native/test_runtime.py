@@ -186,7 +186,7 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
         in_a_process(f"""
         import ctypes, mmap, sys, numpy as np
         sys.path.insert(0, {str(Path(__file__).parents[1] / "support")!r})
-        from generated_programs import generated
+        from generated_programs import generated, generated_with_control
         from netkiln import engines
         from netkiln.config import Settings
         from netkiln.engines.base import Cell
@@ -194,6 +194,7 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
         from netkiln.engines.native.compiler import plan
         from netkiln.engines.native.runner import bucket_of
         from netkiln.engines.native.kernels import Bucket
+        from netkiln.engines.native.runtime.pool import pool_of
         from netkiln.ir.sizes import evaluate
 
         def exact_bytes(buffer, sizes):
@@ -211,13 +212,15 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
             copy[...] = array
             return copy
 
-        for seed in range(60):
-            program, arguments, state, sizes = generated(seed)
+        cases = [*map(generated, range(60)), *map(generated_with_control, range(1, 30))]
+        for number, (program, arguments, state, sizes) in enumerate(cases):
             for at_end in (False, True):
                 cells = [Cell(x) for x in state]
                 for cell in cells:
                     cell.array = fenced(cell.array, at_end)
                 run = engines.prepare(program, cells, sizes, Settings("native", 2, "host"))
+                threads = 1 + number % 3
+                pool = pool_of(threads) if threads > 1 else None
                 arrays = [*arguments, *(np.zeros(*result) for result in run.results)]
                 workspace = fenced(np.zeros(SCRATCH_BYTES, "uint8"), at_end)
                 # Each buffer leaves the arena for memory of its own, of just its size.
@@ -227,8 +230,10 @@ def test_generated_programs_touch_nothing_outside_any_buffer():
                 offsets = [(x.ctypes.data - workspace.ctypes.data) % 2**64 for x in buffers]
                 run.bindings[1 + len(sizes) :][: len(offsets)] = np.array(offsets, "uint64")
                 arrays = tuple(fenced(x, at_end) for x in arrays)
-                frame = None, run.bindings, workspace, None, None, (arrays,)
+                frame = None, run.bindings, workspace, pool and pool.memory, None, (arrays,)
+                pool and pool.wake()
                 assert run.executable.run(frame) == 0
+                pool and pool.rest()
         print("fenced")
     """)
         == "fenced"

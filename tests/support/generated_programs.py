@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from netkiln.ir import build
+from netkiln.ir import build, control
 from netkiln.ir import primitives as p
 from netkiln.ir.autodiff import gradients
-from netkiln.ir.graph import Program
+from netkiln.ir.graph import Program, next_serial
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate, product, symbol
 
@@ -22,6 +22,7 @@ class Generator:
             "T": self.pick([4, 9, 21]),
         }
         self.arguments, self.state = {}, {}
+        self.depth, self.turns = 0, []
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -182,7 +183,64 @@ class Generator:
         op = p.Scan(body, x.shape[0], 1, 1, self.pick([False, True]))
         return self.pick(op.results(self.fresh(x.shape[1:]), x, *outer))
 
+    def scatter(self, x, seen):
+        order = self.order(x.rank)
+        batch, shape = self.axis(x), [x.shape[axis] for axis in order]
+        front = [*shape[:batch], *(self.pick(SIZES[:5]) for _ in range(self.pick([0, 1, 1, 2])))]
+        if not self.fits([*front, *shape[batch + 1 :]]):
+            return None
+        indices, valid = self.fresh(front, shape[batch]), build.full(tuple(front), True, "bool")
+        values = self.fresh([*front, *shape[batch + 1 :]])
+        if self.random.random() < 0.5:  # rows of an earlier value, which must be read in time
+            source = build.transpose(self.pick([y for y in seen if y.shape == x.shape]), order)
+            values = build.apply("add", values, p.Gather(batch)(source, indices))
+        if self.random.random() < 0.3:
+            valid = build.apply("less", self.fresh(front), 0.5)
+        function = self.pick(["set", "set", "add", "maximum", "minimum"])
+        return p.Scatter(function, batch, tuple(order))(x, indices, values, valid)
 
+    def of_one_type(self, values):
+        """Some steps on each of the values, which may read and replace each other."""
+        values = list(values)
+        self.depth += 1
+        for _ in range(self.pick([1, 2, 3])):
+            place, x = self.random.integers(len(values)), self.pick(values)
+            x = values[place] if self.random.random() < 0.8 else x
+            step = self.pick([*KEEPING, *(NESTING if self.depth < 3 else [])])
+            values[place] = step(self, x, [*values, x]) or x
+        self.depth -= 1
+        return values
+
+    def mix(self, x, seen):
+        y = self.contract(x, seen, [x.rank - 1], x.shape[-1])
+        return y and build.apply("tanh", y)
+
+    def keep(self, x, seen):
+        return x
+
+    def peers(self, x, seen):
+        return [x, self.pick([y for y in seen if y.shape == x.shape])][: self.pick([1, 2])]
+
+    def loop(self, x, seen):
+        def turn(number, carries):
+            self.turns.append(number)
+            carries = self.of_one_type(carries)
+            self.turns.pop()
+            return carries
+
+        start = build.full((), 0, "int32")
+        stop = self.pick([build.full((), 3, "int32"), self.fresh([], 4), *self.turns])
+        return self.pick(control.counted_loop(start, stop, self.peers(x, seen), turn))
+
+    def cond(self, x, seen):
+        holds = build.apply("less", self.pick([self.fresh([], 2), *self.turns]), 1)
+        values, start = self.peers(x, seen), next_serial()
+        then, otherwise = self.of_one_type(values), self.pick([list, self.of_one_type])(values)
+        return self.pick(control.cond(holds, then, otherwise, start))
+
+
+KEEPING = [Generator.scatter, Generator.scatter, Generator.unary, Generator.mix, Generator.keep]
+NESTING = [Generator.loop, Generator.cond]
 STEPS = [
     *[Generator.unary, Generator.binary, Generator.contract, Generator.convolve] * 2,
     *[Generator.transpose, Generator.reshape, Generator.slice, Generator.pad, Generator.concat],
@@ -210,6 +268,36 @@ def generated(seed):
         updates={
             x: build.apply("subtract", x, g) for x, g in found.items() if x in generator.state
         },
+    )
+    arrays = list(generator.arguments.values()), list(generator.state.values())
+    return simplify(program), *arrays, generator.sizes
+
+
+def generated_with_control(seed, holds=True):
+    """As `generated`, with nested loops, branches and indexed writes on state, and then a check."""
+    generator = Generator(seed)
+    shape = [generator.pick(SIZES[2:13]) for _ in range(generator.pick([1, 2, 2, 3]))]
+    old = [generator.fresh(shape) for _ in range(2)]
+    new, seen = list(old), list(old)
+    for index in generator.random.integers(2, size=4):
+        step = generator.pick([*NESTING, *NESTING, *KEEPING])
+        new[index] = step(generator, new[index], [*new, new[index]]) or new[index]
+        seen.append(new[index])
+    results = [p.Gather(0)(generator.pick(seen), generator.fresh([2], shape[0])) for _ in range(2)]
+    if seed % 3 == 0:
+        steps = [*STEPS, *NESTING * 4, Generator.scatter]
+        results.append(generator.chain(generator.start(), 3, steps)[-1])
+        sources = [*generator.arguments, *generator.state]
+        seeds = [(x, build.apply("cos", x)) for x in (results[-1], new[0])]
+        results += [g for g in gradients(seeds, sources) if g]
+    largest = build.reduce("maximum", generator.pick(seen[2:]), range(len(shape)))
+    check = build.apply("less", largest, np.inf if holds else -np.inf)
+    program = Program(
+        tuple(generator.arguments),
+        tuple(generator.state),
+        tuple(results),
+        dict(zip(old, new)),
+        (check,),
     )
     arrays = list(generator.arguments.values()), list(generator.state.values())
     return simplify(program), *arrays, generator.sizes

@@ -123,13 +123,9 @@ def test_a_recomputed_block_draws_the_same_twice_and_writes_once():
     assert calls.numpy() == 1
 
 
-STATE = Variable(0.0, name="state")
-
-
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        (lambda h, x: (STATE.set(x.sum()), None), "'state' cannot be written inside the cell"),
         (lambda h, x: h + x, r"returns \(carry, output\)"),
         (lambda h, x: ((h, h), None), "arranged like the first"),
         (lambda h, x: (h, "x"), "must be made of tensors, but has a str"),

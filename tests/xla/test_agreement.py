@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from elementwise_cases import every_function
-from generated_programs import generated
+from generated_programs import generated, generated_with_control
 
 import netkiln as nk
 from netkiln import engines
@@ -40,6 +40,11 @@ def check(*case):
         tolerance = {"float32": 1e-4, "float64": 1e-11}.get(want.dtype.name, 0)
         atol = tolerance * max(1, abs(want).max())
         np.testing.assert_allclose(got, want, rtol=0, atol=atol, equal_nan=False, strict=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:40] or range(1, 9))
+def test_nested_loops_branches_and_indexed_writes(seed):
+    check(*generated_with_control(seed))
 
 
 def with_gradients(rng, function, *shapes, dtype="float64"):

@@ -16,6 +16,9 @@ from netkiln.support import forks
 
 CACHE_LINE = 64
 
+INTERRUPTED = -1
+"""The status of a call whose loop heard Ctrl-C. It has written nothing."""
+
 
 def aligned_empty(shape: tuple[int, ...], dtype: str, *, zeroed: bool = False) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize

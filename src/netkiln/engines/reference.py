@@ -151,6 +151,12 @@ class Interpreter:
                 return x[index]
             case p.Recompute(body):
                 return self.call(body, operands)
+            case p.Cond() as cond:
+                return self.call(cond.branches[0 if x else 1], operands)
+            case p.While(body, carries):
+                while operands[0]:
+                    operands[:carries] = self.call(body, operands)
+                return operands[:carries]
             case p.Scan() as scan:
                 return self.scan(scan, operands)
         raise NotImplementedError(node.op)

@@ -89,17 +89,17 @@ class _AxisAnalysis:
             op in self.carried and mixed == (self.length,)
         ):
             raise _Mixes(node, "mixes or moves the steps along T")
-        if isinstance(op, p.Scan | p.Recompute):
+        if isinstance(op, p.MultiResult):
             self._enter(node, op)
         elif isinstance(op, p.Result):
             self._inherit(node, [self.inner[operands[0]][op.index]])
         else:
             self._inherit(node, operands)
 
-    def _enter(self, node: Node, op: p.Scan | p.Recompute) -> None:
+    def _enter(self, node: Node, op: p.MultiResult) -> None:
         for parameter, operand in zip(op.body.parameters, node.operands):
             # A carry may hand on anything that the loop reads.
-            sources = node.operands if isinstance(op, p.Scan) else [operand]
+            sources = [operand] if isinstance(op, p.Recompute) else node.operands
             if not self.ends.isdisjoint(sources):
                 self.ends.add(parameter)
             if operand in self.strides and any(map(self.is_along, parameter.shape)):

@@ -8,12 +8,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from netkiln.ir import build
+import numpy as np
+
+from netkiln.errors import UsageError
+from netkiln.ir import build, control
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.gradients import RULES
-from netkiln.ir.graph import Node, Region, dependents, ordered, origin, rewrite
+from netkiln.ir.graph import Node, Region, dependents, next_serial, ordered, origin, rewrite
+from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Size
+
+COUNT_BITS = 32
+"""A loop that is differentiated takes fewer than 2 ** COUNT_BITS turns."""
 
 
 def gradients(seeds: Iterable[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node | None]:
@@ -200,5 +207,97 @@ def _is_cheap(node: Node, body: Region) -> bool:
     return isinstance(node.op, p.Broadcast | p.Reshape | p.Slice | p.Windows | p.StopGradient)
 
 
-REGION_RULES: dict[type, Callable[..., Any]] = {p.Scan: _scan, p.Recompute: _recompute}
+def _pulled_back(
+    region: Region, arguments: Sequence[Node], incoming: Mapping[int, Node], wanted: Sequence[int]
+) -> list[Node]:
+    """The cotangents of some arguments of a region, which is run again for them."""
+    own = [p.Broadcast(x.shape, tuple(range(x.rank)))(x) for x in arguments]  # two may be one node
+    results = region.inline(own)
+    found = gradients([(results[i], g) for i, g in incoming.items()], [own[i] for i in wanted])
+    return [g or build.zeros_like(own[index]) for index, g in zip(wanted, found)]
+
+
+def _cond(node: Node, incoming: Mapping[int, Node], wanted: list[int]) -> list[Node]:
+    assert isinstance(node.op, p.Cond)
+    start = next_serial()
+    then, otherwise = (_pulled_back(x, node.operands, incoming, wanted) for x in node.op.branches)
+    return control.cond(node.operands[0], then, otherwise, start)
+
+
+def _while(node: Node, incoming: Mapping[int, Node], wanted: list[int]) -> list[Node]:
+    """A loop the other way, which works out the carries of each turn again from a checkpoint.
+
+    No array can have a row for each turn, as their number is a value. So the carries of a turn are
+    kept in the row that counts the trailing zeros of its number. Going back over n turns then
+    takes about n * log2(n) / 2 turns forward.
+    """
+    op = node.op
+    assert isinstance(op, p.While)
+    if not op.is_counted:
+        raise UsageError(
+            f"{node.origin}{': ' if node.origin else ''}No gradient flows through while_loop. Use "
+            "fori_loop or scan, or put nk.ops.stop_gradient around its result."
+        )
+    first, shared = node.operands[: op.carries], node.operands[op.carries :]
+    floats = [index for index, x in enumerate(first) if x.dtype in FLOATS]
+    sources = floats + [index for index in wanted if index >= op.carries]
+    zero = build.full((), 0, "int64")
+
+    def counting(values: list[Node]) -> list[Node]:
+        return [*op.body.inline([*values[:-1], *shared]), build.apply("add", values[-1], 1)]
+
+    def saved(stacks: Sequence[Node], turn: Node, carries: Sequence[Node]) -> list[Node]:
+        row = _trailing_zeros(turn)
+        return [build.scatter("set", stack, row, x) for stack, x in zip(stacks, carries)]
+
+    def forward(turn: Node, values: list[Node]) -> list[Node]:
+        carries = op.body.inline([*values[: op.carries], *shared])
+        return carries + saved(values[op.carries :], build.apply("add", turn, 1), carries)
+
+    def backward(done: Node, values: list[Node]) -> list[Node]:
+        stacks, so_far = values[: op.carries], values[op.carries :]
+        later = build.apply("subtract", count, done)
+        turn = build.apply("subtract", later, 1)
+        known = build.apply(
+            "where", build.apply("equal", done, 0), 0, build.apply("and", turn, later)
+        )
+        checkpoint = [p.Gather(0)(stack, _trailing_zeros(known)) for stack in stacks]
+        values = control.counted_loop(known, turn, checkpoint + stacks, forward)
+        arguments = [*values[: op.carries], *shared]
+        found = _pulled_back(op.body, arguments, dict(zip(floats, so_far)), sources)
+        totals = map(_accumulated, so_far[len(floats) :], found[len(floats) :])
+        return [*values[op.carries :], *found[: len(floats)], *totals]
+
+    count = control.while_loop([*first, zero], counting, is_counted=True)[-1]
+    empty = [build.full((COUNT_BITS + 1, *x.shape), 0, x.dtype) for x in first]
+    seeds = [incoming.get(index) or build.zeros_like(node.operands[index]) for index in sources]
+    last = control.counted_loop(zero, count, saved(empty, zero, first) + seeds, backward)
+    pulled = dict(zip(sources, last[op.carries :]))
+    return [pulled[index] for index in wanted]
+
+
+def _trailing_zeros(number: Node) -> Node:
+    """`COUNT_BITS` for zero."""
+    low_bits = p.Constant((2 << np.arange(COUNT_BITS, dtype="int64")) - 1)()
+    low = build.apply("and", build.broadcast(number, low_bits.shape, ()), low_bits)
+    return build.reduce("add", build.cast(build.apply("equal", low, 0), "int32"), [0])
+
+
+def _accumulated(total: Node, term: Node) -> Node:
+    """The gradient of a look-up is added at the cost of its rows."""
+    if (
+        isinstance(term.op, p.Scatter)
+        and term.op.function == "add"
+        and literal(term.operands[0]) == 0
+    ):
+        return term.op(total, *term.operands[1:])
+    return build.apply("add", total, term)
+
+
+REGION_RULES: dict[type, Callable[..., Any]] = {
+    p.Scan: _scan,
+    p.While: _while,
+    p.Cond: _cond,
+    p.Recompute: _recompute,
+}
 """(node, its results' cotangents, operand indices) -> those operands' cotangents."""

@@ -107,16 +107,19 @@ def first_match(x: Node, wanted: Node, axes: Sequence[int], dtype: str) -> Node:
 
 
 def close_over(
-    parameters: Sequence[Node], results: Sequence[Node], since: int = 0
+    parameters: Sequence[Node], results: Sequence[Node], since: int = 0, *, hoists: bool = True
 ) -> tuple[Region, list[Node]]:
     """A region, and the outer values that it needs, which become its last parameters.
 
-    Whatever does not depend on `parameters` stays outside, so loop invariants are computed once.
+    Whatever does not depend on `parameters` stays outside, so loop invariants are computed once,
+    unless `hoists` is false: the region may never run, and keeps all that was made from `since` on.
     Views and literals are copied in instead: they cost nothing, and keep the outer values small.
     Floats from before the serial `since` are not, as a gradient may be taken at them.
     """
     nodes = ordered(results, stop=parameters)
     inside = dependents(nodes, parameters)
+    if not hoists:
+        inside.update(x for x in nodes if x.serial >= since and not isinstance(x.op, p.Parameter))
     needed = {*results, *(x for node in nodes if node in inside for x in node.operands)}
     outer = []
     for node in reversed(nodes):

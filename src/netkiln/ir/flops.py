@@ -14,7 +14,8 @@ from netkiln.ir.sizes import Size, evaluate
 def flops(roots: Sequence[Node], sizes: Mapping[str, int]) -> Iterator[tuple[Node, int]]:
     """Each node that computes on floats, in loops too, with its count of operations.
 
-    A multiplication with its addition counts as two, and any other function as one.
+    A multiplication with its addition counts as two, and any other function as one. A `While`
+    counts for one turn, and a `Cond` for both branches.
     """
 
     def volume(shape: Iterable[Size]) -> int:
@@ -25,7 +26,7 @@ def flops(roots: Sequence[Node], sizes: Mapping[str, int]) -> Iterator[tuple[Nod
             case p.Scan(body, length):
                 steps = volume([length])
                 yield from ((inner, steps * count) for inner, count in flops(body.results, sizes))
-            case p.Recompute(body):
+            case p.Recompute(body) | p.While(body) | p.Cond(body):
                 yield from flops(body.results, sizes)
             case _ if node.dtype not in FLOATS:
                 pass

@@ -205,6 +205,6 @@ RULES: dict[type[Primitive], Rule] = {
     p.Contract: _contract,
     p.Gather: _gather,
     p.Scatter: _scatter,
-    p.StopGradient: lambda op, node, g, index: None,
+    p.StopGradient: lambda op, node, g, index: g if index == 1 else None,
     p.Barrier: lambda op, node, g, index: g if index == 0 else None,
 }

@@ -305,6 +305,8 @@ class Scatter(Primitive):
 
 @dataclass(frozen=True)
 class StopGradient(Primitive):
+    """The first operand, which gets no gradient. A second, of its type, gets it instead."""
+
     def infer(self, *operands: Node) -> Type:
         return operands[0].type
 
@@ -319,6 +321,9 @@ class Barrier(Primitive):
 
 class MultiResult(Primitive):
     """A primitive whose node is no array: `Result` picks each of its values."""
+
+    body: Region
+    """It has one parameter for each operand."""
 
     def result_types(self) -> list[Type]:
         raise NotImplementedError
@@ -365,6 +370,53 @@ class Scan(MultiResult):
             steps = (self.length,) if 0 <= index - self.carries < self.sequences else ()
             assert x.type == Type(steps + inner.shape, inner.dtype), (index, x, inner)
         assert [x.type for x in operands[: self.carries]] == self.result_types()[: self.carries]
+        return super().infer()
+
+
+@dataclass(frozen=True)
+class While(MultiResult):
+    """Run `body` as long as the first carry, a bool, holds.
+
+    The operands are `carries` first values, then values that every turn sees. The body gives the
+    next carries, and the results are the last. Only a loop that `is_counted` has a gradient.
+    """
+
+    body: Region
+    carries: int
+    is_counted: bool
+
+    def result_types(self) -> list[Type]:
+        return [x.type for x in self.body.results]
+
+    def infer(self, *operands: Node) -> Type:
+        assert [x.type for x in operands] == [x.type for x in self.body.parameters], operands
+        assert [x.type for x in operands[: self.carries]] == self.result_types(), operands
+        assert operands[0].type == ((), "bool"), operands
+        return super().infer()
+
+
+@dataclass(frozen=True)
+class Cond(MultiResult):
+    """The first half of the results of `body` if the first operand holds, else the second half.
+
+    Only the half that is given is computed.
+    """
+
+    body: Region
+
+    @property
+    def branches(self) -> tuple[Region, Region]:
+        parameters, results = self.body.parameters, self.body.results
+        half = len(results) // 2
+        return Region(parameters, results[:half]), Region(parameters, results[half:])
+
+    def result_types(self) -> list[Type]:
+        return [x.type for x in self.branches[0].results]
+
+    def infer(self, *operands: Node) -> Type:
+        assert [x.type for x in operands] == [x.type for x in self.body.parameters], operands
+        assert [x.type for x in self.branches[1].results] == self.result_types(), operands
+        assert operands[0].type == ((), "bool"), operands
         return super().infer()
 
 

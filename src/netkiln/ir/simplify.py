@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Primitive, Program, Region, ordered, origin, rewrite
@@ -25,7 +26,7 @@ def simplify(program: Program) -> Program:
 def _simplified(roots: Sequence[Node], parameters: Sequence[Node]) -> tuple[Node, ...]:
     kept = {x: x for x in parameters}
     copies = rewrite(roots, kept, _Simplifier().make)
-    return tuple(_merge_scans([copies[x] for x in roots], kept))
+    return tuple(_prune_regions([copies[x] for x in roots], kept))
 
 
 class _Simplifier:
@@ -135,20 +136,22 @@ def literal(x: Node) -> float | None:
     return source.op.value.item() if is_scalar and isinstance(source.op, p.Constant) else None
 
 
-def _merge_scans(roots: list[Node], parameters: Mapping[Node, Node]) -> list[Node]:
+def _prune_regions(roots: list[Node], parameters: Mapping[Node, Node]) -> list[Node]:
     """Merge scans that differ only in their outputs, then prune and simplify each body."""
     # Going backwards, all that is asked of a loop is known before its own needs are worked out.
     nodes = ordered(roots)
     first: dict[Hashable, Node] = {}
-    leaders = {x: first.setdefault(_loop_key(x), x) for x in nodes if isinstance(x.op, p.Scan)}
+    regions = (x for x in nodes if isinstance(x.op, p.MultiResult))
+    leaders = {x: first.setdefault(_loop_key(x), x) for x in regions}
     if not leaders:
         return roots
     picks: defaultdict[Node, list[Node]] = defaultdict(list)
-    loops: dict[Node, _PrunedScan] = {}
+    loops: dict[Node, _Pruned] = {}
     live = set(roots)
     for node in reversed(nodes):
         if node in picks:
-            loops[node] = _PrunedScan(node, picks[node])
+            prune = _pruned_cond if isinstance(node.op, p.Cond) else _pruned_loop
+            loops[node] = prune(node, picks[node])
             live.update(loops[node].operands)
         elif node in live and isinstance(node.op, p.Result):
             picks[leaders[node.operands[0]]].append(node)
@@ -169,46 +172,63 @@ def _merge_scans(roots: list[Node], parameters: Mapping[Node, Node]) -> list[Nod
 
 def _loop_key(node: Node) -> Hashable:
     op = node.op
-    assert isinstance(op, p.Scan)
+    if not isinstance(op, p.Scan):
+        return node
     return node.operands, op.body.parameters, op.body.results[: op.carries], op.reverse, op.length
 
 
-class _PrunedScan:
-    """The scan that gives just the picked results, the operands it needs, and each pick's place."""
+class _Pruned(NamedTuple):
+    """A region that gives just the picked results, the operands it needs, and each pick's place."""
 
-    def __init__(self, node: Node, picks: list[Node]) -> None:
-        op = node.op
-        assert isinstance(op, p.Scan)
-        last: dict[Node, int] = {}
-        stacked: dict[Node, Node] = {}
-        for pick in reversed(picks):
-            source = pick.operands[0].op
-            assert isinstance(pick.op, p.Result) and isinstance(source, p.Scan)
-            if pick.op.index < op.carries:
-                last[pick] = pick.op.index
-            else:
-                stacked[pick] = source.body.results[pick.op.index]
+    op: p.MultiResult
+    operands: list[Node]
+    indices: dict[Node, int]
 
-        parameters = op.body.parameters
-        simple = _simplified((*op.body.results[: op.carries], *stacked.values()), parameters)
-        stacked = dict(zip(stacked, simple[op.carries :]))
-        outputs = list(dict.fromkeys(stacked.values()))
-        wanted = set(last.values())
-        while True:
-            carries = sorted(wanted)
-            results = (*(simple[index] for index in carries), *outputs)
-            used = set(ordered(results))
-            wanted |= {index for index in range(op.carries) if parameters[index] in used}
-            if len(wanted) == len(carries):
-                break
-        kept = carries + [i for i in range(op.carries, len(parameters)) if parameters[i] in used]
 
-        self.op = replace(
-            op,
-            body=Region(tuple(parameters[index] for index in kept), results),
-            carries=len(carries),
-            sequences=sum(0 <= index - op.carries < op.sequences for index in kept),
-        )
-        self.operands = [node.operands[index] for index in kept]
-        self.indices = {pick: carries.index(index) for pick, index in last.items()}
-        self.indices |= {pick: len(carries) + outputs.index(x) for pick, x in stacked.items()}
+def _pruned_loop(node: Node, picks: list[Node]) -> _Pruned:
+    op = node.op
+    assert isinstance(op, p.Scan | p.While)
+    last: dict[Node, int] = {}
+    stacked: dict[Node, Node] = {}
+    for pick in reversed(picks):
+        source = pick.operands[0].op
+        assert isinstance(pick.op, p.Result) and isinstance(source, p.MultiResult)
+        if pick.op.index < op.carries:
+            last[pick] = pick.op.index
+        else:
+            stacked[pick] = source.body.results[pick.op.index]
+
+    parameters = op.body.parameters
+    simple = _simplified((*op.body.results[: op.carries], *stacked.values()), parameters)
+    stacked = dict(zip(stacked, simple[op.carries :]))
+    outputs = list(dict.fromkeys(stacked.values()))
+    wanted = {0, *last.values()} if isinstance(op, p.While) else set(last.values())
+    while True:
+        carries = sorted(wanted)
+        results = (*(simple[index] for index in carries), *outputs)
+        used = set(ordered(results))
+        wanted |= {index for index in range(op.carries) if parameters[index] in used}
+        if len(wanted) == len(carries):
+            break
+    kept = carries + [i for i in range(op.carries, len(parameters)) if parameters[i] in used]
+
+    pruned = replace(
+        op, body=Region(tuple(parameters[i] for i in kept), results), carries=len(carries)
+    )
+    if isinstance(op, p.Scan) and isinstance(pruned, p.Scan):
+        pruned = replace(pruned, sequences=sum(0 <= i - op.carries < op.sequences for i in kept))
+    indices = {pick: carries.index(index) for pick, index in last.items()}
+    indices |= {pick: len(carries) + outputs.index(x) for pick, x in stacked.items()}
+    return _Pruned(pruned, [node.operands[index] for index in kept], indices)
+
+
+def _pruned_cond(node: Node, picks: list[Node]) -> _Pruned:
+    op = node.op
+    assert isinstance(op, p.Cond)
+    places = {pick: pick.op.index for pick in picks if isinstance(pick.op, p.Result)}
+    wanted, parameters = sorted(set(places.values())), op.body.parameters
+    results = _simplified([x.results[i] for x in op.branches for i in wanted], parameters)
+    used = {parameters[0], *ordered(results)}
+    kept = {inner: x for inner, x in zip(parameters, node.operands) if inner in used}
+    indices = {pick: wanted.index(index) for pick, index in places.items()}
+    return _Pruned(p.Cond(Region(tuple(kept), results)), list(kept.values()), indices)

@@ -15,7 +15,7 @@ def size_conditions(roots: Sequence[Node]) -> dict[Size, Node]:
     found: dict[Size, Node] = {}
     shapes: set[Shape] = set()
     for node in ordered(roots):
-        if isinstance(node.op, p.Scan):
+        if isinstance(node.op, p.MultiResult):
             found = size_conditions(node.op.body.results) | found
         not_empty = [] if node.shape in shapes else [size - 1 for size in node.shape]
         shapes.add(node.shape)

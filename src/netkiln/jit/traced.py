@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln import config
+from netkiln import config, engines
 from netkiln.data.padding import Layout, Padded
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Array, Node, Program, Type, ordered, origin
+from netkiln.ir.control import has_while
+from netkiln.ir.graph import Array, Node, Program, Type, ordered
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate
 from netkiln.support import trees
+from netkiln.tensor.bodies import verdict
 from netkiln.tensor.core import Tensor, fill_masked, masked_by
 from netkiln.tensor.factors import Factor, joined, new_factor
 from netkiln.tensor.trace import tracing, with_locks
@@ -70,16 +72,12 @@ class Traced:
         self.is_one_tensor = isinstance(returned, Tensor)
         self.trace, self.cells = trace, list(trace.versions)
         self.is_random = trace.draws > 0
-        checks = []
-        for check in trace.checks:
-            with origin(check.origin):
-                checks.append(build.reduce("minimum", check.holds, range(check.holds.rank)))
         program = Program(
             arguments=(*arguments, trace.key) if self.is_random else tuple(arguments),
             state=tuple(versions[0] for versions in trace.versions.values()),
             results=tuple(results),
             updates={v[0]: v[-1] for v in trace.versions.values() if len(v) > 1},
-            checks=tuple(checks),
+            checks=tuple(map(verdict, trace.checks)),
         )
         _refuse_strangers(program)
         if True in trace.concurrent:
@@ -107,25 +105,36 @@ class Traced:
     ) -> Error | None:
         """The error of a failed check, or None if only an assumption has failed.
 
-        Nothing was written, so NumPy can find the culprit.
+        Nothing was written, so the culprit can be found by computing it again.
         """
         check = self.trace.checks[index]
         if check.error is None:
             return None
         found = {}
         if check.values:
-            runner = ReferenceRunner(self.program, self.cells, sizes)
-            arrays = runner.values([check.holds, *check.values.values()], arguments)
+            arrays = self._values([check.holds, *check.values.values()], arguments, sizes)
             first = np.argmin(arrays[check.holds])
             found = {name: arrays[node].flat[first] for name, node in check.values.items()}
         source = self._source(check.values["value"]) if "value" in check.values else ""
         return check.error(_located(check.origin, check.message.format(**found) + source))
+
+    def _values(
+        self, nodes: Sequence[Node], arguments: Sequence[Array], sizes: Mapping[str, int]
+    ) -> Mapping[Node, Array]:
+        """NumPy needs no compilation, but in a loop it is slow, and its rounding might stray."""
+        if not has_while(nodes):
+            return ReferenceRunner(self.program, self.cells, sizes).values(nodes, arguments)
+        program = simplify(Program(self.program.arguments, self.program.state, tuple(nodes)))
+        return dict(
+            zip(nodes, engines.prepare(program, self.cells, sizes, config.current())(arguments))
+        )
 
     def _source(self, value: Node) -> str:
         """A sentence that names the argument, if the value follows from just that one."""
         nodes = set(ordered([value]))
         names = [name for node, name in self._names.items() if node in nodes]
         is_data = len(names) == 1 and nodes.isdisjoint(self.program.state)
+        is_data &= not any(isinstance(x.op, p.While | p.Cond) for x in nodes)
         return f" It comes from the array for {names[0]!r}." if is_data else ""
 
     def rebuild(self, arrays: list[Array]) -> Any:
@@ -174,6 +183,6 @@ def _refuse_strangers(program: Program) -> None:
     own = {*program.arguments, *program.state}
     if any(isinstance(x.op, p.Parameter) and x not in own for x in ordered(program.roots)):
         raise UsageError(
-            "This step uses a tensor that was made while another step or model was traced. "
-            "Pass its value as an argument, or keep it in an nk.Weight."
+            "This step uses a tensor that was made while another step or model was traced, or "
+            "inside a loop. Pass its value as an argument or a carry, or keep it in an nk.Weight."
         )

@@ -390,9 +390,11 @@ def _combined(node: Node, parts: list[_Bound]) -> _Bound | None:
 
 def _inner(block: Node, index: int) -> Node:
     """A result of a recomputed block in terms of its operands, or that of one step of a loop."""
-    assert isinstance(block.op, p.Scan | p.Recompute)
+    assert isinstance(block.op, p.MultiResult)
     body = block.op.body
-    return (body.results if isinstance(block.op, p.Scan) else body.inline(block.operands))[index]
+    return (body.inline(block.operands) if isinstance(block.op, p.Recompute) else body.results)[
+        index
+    ]
 
 
 def _is(node: Node, *functions: str) -> bool:

@@ -1,5 +1,6 @@
 """Functions on tensors."""
 
+from netkiln.ops.control import cond, fori_loop, while_loop
 from netkiln.ops.elementwise import (
     clip,
     cos,
@@ -53,6 +54,7 @@ __all__ = [
     "check",
     "clip",
     "concat",
+    "cond",
     "constant",
     "cos",
     "dot",
@@ -61,6 +63,7 @@ __all__ = [
     "expm1",
     "flip",
     "floor",
+    "fori_loop",
     "full_like",
     "isfinite",
     "isnan",
@@ -96,5 +99,6 @@ __all__ = [
     "unmask",
     "valid",
     "where",
+    "while_loop",
     "windows",
 ]

@@ -91,7 +91,10 @@ def _gradients(
 def _versions(x: Tensor) -> list[Node]:
     """A variable's gradient is taken at whichever of its values the forward pass read."""
     latest = x.node
-    return list(active("nk.grad").versions[x.cell]) if isinstance(x, Variable) else [latest]
+    if not isinstance(x, Variable):
+        return [latest]
+    # One with a second operand hands its gradient on to an earlier one.
+    return [node for node in active("nk.grad").versions[x.cell] if len(node.operands) < 2]
 
 
 def _is_given(x: Tensor) -> bool:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from netkiln.data.axes import axis_names
+from netkiln.engines.base import Cell
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
+from netkiln.ir.control import has_while, original
 from netkiln.ir.dtypes import FLOATS, promote
 from netkiln.ir.graph import Node, Region, dependents, next_serial, ordered, rewrite
+from netkiln.ops.control import form, run_turns, snapshot
 from netkiln.ops.random import step_key
 from netkiln.support import trees
+from netkiln.tensor.bodies import Body
 from netkiln.tensor.core import Tensor, as_tensor, broadcast, lined_up, masked_by
 from netkiln.tensor.factors import Factor, Factors, partition, selected, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.nans import nan_guard
-from netkiln.tensor.trace import Check, Trace, active
+from netkiln.tensor.trace import active
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -39,7 +42,7 @@ def scan(
 
     Args:
         cell: `carry, output = cell(carry, step)`, on tensors or tuples, lists or dicts of them.
-            The output may be None. It may read weights, check and draw, but not write.
+            The output may be None. It may write variables, update weights, check and draw.
         initial: The first carry. It may hold numbers, and is repeated along axes that it gains.
         sequences, axis, reverse: What is cut into steps, along which axis, and whether backwards.
 
@@ -49,32 +52,34 @@ def scan(
     """
     loop = _Loop(lined_up(_tensors(sequences, "The sequences of scan")), axis)
     carries = [loop.by_row(x) for x in trees.leaves(initial)]
+    trace, cells = active("nk.ops.scan"), dict[Cell, Node]()
     while True:
-        start, parameters = next_serial(), [build.parameter(*x.node.type) for x in carries]
+        body = Body(trace)
+        parameters = [build.parameter(*x.node.type) for x in carries]
         inner = [
             masked_by(Tensor(node, x.axes, x.factors), loop.gates)
             for node, x in zip(parameters, carries)
         ]
-        with _inside(active("nk.ops.scan"), loop.number) as checks:
+        with body.turn(step_key(trace.key, loop.number), cells):
             returned = cell(trees.like(initial, inner), trees.like(sequences, loop.steps))
             new, outputs = _carry_and_output(returned, initial)
             new = [lined_up(pair)[1] for pair in zip(inner, new)]
-        step = _CellTrace(start, parameters, new, _tensors(outputs, "The output of a cell"), checks)
+            new, emitted = snapshot([new, _tensors(outputs, "The output of a cell")])
+        step = _CellTrace(body, parameters, new, emitted)
         widened = [loop.widened(x, y, step) for x, y in zip(carries, new)]
-        if list(map(_form, widened)) == list(map(_form, carries)):
+        if list(map(form, widened)) == list(map(form, carries)) and len(body.written) == len(cells):
             last, stacked = loop.run(carries, step, reverse)
             return trees.like(initial, last), trees.like(outputs, stacked)
-        carries = widened
+        carries, cells = widened, body.written
 
 
 class _CellTrace(NamedTuple):
-    """One tracing of a cell. Nodes from `start` on were made for it."""
+    """One tracing of a cell."""
 
-    start: int
+    body: Body
     parameters: list[Node]
     carries: list[Tensor]
     outputs: list[Tensor]
-    checks: list[Check]
 
 
 class _Loop:
@@ -125,7 +130,7 @@ class _Loop:
     def lasting(self, x: Tensor, step: _CellTrace) -> Factors:
         """The factors of x that are the same in every step."""
         nodes = ordered(factor.node for factor in x.factors)
-        varying = dependents(nodes, [*step.parameters, *self.stacks])
+        varying = dependents(nodes, [*step.parameters, *self.stacks, *step.body.carried.values()])
         return tuple(factor for factor in x.factors if factor.node not in varying)
 
     def run(
@@ -138,18 +143,11 @@ class _Loop:
             nexts.append(selected(new.node, x.axes, changes, old))
         outputs = [masked_by(self.by_row(x), self.gates) for x in step.outputs]
         emitted = [node for x in outputs for node in (x.node, *(f.node for f in x.factors))]
-        emitted += [node for x in step.checks for node in (x.holds, *x.values.values())]
-
-        parameters = [*step.parameters, *self.stacks]
-        body, outer = build.close_over(parameters, [*nexts, *emitted], since=step.start)
-        op = p.Scan(body, self.length, len(carries), len(self.stacks), reverse)
-        results = op.results(*(x.node for x in carries), *self.stacks.values(), *outer)
+        changed = any(x is not old and original(x) is old for x, old in zip(nexts, step.parameters))
+        loops = has_while([*nexts, *emitted], since=step.body.start)
+        loop = self._as_turns if step.body.written or changed or loops else self._as_scan
+        results = loop([x.node for x in carries], step, nexts, emitted, reverse)
         stacks = dict(zip(emitted, results[len(carries) :]))
-
-        active("nk.ops.scan").checks += [
-            x._replace(holds=stacks[x.holds], values={k: stacks[v] for k, v in x.values.items()})
-            for x in step.checks
-        ]
         rows = (x.any(x.steps | {self.axis}) for x in self.sources.values())
         took_a_step = [x for x in rows if x.axes]
         last = [
@@ -157,6 +155,48 @@ class _Loop:
             for node, x, new in zip(results, carries, step.carries)
         ]
         return last, [self._stacked(x, stacks, self.lasting(x, step)) for x in outputs]
+
+    def _as_scan(
+        self,
+        first: list[Node],
+        step: _CellTrace,
+        nexts: list[Node],
+        emitted: list[Node],
+        reverse: bool,
+    ) -> list[Node]:
+        """The last carries, and the stack of each emitted node."""
+        checks = step.body.checks
+        emitted = [*emitted, *(node for x in checks for node in (x.holds, *x.values.values()))]
+        parameters = [*step.parameters, *self.stacks]
+        body, outer = build.close_over(parameters, [*nexts, *emitted], since=step.body.start)
+        op = p.Scan(body, self.length, len(first), len(self.stacks), reverse)
+        results = op.results(*first, *self.stacks.values(), *outer)
+        stacks = dict(zip(emitted, results[len(first) :]))
+        step.body.trace.checks += [
+            x._replace(holds=stacks[x.holds], values={k: stacks[v] for k, v in x.values.items()})
+            for x in checks
+        ]
+        return results
+
+    def _as_turns(
+        self,
+        first: list[Node],
+        step: _CellTrace,
+        nexts: list[Node],
+        emitted: list[Node],
+        reverse: bool,
+    ) -> list[Node]:
+        """The same from a counted loop, which writes in place and ends at a failed check."""
+        turn, length = build.parameter((), "int64"), p.SizeOf(self.length)()
+        following = build.apply("add", turn, 1)
+        row = build.apply("subtract", length, following) if reverse else turn
+        carries = list(zip(first, step.parameters, nexts))
+        for x in emitted:
+            stack = build.parameter((self.length, *x.shape), x.dtype)
+            carries.append((build.zeros_like(stack), stack, build.scatter("set", stack, row, x)))
+        steps = {x: p.Gather(0)(stack, row) for x, stack in self.stacks.items()}
+        goes_on = build.full((), True, "bool"), build.apply("less", following, length)
+        return run_turns("scan", step.body, (build.zeros_like(turn), turn), goes_on, carries, steps)
 
     def _stacked(self, x: Tensor, stacks: dict[Node, Node], lasting: Factors) -> Tensor:
         def over_all_steps(factor: Factor) -> Factor:
@@ -169,17 +209,6 @@ class _Loop:
         stack = Tensor(stacks[x.node], axes, union(map(over_all_steps, x.factors)))
         before = self.axes[: self.axes.index(self.axis)]
         return stack.transpose(*(axis for axis in before if axis in axes), self.axis, ...)
-
-
-@contextmanager
-def _inside(trace: Trace, number: Node) -> Iterator[list[Check]]:
-    """Trace a cell: with checks and a random key of its own, and no writes."""
-    outer = trace.checks, trace.key, trace.in_loop
-    trace.checks, trace.key, trace.in_loop = [], step_key(trace.key, number), True
-    try:
-        yield trace.checks
-    finally:
-        trace.checks, trace.key, trace.in_loop = outer
 
 
 def _tensors(tree: Any, what: str) -> list[Tensor]:
@@ -203,10 +232,6 @@ def _carry_and_output(returned: Any, initial: Any) -> tuple[list[Tensor], Any]:
             f"returned {carry!r}."
         )
     return _tensors(carry, "The carry of a cell"), output
-
-
-def _form(x: Tensor) -> tuple[Any, ...]:
-    return x.axes, x.dtype, x.factors
 
 
 def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

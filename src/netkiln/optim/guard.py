@@ -88,11 +88,12 @@ class Write(NamedTuple):
 
 def writes_since(before: Mapping[Cell, Node], variables: Mapping[str, Variable]) -> list[Write]:
     """Those whose value is no longer the one `before`, or else the one that the step began with."""
-    versions = active("An update").versions
+    trace = active("An update")
     return [
         Write(name, x, Tensor(old, x.axes))
         for name, x in variables.items()
-        if x.cell in versions and (old := before.get(x.cell, versions[x.cell][0])) is not x.node
+        if x.cell in trace.versions
+        and (old := before.get(x.cell, trace.first(x.cell))) is not x.node
     ]
 
 

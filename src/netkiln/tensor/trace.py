@@ -64,6 +64,10 @@ class Trace:
     """The random key of one call."""
     draws: int = 0
     in_loop: bool = False
+    sound: Node | None = None
+    """In the body of a loop or a branch, and only there: whether all checks before it hold."""
+    turn_start: dict[Cell, Node] = field(default_factory=dict)
+    """In a loop, the values with which the turn began."""
     is_fallback: bool = False
     """Whether this is the program for calls in which something that `assume` said is false."""
     debug_nans: bool = False
@@ -74,11 +78,20 @@ class Trace:
             self.versions[cell] = [build.parameter(cell.shape, cell.dtype)]
         return self.versions[cell][-1]
 
+    def first(self, cell: Cell) -> Node:
+        """The value with which the call began or, in a loop, the turn."""
+        return self.turn_start.get(cell, self.versions[cell][0])
+
     def write(self, cell: Cell, value: Node, lock: Lock) -> None:
         old, self.locks[cell] = self.read(cell), lock
         if self.condition is not None:
             value = build.apply("where", build.broadcast(self.condition, old.shape, ()), value, old)
-        self.versions[cell].append(p.StopGradient()(value))
+        self.advance(cell, value)
+
+    def advance(self, cell: Cell, value: Node) -> None:
+        """A value in a body cannot be seen from outside, so the one before gets its gradient."""
+        heirs = () if self.sound is None else (self.read(cell),)
+        self.versions[cell].append(p.StopGradient()(value, *heirs))
 
 
 @contextmanager

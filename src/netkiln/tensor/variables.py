@@ -117,18 +117,14 @@ class Variable(Guarded, Tensor):
 
         Missing axes are repeated, and masked positions keep the value that they had.
         """
-        if active("set").in_loop:
-            raise UsageError(
-                f"{self._label} cannot be written inside the cell of a scan. Put the value in the "
-                "carry, and write it after the loop."
-            )
+        trace = active("set")
         common_dtype(value)
         new = as_tensor(value, self.dtype)
         if not new.extents.items() <= self.extents.items():
             raise ShapeError(f"{self._label} is {self}, so it cannot take {new}.")
         new = broadcast(new, self.extents)
         node = selected(new.node, self.axes, new.factors, self.node)
-        active("set").write(self.cell, node, self.lock)
+        trace.write(self.cell, node, self.lock)
         return Tensor(node, self.axes)
 
 

@@ -28,6 +28,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("overwrite", memory.overwrite_inputs),
     ("tile", search.tile),
     ("partition", parallel.partition),
+    ("journal", memory.journal),
     ("allocate", memory.allocate),
 ]
 

@@ -30,6 +30,8 @@ class Buffer:
     """In elements. None leaves the layout to the kernel that writes it."""
     carried: bool = False
     """Holds a loop's carry for several steps: one is read while the next is written."""
+    is_overwritten: bool = False
+    """Holds one value after another, as state does. A write waits for the readers of the last."""
 
     @property
     def itemsize(self) -> int:

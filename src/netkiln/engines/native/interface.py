@@ -27,12 +27,13 @@ def in_binding_order(
     offsets: Iterable[T],
     state: Iterable[T],
     constants: Iterable[T],
-) -> list[T]:
+) -> list[T | int]:
     """The words that a caller binds to compiled code.
 
     `yield_core` is the system's function for that, and `offsets` are those of the arena's buffers.
+    The last word is null, or the hook through which loops listen for Ctrl-C.
     """
-    return [yield_core, *sizes, *offsets, *state, *constants]
+    return [yield_core, *sizes, *offsets, *state, *constants, 0]
 
 
 def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
@@ -41,6 +42,6 @@ def array_constants(roots: Sequence[Node]) -> list[p.Constant]:
     for node in ordered(roots):
         if isinstance(node.op, p.Constant) and node.op.value.size > 1:
             found.append(node.op)
-        elif isinstance(node.op, p.Scan):
+        elif isinstance(node.op, p.MultiResult):
             found += array_constants(node.op.body.results)
     return list(dict.fromkeys(found))

@@ -127,7 +127,7 @@ class Packer(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """Items that run in a loop, on several threads or under a lock."""
+    """Items that run in a loop, on a condition, on several threads or under a lock."""
 
     body: Sequence[Item]
 
@@ -146,6 +146,19 @@ class Loop(Nest):
 
     counter: str
     count: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Nest):
+    """Run the body if the bool in `flag` is `wanted`: once or, if it `repeats`, while it is."""
+
+    flag: Buffer
+    wanted: bool = True
+    repeats: bool = False
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.flag, *super().reads]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +183,7 @@ class CriticalSection(Nest):
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """End the call unless the bool in `flag` is set. No state is written before the last gate."""
+    """End the call unless the bool in `flag` is set."""
 
     flag: Buffer
     check: int
@@ -185,6 +198,20 @@ class Gate:
 
 
 Item: TypeAlias = Kernel | Nest | Gate
+
+
+def may_end_call(item: Item) -> bool:
+    """A gate does if its check fails, and a loop at Ctrl-C, unless it holds a lock."""
+    if isinstance(item, Gate) or (isinstance(item, Branch) and item.repeats):
+        return True
+    return isinstance(item, Branch | Loop) and any(map(may_end_call, item.body))
+
+
+def nests(items: Sequence[Item]) -> Iterator[Nest]:
+    for item in items:
+        if isinstance(item, Nest):
+            yield item
+            yield from nests(item.body)
 
 
 def with_loops(items: Sequence[Item]) -> Iterator[tuple[Kernel, dict[str, Size]]]:
@@ -327,4 +354,8 @@ class Plan:
     """For a kernel, the first of the same structure. It has that one's tiling and code."""
     pieces: dict[Item, int] = field(default_factory=dict)
     """How finely threads divide each kernel or loop. The caller alone runs those not listed."""
+    journaled: set[Kernel] = field(default_factory=set)
+    """The kernels that write state while the call may still fail, and so save what was there."""
+    journals: dict[Buffer, Buffer] = field(default_factory=dict)
+    """Where each state's old contents are saved."""
     arena: Arena = field(default_factory=dict)

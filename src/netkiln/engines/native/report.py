@@ -39,6 +39,7 @@ def schedule_text(plan: k.Plan) -> str:
                     notes = [" + ".join(item.origins)]
                     notes += [_schedule(item, plan.tilings[item])] if plan.tilings else []
                     notes += [f"{plan.pieces[item]} pieces"] if item in plan.pieces else []
+                    notes += ["journaled"] if item in plan.journaled else []
                     kind = "pack" if isinstance(item, k.Packer) else "for"
                     head = f"{kind} {_ranges(item.axes)}:" if item.axes else "once:"
                     yield f"{head}  # {'; '.join(filter(None, notes))}".rstrip(" #")
@@ -47,6 +48,9 @@ def schedule_text(plan: k.Plan) -> str:
                     yield f"if not {name(flag)}[]: fail(check={check})"
                 case k.Loop(_, counter, count):
                     yield f"loop {counter} < {count}:"
+                case k.Branch(_, flag, wanted, repeats):
+                    keyword = "while" if repeats else "if"
+                    yield f"{keyword} {'' if wanted else 'not '}{name(flag)}[]:"
                 case k.ParallelFor(_, batch, unit, first, rows):
                     yield f"parallel for {first}, {rows} in split({batch}, unit={unit}):"
                 case k.CriticalSection(_, lock):
@@ -107,7 +111,7 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 def report(plan: k.Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
     """The kernels in running order, without their times."""
     pieces = dict(plan.pieces)
-    for x in (item for item in plan.items if isinstance(item, k.ParallelFor)):
+    for x in (item for item in k.nests(plan.items) if isinstance(item, k.ParallelFor)):
         sizes = {**sizes, x.first: 0, x.rows: evaluate(x.batch, sizes)}
         for kernel in k.kernels(x.body) if x in plan.pieces else ():
             pieces[kernel] = max(sizes[x.rows] // x.unit, pieces.get(kernel, 1))
@@ -153,7 +157,7 @@ def _schedule(kernel: k.Kernel, tiling: k.Tiling) -> str:
 def _extent(size: Size) -> str:
     if CHUNK in symbols_of(size):
         return CHUNK
-    text = re.sub(r"rows\d+", "rows", str(size))
+    text = re.sub(r"rows[\d_]+", "rows", str(size))
     return text if len(terms_of(size)) == 1 else f"({text})"
 
 

@@ -12,13 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from netkiln.engines.xla import windows
+from netkiln.engines.base import INTERRUPTED
+from netkiln.engines.xla import interrupts, windows
 from netkiln.engines.xla.functions import FUNCTIONS
+from netkiln.engines.xla.interrupts import Pace
 from netkiln.engines.xla.rearranging import along_channels, as_loop
 from netkiln.ir import primitives as p
+from netkiln.ir.control import has_while
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
-from netkiln.ir.graph import Node, Program, Region
+from netkiln.ir.graph import Node, Program, Region, ordered
 from netkiln.ir.sizes import Size, evaluate
 
 PRECISIONS = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
@@ -34,6 +37,8 @@ def scope_of(origin: str) -> str:
 class Lowering:
     def __init__(self, sizes: Mapping[str, int], precision: str, on_cpu: bool) -> None:
         self.sizes, self.precision, self.on_cpu = sizes, PRECISIONS[precision], on_cpu
+        self.pace: Pace | None = None
+        """It passes through every loop and branch of a program that has a `While`."""
 
     def size(self, size: Size) -> int:
         return evaluate(size, self.sizes)
@@ -50,6 +55,11 @@ class Lowering:
         """
         values = dict(zip(program.updates, written)) | dict(zip(program.arguments, arguments))
         values |= zip((x for x in program.state if x not in program.updates), read)
+        if has_while(program.roots):
+            self.pace = interrupts.FIRST_PACE
+            self.run([x for x in ordered(program.roots) if isinstance(x.op, p.MultiResult)], values)
+            is_interrupted = (status == 0) & interrupts.has_stopped(self.pace)
+            status = lax.select(is_interrupted, np.int32(INTERRUPTED), status)
         self.run(program.checks, values)
         for number, check in enumerate(program.checks, 1):
             status = lax.select((status == 0) & ~values[check], np.int32(number), status)
@@ -82,6 +92,10 @@ class Lowering:
         values = dict(zip(region.parameters, arguments))
         self.run(region.results, values)
         return [values[x] for x in region.results]
+
+    def paced(self, region: Region, arguments: Arrays, pace: Pace | None) -> tuple[Arrays, Any]:
+        self.pace = pace
+        return self.call(region, arguments), self.pace
 
     def evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
         if twin := along_channels(node) or (as_loop(node, self.size) if self.on_cpu else None):
@@ -140,6 +154,14 @@ class Lowering:
                 return self.call(body, operands)
             case p.Scan() as scan:
                 return self.scan(scan, operands)
+            case p.While() as loop:
+                return self.repeat(loop, operands)
+            case p.Cond() as cond:
+                branches = (
+                    functools.partial(self.paced, region, operands) for region in cond.branches
+                )
+                results, self.pace = lax.cond(x, *branches, self.pace)
+                return results
         raise NotImplementedError(node.op)
 
     def own_operator(
@@ -169,12 +191,28 @@ class Lowering:
         first, shared = operands[: op.carries], operands[op.carries + op.sequences :]
         sequences = operands[op.carries : op.carries + op.sequences]
 
-        def advance(carries: Arrays, current: Arrays) -> tuple[Arrays, Arrays]:
-            results = self.call(op.body, [*carries, *current, *shared])
-            return results[: op.carries], results[op.carries :]
+        def advance(
+            state: tuple[Arrays, Any], current: Arrays
+        ) -> tuple[tuple[Arrays, Any], Arrays]:
+            results, pace = self.paced(op.body, [*state[0], *current, *shared], state[1])
+            return (results[: op.carries], pace), results[op.carries :]
 
-        last, outputs = lax.scan(advance, first, sequences, self.size(op.length), op.reverse)
+        length = self.size(op.length)
+        (last, self.pace), outputs = lax.scan(
+            advance, (first, self.pace), sequences, length, op.reverse
+        )
         return [*last, *outputs]
+
+    def repeat(self, op: p.While, operands: Arrays) -> Arrays:
+        def goes_on(state: tuple[Arrays, Any]) -> Array:
+            return state[0][0] & ~interrupts.has_stopped(state[1])
+
+        def turn(state: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+            results, pace = self.paced(op.body, [*state[0], *operands[op.carries :]], state[1])
+            return results, interrupts.after_a_turn(pace)
+
+        last, self.pace = lax.while_loop(goes_on, turn, (operands[: op.carries], self.pace))
+        return last
 
 
 def _ends(start: int, step: int, count: int) -> list[int]:

@@ -10,6 +10,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, SupportsInt
 from weakref import WeakKeyDictionary
@@ -19,10 +20,20 @@ import numpy as np
 from jax.stages import Compiled
 
 from netkiln.config import Settings
-from netkiln.engines.base import RESIDENCE, Cell, CheckFailed, KernelProfile, Profile, repeatedly
+from netkiln.engines.base import (
+    INTERRUPTED,
+    RESIDENCE,
+    Cell,
+    CheckFailed,
+    KernelProfile,
+    Profile,
+    repeatedly,
+)
 from netkiln.engines.xla.devices import Device, check_room, describe, find_device, resident, using
+from netkiln.engines.xla.interrupts import listening
 from netkiln.engines.xla.lowering import Lowering, scope_of
 from netkiln.errors import UsageError
+from netkiln.ir.control import has_while
 from netkiln.ir.graph import Array, Program, ordered
 from netkiln.ir.text import program_text
 from netkiln.ir.validity import check_sizes, size_conditions
@@ -129,7 +140,7 @@ class XlaRunner:
         self.state, self.settings, self.device = state, settings, find_device(settings.device)
         cells = dict(zip(program.state, state))
         self.written = [cells.pop(x) for x in program.updates]
-        self.read = list(cells.values())
+        self.read, self.has_while = list(cells.values()), has_while(program.roots)
         self.job = Job.of(program, sizes, self.device, settings.precision)
         with using(self.device):
             compiled(self.job)
@@ -182,6 +193,24 @@ class XlaRunner:
         return f"jax, {describe(self.device)}", {"hlo": text or ""}
 
     def _launch(
+        self, arguments: Sequence[Array], after: SupportsInt | None
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """A call with loops ends first, and starts again after a Ctrl-C that raises nothing."""
+        if not self.has_while:
+            return self._dispatch(arguments, after)
+
+        def finished() -> tuple[list[jax.Array], jax.Array]:
+            with using(self.device):
+                return jax.block_until_ready(self._dispatch(arguments, after))
+
+        while True:
+            # The main thread has to stay in Python to get a signal.
+            with listening(), ThreadPoolExecutor(1) as helper:
+                results, status = helper.submit(finished).result()
+            if int(status) != INTERRUPTED:
+                return results, status
+
+    def _dispatch(
         self, arguments: Sequence[Array], after: SupportsInt | None
     ) -> tuple[list[jax.Array], jax.Array]:
         code, device = compiled(self.job), self.device

@@ -197,6 +197,18 @@ class FunctionBuilder:
         self.block = f"{label}.end"
         return [x._replace(depth=self.depth) for x in results]
 
+    def repeat(self, test: Callable[[], Value], body: Callable[[], None]) -> None:
+        """Run `body()` as long as `test()` holds."""
+        self.block = head = self.name("while")
+        self.do(f"br label %{head}\n{head}:")
+
+        def turn() -> None:
+            body()
+            self.block = self.name("unreached")
+            self.do(f"br label %{head}\n{self.block}:")
+
+        self.when(test(), turn)
+
     def return_if(self, condition: Value, result: Value) -> None:
         def leave() -> None:
             self.block = self.name("unreached")

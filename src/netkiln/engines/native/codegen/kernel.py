@@ -30,8 +30,10 @@ class KernelCode(NamedTuple):
     units: Size
 
 
-def generate_kernel(kernel: Kernel, plan: Plan) -> KernelCode:
+def generate_kernel(kernel: Kernel, plan: Plan, journal: Buffer | None = None) -> KernelCode:
+    """A scatter with a `journal` saves there what it is about to overwrite."""
     generator = _Generator(kernel, plan.tilings[kernel], plan.target, plan.bucket)
+    generator.b.journal = journal
     generator.all_units()
     b = generator.b
     assert b.scratch_bytes <= SCRATCH_BYTES, generator.tiling

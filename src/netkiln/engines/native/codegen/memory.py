@@ -40,6 +40,7 @@ class KernelBuilder(IndexBuilder):
         self.target, self.bucket = target, bucket
         self.arguments: list[Buffer | str] = []
         self.accumulated = accumulated
+        self.journal: Buffer | None = None
         self.scratch_bytes = CACHE_LINE  # the first line says which panels the rest holds
 
     def argument(self, what: Buffer | str, dtype: str) -> Value:
@@ -117,6 +118,17 @@ class KernelBuilder(IndexBuilder):
             pointer = self.pointer(region, substitute(offset, {LANE: lane}))
             self.do(f"store {one}, {pointer}, align 1")
 
+    def save(self, buffer: Buffer, offset: Size, width: int) -> None:
+        """Put into the journal, if there is one, what a store would overwrite."""
+        if self.journal is None:
+            return
+        journal, base = self.region(self.journal).base, self.region(buffer).base
+        run = width if self.stride(offset, width) == 1 else 1
+        for lane in range(0, width, run):
+            start = self.integer(substitute(offset, {LANE: lane}) * buffer.itemsize)
+            place = f"{start}, i64 {run * buffer.itemsize}"
+            self.do(f"call void @save({journal}, {base}, i64 {buffer.span_bytes}, {place})")
+
     def prefetch(self, load: Expr, at: Position, axis: str, count: int) -> None:
         """Fetch `count` elements along an axis into the second-level cache. Any address is safe."""
         for start in range(0, count, CACHE_LINE // load.buffer.itemsize):
@@ -174,7 +186,9 @@ class Point:
 
     def store(self, store: Store, value: Value) -> None:
         point = self.looked_up(store.place) if store.place.op == "lookup" else self
-        self.b.store(value, self.b.region(store.buffer), point.offset(store.target), self.width)
+        offset = point.offset(store.target)
+        self.b.save(store.buffer, offset, self.width)
+        self.b.store(value, self.b.region(store.buffer), offset, self.width)
 
     def compute(self, x: Expr) -> Value:
         b = self.b

@@ -8,7 +8,8 @@
 workspace needed: the calling thread's scratch memory, then the arena.
 
 `run` needs no Python. `arrays` lists the addresses of the arguments, then of the results. `pool`
-and `ticks` (a counter for each kernel) may be null. It gives 0, or c + 1 if check c failed.
+and `ticks` (a counter for each kernel) may be null. It gives 0, or c + 1 if check c failed, or
+`INTERRUPTED`. Unless it gives 0, the state is as it was.
 
 `run_tuple` unpacks one Python tuple of NumPy arrays, since ctypes is slow to convert arguments. It
 calls `run` for each of `count` tuples in `calls`; if call i fails, it gives status * count + i.
@@ -19,6 +20,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 
+from netkiln.engines.base import INTERRUPTED
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import support
@@ -26,7 +28,12 @@ from netkiln.engines.native.codegen.builder import METADATA, IndexBuilder, Value
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
 from netkiln.engines.native.codegen.support import mode_functions
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.interface import SCRATCH_BYTES, THREADS, in_binding_order
+from netkiln.engines.native.interface import (
+    SCRATCH_BYTES,
+    THREADS,
+    array_constants,
+    in_binding_order,
+)
 from netkiln.ir.sizes import Size, symbol
 
 YIELD = "yield"
@@ -36,14 +43,15 @@ NULL, BINDINGS = Value("null", "pointer"), Value("%bindings", "pointer")
 class Slots:
     """Where things lie in `bindings`."""
 
-    def __init__(self, sizes: Sequence[str], arena: k.Arena, states: int) -> None:
-        state, constants = [("state", n) for n in range(states)], [("constant", 0)]
-        bound: list[Hashable] = in_binding_order(YIELD, sizes, arena, state, constants)
-        self.numbers = {x: number for number, x in enumerate(bound)}
+    def __init__(self, sizes: Sequence[str], plan: k.Plan) -> None:
+        state = [("state", n) for n in range(len(plan.program.state))]
+        constants = [("constant", n) for n, _ in enumerate(array_constants(plan.program.roots))]
+        bound: list[Hashable] = in_binding_order(YIELD, sizes, plan.arena, state, constants)
+        self.numbers, self.hook = {x: number for number, x in enumerate(bound)}, len(bound) - 1
 
     def of(self, x: str | Buffer) -> int:
         if isinstance(x, Buffer) and x.home != "arena":
-            return self.numbers[x.home, 0] + x.slot
+            return self.numbers[x.home, x.slot]
         return self.numbers[x]
 
 
@@ -79,7 +87,7 @@ def generate_place(arena: k.Arena, slots: Slots) -> str:
 
 
 def generate_module(plan: k.Plan, sizes: Sequence[str]) -> str:
-    slots = Slots(sizes, plan.arena, len(plan.program.state))
+    slots = Slots(sizes, plan)
     module = _Module(plan, slots)
     starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
     for start in starts:
@@ -87,10 +95,24 @@ def generate_module(plan: k.Plan, sizes: Sequence[str]) -> str:
         driver.sequence(plan.items[start:end])
         rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
         module.definitions[driver.definition(_drive(start), f"ret {rest}")] = None
-    fixed = support.DISPATCH, mode_functions(plan.target), support.RUN, METADATA
+    fixed = support.DISPATCH, mode_functions(plan.target), generate_run(module), METADATA
     arrays = len(plan.program.arguments) + len(plan.program.results)
     entries = generate_place(plan.arena, slots), generate_run_tuple(arrays)
-    return "\n".join([*module.definitions, *entries, *fixed])
+    journal = [support.JOURNAL] if plan.journals else []
+    return "\n".join([*journal, *module.definitions, *entries, *fixed])
+
+
+def generate_run(module: _Module) -> str:
+    opening, undoing = _Driver(module, "%workspace"), _Driver(module, "%workspace")
+    for state, journal in module.plan.journals.items():
+        opening.do(f"store i64 0, {opening.locate(journal)}")
+        undoing.on_journal("restore", state)
+    calls = {"open": "", "undo": ""}
+    for name, driver in zip(calls, (opening, undoing)) if module.plan.journals else ():
+        head = f"void @{name}_journals(ptr %bindings, ptr %workspace)"
+        module.definitions[driver.definition(head, "ret void")] = None
+        calls[name] = f"call {head}"
+    return support.RUN.format(**calls)
 
 
 def generate_run_tuple(arrays: int) -> str:
@@ -131,6 +153,8 @@ class _Module:
         self.definitions: dict[str, None] = {}
 
     def code(self, kernel: k.Kernel) -> KernelCode:
+        if kernel.scatters and kernel in self.plan.journaled:
+            return generate_kernel(kernel, self.plan, self.plan.journals[kernel.writes[0]])
         original = self.plan.originals.get(kernel, kernel)
         if original not in self.codes:
             self.codes[original] = generate_kernel(original, self.plan)
@@ -155,9 +179,12 @@ class _Driver(BoundBuilder):
     def __init__(self, module: _Module, scratch: str) -> None:
         super().__init__(module.slots)
         self.module, self.plan, self.scratch = module, module.plan, scratch
-        self.most_arguments = 1
+        self.most_arguments, self.listens = 1, False
+        self.holds_lock = False
 
     def definition(self, head: str, last: str, first: str = "") -> str:
+        if self.listens:
+            first += "%since = alloca i64\nstore i64 0, ptr %since"
         # It only moves addresses, and compiles fastest without optimisation.
         return (
             f"define internal {head} noinline optnone {{\ntop:\n"
@@ -170,7 +197,9 @@ class _Driver(BoundBuilder):
             if isinstance(item, k.Kernel):
                 self.call(item)
             elif isinstance(item, k.Loop):
-                self.repeat(item)
+                self.counted(item)
+            elif isinstance(item, k.Branch):
+                self.branch(item)
             elif isinstance(item, k.ParallelFor):
                 self.parallel(item)
             elif isinstance(item, k.CriticalSection):
@@ -183,21 +212,52 @@ class _Driver(BoundBuilder):
         yield_core = self.field(BINDINGS, 8 * self.slots.of(YIELD))
         self.module.definitions[support.ACQUIRE] = None
         self.do(f"call void @acquire({lock}, {yield_core})")
+        self.holds_lock = True
         self.sequence(section.body)
+        self.holds_lock = False
         self.do(f"store atomic i64 0, {lock} release, align 8")
 
-    def repeat(self, loop: k.Loop) -> None:
+    def counted(self, loop: k.Loop) -> None:
         def body(index: Value, _: Values) -> None:
             self.symbols[loop.counter] = index
             self.sequence(loop.body)
 
         self.loop(constant(0), self.integer(loop.count), body)
 
+    def branch(self, branch: k.Branch) -> None:
+        def turn() -> None:
+            self.sequence(branch.body)
+            if not self.holds_lock:
+                self.listen()
+
+        test = functools.partial(self.flag_is, branch.flag, branch.wanted)
+        if branch.repeats:
+            self.repeat(test, turn)
+        else:
+            self.when(test(), lambda: self.sequence(branch.body))
+
+    def listen(self) -> None:
+        """End the call if Ctrl-C was pressed."""
+        self.listens, hook = True, self.field(BINDINGS, 8 * self.slots.hook)
+        self.module.definitions[support.interrupt_function(self.plan.target)] = None
+        is_heard = self.effect(f"call i1 @is_interrupted({hook}, ptr %since)", "bool")
+        self.return_if(is_heard, constant(INTERRUPTED))
+
+    def flag_is(self, flag: Buffer, wanted: bool) -> Value:
+        byte = self.effect(f"load i8, {self.locate(flag)}", "uint8")
+        return self.effect(f"icmp {'ne' if wanted else 'eq'} {byte}, 0", "bool")
+
     def gate(self, gate: k.Gate) -> None:
-        flag = self.effect(f"load i8, {self.locate(gate.flag)}", "uint8")
-        self.return_if(self.effect(f"icmp eq {flag}, 0", "bool"), constant(gate.check + 1))
+        self.return_if(self.flag_is(gate.flag, False), constant(gate.check + 1))
+
+    def on_journal(self, function: str, state: Buffer) -> None:
+        journal, memory = self.locate(self.plan.journals[state]), self.locate(state)
+        self.do(f"call void @{function}({journal}, {memory}, i64 {state.span_bytes})")
 
     def call(self, kernel: k.Kernel) -> None:
+        if kernel in self.plan.journaled and not kernel.scatters:
+            for state in (x for x in kernel.writes if x.home == "state"):
+                self.on_journal("save_whole", state)
         code = self.module.code(kernel)
         arguments = [
             self.locate(x) if isinstance(x, Buffer) else self.integer(symbol(x))

@@ -1,4 +1,4 @@
-"""Lowering: one kernel for each buffer, loops for scans, gates for checks, sections for locks."""
+"""Lowering: one kernel for each buffer, with loops, branches, gates and sections around them."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from netkiln.engines.native.lower.indexing import (
     unrolled,
     without_idle_guards,
 )
+from netkiln.engines.native.lower.ownership import ownership
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, dependents, ordered
+from netkiln.ir.control import overwritten
+from netkiln.ir.graph import Node, Region, Type, dependents, ordered
 from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product, row_major, symbol, symbols_of
 
@@ -43,7 +45,9 @@ def lower(plan: k.Plan) -> None:
     block = _Block(constants, itertools.count())
     readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
     locks = {x: lock for lock, guarded in program.locks.items() for x in guarded}
-    block.lower(program.roots, readers, dict.fromkeys(program.updates.values()), list(locks))
+    updates = {state[old]: new for old, new in program.updates.items()}
+    owned = {old: state[old] for old in program.updates}
+    block.lower(program.roots, readers, {}, updates, owned, list(locks))
     for index, check in enumerate(program.checks):
         flag = Buffer((), "bool", strides=())
         block.emit(check, partial(e.load, flag))
@@ -52,24 +56,33 @@ def lower(plan: k.Plan) -> None:
         block.items = _checks_first(block.items)
     for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
         block.emit(x, partial(e.load, buffer))
-    for old, new in program.updates.items():
-        block.emit(new, partial(e.load, state[old]))
+    block.update(updates)
     plan.items = in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
 def _checks_first(items: Sequence[k.Item]) -> list[k.Item]:
     """What no gate needs goes behind the last, where it may write the state in place."""
     needed: set[Buffer] = set()
+    written: set[Buffer] = set()
     early, late = list[k.Item](), list[k.Item]()
     for item in reversed(items):
-        is_needed = isinstance(item, k.Gate) or not needed.isdisjoint(item.writes)
-        (early if is_needed else late).append(item)
-        needed.update(item.reads if is_needed else ())
+        comes_first = needed.intersection(item.writes) or written.intersection(item.reads)
+        if comes_first or k.may_end_call(item):
+            early.append(item)
+            written.update(buffer for buffer in item.writes if buffer.is_overwritten)
+            needed.update(item.reads, written)
+        else:
+            late.append(item)
     return early[::-1] + late[::-1]
 
 
 def _outside(x: Node, home: Home, slot: int) -> Buffer:
-    return Buffer(x.shape, x.dtype, home, slot, row_major(x.shape))
+    return Buffer(x.shape, x.dtype, home, slot, row_major(x.shape), is_overwritten=home == "state")
+
+
+def _variable(type: Type) -> Buffer:
+    """A buffer in the arena that is laid out and written as state is."""
+    return Buffer(*type, strides=row_major(type.shape), is_overwritten=True)
 
 
 def _at_step(reader: Reader, step: Size) -> Reader:
@@ -83,50 +96,91 @@ class _Block:
         self.constants, self.names = constants, names
         self.indexer = Indexer(names)
         self.items: list[k.Item] = []
-        self.loop_results: dict[Node, list[Reader]] = {}
+        self.buffers: dict[Node, Buffer] = {}
+        """The values that may be overwritten where they lie."""
 
     def lower(
         self,
         roots: Sequence[Node],
         given: Mapping[Node, Reader],
-        homes: Mapping[Node, Reader | None],
+        homes: Mapping[Node, Reader],
+        updates: Mapping[Buffer, Node],
+        owned: Mapping[Node, Buffer],
         guarded: Sequence[Node] = (),
     ) -> None:
-        """Each node of `homes` is computed into the place given, or else into the arena."""
+        """Each node of `homes` is computed into the place given.
+
+        One of `updates` is computed into the arena, unless it arises in its buffer as changes to
+        the `owned` parameter that lies there.
+        """
         cut = trimmed(roots)
         plain = with_plain_windows(cut, list(given))
         self.prepared = {x: plain[y] for x, y in zip(roots, cut)}
         roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
-        places = dict.fromkeys(section_inputs(nodes, guarded))
-        places |= {self.prepared[x]: place for x, place in homes.items()}
+        copied = section_inputs(nodes, guarded)
+        order, self.in_place, early = ownership(nodes, {*roots, *copied}, owned)
+        places: dict[Node, Reader | None] = dict.fromkeys([*copied, *early])
+        targets = {self.prepared[new]: buffer for buffer, new in updates.items()}
+        places |= dict.fromkeys(targets) | {self.prepared[x]: place for x, place in homes.items()}
         contiguous = flattened(nodes)
         stored = stored_nodes(nodes, roots, [*places, *contiguous])
         readers.update(given)
-        for node in nodes:
-            if isinstance(node.op, p.Scan):
-                self.loop_results[node] = self.scan(node, node.op)
-            elif isinstance(node.op, p.Result):
-                readers[node] = self.loop_results[node.operands[0]][node.op.index]
-            elif isinstance(node.op, p.Constant) and node.op in self.constants:
-                readers[node] = partial(e.load, self.constants[node.op])
+        self.buffers.update(owned)
+        results: dict[Node, Sequence[Reader | Buffer]] = {}
+        for node in order:
+            found: Reader | Buffer | None = None
+            match node.op:
+                case p.Scan() as op:
+                    results[node] = self.scan(node, op)
+                case p.While() as op:
+                    results[node] = self.repeat(node, op)
+                case p.Cond() as op:
+                    results[node] = self.choose(node, op)
+                case p.Result(index):
+                    found = results[node.operands[0]][index]
+                case p.Constant() if node.op in self.constants:
+                    found = partial(e.load, self.constants[node.op])
+                case p.Scatter() as op if (node, 0) in self.in_place:
+                    found = self.changed_operands(node)[0]
+                    self.scatter(node, op, partial(e.load, found))
+            if isinstance(found, Buffer):
+                self.buffers[node], readers[node] = found, partial(e.load, found)
+            elif found:
+                readers[node] = found
+            if buffer := self.buffers.get(node):
+                # A copy outlives the update of another variable, in whose buffer the value lies.
+                stays = buffer not in updates or self.prepared[updates[buffer]] is node
+                if not places.get(node) and (stays or node not in places):
+                    continue
             if node in places or (node in stored and not self.is_contiguous(node)):
-                strides = row_major(node.shape) if node in contiguous else None
-                place = places.get(node) or partial(e.load, Buffer(*node.type, strides=strides))
+                buffer = Buffer(
+                    *node.type, strides=row_major(node.shape) if node in contiguous else None
+                )
+                place = places.get(node) or partial(e.load, buffer)
                 self.compute(node, place)
+                if isinstance(node.op, p.Scatter) and node not in readers and not places.get(node):
+                    self.buffers[node] = buffer
                 readers[node] = place
 
     def is_contiguous(self, node: Node) -> bool:
-        """Whether it is a whole argument, state or constant, which flattens without a copy."""
+        """Whether it is a whole argument, variable or constant, which flattens without a copy."""
         if node not in self.indexer.readers:
             return False
         _, at = loop_axes(node.shape, "i")
         found = self.indexer.read(node, at)
-        is_outside = found.op == "load" and found.buffer.home != "arena"
+        if found.op != "load" or found.buffer.strides != row_major(node.shape):
+            return False
+        is_outside = found.buffer.home != "arena" or found.buffer.is_overwritten
         return is_outside and found.indices == at and found.buffer.shape == node.shape
 
     def emit(self, root: Node, place: Reader) -> None:
         self.copy(self.prepared[root], place)
+
+    def update(self, updates: Mapping[Buffer, Node]) -> None:
+        for buffer, new in updates.items():
+            if self.buffers.get(self.prepared[new]) is not buffer:
+                self.emit(new, partial(e.load, buffer))
 
     def copy(self, node: Node, place: Reader) -> None:
         axes, at = loop_axes(node.shape, "i")
@@ -156,7 +210,7 @@ class _Block:
                 for x in node.operands:
                     self.copy(x, partial(_shifted, place, axis, start))
                     start += x.shape[axis]
-            case p.Scatter() as op:
+            case p.Scatter() as op if node not in self.indexer.readers:
                 self.add(node, axes, k.Store(place(at), self.indexer.read(node.operands[0], at)))
                 self.scatter(node, op, place)
             case _:
@@ -184,6 +238,51 @@ class _Block:
         if literal(valid) != 1:
             value = e.apply("where", read(valid, front), value, target)
         self.add(node, axes, k.Store(target, value))
+
+    def changed_operands(self, node: Node) -> dict[int, Buffer]:
+        """For each result that starts as an operand, a buffer with that operand to overwrite."""
+        found = {}
+        for result, index in overwritten(node).items():
+            x = node.operands[index]
+            if (node, index) in self.in_place and x in self.buffers:
+                found[result] = self.buffers[x]
+                found[result].is_overwritten = True
+            else:
+                found[result] = _variable(x.type)
+                self.copy(x, partial(e.load, found[result]))
+        return found
+
+    def branch(
+        self, node: Node, body: Region, results: Sequence[Buffer], owned: Mapping[Node, Buffer]
+    ) -> list[k.Item]:
+        """The body is lowered as a program is, with the buffers of its results as its state."""
+        given: dict[Node, Reader] = {
+            inner: partial(e.load, owned[inner])
+            if inner in owned
+            else partial(self.indexer.read, x)
+            for inner, x in zip(body.parameters, node.operands)
+        }
+        block, updates = _Block(self.constants, self.names), dict(zip(results, body.results))
+        block.lower(body.results, given, {}, updates, owned)
+        block.update(updates)
+        return block.items
+
+    def repeat(self, node: Node, op: p.While) -> list[Buffer]:
+        carries = list(self.changed_operands(node).values())
+        body = self.branch(node, op.body, carries, dict(zip(op.body.parameters, carries)))
+        self.items.append(k.Branch(body, carries[0], repeats=True))
+        return carries
+
+    def choose(self, node: Node, op: p.Cond) -> list[Buffer]:
+        flag = _variable(node.operands[0].type)
+        self.copy(node.operands[0], partial(e.load, flag))
+        changed = self.changed_operands(node)
+        owned = {op.body.parameters[x]: changed[index] for index, x in overwritten(node).items()}
+        results = [changed.get(i) or _variable(type) for i, type in enumerate(op.result_types())]
+        for region, wanted in zip(op.branches, (True, False)):
+            if body := self.branch(node, region, results, owned):
+                self.items.append(k.Branch(body, flag, wanted))
+        return results
 
     def scan(self, node: Node, op: p.Scan) -> list[Reader]:
         """Outputs are computed straight into their stacks."""
@@ -221,7 +320,7 @@ class _Block:
 
         body = _Block(self.constants, self.names)
         roots = [*op.body.results[: op.carries], *homes]
-        body.lower(roots, dict(zip(op.body.parameters, readers)), homes)
+        body.lower(roots, dict(zip(op.body.parameters, readers)), homes, {}, {})
         for x, place in zip(op.body.results, nexts):
             body.emit(x, place)
         self.items.append(k.Loop(body.items, counter, op.length))

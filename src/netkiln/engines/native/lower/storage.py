@@ -13,7 +13,7 @@ from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product
 
 VIEWS = (p.Broadcast, p.Reshape, p.Slice, p.Windows, p.Barrier)
-FREE = (*VIEWS, p.Parameter, p.Constant, p.SizeOf, p.Iota, p.Scan, p.Result)
+FREE = (*VIEWS, p.Parameter, p.Constant, p.SizeOf, p.Iota, p.MultiResult, p.Result)
 POINTWISE = (p.Elementwise, p.Cast, p.Pad, p.Gather)
 _ONE_INSTRUCTION = ("add", "subtract", "multiply", "negative")
 
@@ -45,7 +45,7 @@ def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[
         inline = node not in stored
         operands = node.operands[:1] if isinstance(node.op, p.Barrier) else node.operands
         for x in dict.fromkeys(operands):
-            uses[x] += uses[node] if inline and not isinstance(node.op, p.Scan) else 1
+            uses[x] += uses[node] if inline and not isinstance(node.op, p.MultiResult) else 1
             depths[x] = max(depths[x], 1 + depths[node] * inline)
             if (inline and node in reread) or _rereads(node, x):
                 reread.add(x)
@@ -103,9 +103,9 @@ def _rereads(node: Node, x: Node) -> bool:
                 set(sizes) - set(own) for own, y in zip((left, right), node.operands) if y is x
             ]
             return any(sizes[label] != 1 for labels in others for label in labels)
-        case p.Scan(carries=carries):
+        case p.Scan(carries=carries) | p.While(carries=carries):
             return x in node.operands[carries:]
-        case p.Gather():
+        case p.Gather() | p.Cond():
             return True
         case p.Scatter():
             return x in node.operands[1::2]

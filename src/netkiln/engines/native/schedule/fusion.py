@@ -54,8 +54,9 @@ def _fuse_block(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
         waits = isinstance(item, k.Gate) or not new_state.isdisjoint(writes)
         earlier = gates[-1:] if waits else []
         for buffer in writes:
-            if buffer.home == "state":
-                earlier += readers[buffer] + gates
+            if buffer.is_overwritten:
+                earlier += readers[buffer] + writers[buffer]
+                earlier += gates if buffer.home == "state" else []
             elif isinstance(item, k.Loop):
                 earlier += writers[buffer]
         _link(group, {other.current() for other in producers + earlier})
@@ -74,7 +75,7 @@ def _fuse_block(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
 
 def _carried_into(items: Sequence[k.Item]) -> set[Buffer]:
     """This block's own carries: it reads one step of them and writes the next."""
-    inner = {buffer for item in items if isinstance(item, k.Loop) for buffer in item.writes}
+    inner = {buffer for item in items if isinstance(item, k.Nest) for buffer in item.writes}
     return {buffer for item in items for buffer in item.writes if buffer.carried} - inner
 
 
@@ -116,7 +117,9 @@ def merge(first: k.Kernel, second: k.Kernel) -> k.Kernel | None:
     """One kernel that does the work of a producer and of its consumer, if there is one."""
     if (first.reduction and second.reduction) or first.scatters or second.scatters:
         return None
-    written = {b for b in first.writes if b.home == "arena" and not b.carried}
+    if any(b.is_overwritten and b in second.reads + second.writes for b in first.writes):
+        return None
+    written = {b for b in first.writes if b.home == "arena" and not (b.carried or b.is_overwritten)}
     if any(x.buffer in written for x in e.loads(second.terms)):
         return None
     links = [x for x in e.loads(second.epilogue) if x.buffer in written]
@@ -158,7 +161,7 @@ def _matching_axes(first: k.Kernel, second: k.Kernel, link: Expr) -> dict[str, s
 
 def _may_update_in_place(kernel: k.Kernel) -> bool:
     """Each point must read no old state but the element that it overwrites."""
-    places = {store.buffer: store.place for store in kernel.stores if store.buffer.home == "state"}
+    places = {store.buffer: store.place for store in kernel.stores if store.buffer.is_overwritten}
     return all(places.get(x.buffer, x) is x for x in e.loads(kernel.terms + kernel.epilogue))
 
 

@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
+from netkiln.engines.native.codegen.support import journal_bytes
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.ir.sizes import ceil_div
 
 
 def overwrite_inputs(plan: k.Plan) -> None:
     """Store a result over an input that nothing reads later, whose lines are in cache already."""
-    items, bucket = plan.items, plan.bucket
+    plan.items = _overwriting(plan.items, plan.bucket)
+
+
+def _overwriting(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
+    items = [
+        replace(x, body=_overwriting(x.body, bucket)) if isinstance(x, k.Branch) else x
+        for x in items
+    ]
     writers = Counter(buffer for item in items for buffer in item.writes)
     last_user = {buffer: item for item in items for buffer in item.reads + item.writes}
     homes: dict[Buffer, Buffer] = {}
     for kernel in items:
         if not isinstance(kernel, k.Kernel) or kernel.scatters:
             continue
-        spent = [x for x in _read_once(kernel) if last_user[x.buffer] is kernel]
+        spent = [
+            x for x in _read_once(kernel) if last_user[x.buffer] is kernel and writers[x.buffer]
+        ]
         for place, _ in kernel.stores:
             is_large = bucket.most_bytes(place.buffer) > tuning.NEGLIGIBLE_BYTES
             if is_large and writers[place.buffer] == 1:
@@ -36,7 +48,7 @@ def overwrite_inputs(plan: k.Plan) -> None:
     def moved(x: Expr) -> Expr:
         return e.load(homes[x.buffer], x.indices) if x.op == "load" and x.buffer in homes else x
 
-    plan.items = k.map_kernels(items, lambda kernel: [kernel.changed(moved)])
+    return k.map_kernels(items, lambda kernel: [kernel.changed(moved)])
 
 
 def _read_once(kernel: k.Kernel) -> Iterator[Expr]:
@@ -51,8 +63,19 @@ def _can_share(old: Expr, new: Expr) -> bool:
     return (
         (old.dtype, old.indices) == (new.dtype, new.indices)
         and all(x.buffer.home == "arena" and not x.buffer.carried for x in (old, new))
+        and not (old.buffer.is_overwritten or new.buffer.is_overwritten)
         and old.buffer.span_bytes == new.buffer.span_bytes
     )
+
+
+def journal(plan: k.Plan) -> None:
+    """State that is written before the call can no longer fail gets a journal, to undo it by."""
+    last = max((n for n, item in enumerate(plan.items) if k.may_end_call(item)), default=-1)
+    for kernel in k.kernels(plan.items[: last + 1]):
+        for buffer in (x for x in kernel.writes if x.home == "state"):
+            plan.journaled.add(kernel)
+            size = journal_bytes(plan.bucket.most(buffer.span_bytes))
+            plan.journals.setdefault(buffer, Buffer((size,), "uint8", strides=(1,)))
 
 
 class _Block(NamedTuple):
@@ -65,6 +88,7 @@ class _Block(NamedTuple):
 def allocate(plan: k.Plan) -> None:
     """First fit at the bucket's largest sizes, in order of birth."""
     spans, bucket = lifetimes(plan.items, itertools.count()), plan.bucket
+    spans |= dict.fromkeys(plan.journals.values(), (-1, sys.maxsize))
     arena: k.Arena = {}
     starts: dict[Buffer, int] = {}
     live: list[_Block] = []  # lowest first
@@ -92,6 +116,8 @@ def lifetimes(items: Sequence[k.Item], clock: Iterator[int]) -> dict[Buffer, tup
         else:
             spans = {b: (start, start) for b in item.reads + item.writes if b.home == "arena"}
         whole = start, next(clock)
+        if isinstance(item, k.Branch) and item.flag.home == "arena":
+            spans[item.flag] = whole
         for buffer, span in spans.items():
             # The threads of a parallel-for are at different kernels at one time.
             own = whole if isinstance(item, k.ParallelFor) else span

@@ -20,14 +20,22 @@ def parallelize_loops(plan: k.Plan) -> None:
     Threads then never wait for each other inside the loop, and a step's values stay in one cache.
     """
     unit = plan.target.registers // 4  # the rows of a good tile
-    for number, item in enumerate(plan.items):
+
+    def changed(item: k.Item, name: str) -> k.Item:
+        if isinstance(item, k.Branch):
+            return replace(item, body=[changed(x, f"{name}_{n}") for n, x in enumerate(item.body)])
         if isinstance(item, k.Loop) and (batch := _batch_of(item, plan.target, plan.bucket, unit)):
-            parallel = k.ParallelFor([item], batch, unit, f"first{number}", f"rows{number}")
+            parallel = k.ParallelFor([item], batch, unit, f"first{name}", f"rows{name}")
             plan.bucket[parallel.rows] = (unit, plan.bucket.most(batch))
-            plan.items[number] = _narrowed(parallel)
+            return _narrowed(parallel)
+        return item
+
+    plan.items = [changed(item, str(number)) for number, item in enumerate(plan.items)]
 
 
 def _batch_of(loop: k.Loop, target: Target, bucket: k.Bucket, unit: int) -> Size | None:
+    if any(isinstance(x, k.Branch) for x in k.nests(loop.body)):
+        return None
     written = set(loop.writes)
     for batch in dict.fromkeys(size for b in loop.writes if b.carried for size in b.shape[1:2]):
         weights = {b for b in loop.reads if batch not in b.shape}

@@ -154,7 +154,7 @@ def _streamed_pitches(kernel: k.Kernel, reduction: k.Reduction, bucket: k.Bucket
         stride * x.buffer.itemsize
         for x, stride in _term_strides(reduction, bucket).items()
         if len(reduction.axes) == 1
-        and x.buffer.home != "arena"
+        and (x.buffer.home != "arena" or x.buffer.is_overwritten)
         and bucket.most_bytes(x.buffer) > tuning.STREAMED_BYTES
         and bucket.points({a: n for a, n in kernel.axes.items() if a not in x.symbols})
         <= tuning.FEW_ROWS

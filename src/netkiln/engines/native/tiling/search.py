@@ -24,7 +24,7 @@ def tile(plan: k.Plan) -> None:
     def block(items: Sequence[k.Item]) -> list[k.Item]:
         result: list[k.Item] = []
         for item in items:
-            if isinstance(item, k.CriticalSection):
+            if isinstance(item, k.CriticalSection | k.Branch):
                 item = replace(item, body=block(item.body))
             elif isinstance(item, k.Nest):
                 item = _tile_loop(item, plan, result)
@@ -174,7 +174,7 @@ def blocked(facts: AccessAnalysis, tiling: k.Tiling) -> k.Tiling:
         per_block = max(1, min(per_block, tiles // -(-tuning.ENOUGH_UNITS // row_tiles)))
     streams = _epilogue_streams(facts, tiling)
     # An optimizer's epilogue is long and divides, so memory has time to deliver during it.
-    state = tuple(x for x in streams if x.buffer.home == "state")
+    state = tuple(x for x in streams if x.buffer.is_overwritten)
     others = tuple(x for x in streams if x not in state)
     return replace(
         tiling,

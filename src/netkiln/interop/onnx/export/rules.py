@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnx import helper
+from onnx import GraphProto, NodeProto, helper
 
 from netkiln.interop.importing import common_start
 from netkiln.interop.onnx.export import emitter
@@ -15,7 +15,7 @@ from netkiln.interop.onnx.export.emitter import Emitter, View, described, pruned
 from netkiln.ir import primitives as p
 from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
-from netkiln.ir.graph import Node, Primitive, Type, ordered
+from netkiln.ir.graph import Node, Primitive, Region, Type, ordered
 from netkiln.ir.sizes import Size, evaluate, maximum, product, symbols_of
 
 _LARGE_SIZE = 2**20
@@ -387,23 +387,62 @@ def _scan(g: Emitter, op: p.Scan, type: Type, *operands: View) -> list[View]:
         types.append(Type((), "int64"))
     with g.loop() as nodes:
         steps = [View.plain(g.fresh("step"), type) for type in types]
-        outputs = [described(g.fresh("next"), x.type) for x in op.body.results]
-        given = dict(zip(op.body.parameters, [*steps[:count], *operands[count:]]))
-        for output, value in zip(outputs, translate(g, op.body.results, given)):
-            g.add("Identity", [g.dense(value)], [output.name])
-    parameters = [described(x.name, type) for x, type in zip(steps, types)]
-    sequences, stacked = len(inputs) - op.carries, len(outputs) - op.carries
+        body = _subgraph(g, nodes, op.body, [*steps[:count], *operands[count:]], steps)
+    sequences, stacked = len(inputs) - op.carries, len(op.body.results) - op.carries
     results = [View.plain(g.fresh("Scan"), type) for type in op.result_types()]
     g.add(
         "Scan",
         inputs,
         [x.name for x in results],
-        body=helper.make_graph(pruned(nodes, outputs)[0], g.fresh("body"), parameters, outputs),
+        body=body,
         num_scan_inputs=sequences,
         scan_input_directions=[1] * sequences if op.reverse else None,
         scan_output_directions=[1] * stacked if op.reverse and stacked else None,
     )
     return results
+
+
+def _while(g: Emitter, op: p.While, type: Type, *operands: View) -> list[View]:
+    """ONNX has a counter and a condition of its own, ahead of the carries."""
+    inputs, types = [g.dense(x) for x in operands[: op.carries]], op.result_types()
+    with g.loop() as nodes:
+        given = [View.plain(g.fresh("carry"), x) for x in (Type((), "int64"), types[0], *types)]
+        region = Region(op.body.parameters, (op.body.results[0], *op.body.results))
+        body = _subgraph(g, nodes, region, [*given[2:], *operands[op.carries :]], given)
+    results = [View.plain(g.fresh("Loop"), x) for x in types]
+    g.add("Loop", ["", inputs[0], *inputs], [x.name for x in results], body=body)
+    return results
+
+
+def _cond(g: Emitter, op: p.Cond, type: Type, *operands: View) -> list[View]:
+    bodies = {}
+    for key, region in zip(("then_branch", "else_branch"), op.branches):
+        with g.loop() as nodes:
+            # With names of the branch's own, its work stays in it.
+            own = [x._replace(name=g.fresh("operand")) for x in operands]
+            for x, copy in zip(operands, own):
+                g.add("Identity", [x.name], [copy.name])
+            bodies[key] = _subgraph(g, nodes, region, own, [])
+    results = [View.plain(g.fresh("If"), x) for x in op.result_types()]
+    g.add("If", [g.dense(operands[0])], [x.name for x in results], **bodies)
+    return results
+
+
+def _subgraph(
+    g: Emitter,
+    nodes: list[NodeProto],
+    region: Region,
+    values: Sequence[View],
+    inputs: Sequence[View],
+) -> GraphProto:
+    """The region on these values, as the body that is open and whose `nodes` are given."""
+    outputs = [described(g.fresh("next"), x.type) for x in region.results]
+    for output, x in zip(
+        outputs, translate(g, region.results, dict(zip(region.parameters, values)))
+    ):
+        g.add("Identity", [g.dense(x)], [output.name])
+    parameters = [described(x.name, Type(x.shape, x.dtype)) for x in inputs]
+    return helper.make_graph(pruned(nodes, outputs)[0], g.fresh("body"), parameters, outputs)
 
 
 def _recompute(g: Emitter, op: p.Recompute, type: Type, *operands: View) -> list[View]:
@@ -431,10 +470,12 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     p.Contract: _contract,
     p.Gather: _gather,
     p.Scatter: _scatter,
-    p.StopGradient: lambda g, op, type, x: x,
+    p.StopGradient: lambda g, op, type, x, *heirs: x,
     p.Barrier: lambda g, op, type, x, *others: x,
     p.Result: lambda g, op, type, results: results[op.index],
     p.Scan: _scan,
+    p.While: _while,
+    p.Cond: _cond,
     p.Recompute: _recompute,
 }
 """Each takes the graph, the primitive, the result's type and the operands."""

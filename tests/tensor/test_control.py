@@ -1,0 +1,348 @@
+"""Loops and branches that write, on every engine."""
+
+import importlib.util
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from processes import in_a_process
+from tensor_oracles import check_gradients, close, draws, run
+
+import netkiln as nk
+from netkiln import ops
+
+ENGINES = ["native", "numpy", *(["jax"] if importlib.util.find_spec("jax") else [])]
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    with nk.settings(engine=request.param):
+        yield
+
+
+def test_a_counted_loop_runs_as_range_does(engine):
+    step = nk.compile(a="", b="")(lambda a, b: ops.fori_loop(a, b, lambda i, s: s * 2 + i, 0))
+    assert [step(a, b) for a, b in [(0, 4), (3, 3), (5, 2), (-2, 0)]] == [11, 0, 0, -5]
+
+
+def test_a_while_loop_with_a_branch(engine):
+    @nk.compile(n="")
+    def collatz(n):
+        def turn(carry):
+            n = carry["n"]
+            following = ops.cond(n % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, n)
+            return {"n": following, "steps": carry["steps"] + 1}
+
+        return ops.while_loop(lambda x: x["n"] != 1, turn, {"n": n, "steps": 0})["steps"]
+
+    assert [collatz(n) for n in (1, 6, 27)] == [0, 8, 111]
+
+
+def test_a_number_takes_the_type_that_the_body_gives_it():
+    found = run(lambda x: ops.fori_loop(0, 3, lambda i, s: s + x, 0.1), x=("C", np.ones(2)))
+    close(found, [3.1, 3.1], 1e-15)
+
+
+def test_a_branch_that_is_not_taken_does_no_work_and_no_check(engine):
+    @nk.compile(x="")
+    def step(x):
+        def endless():
+            ops.check(x > 100, "Never.")
+            return ops.while_loop(lambda y: y == y, lambda y: y * 1.5, x)
+
+        return ops.cond(x > 0, endless, lambda: x - 1)
+
+    assert step(-1.0) == -2
+    with pytest.raises(nk.DataError, match="Never"):
+        step(1.0)
+
+
+def test_writes_in_nested_loops_and_branches(engine):
+    table, count = nk.Weight(np.zeros((4, 2)), "R C"), nk.Weight(np.int64(0))
+
+    @nk.compile(n="")
+    def step(n):
+        def write(i, j):
+            table.set(ops.put(table, j, i + count, "R", "add"))
+            count.set(count + 1)
+
+        def inner(i, _):
+            ops.fori_loop(0, i, lambda j, _: ops.cond((i + j) % 2 == 1, lambda: write(i, j)))
+
+        before = table.sum()
+        ops.fori_loop(0, n, inner)
+        return before, table.sum()
+
+    expected, writes = np.zeros((4, 2)), 0
+    for _ in range(2):
+        before = expected.sum()
+        for i, j in [(1, 0), (2, 1), (3, 0), (3, 2), (4, 1), (4, 3)]:
+            expected[j] += i + writes
+            writes += 1
+        assert step(5) == (before, expected.sum())
+    close(table.numpy(), expected)
+
+
+def test_only_if_holds_inside_a_loop(engine):
+    total = nk.Weight(0.0)
+
+    @nk.compile(x="")
+    def step(x):
+        with ops.only_if(x > 0):
+            ops.fori_loop(0, 3, lambda i, _: total.assign(total + x))
+
+    step(-1.0), step(2.0)
+    assert total.numpy() == 6
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_writes(reverse, engine):
+    total = nk.Weight(1.0)
+
+    def function(x):
+        return ops.scan(lambda h, x: (h + x, total.set(total * 2 + x)), 0.0, x, reverse=reverse)
+
+    last, outputs = run(function, x=("T", np.array([1, 2, 3], "float32")))
+    close(outputs, [25, 12, 5] if reverse else [3, 8, 19])
+    assert last == 6 and total.numpy() == outputs.max()
+
+
+def test_each_turn_draws_anew_and_alike_on_all_engines():
+    def function(x):
+        def row(i, x):
+            return ops.fori_loop(0, 2, lambda j, x: ops.put(x, 2 * i + j, ops.uniform(), "C"), x)
+
+        return ops.fori_loop(0, 5, row, x)
+
+    found = []
+    for name in ENGINES:
+        with nk.settings(engine=name):
+            found.append(run(function, x=("C", np.zeros(10))).tolist())
+    assert len(set(found[0])) == 10 and all(x == found[0] for x in found)
+
+
+def test_masks_pass_through_loops_and_branches():
+    x = nk.Masked(np.array([[1, np.nan], [2, 3]]), np.array([[True, False], [True, True]]))
+
+    @nk.compile(x="N T", flag="")
+    def step(x, flag):
+        total = ops.fori_loop(0, 2, lambda i, s: s + x, 0.0)
+        return ops.cond(flag, lambda: total, lambda: ops.unmask(total)).mean("T")
+
+    close(step(x, True), [2, 5])
+    close(step(x, False), [1, 5])
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 12])
+def test_gradients_through_a_counted_loop_with_a_branch(count):
+    def function(x, w):
+        def turn(i, h):
+            row = ops.take(w, i % 3, "R")
+            return ops.cond(i % 2 == 0, lambda: ops.tanh(h * row + x), lambda: h * 0.9 + row)
+
+        turns = (x.sum() * 0).astype("int64") + count
+        return (ops.fori_loop(0, turns, turn, x) ** 2).sum()
+
+    check_gradients(function, x=("C", draws(2)), w=("R C", draws(3, 2)))
+
+
+def test_a_second_derivative_through_a_counted_loop(engine):
+    def function(x):
+        slope = nk.grad(ops.fori_loop(0, 4, lambda i, y: y * x, x), x)
+        return slope, nk.grad(slope, x)
+
+    close(run(function, x=("", np.float64(2))), (80, 160))
+
+
+def test_a_gradient_counts_each_value_of_a_weight_that_a_loop_writes():
+    weight = nk.Weight(1.0)
+
+    def function(x):
+        def turn(i, total):
+            return total + weight.set(weight + 1) * 0 + weight * weight * x
+
+        return nk.grad(ops.fori_loop(0, 3, turn, 0.0), weight)
+
+    assert run(function, x=("", np.float32(1))) == 2 * (2 + 3 + 4)
+
+
+def learner(*plugins, layers=()):
+    model = nk.Sequential(
+        nk.Input(C=12), nk.Dense(32, activation="tanh"), *layers, nk.Dense(3), seed=0
+    )
+    updater = nk.optim.Chain(*plugins, nk.optim.adam(0.01)).bind(model)
+
+    def update(x, y):
+        updater.minimize(((model(x, training=True) - y) ** 2).mean())
+
+    @nk.compile(xs="B N C", ys="B N C")
+    def many(xs, ys):
+        ops.fori_loop(
+            0, xs.size("B"), lambda i, _: update(*(ops.take(x, i, "B") for x in (xs, ys)))
+        )
+
+    def values():
+        return [x.numpy() for x in (*model.variables.values(), *updater.state.values())]
+
+    return nk.compile(x="N C", y="N C")(update), many, values
+
+
+XS, YS = (draws(100, 16, size).astype("float32") for size in (12, 3))
+
+
+@pytest.mark.parametrize("layers", [[], [nk.BatchNorm()]], ids=["dense", "normalized"])
+def test_updates_in_a_loop_give_the_bits_of_as_many_calls(layers):
+    (one, _, expected), (_, many, found) = learner(layers=layers), learner(layers=layers)
+    for x, y in zip(XS, YS):
+        one(x, y)
+    many(XS, YS)
+    np.testing.assert_equal(found(), expected())
+
+
+def test_only_the_turn_that_is_not_finite_is_skipped(engine):
+    made = (learner(nk.optim.SkipNonFinite(), layers=[nk.BatchNorm()]) for _ in range(2))
+    (one, _, expected), (_, many, found) = made
+    xs = XS[:6].copy()
+    xs[3, 0, 0] = np.nan
+    for x, y in zip(xs, YS):
+        one(x, y)
+    many(xs, YS[:6])
+    for got, want in zip(found(), expected()):
+        close(got, want, 1e-4)
+
+
+def test_divergence_names_its_turn_and_writes_nothing(engine):
+    _, many, values = learner()
+    many(XS[:6], YS[:6])
+    before, xs = values(), XS[:6].copy()
+    xs[3, 0, 0] = np.nan
+    with pytest.raises(nk.Diverged, match=r"would become nan in step 10.*turn 3 of fori_loop"):
+        many(xs, YS[:6])
+    np.testing.assert_equal(values(), before)
+
+
+def test_an_update_in_a_branch_by_a_loss_from_outside(engine):
+    weight = nk.Weight(3.0)
+    updater = nk.optim.sgd(0.25).bind({"w": weight})
+
+    @nk.compile(flag="")
+    def step(flag):
+        loss = weight**2
+        ops.cond(flag, lambda: updater.minimize(loss))
+
+    step(False), step(True), step(False)
+    assert weight.numpy() == 1.5
+
+
+def test_a_failed_check_gives_the_values_of_its_turn_and_undoes_the_call(engine):
+    table = nk.Weight(np.arange(600.0).reshape(200, 3), "R C")
+
+    @nk.compile(rows="K")
+    def step(rows):
+        def write(i, j):
+            table.set(ops.put(table, rows + 70 * i + j, -1, "R"))
+
+        ops.fori_loop(0, 9, lambda i, _: ops.fori_loop(0, 2, lambda j, _: write(i, j)))
+
+    with pytest.raises(nk.DataError, match=r"0\.\.199, but is 200\..*turn 1 of .*turn 2 of"):
+        step(np.array([0, 59, 1]))
+    close(table.numpy(), np.arange(600.0).reshape(200, 3))
+
+
+def test_rows_are_written_without_touching_the_others():
+    table, at = nk.Weight(np.zeros((100_000, 4)), "R C"), nk.Weight(np.int64(0))
+
+    def append(x):
+        old = ops.take(table, at, "R")
+        table.set(ops.put(table, at, old + x, "R"))
+        ops.check(ops.isfinite(ops.take(table, at, "R") - old), "It is not finite.")
+        at.set(at + 1)
+
+    def gated(x):
+        with ops.only_if(x.sum() > 0):
+            append(x), append(x)
+
+    def looped(x):
+        ops.fori_loop(0, 3, lambda i, _: ops.cond(i != 1, lambda: append(x)))
+
+    def scanned(x):
+        table.set(
+            ops.scan(lambda t, i: (ops.put(t, i, x, "R"), None), table, ops.arange("T", 2))[0]
+        )
+
+    for function in (append, gated, looped, scanned):
+        step = nk.compile(x="C")(function)
+        step(np.ones(4))
+        assert not any("00000" in x.schedule for x in step.explain(np.ones(4)).kernels)
+    with pytest.raises(nk.DataError, match="not finite"):
+        nk.compile(x="C")(append)(np.full(4, np.inf))
+    assert table.numpy().sum() == 20 and at.numpy() == 5
+
+
+Pair = namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (
+            lambda x: ops.fori_loop(0, 2, lambda i, c: {"h": c["h"].sum()}, {"h": x}),
+            r"carry\['h'\] of fori_loop starts as .*C=3.*, but a turn makes it",
+        ),
+        (
+            lambda x: ops.while_loop(lambda c: c.b.all(), lambda c: Pair(x, x), Pair(x, x > 0)),
+            r"carry\.b of while_loop starts as .*bool",
+        ),
+        (lambda x: ops.fori_loop(0, 2, lambda i, c: (c, c), x), "arranged like the first"),
+        (lambda x: ops.fori_loop(0, 2.5, lambda i, c: c, x), "whole numbers"),
+        (lambda x: ops.fori_loop(0, 2, lambda i, c: c, np.ones(3)), "a tensor or a number"),
+        (lambda x: ops.while_loop(lambda c: c > 0, lambda c: c, x), r"without axes.*\.any\(\)"),
+        (lambda x: ops.cond(x.sum() > 0, lambda: [x], lambda: [x > 0]), r"result\[0\] of cond is"),
+        (lambda x: ops.cond(x.sum() > 0, lambda: x, lambda: (x, x)), "arranged alike"),
+        (lambda x: ops.cond(x.sum() > 0, x, x), "are functions"),
+        (
+            lambda x: nk.grad(ops.while_loop(lambda c: c < 9, lambda c: c * 2, x.sum()), x),
+            "No gradient flows through while_loop",
+        ),
+    ],
+)
+def test_mistakes(function, message):
+    with pytest.raises(nk.Error, match=message):
+        run(function, x=("C", np.ones(3)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends itself SIGINT")
+@pytest.mark.parametrize("name", ENGINES)
+def test_ctrl_c_ends_an_endless_loop_and_its_handler_sees_nothing_written(name):
+    printed = in_a_process(f"""
+        import os, signal, threading, time, numpy as np, netkiln as nk
+        w = nk.Weight(np.ones((256, 256)), "C K")
+        @nk.compile(n="")
+        def step(n):
+            def turn(i):
+                w.set(nk.ops.tanh(nk.ops.dot(w, w.rename(C="K", K="J"), "K").rename(J="K")) / 2)
+                return i + 1
+            nk.ops.fori_loop(0, 2, lambda _, i: nk.ops.while_loop(lambda i: i != n, turn, i), 0)
+        sent, seen = [], []
+        def press():
+            for _ in range(2):
+                time.sleep(0.5)
+                sent.append(time.perf_counter())
+                os.kill(os.getpid(), signal.SIGINT)
+                while len(seen) < len(sent):
+                    time.sleep(0.01)
+        def handler(*_):
+            seen.append(time.perf_counter() - sent[-1] < 1 and (w.numpy() == 1).all())
+            if len(seen) == 2:
+                raise KeyboardInterrupt
+        with nk.settings(engine={name!r}, threads=2):
+            step(0)
+            signal.signal(signal.SIGINT, handler)
+            threading.Thread(target=press).start()
+            try:
+                step(-1)
+            except KeyboardInterrupt:
+                print(all(seen), (w.numpy() == 1).all())
+    """)
+    assert printed == "True True"
