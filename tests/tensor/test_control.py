@@ -11,8 +11,10 @@ from tensor_oracles import check_gradients, close, draws, run
 
 import netkiln as nk
 from netkiln import ops
+from netkiln.errors import Diverged
 
 ENGINES = ["native", "numpy", *(["jax"] if importlib.util.find_spec("jax") else [])]
+ADAM = nk.optim.adam(0.01)
 
 
 @pytest.fixture(params=ENGINES)
@@ -167,11 +169,11 @@ def test_a_gradient_counts_each_value_of_a_weight_that_a_loop_writes():
     assert run(function, x=("", np.float32(1))) == 2 * (2 + 3 + 4)
 
 
-def learner(*plugins, layers=()):
+def learner(optimizer=ADAM, layers=()):
     model = nk.Sequential(
         nk.Input(C=12), nk.Dense(32, activation="tanh"), *layers, nk.Dense(3), seed=0
     )
-    updater = nk.optim.Chain(*plugins, nk.optim.adam(0.01)).bind(model)
+    updater = optimizer.bind(model)
 
     def update(x, y):
         updater.minimize(((model(x, training=True) - y) ** 2).mean())
@@ -201,7 +203,10 @@ def test_updates_in_a_loop_give_the_bits_of_as_many_calls(layers):
 
 
 def test_only_the_turn_that_is_not_finite_is_skipped(engine):
-    made = (learner(nk.optim.SkipNonFinite(), layers=[nk.BatchNorm()]) for _ in range(2))
+    made = (
+        learner(nk.optim.Optimizer(nk.optim.SkipNonFinite(), ADAM), layers=[nk.BatchNorm()])
+        for _ in range(2)
+    )
     (one, _, expected), (_, many, found) = made
     xs = XS[:6].copy()
     xs[3, 0, 0] = np.nan
@@ -217,7 +222,7 @@ def test_divergence_names_its_turn_and_writes_nothing(engine):
     many(XS[:6], YS[:6])
     before, xs = values(), XS[:6].copy()
     xs[3, 0, 0] = np.nan
-    with pytest.raises(nk.Diverged, match=r"would become nan in step 10.*turn 3 of fori_loop"):
+    with pytest.raises(Diverged, match=r"would become nan in step 10.*turn 3 of fori_loop"):
         many(xs, YS[:6])
     np.testing.assert_equal(values(), before)
 
