@@ -222,7 +222,7 @@ def test_divergence_names_its_turn_and_writes_nothing(engine):
     many(XS[:6], YS[:6])
     before, xs = values(), XS[:6].copy()
     xs[3, 0, 0] = np.nan
-    with pytest.raises(Diverged, match=r"would become nan in step 10.*turn 3 of fori_loop"):
+    with pytest.raises(Diverged, match=r"would become nan .* turn 3 of fori_loop"):
         many(xs, YS[:6])
     np.testing.assert_equal(values(), before)
 

@@ -201,7 +201,8 @@ class XlaRunner:
 
         def finished() -> tuple[list[jax.Array], jax.Array]:
             with using(self.device):
-                return jax.block_until_ready(self._dispatch(arguments, after))
+                results, status = self._dispatch(arguments, after)
+                return results, status.block_until_ready()
 
         while True:
             # The main thread has to stay in Python to get a signal.
