@@ -231,6 +231,8 @@ def test_batch_norm_at_a_batch_size_of_one_is_refused(rng, epochs_before):
     with pytest.raises(nk.DataError, match=r"batch_norm: It normalizes over one value"):
         trainer.fit(x, y, batch_size=1, progress=False)
     assert_same_weights(dict(trainer.model.weights), before)
+    with pytest.raises(nk.DataError, match=r"batch_norm: It normalizes over one value"):
+        trainer.fit(list(zip(x[:, None], y[:, None])), progress=False)
 
 
 @pytest.mark.parametrize(

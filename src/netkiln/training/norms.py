@@ -83,7 +83,13 @@ class Norms:
         variables, names = programs.state.model.variables, ("mean", "variance", MASS)
         paths = [name.removesuffix(MASS) for name in variables if name.endswith(MASS)]
         self.all = [NormStatistics(*(variables[path + name] for name in names)) for path in paths]
-        self._programs, self._total = programs, total
+        self._programs, self._total, self._lone_rows = programs, total, 0
+
+    def refuse_lone_rows(self, batch: Batch) -> None:
+        """One batch of one value passes, as the last of an epoch must. A second is an error."""
+        if len(batch[0]) == self._lone_rows == 1:
+            self.of_batch(batch)  # which refuses it, unless a row has several positions
+        self._lone_rows = self._lone_rows + 1 if len(batch[0]) == 1 else 0
 
     def of_batch(self, batch: Batch, number: int = 0) -> dict[int, tuple[Array, ...]]:
         """Each norm's statistics on a batch, NaN if unsound, and whether they follow weights."""
@@ -211,6 +217,8 @@ class Calibration:
         start = done if source.keeps_position else max(done - count, 0)
         first_kept = (source.length or 0) - BATCHES
         for number, batch in enumerate(source.batches(epoch, start), start):
+            if not self._dispatcher.is_distributed:
+                self._norms.refuse_lone_rows(batch)
             if number >= first_kept and batch and len(batch[0]) >= fewest:
                 kept = batch if count == 1 else copy.deepcopy(batch)  # its arrays may be refilled
                 self._latest = [*self._latest, kept][-count:]
