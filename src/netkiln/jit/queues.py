@@ -25,7 +25,11 @@ def sweep(step: Compiled, arrays: Sequence[Array], count: int, number: int) -> N
 
     The calls draw as those from `number` on. One that fails a check ends it, as it would in Python.
     """
-    code = step.look_up([x[: len(x) // count] for x in arrays])[1]
+    first = [x[: len(x) // count] for x in arrays]
+    taken, code = step.look_up(first)
+    if any(a is not b for a, b in zip(taken, first)):  # it has converted some, so all must be
+        arrays = [argument.padded(x).values for argument, x in zip(step.arguments, arrays)]
+        code = step.look_up([x[: len(x) // count] for x in arrays])[1]
     if code.traced.is_random:
         numbers: Any = np.arange(number, number + count, dtype="uint64")
         arrays = [*arrays, call_key(step.seed, numbers).T.ravel()]
