@@ -25,7 +25,7 @@ import netkiln as nk
 from benchmarks.machine import cores
 from benchmarks.workloads import LEARNING_RATE, Array
 from netkiln.data import batches
-from netkiln.engines.native import runner
+from netkiln.engines.native.runtime import sweep
 
 BATCH, WIDTHS = 32, (8, 64, 64, 4)
 UNROLLS = 1, 4
@@ -151,9 +151,9 @@ def shares(run: Run, epochs: int) -> tuple[float, float, float]:
 
         return counting
 
-    loop = counted(runner.sweep_function(), 0)
+    loop = counted(sweep.sweep_function(), 0)
     with (
-        mock.patch.object(runner, "sweep_function", lambda: loop),
+        mock.patch.object(sweep, "sweep_function", lambda: loop),
         mock.patch.object(batches, "shuffled", counted(batches.shuffled, 1)),
         mock.patch.object(batches, "_picked", counted(vars(batches)["_picked"], 1)),
     ):

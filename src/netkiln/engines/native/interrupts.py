@@ -16,7 +16,7 @@ import numpy as np
 
 from netkiln.config import Settings
 from netkiln.engines.base import INTERRUPTED, Cell, CheckFailed
-from netkiln.engines.native.runner import NativeRunner
+from netkiln.engines.native.runner import Calls, NativeRunner
 from netkiln.ir.graph import Array, Program
 from netkiln.support import forks
 
@@ -46,7 +46,7 @@ class LoopingRunner(NativeRunner):
         super().__init__(program, state, sizes, settings)
         self.bindings[-1] = interrupt_hook().ctypes.data
 
-    def run(self, calls: tuple[tuple[Array, ...], ...], ticks: Array | None) -> None:
+    def run(self, calls: Calls, ticks: Array | None) -> None:
         """If the program's handler of Ctrl-C raises nothing, the call starts again."""
         done = 0
         while True:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,7 +24,7 @@ from netkiln.engines.native.interface import (
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode, cached
 from netkiln.engines.native.runtime.pool import pool_of, yield_address
-from netkiln.engines.native.runtime.sweep import sweep_function
+from netkiln.engines.native.runtime.sweep import Sweep
 from netkiln.engines.native.target import Target, resolve
 from netkiln.ir.graph import Array, Program
 from netkiln.ir.sizes import Range, evaluate
@@ -32,8 +32,8 @@ from netkiln.ir.text import program_text
 from netkiln.ir.validity import check_sizes, size_conditions
 from netkiln.support import limits
 
-Entry: TypeAlias = Callable[[tuple[Any, ...]], int]
-"""What takes the tuple of `run_tuple`, and gives its status."""
+Calls: TypeAlias = tuple[tuple[Array, ...], ...] | Sweep
+"""The arguments and then the results of each of several calls."""
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
 _PLACE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -136,18 +136,11 @@ class NativeRunner:
     def sweep(self, arrays: Sequence[Array], count: int) -> None:
         """As `series`, on the `count` equal parts of each array, with no Python between them."""
         results = [np.empty(*result) for result in self.results]
-        words = [x.ctypes.data for x in (*arrays, *results)]
-        words += [x.nbytes // count for x in arrays] + [0] * len(results)
-        table, entry = (ctypes.c_uint64 * len(words))(*words), self.executable.run_address
+        self.run(Sweep(self.executable.run_address, arrays, results, count), None)
 
-        def loop(frame: tuple[Any, ...]) -> int:
-            memories = [x if x is None else x.ctypes.data for x in frame[1:4]]
-            return sweep_function()(entry, table, len(words) // 2, count, *memories)
-
-        self.run(range(count), None, loop)
-
-    def run(self, calls: Sized, ticks: Array | None, entry: Entry | None = None) -> None:
-        executable, bindings, entry = self.executable, self.bindings, entry or self.executable.run
+    def run(self, calls: Calls, ticks: Array | None) -> None:
+        executable, bindings = self.executable, self.bindings
+        entry = calls.run if type(calls) is Sweep else executable.run
         workspace = executable.take_workspace(self.workspace_bytes)
         pool = pool_of(self.threads) if self.threads > 1 else None
         if pool and pool.lock.acquire(False):

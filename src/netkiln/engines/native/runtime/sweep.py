@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode, cached
 from netkiln.engines.native.target import resolve
+from netkiln.ir.graph import Array
 
 # `arrays` has `width` addresses, and then the bytes by which each moves on after a call of `run`.
 # If call i fails, the result is its status * count + i.
@@ -61,3 +63,33 @@ def _library() -> jit.Library:
 def sweep_function() -> Callable[..., int]:
     with jit.LOCK:  # of two libraries, the cache would keep only one alive
         return _TYPE(_library().address("sweep"))
+
+
+class Sweep:
+    """Calls of the code at an address on the `count` equal parts of each array, from `first` on."""
+
+    def __init__(
+        self,
+        code: int,
+        arrays: Sequence[Array],
+        results: Sequence[Array],
+        count: int,
+        first: int = 0,
+    ) -> None:
+        self._code, self._arrays, self._results = code, arrays, results
+        self._count, self._first = count, first
+
+    def __len__(self) -> int:
+        return self._count - self._first
+
+    def __getitem__(self, rest: slice) -> Sweep:
+        return Sweep(self._code, self._arrays, self._results, self._count, self._first + rest.start)
+
+    def run(self, frame: tuple[Any, ...]) -> int:
+        """It takes and gives what a program's `run_tuple` does."""
+        strides = [x.nbytes // self._count for x in self._arrays] + [0] * len(self._results)
+        arrays = zip((*self._arrays, *self._results), strides)
+        words = [x.ctypes.data + self._first * stride for x, stride in arrays] + strides
+        table = (ctypes.c_uint64 * len(words))(*words)
+        memories = [x if x is None else x.ctypes.data for x in frame[1:4]]
+        return sweep_function()(self._code, table, len(strides), len(self), *memories)
