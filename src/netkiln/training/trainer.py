@@ -139,9 +139,11 @@ class Trainer(Guarded):
             else:
                 feed.sample(batch)
             step = update.unweighted if sample_weight is None else update.step_for(batch)
+            if not self._norms.all:
+                return float(step.run(batch))
+            self._norms.refuse_lone_rows(batch)
             loss = float(step.run(batch))
-            if self._norms.all:
-                self._norms.catch_up([batch])
+            self._norms.catch_up([batch])
             return loss
         except Exception:
             feed.step_failed()
