@@ -24,6 +24,7 @@ from netkiln.training.callbacks import Checkpoint, TensorBoard, is_numbered
 from netkiln.training.history import REFRESH_SECONDS, History, ProgressBar
 from netkiln.training.hooks import Observer, Writer, in_running_order
 from netkiln.training.saving import check_savable
+from netkiln.training.sharing import SharedTraces, shared_traces
 from netkiln.training.trainer import Trainer, state_of
 
 if TYPE_CHECKING:
@@ -114,7 +115,8 @@ class Population(Sequence[Any]):
 
         def fit(trainer: Trainer, call: dict[str, Any]) -> None:
             trainer.history = History()  # lest one that fails at once show an earlier fit's
-            trainer.fit(**call | {"callbacks": [halt, *call["callbacks"]]})
+            call["callbacks"].insert(0, halt)
+            trainer.fit(**call)
 
         self._run(fit, calls, "epochs", progress, halt.is_due)
         return [trainer.history for trainer in self]
@@ -176,7 +178,8 @@ class Population(Sequence[Any]):
             index = checked(INDEX, loads(text), _FORM)
             if index["version"] != VERSION:
                 raise FormatError("It is of another format version. Upgrade to a newer netkiln.")
-            load = look_up("kind", index["kind"], {"trainers": Trainer.load, "agents": _load_agent})
+            loaders: dict[str, Any] = {"trainers": Trainer.load, "agents": _load_agent}
+            load = look_up("kind", index["kind"], loaders)
         population = cls(load(folder / f"{i}.nk", **arguments) for i in range(len(index["starts"])))
         population._starts, population._ended = list(index["starts"]), set(index["ended"])
         return population
@@ -264,6 +267,7 @@ class Population(Sequence[Any]):
 
         jobs, context = list[Future[None]](), contextvars.copy_context()
         context.run(shared_code.set, {})
+        context.run(shared_traces.set, SharedTraces())
         with (
             holding_interrupts() as hold,
             ProgressBar(progress, 0, None) as bar,

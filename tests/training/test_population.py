@@ -5,8 +5,11 @@ import io
 import os
 import sys
 import time
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from comparisons import assert_same_weights
 from training_runs import assert_same_run
@@ -18,6 +21,7 @@ from netkiln.engines.native import runner
 X = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
 Y = (X[:, 0] > 0).astype(int)
 DATA = {"x": X, "y": Y, "batch_size": 8, "validation": (X[:32], 1 - Y[:32])}
+FRAME = pd.DataFrame(X, columns=list("abcd"))
 STOPPING = EarlyStopping(patience=3)
 
 
@@ -68,6 +72,65 @@ def test_an_architecture_is_compiled_once(monkeypatch):
     once = len(made)
     nk.Population(map(new_trainer, range(4), [0.1, 0.2, 0.3, 0.4])).fit(**DATA)
     assert len(made) == 2 * once
+
+
+def test_seeds_and_rates_share_their_traces(prepared):
+    alone(0)
+    once = len(prepared)
+    nk.Population(map(new_trainer, range(4), [0.1, 0.2, 0.3, 0.4])).fit(**DATA)
+    assert len(prepared) == 2 * once
+
+
+def gain(factor):
+    @dataclass(frozen=True)
+    class Gain(nk.Layer):
+        def forward(self, scope, x):
+            return factor * x
+
+    return Gain()
+
+
+def variant(layer=None, loss="mse", optimizer="sgd", frozen=None, columns=None):
+    inner = nk.Sequential(nk.Input(C=4), nk.Dense(4, name="first"), seed=0)
+    if columns:
+        nk.Trainer(inner, "mse", seed=0).fit(FRAME[list(columns)], X)
+    model = nk.Sequential(nk.Input(columns=list("abcd")), inner, layer or nk.ReLU(), seed=0)
+    if frozen:
+        model.freeze(frozen)
+    return nk.Trainer(model, loss, optimizer, seed=0)
+
+
+def test_members_that_differ_in_any_way_get_their_own_traces():
+    differences = [
+        {},
+        *({"layer": make(k)} for make in (gain, nk.Rescale, nk.Dropout) for k in (0.2, 0.4)),
+        *({"layer": nk.Lambda(lambda x, k=k: k * x)} for k in (2, 3)),
+        *({"loss": partial(nk.losses.huber, delta=k)} for k in (0.1, 0.2)),
+        *({"optimizer": nk.optim.sgd(0.1, momentum=k)} for k in (0.5, 0.9)),
+        {"frozen": "first.bias"},
+        {"columns": "abcd"},
+        {"columns": "dcba"},
+        {},
+    ]
+    population = nk.Population(variant(**own) for own in differences)
+    population.fit(FRAME, X)
+    for trainer, own in zip(population, differences):
+        (single := variant(**own)).fit(FRAME, X)
+        assert_same_run(trainer, single)
+
+
+def test_a_shared_trace_falls_back_and_is_renewed_for_its_own_trainer():
+    chain, x = nk.optim.Optimizer(nk.optim.SkipNonFinite(), nk.optim.adam()), X.copy()
+    x[50] = np.inf
+    population = nk.Population(variant(optimizer=chain) for _ in "ab")
+    with nk.settings(threads=1):
+        population.fit(x, X)
+    (single := variant(optimizer=chain)).fit(x, X)
+    for trainer in population[1], single:
+        trainer.model.freeze("first.bias")
+        trainer.fit(x, X)
+    assert [trainer.updater.skipped for trainer in population] == [1, 2]
+    assert_same_run(population[1], single)
 
 
 def test_a_member_that_fails_leaves_the_others_alone():

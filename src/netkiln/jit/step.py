@@ -78,6 +78,7 @@ class Compiled:
 
     A call draws by `seed` and by its number: `calls`, or else what `counter` gives. That reads a
     variable which the program itself advances, so that the count is saved and undone with it.
+    A `tracer` gets a signature with the function that traces it, and may know the result already.
     """
 
     def __init__(
@@ -86,9 +87,10 @@ class Compiled:
         arguments: Sequence[Argument],
         seed: int,
         counter: Callable[[], int] | None = None,
+        tracer: Callable[[Any, Callable[..., Traced]], Traced] | None = None,
     ) -> None:
         self.function, self.arguments = function, tuple(arguments)
-        self.seed, self.calls, self._counter = seed, 0, counter
+        self.seed, self.calls, self._counter, self._tracer = seed, 0, counter, tracer
         self.traces: dict[tuple[Any, ...], list[Traced]] = {}
         self._known: dict[tuple[Any, ...], Executable] = {}
         self._changes = Guards.changes
@@ -187,7 +189,9 @@ class Compiled:
         if traced is None:
             try:
                 function = noting(self.function, columns)
-                traced = Traced(function, signature, [x.name for x in self.arguments])
+                names = [x.name for x in self.arguments]
+                make = functools.partial(Traced, function, signature, names)
+                traced = self._tracer((signature, columns), make) if self._tracer else make()
             except ShapeError as error:
                 if any(name.endswith("'") for name in sizes):
                     shapes = (

@@ -21,6 +21,7 @@ from netkiln.errors import Diverged
 from netkiln.ir.graph import Array
 from netkiln.jit.queues import sweep
 from netkiln.jit.step import Compiled
+from netkiln.jit.traced import Traced
 from netkiln.metrics.base import Comparison, Measure
 from netkiln.module.recurrence import Carrier
 from netkiln.ops.gradient import gradients_or_none
@@ -31,6 +32,7 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.feeds import ModelFeed, TrainingFeed
 from netkiln.training.objective import CLASS, Statistics, membership, weighted_by_class
+from netkiln.training.sharing import Tracer, Variables, shared_traces
 from netkiln.training.state import MetricAccumulator, TrainState
 
 _ADVICE = "Look for NaN or infinity in the data, lower the rate, or clip the gradients."
@@ -116,10 +118,22 @@ class Programs:
         if (key := (function, settings, tuple(extra), worker)) not in self.cache:
             (rank, size), steps = worker, self.state.steps.cell.item
             counter = steps if size == 1 else lambda: steps() * size + rank
-            compiled = functools.partial(Compiled, seed=self.seed, counter=counter)
+            tracer = functools.partial(self._trace, key)
+            compiled = functools.partial(Compiled, seed=self.seed, counter=counter, tracer=tracer)
             new = BatchFunction(lambda x: function(self, x, *settings), self.feed, extra, compiled)
             self.cache.setdefault(key, new)
         return self.cache[key]  # type: ignore[no-any-return]
+
+    def _trace(self, key: Any, signature: Any, make: Tracer) -> Traced:
+        """In a population, another trainer of the same build may have traced this step."""
+        if (shared := shared_traces.get()) is None:
+            return make()
+        state = self.state
+        own = {f"class_weight/{i}": x for i, x in self._class_weights.items()} | state.variables()
+        own |= {x.name: x for x in (state.steps, state.steps_in_epoch, self.binding.skipped)}
+        cells = {name: x.cell for name, x in own.items()}
+        variables = Variables(cells, {"training": state.scores, "test": self._test_scores})
+        return shared.trace(state, variables, (key, signature), make)
 
     def evaluate(
         self, batches: Iterable[Batch], pool: Callable[[MetricAccumulator], None] | None = None
@@ -262,8 +276,8 @@ class Programs:
             is_made = binding.update(binding.gradients(pull), positions, step)
         loss = self.objective.total(x.mean for x in losses)
         if may_be_empty or any(x.weight is not None for x in compared):
-            mass = sum(x.statistics["mass"].astype("float64") for x in losses)
-            loss = ops.where(mass > 0, loss, math.nan)  # zero would pass for a perfect fit
+            first, *others = (x.statistics["mass"].astype("float64") for x in losses)
+            loss = ops.where(sum(others, first) > 0, loss, math.nan)  # 0 would pass for a fit
         return loss, is_made
 
 

@@ -161,7 +161,7 @@ class MetricAccumulator:
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         self._metrics = metrics
         self.keeps_values = any(metric.keeps_all for metric in metrics.values())
-        self._sums: dict[str, Variable] = {}
+        self.sums: dict[str, Variable] = {}
         self._kept: list[Mapping[str, Array]] = []
 
     def add(self, statistics: Statistics, counts: Tensor | None = None) -> dict[str, Tensor]:
@@ -176,7 +176,7 @@ class MetricAccumulator:
             extents = joint_extents(*parts.values())
             new = {key: broadcast(x.astype("float64"), extents) for key, x in parts.items()}
             sums = {
-                key: self._sum(f"{name}/{key}", [x.size(a) for a in x.axes])
+                key: self.sum_variable(f"{name}/{key}", [x.size(a) for a in x.axes])
                 for key, x in new.items()
             }
             old = {key: x.value for key, x in sums.items()}
@@ -191,13 +191,13 @@ class MetricAccumulator:
     def arrays(self) -> dict[str, Array]:
         keys = self._kept[0] if self._kept else ()
         kept = {key: np.concatenate([batch[key] for batch in self._kept]) for key in keys}
-        return {key: x.cell.read() for key, x in self._sums.items()} | kept
+        return {key: x.cell.read() for key, x in self.sums.items()} | kept
 
     def statistics(self) -> dict[str, dict[str, Array]]:
         return {name: {} for name in self._metrics} | _by_metric(self.arrays())
 
     def sum_of(self, path: str) -> float:
-        return float(self._sums[path].cell.item()) if path in self._sums else 0.0
+        return float(self.sums[path].cell.item()) if path in self.sums else 0.0
 
     def merged(self, others: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
         """The `arrays` of an accumulator that has seen all that those of several have."""
@@ -212,7 +212,7 @@ class MetricAccumulator:
 
     def mark(self) -> Callable[[], None]:
         """A function that comes back to this moment. Kept values only grow, and need no copy."""
-        sums, kept = {path: x.cell.read() for path, x in self._sums.items()}, self._kept
+        sums, kept = {path: x.cell.read() for path, x in self.sums.items()}, self._kept
         count = len(kept)
 
         def rewind() -> None:
@@ -224,21 +224,21 @@ class MetricAccumulator:
     def reset(self, arrays: Mapping[str, Array] | None = None) -> None:
         """Start from nothing, or from what `arrays` gave."""
         self._kept, kept = [], {}
-        for variable in self._sums.values():
+        for variable in self.sums.values():
             variable.cell.write(_ZERO)
         for path, array in (arrays or {}).items():
             if self._metrics[path.rpartition("/")[0]].keeps_all:
                 kept[path] = array
             else:
-                self._sum(path, list(array.shape)).assign(array)
+                self.sum_variable(path, list(array.shape)).assign(array)
         self.keep(kept)
 
-    def _sum(self, path: str, shape: list[int]) -> Variable:
-        if path not in self._sums:
-            self._sums[path] = Variable(
+    def sum_variable(self, path: str, shape: list[int]) -> Variable:
+        if path not in self.sums:
+            self.sums[path] = Variable(
                 np.zeros(shape), "C" * len(shape), dtype="float64", name=path
             )
-        return self._sums[path]
+        return self.sums[path]
 
 
 def _by_metric(arrays: Mapping[str, Array]) -> dict[str, dict[str, Array]]:
