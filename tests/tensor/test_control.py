@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections import namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -351,3 +352,37 @@ def test_ctrl_c_ends_an_endless_loop_and_its_handler_sees_nothing_written(name):
                 print(all(seen), (w.numpy() == 1).all())
     """)
     assert printed == "True True"
+
+
+@dataclass(frozen=True)
+class Refine(nk.Layer):
+    """A few steps toward a fixed point, with every kind of control flow."""
+
+    def forward(self, scope, x):
+        gain = scope.weight("gain", nk.init.uniform(-1, 1), C=x.size("C"))
+
+        def turn(i, h):
+            h = ops.tanh(h * gain + x)
+            return ops.cond(i % 2 == 0, lambda: h, lambda: ops.put(h, 0, 0.5, "C"))
+
+        halvings = ops.while_loop(lambda n: n > 1, lambda n: n / 2, ops.constant(6.0))
+        return ops.fori_loop(0, 4, turn, x) * halvings
+
+
+def test_a_layer_with_loops_trains_and_exports(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = nk.Sequential(nk.Input(C=12), nk.Dense(8), Refine(), nk.Dense(1), seed=0)
+    x = XS.reshape(-1, 12)
+    trainer = nk.Trainer(model, "mse", nk.optim.adam(0.01), seed=0)
+    losses = trainer.fit(x, np.tanh(x[:, :1]), epochs=4)["loss"]
+    assert losses[-1] < losses[0] / 10
+    nk.save(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    close(session.run(None, {session.get_inputs()[0].name: x[:5]})[0], model.predict(x[:5]), 1e-5)
+
+
+def test_a_concurrent_updater_is_refused_inside_a_loop():
+    weight = nk.Weight(3.0)
+    updater = ADAM.bind({"w": weight}, concurrent=True)
+    with pytest.raises(nk.UsageError, match="concurrent=True cannot write inside a loop"):
+        run(lambda: ops.fori_loop(0, 2, lambda i, _: updater.minimize(weight**2)))

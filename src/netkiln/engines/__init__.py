@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from netkiln.config import Settings, current
 from netkiln.engines.base import Cell, Runner
-from netkiln.engines.native.interrupts import LoopingRunner
 from netkiln.engines.native.runner import NativeRunner
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.errors import UsageError
-from netkiln.ir.control import has_while
 from netkiln.ir.graph import Program
 from netkiln.ir.text import program_text
 
@@ -31,8 +29,7 @@ def prepare(
             ) from None
         runner = XlaRunner(program, state, sizes, settings)
     else:
-        kind = LoopingRunner if has_while(program.roots) else NativeRunner
-        runner = kind(program, state, sizes, settings)
+        runner = NativeRunner(program, state, sizes, settings)
     if dump := settings.dump:
         later = [stage for stage in dump.stages if stage != "ir"]
         where, texts = runner.stage_texts(later)

@@ -14,6 +14,7 @@ import numpy as np
 from netkiln.engines.base import Cell, CheckFailed, Profile
 from netkiln.ir import primitives as p
 from netkiln.ir import sizes as symbolic
+from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.dtypes import FLOATS, INTEGERS
 from netkiln.ir.graph import Array, Node, Program, Region, ordered
 from netkiln.support import forks
@@ -141,6 +142,17 @@ class Interpreter:
                 return FUNCTIONS[function].reduce(x, axes, wide)  # type: ignore[attr-defined]
             case p.Contract(left, right, labels):
                 return np.einsum(x, left, operands[1], right, labels, optimize=True)
+            case Argsort(axis, False):
+                return np.argsort(x, axis, stable=True)
+            case Argsort(axis, True):
+                rising = np.argsort(np.flip(x, axis), axis, stable=True)
+                return shape[axis] - 1 - np.flip(rising, axis)
+            case Cumsum(axis, reverse):
+                flips, wide = (
+                    (axis,) if reverse else (),
+                    "float64" if node.dtype in FLOATS else None,
+                )
+                return np.flip(np.cumsum(np.flip(x, flips), axis, wide), flips)
             case p.Gather(batch):
                 return x[_places(operands[1], batch, x.shape[batch])]
             case p.Scatter() as scatter:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Node, next_serial, ordered
+from netkiln.ir.graph import Node, Region, next_serial, ordered
+
+_passed: WeakKeyDictionary[Region, dict[int, int]] = WeakKeyDictionary()
 
 
 def while_loop(
@@ -56,11 +58,12 @@ def overwritten(node: Node) -> dict[int, int]:
         case p.While(_, carries):
             return {index: index for index in range(carries)}
         case p.Cond() as op:
-            return _passed_through(op)
+            if op.body not in _passed:
+                _passed[op.body] = _passed_through(op)
+            return _passed[op.body]
     return {}
 
 
-@functools.lru_cache(64)
 def _passed_through(op: p.Cond) -> dict[int, int]:
     """Each operand is paired with one result at most."""
     results = {

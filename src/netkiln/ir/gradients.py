@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from netkiln.ir import build
 from netkiln.ir import primitives as p
+from netkiln.ir.along import Cumsum
 from netkiln.ir.build import apply
 from netkiln.ir.graph import Node, Primitive
 from netkiln.ir.sizes import product, total
@@ -203,6 +204,7 @@ RULES: dict[type[Primitive], Rule] = {
     p.OverlapAdd: lambda op, node, g, index: p.Windows(op.windows)(g),
     p.Reduce: _reduce,
     p.Contract: _contract,
+    Cumsum: lambda op, node, g, index: Cumsum(op.axis, not op.reverse)(g),
     p.Gather: _gather,
     p.Scatter: _scatter,
     p.StopGradient: lambda op, node, g, index: g if index == 1 else None,

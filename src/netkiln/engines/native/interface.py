@@ -27,13 +27,14 @@ def in_binding_order(
     offsets: Iterable[T],
     state: Iterable[T],
     constants: Iterable[T],
+    interrupt_hook: T | int = 0,
 ) -> list[T | int]:
     """The words that a caller binds to compiled code.
 
     `yield_core` is the system's function for that, and `offsets` are those of the arena's buffers.
-    The last word is null, or the hook through which loops listen for Ctrl-C.
+    Loops listen for Ctrl-C through `interrupt_hook`, unless it is null.
     """
-    return [yield_core, *sizes, *offsets, *state, *constants, 0]
+    return [yield_core, *sizes, *offsets, *state, *constants, interrupt_hook]
 
 
 def array_constants(roots: Sequence[Node]) -> list[p.Constant]:

@@ -15,6 +15,7 @@ from netkiln.engines.base import KernelProfile
 from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.schedule.splitting import CHUNK
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
 
@@ -35,6 +36,8 @@ def schedule_text(plan: k.Plan) -> str:
     def lines(items: Sequence[k.Item]) -> Iterator[str]:
         for item in items:
             match item:
+                case Routine(op=op):
+                    yield f"{name(item.writes[0])} = {op}({name(item.source)})"
                 case k.Kernel():
                     notes = [" + ".join(item.origins)]
                     notes += [_schedule(item, plan.tilings[item])] if plan.tilings else []
@@ -136,6 +139,8 @@ def _functions(roots: list[Expr]) -> Counter[str]:
 
 
 def _work(kernel: k.Kernel) -> str:
+    if isinstance(kernel, Routine):
+        return type(kernel.op).__name__.lower()
     steps = ["pack"] if isinstance(kernel, k.Packer) else []
     if kernel.reduction:
         name = {"add": "sum"}.get(kernel.reduction.function, kernel.reduction.function)

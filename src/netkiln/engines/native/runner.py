@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from netkiln.config import Settings
-from netkiln.engines.base import Cell, CheckFailed, Profile, aligned_empty, repeatedly
+from netkiln.engines.base import INTERRUPTED, Cell, CheckFailed, Profile, aligned_empty, repeatedly
 from netkiln.engines.native import tuning
 from netkiln.engines.native.interface import (
     SCRATCH_BYTES,
@@ -23,6 +24,7 @@ from netkiln.engines.native.interface import (
 )
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode, cached
+from netkiln.engines.native.runtime.interrupts import interrupt_hook
 from netkiln.engines.native.runtime.pool import pool_of, yield_address
 from netkiln.engines.native.runtime.sweep import Sweep
 from netkiln.engines.native.target import Target, resolve
@@ -118,6 +120,7 @@ class NativeRunner:
             [0] * self.executable.buffers,
             (cell.array.ctypes.data for cell in state),
             (x.ctypes.data for x in self.executable.constants),
+            interrupt_hook().ctypes.data,
         )
         self.bindings = np.array(words, "uint64")
         self.workspace_bytes: int = self.executable.place(self.bindings.ctypes.data)
@@ -154,7 +157,17 @@ class NativeRunner:
             status = entry((None, bindings, workspace, None, ticks, calls))
         executable.idle.append(workspace)
         if status:
-            raise CheckFailed(*divmod(status - len(calls), len(calls)))
+            self.after_failure(*divmod(status, len(calls)), calls, ticks)
+
+    def after_failure(self, status: int, call: int, calls: Calls, ticks: Array | None) -> None:
+        """If the handler of Ctrl-C raises nothing, the call that heard it starts again."""
+        if status != INTERRUPTED:
+            raise CheckFailed(status - 1, call)
+        signal.raise_signal(signal.SIGINT)
+        try:
+            self.run(calls[call:], ticks)
+        except CheckFailed as failed:
+            raise CheckFailed(failed.index, call + failed.call) from None
 
     def profile(self, arguments: Sequence[Array]) -> Profile:
         """The median over repeated calls, each on the state as it is now."""

@@ -18,7 +18,8 @@ from netkiln.engines.xla.functions import FUNCTIONS
 from netkiln.engines.xla.interrupts import Pace
 from netkiln.engines.xla.rearranging import along_channels, as_loop
 from netkiln.ir import primitives as p
-from netkiln.ir.control import has_while
+from netkiln.ir.along import Argsort, Cumsum
+from netkiln.ir.control import has_while, original
 from netkiln.ir.convolutions import Convolution, Pooling, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Program, Region, ordered
@@ -67,12 +68,22 @@ class Lowering:
         for old, new in sorted(program.updates.items(), key=lambda pair: pair[1].serial):
             self.run([new], values)
             with jax.named_scope(scope_of(new.origin)):
-                updates[old] = lax.select(holds, values[new], values[old])
+                updates[old] = self.gated(holds, new, old, values)
             # Later readers take the selected value, so that the old one can be overwritten.
             if new.operands:
                 values[new] = updates[old]
         self.run(program.results, values)
         return [updates[x] for x in program.updates], [values[x] for x in program.results], status
+
+    def gated(self, holds: Array, new: Node, old: Node, values: dict[Node, Any]) -> Any:
+        """The new value if the condition holds, else the old. A scatter chooses just its rows."""
+        if new is old:
+            return values[old]
+        if not isinstance(new.op, p.Scatter) or original(new) is not old:
+            return lax.select(holds, values[new], values[old])
+        base, indices, rows, valid = new.operands
+        before = self.gated(holds, base, old, values)
+        return self.scatter(new.op, before, values[indices], values[rows], values[valid] & holds)
 
     def run(self, roots: Iterable[Node], values: dict[Node, Any]) -> None:
         """Add what the roots need to `values`. An operator needs nothing within its pattern."""
@@ -138,12 +149,15 @@ class Lowering:
                 return lax.reduce(x, start, FUNCTIONS[function], axes)
             case p.Contract() as product:
                 return self.contract(product, *operands)
+            case Argsort(axis, reverse):
+                return jnp.argsort(x, axis, stable=True, descending=reverse).astype(node.dtype)
+            case Cumsum(axis, reverse):
+                terms = lax.convert_element_type(x, "float64") if node.dtype in FLOATS else x
+                return lax.cumsum(terms, axis, reverse).astype(node.dtype)
             case p.Gather(batch):
                 return _batched(_gather, batch)(*operands)
-            case p.Scatter(function, batch, order):
-                write = _batched(functools.partial(_scatter, function), batch)
-                written = write(lax.transpose(x, order), *operands[1:])
-                return lax.transpose(written, [order.index(axis) for axis in range(node.rank)])
+            case p.Scatter() as scatter:
+                return self.scatter(scatter, *operands)
             case p.StopGradient():
                 return x
             case p.Barrier():
@@ -186,6 +200,11 @@ class Lowering:
         labels = paired + [x for x in (*left, *right) if x not in (*paired, *summed)]
         product = lax.dot_general(a, b, axes, self.precision)
         return lax.transpose(product, [labels.index(x) for x in op.result])
+
+    def scatter(self, op: p.Scatter, base: Array, *others: Array) -> Array:
+        write = _batched(functools.partial(_scatter, op.function), op.batch)
+        written = write(lax.transpose(base, op.order), *others)
+        return lax.transpose(written, [op.order.index(axis) for axis in range(base.ndim)])
 
     def scan(self, op: p.Scan, operands: Arrays) -> list[Array]:
         first, shared = operands[: op.carries], operands[op.carries + op.sequences :]

@@ -11,10 +11,12 @@ from netkiln.engines.native.codegen import arithmetic
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
 from netkiln.engines.native.codegen.packing import Panel, Strip
+from netkiln.engines.native.codegen.routines import generate_routine
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Plan, Tiling
 from netkiln.engines.native.lower.indexing import unravel
+from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.target import Target
 from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.primitives import identity
@@ -32,6 +34,9 @@ class KernelCode(NamedTuple):
 
 def generate_kernel(kernel: Kernel, plan: Plan, journal: Buffer | None = None) -> KernelCode:
     """A scatter with a `journal` saves there what it is about to overwrite."""
+    if isinstance(kernel, Routine):
+        b = generate_routine(kernel, plan)
+        return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, 1)
     generator = _Generator(kernel, plan.tilings[kernel], plan.target, plan.bucket)
     generator.b.journal = journal
     generator.all_units()

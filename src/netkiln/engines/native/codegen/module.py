@@ -36,7 +36,7 @@ from netkiln.engines.native.interface import (
 )
 from netkiln.ir.sizes import Size, symbol
 
-YIELD = "yield"
+YIELD, HOOK = "yield", "interrupt hook"
 NULL, BINDINGS = Value("null", "pointer"), Value("%bindings", "pointer")
 
 
@@ -46,8 +46,8 @@ class Slots:
     def __init__(self, sizes: Sequence[str], plan: k.Plan) -> None:
         state = [("state", n) for n in range(len(plan.program.state))]
         constants = [("constant", n) for n, _ in enumerate(array_constants(plan.program.roots))]
-        bound: list[Hashable] = in_binding_order(YIELD, sizes, plan.arena, state, constants)
-        self.numbers, self.hook = {x: number for number, x in enumerate(bound)}, len(bound) - 1
+        bound: list[Hashable] = in_binding_order(YIELD, sizes, plan.arena, state, constants, HOOK)
+        self.numbers = {x: number for number, x in enumerate(bound)}
 
     def of(self, x: str | Buffer) -> int:
         if isinstance(x, Buffer) and x.home != "arena":
@@ -238,7 +238,7 @@ class _Driver(BoundBuilder):
 
     def listen(self) -> None:
         """End the call if Ctrl-C was pressed."""
-        self.listens, hook = True, self.field(BINDINGS, 8 * self.slots.hook)
+        self.listens, hook = True, self.field(BINDINGS, 8 * self.slots.of(HOOK))
         self.module.definitions[support.interrupt_function(self.plan.target)] = None
         is_heard = self.effect(f"call i1 @is_interrupted({hook}, ptr %since)", "bool")
         self.return_if(is_heard, constant(INTERRUPTED))

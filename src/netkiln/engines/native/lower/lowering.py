@@ -20,9 +20,11 @@ from netkiln.engines.native.lower.indexing import (
     without_idle_guards,
 )
 from netkiln.engines.native.lower.ownership import ownership
+from netkiln.engines.native.lower.routines import routine_kernels
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
+from netkiln.ir.along import AlongAxis
 from netkiln.ir.control import overwritten
 from netkiln.ir.graph import Node, Region, Type, dependents, ordered
 from netkiln.ir.simplify import literal
@@ -205,6 +207,8 @@ class _Block:
                     self.add(node, axes, k.Store(place(at), unrolled(reduction)))
                 else:
                     self.add(node, axes, k.Store(place(at), Expr("reduced", node.dtype)), reduction)
+            case AlongAxis() as op if node not in self.indexer.readers:
+                self.items += routine_kernels(node, op, self.indexer, place)
             case p.Concat(axis):
                 start: Size = 0
                 for x in node.operands:

@@ -13,6 +13,7 @@ from netkiln.interop.importing import common_start
 from netkiln.interop.onnx.export import emitter
 from netkiln.interop.onnx.export.emitter import Emitter, View, described, pruned, widened
 from netkiln.ir import primitives as p
+from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Primitive, Region, Type, ordered
@@ -329,6 +330,34 @@ def _contract(g: Emitter, op: p.Contract, type: Type, left: View, right: View) -
     return g.ungrouped(name, axes(op.result, *outer, columns), type)
 
 
+def _argsort(g: Emitter, op: Argsort, type: Type, x: View) -> View:
+    """TopK is stable, but has no order for NaN, which a second pass therefore moves."""
+
+    def places(keys: str) -> str:
+        found, count = [g.fresh("TopK"), g.fresh("TopK")], g.sizes([x.shape[op.axis]])
+        g.add("TopK", [keys, count], found, axis=op.axis, largest=int(op.reverse))
+        return found[1]
+
+    values = g.cast(g.dense(x), x.dtype, widened(x.dtype))
+    if x.dtype in FLOATS:
+        is_nan, pick = (
+            g.op("IsNaN", values),
+            functools.partial(g.op, "GatherElements", axis=op.axis),
+        )
+        first = places(g.op("Where", is_nan, g.constant(0, x.dtype), values))
+        name = pick(first, places(pick(g.cast(is_nan, "bool", "int32"), first)))
+    else:
+        name = places(values)
+    return View.plain(g.cast(name, "int64", type.dtype), type)
+
+
+def _cumsum(g: Emitter, op: Cumsum, type: Type, x: View) -> View:
+    wide = "float64" if x.dtype in FLOATS else x.dtype
+    terms = g.cast(g.dense(x), x.dtype, wide)
+    name = g.op("CumSum", terms, g.constant(op.axis), reverse=int(op.reverse))
+    return View.plain(g.cast(name, wide, x.dtype), type)
+
+
 def _clamped(g: Emitter, indices: View, size: Size) -> View:
     name = g.cast(indices.name, indices.dtype, "int64")
     name = emitter.apply(g, "maximum", "int64", name, g.constant(0))
@@ -468,6 +497,8 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     p.OverlapAdd: _overlap_add,
     p.Reduce: _reduce,
     p.Contract: _contract,
+    Argsort: _argsort,
+    Cumsum: _cumsum,
     p.Gather: _gather,
     p.Scatter: _scatter,
     p.StopGradient: lambda g, op, type, x, *heirs: x,
