@@ -62,7 +62,7 @@ class Population(Sequence[Any]):
         self.errors: dict[int, Exception] = {}
         # Of the latest run: the epochs or steps that each member began at, and who came to an end.
         self._starts, self._ended = list[int](), set[int]()
-        self._is_stopped = False
+        self._is_running = self._is_stopped = False
 
     def __len__(self) -> int:
         return len(self._members)
@@ -159,6 +159,11 @@ class Population(Sequence[Any]):
 
     def save(self, path: PathLike) -> None:
         """Write a folder at `path`, which has each member as a file of its own: 0.nk, 1.nk, ..."""
+        if self._is_running:
+            raise UsageError(
+                "A population cannot be saved while it runs, as other members are in the middle of "
+                "a step. Pass nk.callbacks.Checkpoint(path) to fit, or let each member save itself."
+            )
         for trainer in self if self._has_trainers else ():
             check_savable(state_of(trainer))
         self._write(path)
@@ -275,6 +280,7 @@ class Population(Sequence[Any]):
         ):
             try:
                 with hold:
+                    self._is_running = True
                     jobs += [pool.submit(context.copy().run, work, i) for i in waiting]
                 while not self._is_stopped and wait(jobs, 2 * REFRESH_SECONDS).not_done:
                     show()
@@ -285,6 +291,7 @@ class Population(Sequence[Any]):
             finally:
                 with hold:
                     self._wait_for(jobs)
+                    self._is_running = False
         for job in jobs:
             if (error := job.exception()) and not isinstance(error, _Halted):
                 raise error

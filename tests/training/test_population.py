@@ -201,6 +201,14 @@ def test_a_folder_that_is_not_whole_is_refused(tmp_path):
         nk.Population.load(tmp_path)
 
 
+def test_it_is_not_saved_while_members_run(tmp_path):
+    population = new_population(2)
+    with pytest.raises(nk.UsageError, match="while it runs"):
+        population.fit(**DATA, callbacks=[lambda *_: population.save(tmp_path)])
+    assert not os.listdir(tmp_path)
+    population.save(tmp_path)
+
+
 def test_stop_ends_all_members():
     population = new_population()
     with nk.settings(threads=1):
