@@ -117,6 +117,7 @@ NETWORKS = {
     "causal": (lambda: Formula(attend, nn.Linear(4, 4)), SERIES),
     "token": (lambda: Formula(with_token, nn.Embedding(1, 4)), SERIES),
     "positions": (lambda: Formula(with_positions, nn.Linear(4, 4), nn.Embedding(9, 4)), SERIES),
+    "top_k": (lambda: Formula(lambda x: x.topk(2)[0] * x.sort(1)[0][..., :2]), SERIES),
     "mean": (lambda: Formula(lambda x: x.cumsum(1).flip(1) / x.shape[1]), SERIES),
     "squeeze": (lambda: Formula(lambda f, x: f(x).squeeze(-1), nn.Linear(4, 1)), SERIES),
     "rolled": (lambda: Formula(lambda x: x.roll(1, 1).repeat(1, 2, 1).chunk(2, -1)[1]), SERIES),
@@ -251,8 +252,9 @@ def test_a_sorting_that_shows_in_the_result_is_not_dropped(path, rng):
 
     example = {**floats(rng, 2, 5, 4), "lengths": np.array([2, 5])}
     network = Formula(sorted_by_hand, nn.GRU(4, 3, batch_first=True))
-    with pytest.raises(nk.FormatError, match="TopK"):
-        nk.load(export(network, path, example, outputs=("y", "last")))
+    model = nk.load(export(network, path, example, outputs=("y", "last")))
+    x = {**floats(rng, 4, 5, 4), "lengths": np.array([3, 1, 5, 4])}
+    assert_matches_runtime(model, path, x)
 
 
 @pytest.mark.usefixtures("on_numpy")

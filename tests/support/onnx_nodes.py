@@ -198,6 +198,14 @@ def _(d):
     }
 
 
+@case("TopK")
+def _(d):
+    x = d.array(d.shape(1), odd=(math.inf, -math.inf))
+    axis = d.maybe(d.axis(x.ndim))
+    k = d.whole(1, x.shape[-1 if axis is None else axis])
+    return [x], {"k": k, "K": [k], "axis": axis, "largest": d.flag(), "sorted": d.maybe(1)}
+
+
 @case("MatMul")
 def _(d):
     stack, (rows, inner, columns) = d.shape(0, 2), d.whole(1, 4, 3)

@@ -13,6 +13,7 @@ from typing import NoReturn
 from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
 from netkiln.ir import primitives as p
+from netkiln.ir.along import AlongAxis
 from netkiln.ir.graph import Node, Primitive, ordered
 from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
 from netkiln.tensor.core import Tensor
@@ -163,6 +164,8 @@ def mixed_sizes(node: Node) -> Shape:
             return first[op.axis], node.shape[op.axis]
         case p.Windows() | p.OverlapAdd():
             return tuple(x.length for x in op.windows if not _is_pointwise(x))
+        case AlongAxis():
+            return (first[op.axis],)
         case p.Gather():
             return (first[op.batch],)
         case p.Scatter():

@@ -29,8 +29,11 @@ from netkiln.ops.elementwise import (
 )
 from netkiln.ops.loops import recompute, scan
 from netkiln.ops.masks import mask, unmask, valid
-from netkiln.ops.random import categorical, normal, uniform
+from netkiln.ops.ordering import argsort, cumsum, sort, top_k
+from netkiln.ops.random import categorical, normal, permutation, uniform
+from netkiln.ops.segments import segment_max, segment_mean, segment_sum
 from netkiln.ops.sliding import overlap_add, windows
+from netkiln.ops.special import atan2, lgamma
 from netkiln.ops.structure import (
     arange,
     concat,
@@ -42,6 +45,7 @@ from netkiln.ops.structure import (
     pad,
     positions,
     slice,
+    stack,
     take,
 )
 from netkiln.ops.writes import put
@@ -50,6 +54,8 @@ from netkiln.tensor.core import where
 
 __all__ = [
     "arange",
+    "argsort",
+    "atan2",
     "categorical",
     "check",
     "clip",
@@ -57,6 +63,7 @@ __all__ = [
     "cond",
     "constant",
     "cos",
+    "cumsum",
     "dot",
     "erf",
     "exp",
@@ -67,6 +74,7 @@ __all__ = [
     "full_like",
     "isfinite",
     "isnan",
+    "lgamma",
     "log",
     "log1p",
     "log_softmax",
@@ -79,22 +87,29 @@ __all__ = [
     "only_if",
     "overlap_add",
     "pad",
+    "permutation",
     "positions",
     "put",
     "recompute",
     "relu",
     "round",
     "scan",
+    "segment_max",
+    "segment_mean",
+    "segment_sum",
     "sigmoid",
     "sign",
     "sin",
     "slice",
     "softmax",
     "softplus",
+    "sort",
     "sqrt",
+    "stack",
     "stop_gradient",
     "take",
     "tanh",
+    "top_k",
     "uniform",
     "unmask",
     "valid",

@@ -19,6 +19,7 @@ from netkiln.ir.graph import Array, Node
 from netkiln.ir.sizes import Size, product
 from netkiln.ops.elementwise import cos, log, sqrt
 from netkiln.ops.operands import on_tensors
+from netkiln.ops.ordering import argsort
 from netkiln.tensor.core import Tensor, floating
 from netkiln.tensor.trace import active
 
@@ -101,3 +102,13 @@ def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -
 def categorical(logits: Tensor, axis: str = "C") -> Tensor:
     """A fresh position along an axis, drawn with the probabilities softmax(logits)."""
     return (logits - log(-log(uniform(logits)))).argmax(axis)
+
+
+def permutation(axis: str, size: Size) -> Tensor:
+    """0, 1, ..., size - 1 along a new axis, in a fresh random order. `take` shuffles by it.
+
+    >>> sorted(nk.compile()(lambda: nk.ops.permutation("N", 4))().tolist())
+    [0, 1, 2, 3]
+    """
+    axis_names([axis])
+    return argsort(bits({axis: checked_size(axis, size)}), axis)  # the hash gives no ties

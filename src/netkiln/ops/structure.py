@@ -161,12 +161,7 @@ def pad(x: Tensor, axis: str, before: int, after: int, fill: float = 0) -> Tenso
 
 def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
     """Join `parts` along an axis. The other axes must agree, in any order: nothing is broadcast."""
-    if (
-        not isinstance(parts, Sequence)
-        or not parts
-        or not all(isinstance(x, Tensor) for x in parts)
-    ):
-        raise ShapeError(f"concat needs a list of at least one tensor, but got {parts!r}.")
+    _check_parts("concat", parts)
     parts = lined_up(parts, but=[axis])
     first, dtype = parts[0], common_dtype(*parts)
     first.index(axis)
@@ -184,6 +179,28 @@ def concat(parts: Sequence[Tensor], axis: str = "C") -> Tensor:
                 + "".join(hidden)
             )
     return concatenated([x.astype(dtype).transpose(*first.axes) for x in parts], axis)
+
+
+def stack(parts: Sequence[Tensor], axis: str) -> Tensor:
+    """Join `parts`, which have the same axes and sizes, along a new axis, which comes last.
+
+    >>> nk.compile(x="N")(lambda x: nk.ops.stack([x, 10 * x], "C"))(np.array([1, 2])).tolist()
+    [[1, 10], [2, 20]]
+    """
+    _check_parts("stack", parts)
+    axis_names([axis])
+    if any(axis in x.axes for x in parts):
+        raise ShapeError(f"stack makes a new axis, but {parts} have {axis}. Use concat for that.")
+    return concat([x.expand(**{axis: 1}) for x in parts], axis)
+
+
+def _check_parts(function: str, parts: Sequence[Tensor]) -> None:
+    if (
+        not isinstance(parts, Sequence)
+        or not parts
+        or not all(isinstance(x, Tensor) for x in parts)
+    ):
+        raise ShapeError(f"{function} needs a list of at least one tensor, but got {parts!r}.")
 
 
 @on_tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
@@ -11,7 +12,9 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS, dtype_name, extreme
+from netkiln.ir.graph import Region
 from netkiln.ir.sizes import Size, product, symbol
+from netkiln.support.arguments import real_number
 from netkiln.tensor.alignment import for_split, paired, paired_validity
 from netkiln.tensor.control import check
 from netkiln.tensor.factors import (
@@ -95,6 +98,41 @@ class Tensor(Named):
         mean = total / (elementwise("maximum", count, 1) if self.factors else count)
         return mean if terms is self else Tensor(rounded(mean.node), mean.axes, mean.factors)
 
+    def var(self, *axes: str, ddof: float = 0) -> Tensor:
+        """The variance over the axes. It is NaN where there are no more values than `ddof`.
+
+        Args:
+            ddof: What is taken off the count that divides: 0 as in NumPy, 1 for a sample's.
+        """
+        real_number("ddof", ddof, 0)
+        centered = self - self.mean(*axes)
+        centered -= centered.mean(*axes)  # what rounding the mean has left
+        count = self.count(*axes)
+        total = (centered * centered).sum(*axes)
+        divisor = where(count > ddof, count.astype(total.dtype) - ddof, math.nan)
+        return total / (where(count > 0, divisor, 1) if self.factors else divisor)
+
+    def std(self, *axes: str, ddof: float = 0) -> Tensor:
+        """The standard deviation over the axes. Where it is zero, so is its gradient.
+
+        Args:
+            ddof: As for `var`.
+        """
+        return elementwise("root", self.var(*axes, ddof=ddof))
+
+    def prod(self, *axes: str) -> Tensor:
+        """The product over the axes. Bools and integers are multiplied in int64."""
+        names, dtype = self._chosen(axes), DTYPE_TABLE[self.dtype].accumulator
+        x = fill_masked(self.astype(dtype), 1, partition(self.factors, names)[0])
+        for axis in names:  # as a loop, whose gradient divides by nothing and so is right at zeros
+            terms = x.transpose(axis, ...)
+            so_far, term = (build.parameter(terms.node.shape[1:], dtype) for _ in range(2))
+            body = Region((so_far, term), (build.apply("multiply", so_far, term),))
+            ones = build.full(so_far.shape, 1, dtype)
+            (last,) = p.Scan(body, x.extents[axis], 1, 1).results(ones, terms.node)
+            x = Tensor(last, terms.axes[1:])
+        return Tensor(x.node, x.axes, eliminated(self.factors, names))
+
     def max(self, *axes: str) -> Tensor:
         """The largest value over the axes. The first of several gets the gradient."""
         return self._reduce("maximum", axes)
@@ -113,7 +151,14 @@ class Tensor(Named):
 
     def argmax(self, axis: str) -> Tensor:
         """The position of the first largest value along `axis`, as `nk.ops.positions` counts."""
-        best, size = self.max(axis), self.extents[axis]
+        return self._position_of(self.max(axis), axis)
+
+    def argmin(self, axis: str) -> Tensor:
+        """The position of the first smallest value along `axis`, as `nk.ops.positions` counts."""
+        return self._position_of(self.min(axis), axis)
+
+    def _position_of(self, best: Tensor, axis: str) -> Tensor:
+        size = self.extents[axis]
         if not partition(self.factors, [axis])[0]:
             dtype = build.index_dtype(size) if isinstance(size, int) else "int64"
             node = build.first_match(self.node, best.node, [self.index(axis)], dtype)
@@ -261,7 +306,8 @@ class Tensor(Named):
     def __bool__(self) -> NoReturn:
         raise UsageError(
             f"Python cannot branch on the tensor {self}: it has no value while the step is traced. "
-            "Use nk.ops.where(condition, a, b), and &, | and ~ in place of and, or and not."
+            "Use nk.ops.where(condition, a, b) or nk.ops.cond, and &, | and ~ in place of and, or "
+            "and not."
         )
 
     def _has_no_value(self, *arguments: Any, **options: Any) -> NoReturn:

@@ -18,6 +18,7 @@ from netkiln.interop.importing import Inputs, Sizes, by_name, sizes_of
 from netkiln.interop.onnx.layer import UNIT
 from netkiln.interop.onnx.source import Flowing, GraphDef, InputDef, NodeDef
 from netkiln.ir import primitives as p
+from netkiln.ir.along import AlongAxis
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import ordered
 from netkiln.ir.sizes import Formula, Shape, substitute, symbol, symbols_of
@@ -216,5 +217,7 @@ def is_no_batch(model: Model, size: int | None) -> bool:
     if any(isinstance(slack, int) and slack < 0 for slack in slacks):
         return True
     nodes = ordered(y.node for y in members(outputs))
-    sums_and_loops = (x for x in nodes if isinstance(x.op, p.Reduce | p.Contract | p.Scan))
+    sums_and_loops = (
+        x for x in nodes if isinstance(x.op, p.Reduce | p.Contract | p.Scan | AlongAxis)
+    )
     return any(BATCH in symbols_of(*mixed_sizes(node)) for node in sums_and_loops)

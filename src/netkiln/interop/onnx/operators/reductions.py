@@ -26,7 +26,9 @@ from netkiln.interop.onnx.positional import (
 )
 from netkiln.interop.onnx.source import dtype_of
 from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.sizes import Size
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import require
 
 REDUCED = "Reduced"
 
@@ -35,10 +37,7 @@ def _product(x: Tensor, axes: Sequence[str]) -> Tensor:
     """By halves, as there is no such primitive, or in a loop where the size varies."""
     x = x.merge(**{REDUCED: axes})
     if not isinstance(x.extents[REDUCED], int):
-        found: Tensor = ops.scan(
-            lambda a, b: (a * b, None), ops.constant(1, "", x.dtype), x, REDUCED
-        )[0]
-        return found.transpose(*(axis for axis in x.axes if axis != REDUCED))
+        return x.prod(REDUCED)
     while (size := x.size(REDUCED)) > 1:
         x, half = ops.pad(x, REDUCED, 0, size % 2, 1), (size + 1) // 2
         x = part(x, REDUCED, 0, half) * part(x, REDUCED, half, half)
@@ -117,11 +116,27 @@ def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 
 @operator("CumSum", static="axis")
 def cum_sum(x: Tensor, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    def step(total: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return value + total, total if exclusive else value + total
+    along = dim(x, axis[0] if isinstance(axis, list) else axis)
+    if exclusive and reverse:
+        x = ops.slice(ops.pad(x, along, 0, 1), along, start=1)
+    elif exclusive:
+        x = ops.slice(ops.pad(x, along, 1, 0), along, stop=-1)
+    return ops.cumsum(x, along, reverse=bool(reverse)).astype(x.dtype)
 
-    along, zero = dim(x, axis[0] if isinstance(axis, list) else axis), ops.constant(0, "", x.dtype)
-    return ops.scan(step, zero, x, along, reverse=bool(reverse))[1].transpose(*x.axes)  # type: ignore[no-any-return]
+
+@operator("TopK", static="k")
+def top_k(
+    x: Tensor, k: Size | list[Size], *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The results are always sorted, which is allowed."""
+    along, counts = dim(x, axis), k if isinstance(k, list) else [k]
+    if len(counts) != 1:
+        raise FormatError(f"Its input 'k' must hold one number, but is {k}.")
+    count, size = counts[0], x.extents[along]
+    for slack in (count - 1, size - count):
+        require(slack, "TopK cannot find {k} among {size} values.", k=count, size=size)
+    values, places = (f(x, along, descending=bool(largest)) for f in (ops.sort, ops.argsort))
+    return part(values, along, 0, count), part(places, along, 0, count)
 
 
 def _contract(operands: Sequence[Tensor], result: Sequence[str]) -> Tensor:
