@@ -5,8 +5,10 @@ import numpy as np
 import netkiln as nk
 from netkiln import ops
 from netkiln.data.padding import Layout
+from netkiln.ir import build, control
 from netkiln.ir import primitives as p
-from netkiln.ir.graph import Type, ordered
+from netkiln.ir.graph import Program, Type, ordered
+from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import symbol
 from netkiln.ir.text import program_text
 from netkiln.jit.traced import Signature, Traced
@@ -109,3 +111,17 @@ def test_without_a_mask_nothing_is_selected():
 def test_the_text_of_a_program_tells_it_from_others_only():
     texts = [program_text(simplified(lambda x, k=k: x * k)) for k in (2, 2, 3)]
     assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_carry_that_nothing_needs_goes_from_nested_loops_too():
+    x, count = build.parameter((3,), "float32"), build.parameter((), "int64")
+
+    def inner(_, carries):
+        return [build.apply("tanh", carries[0]), build.apply("exp", carries[1])]
+
+    def outer(number, carries):
+        return control.counted_loop(number, count, carries, inner)
+
+    kept, _ = control.counted_loop(build.zeros_like(count), count, [x, x], outer)
+    text = program_text(simplify(Program((x, count), (), (kept,))))
+    assert "tanh" in text and "exp" not in text

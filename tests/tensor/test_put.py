@@ -62,8 +62,8 @@ def test_masked_indices_and_values_write_nothing(engine):
 
 
 def test_indices_count_the_steps_of_a_masked_row():
-    x = nk.Masked(np.ones((2, 3)), np.array([[False, True, True], [True, False, True]]))
-    close(run(lambda x: ops.put(x, 0, 5, "T"), x=("N T", x)), [[0, 5, 1], [5, 0, 1]])
+    x = nk.Masked(np.ones((3, 3)), np.array([[0, 1, 1], [1, 0, 1], [0, 0, 0]], bool))
+    close(run(lambda x: ops.put(x, 0, 5, "T"), x=("N T", x)), [[0, 5, 1], [5, 0, 1], [0, 0, 0]])
 
 
 @pytest.mark.parametrize("mode", MODES)

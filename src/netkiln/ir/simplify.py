@@ -203,9 +203,12 @@ def _pruned_loop(node: Node, picks: list[Node]) -> _Pruned:
     stacked = dict(zip(stacked, simple[op.carries :]))
     outputs = list(dict.fromkeys(stacked.values()))
     wanted = {0, *last.values()} if isinstance(op, p.While) else set(last.values())
+    has_control = any(isinstance(x.op, p.While | p.Cond) for x in ordered(simple))
     while True:
         carries = sorted(wanted)
         results = (*(simple[index] for index in carries), *outputs)
+        if has_control:  # its regions still give what only the other carries need
+            results = tuple(_prune_regions(list(results), {x: x for x in parameters}))
         used = set(ordered(results))
         wanted |= {index for index in range(op.carries) if parameters[index] in used}
         if len(wanted) == len(carries):

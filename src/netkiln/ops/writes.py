@@ -53,7 +53,9 @@ def put(
     x, indices, values = lined_up([x, indices, values], but=[axis])
     if has_steps(x, axis):
         rows = RaggedRows(x, axis)
-        check_range(indices, rows.count, f"An index into {axis}")
+        check_range(
+            indices, masked_by(rows.count, [rows.factor.any([axis])]), f"An index into {axis}"
+        )
         indices = masked_by(rows.places(drop_mask(indices)), indices.factors)
     else:
         check_range(indices, x.extents[axis], f"An index into {axis}")
