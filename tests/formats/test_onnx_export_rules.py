@@ -15,6 +15,7 @@ from netkiln.interop.onnx.export.rules import RULES, translate
 from netkiln.interop.onnx.export.writing import assembled
 from netkiln.ir import build
 from netkiln.ir import primitives as p
+from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.dtypes import DTYPES, FLOATS
 from netkiln.ir.graph import Region
 from netkiln.ir.sizes import symbol
@@ -50,7 +51,7 @@ def edge_values(dtype):
 
 
 def test_every_primitive_and_function_has_an_export_rule():
-    assert set(RULES) == set(PRIMITIVES) - {p.Parameter}
+    assert set(RULES) == {*PRIMITIVES, Argsort, Cumsum} - {p.Parameter}
     assert set(FUNCTIONS) == set(p.ELEMENTWISE)
 
 

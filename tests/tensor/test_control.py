@@ -228,6 +228,13 @@ def test_divergence_names_its_turn_and_writes_nothing(engine):
     np.testing.assert_equal(values(), before)
 
 
+def test_debug_nans_names_the_layer_and_the_turn():
+    xs = XS[:6].copy()
+    xs[4, 0, 0] = np.nan
+    with nk.settings(debug_nans=True), pytest.raises(Diverged, match=r"dense.*Its input.*turn 4"):
+        learner()[1](xs, YS[:6])
+
+
 def test_an_update_in_a_branch_by_a_loss_from_outside(engine):
     weight = nk.Weight(3.0)
     updater = nk.optim.sgd(0.25).bind({"w": weight})

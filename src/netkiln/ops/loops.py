@@ -60,7 +60,7 @@ def scan(
             masked_by(Tensor(node, x.axes, x.factors), loop.gates)
             for node, x in zip(parameters, carries)
         ]
-        with body.turn(step_key(trace.key, loop.number), cells):
+        with body.turn(step_key(trace.key, loop.number), cells, is_scan=True):
             returned = cell(trees.like(initial, inner), trees.like(sequences, loop.steps))
             new, outputs = _carry_and_output(returned, initial)
             new = [lined_up(pair)[1] for pair in zip(inner, new)]

@@ -50,20 +50,20 @@ class Body:
             )
 
     @contextmanager
-    def turn(self, key: Node, carried: Collection[Cell]) -> Iterator[None]:
+    def turn(self, key: Node, carried: Collection[Cell], is_scan: bool = False) -> Iterator[None]:
         """As `recording`, for a loop that writes these variables, and draws with this key."""
         trace = self.trace
-        outer = trace.key, trace.in_loop, trace.turn_start
+        outer = trace.key, trace.in_loop, trace.in_scan, trace.turn_start
         with self.recording():
             for cell in carried:
                 self.carried[cell] = build.parameter(cell.shape, cell.dtype)
                 trace.advance(cell, self.carried[cell])
-            trace.key, trace.in_loop = key, True
+            trace.key, trace.in_loop, trace.in_scan = key, True, trace.in_scan or is_scan
             trace.turn_start = {cell: versions[-1] for cell, versions in trace.versions.items()}
             try:
                 yield
             finally:
-                trace.key, trace.in_loop, trace.turn_start = outer
+                trace.key, trace.in_loop, trace.in_scan, trace.turn_start = outer
 
     def findings(self) -> list[Node]:
         """For each check, whether it holds, and then the values of its message: all scalars."""

@@ -91,7 +91,7 @@ def _check_outputs(
         return
     is_clean = functools.reduce(operator.and_, map(_is_clean, outputs))
     for x in inputs:
-        if active("A layer").in_loop:  # the NaN may come from a later layer, a step earlier
+        if active("A layer").in_scan:  # the NaN may come from a later layer, a step earlier
             is_clean |= ~_is_clean(x)
         else:
             check(is_clean | _is_clean(x), _FROM_INPUT, Diverged)

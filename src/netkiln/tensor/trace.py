@@ -64,6 +64,8 @@ class Trace:
     """The random key of one call."""
     draws: int = 0
     in_loop: bool = False
+    in_scan: bool = False
+    """Whether the loop may go on after a failed check, so that no check may rely on another."""
     sound: Node | None = None
     """In the body of a loop or a branch, and only there: whether all checks before it hold."""
     turn_start: dict[Cell, Node] = field(default_factory=dict)

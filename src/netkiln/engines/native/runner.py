@@ -157,10 +157,11 @@ class NativeRunner:
             status = entry((None, bindings, workspace, None, ticks, calls))
         executable.idle.append(workspace)
         if status:
-            self.after_failure(*divmod(status, len(calls)), calls, ticks)
+            self.after_failure(status, calls, ticks)
 
-    def after_failure(self, status: int, call: int, calls: Calls, ticks: Array | None) -> None:
+    def after_failure(self, code: int, calls: Calls, ticks: Array | None) -> None:
         """If the handler of Ctrl-C raises nothing, the call that heard it starts again."""
+        status, call = divmod(code, len(calls))
         if status != INTERRUPTED:
             raise CheckFailed(status - 1, call)
         signal.raise_signal(signal.SIGINT)
