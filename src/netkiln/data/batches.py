@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -108,15 +108,25 @@ class Table:
         return [column.select(rows) for column in self._columns]
 
     def batches(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+        found = cast(TablePass, TablePass.from_iterable(self._gathered(epoch, done)))
+        found.table, found.epoch, found.done = self, epoch, done
+        return found
+
+    def _gathered(self, epoch: int, done: int) -> Iterator[Iterable[Batch]]:
         order = self.order(epoch)
         row_bytes = sum(column.row_bytes for column in self._columns)
         block = self.batch_size * max(1, int(BLOCK_BYTES / (row_bytes * self.batch_size)))
-        spans = (slice(i, i + block) for i in range(done * self.batch_size, self.count, block))
-        blocks = (self._block(span if order is None else order[span]) for span in spans)
-        return itertools.chain.from_iterable(blocks)
+        for start in range(done * self.batch_size, self.count, block):
+            rows = slice(start, start + block) if order is None else order[start : start + block]
+            yield zip(*[_cut(column.select(rows), self.batch_size) for column in self._columns])
 
-    def _block(self, rows: slice | Array) -> Iterable[Batch]:
-        return zip(*[_cut(column.select(rows), self.batch_size) for column in self._columns])
+
+class TablePass(itertools.chain[Batch]):
+    """The batches of an epoch. It says which they are, so that they can be gathered otherwise."""
+
+    table: Table
+    epoch: int
+    done: int
 
 
 class Loader:

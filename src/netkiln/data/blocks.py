@@ -33,7 +33,7 @@ class Pace:
     def __init__(self, table: Table) -> None:
         self._table, self._length, self._longest = table, 1, 0
 
-    def blocks(self, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
+    def blocks(self, epoch: int, done: int) -> Iterator[Batch]:
         """The batches of an epoch but for the first `done`: singly if they are large or masked."""
         table, size = self._table, self._table.batch_size
         order, whole, end = table.order(epoch), table.count // size, table.length

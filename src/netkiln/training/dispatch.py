@@ -12,7 +12,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
 from netkiln import config, engines
-from netkiln.data.batches import Source, Table
+from netkiln.data.batches import Source, TablePass
 from netkiln.data.blocks import Block, Pace
 from netkiln.data.feed import Batch
 from netkiln.errors import UsageError
@@ -53,9 +53,9 @@ class Dispatcher:
         self._fresh = programs.compiled(*settings, worker=self.worker)
         self._resumed = programs.compiled(*settings, extra=self._carried, worker=self.worker)
 
-    def batches(self, source: Source, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
-        """Those of an epoch but for the first `done`, in the form that is fastest to run."""
-        return source.batches(epoch, done)
+    def grouped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """These batches, of which none is taken yet, in the form that is fastest to run."""
+        return batches
 
     def run(self, loop: Loop, batches: Iterator[Batch]) -> bool:
         """Run the step loop on the batches of an epoch, and give whether it was not stopped."""
@@ -98,10 +98,10 @@ class Sweeping(Dispatcher):
         super().__init__(programs, options)
         self._pace_of = functools.cache(Pace)
 
-    def batches(self, source: Source, epoch: int = 0, done: int = 0) -> Iterator[Batch]:
-        if isinstance(source, Table):
-            return self._pace_of(source).blocks(epoch, done)
-        return source.batches(epoch, done)
+    def grouped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if isinstance(batches, TablePass):
+            return self._pace_of(batches.table).blocks(batches.epoch, batches.done)
+        return batches
 
     def _take(self, batches: Iterator[Batch]) -> Any:
         if self.state.stopping or (batch := next(batches, None)) is None:

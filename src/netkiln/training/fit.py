@@ -84,15 +84,15 @@ class Fit:
     def _epoch(self, epoch: int, bar: ProgressBar) -> dict[str, float] | None:
         """Train and validate. It gives the scores, or None if the run was stopped on the way."""
         done = self._state.begin_epoch(self._source.plan)
-        batches = bar.track(epoch, self._calibration.batches(epoch, done), done)
-        if not self._dispatcher.run(self._steps, iter(batches)):
+        batches = self._dispatcher.grouped(self._calibration.batches(epoch, done))
+        if not self._dispatcher.run(self._steps, iter(bar.track(epoch, batches, done))):
             return None
         self._state.updater.flush()
         self._calibration.end_epoch(epoch)
         scores = self._programs.scores_of_epoch()
         if self._validation:
             with blaming("validation"):
-                batches = filter(None, self._dispatcher.batches(self._validation))
+                batches = filter(None, self._dispatcher.grouped(self._validation.batches()))
                 tested = self._programs.evaluate(batches, self._dispatcher.pool)
                 _check_finite(tested["loss"], is_first=not epoch)
             scores |= {VALIDATION + name: value for name, value in tested.items()}
