@@ -42,7 +42,7 @@ def resident_after(steps):
         return int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 with nk.settings(engine="native", threads=1):
-    before, blocks = resident_after(500), sys.getallocatedblocks()
+    before, blocks = resident_after(600), sys.getallocatedblocks()  # past the record's first rows
     print(resident_after(10_000) - before, sys.getallocatedblocks() - blocks)
 """
 
