@@ -282,7 +282,8 @@ def test_the_chain_and_its_state_are_all_that_a_run_needs_to_resume(interpreted,
 
 def test_the_keys_of_the_state_never_change():
     optimizer = Optimizer(Only("w", optim.adamw(schedule=optim.Cosine(9))), optim.Plateau())
-    expected = "w:step w:0.0.0.mean w:0.0.0.square :0.0.2.rate :count :1.best :1.waited :1.factor"
+    expected = "w:step w:0.0.0.mean w:0.0.0.square :0.0.1.strength :0.0.2.rate :count"
+    expected += " :1.best :1.waited :1.factor"
     assert list(bound(optimizer, {"w": 1})[1].state) == expected.split()
 
 

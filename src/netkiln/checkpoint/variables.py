@@ -9,7 +9,9 @@ import numpy as np
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
+from netkiln.module.settings import Setting
 from netkiln.module.store import is_private
+from netkiln.optim.settings import OUTSIDE
 from netkiln.tensor.variables import Variable
 
 
@@ -52,9 +54,17 @@ def check_fit(variables: Mapping[str, Variable], arrays: Mapping[str, Array], ow
 def with_later_slots(
     state: Mapping[str, Variable], arrays: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """The arrays of an updater, with zeros for the slots that format 1 did not have."""
+    """The arrays of an updater, with first values for the slots and settings that a file lacks.
+
+    Settings of layers and of the loss are no part of the chain, and may have gone since.
+    """
     held = (key.removesuffix("held") for key in arrays if key.endswith(".held"))
-    return {key: np.zeros(()) for x in held if (key := x + "examples") in state} | dict(arrays)
+    later = {key: np.zeros(()) for x in held if (key := x + "examples") in state}
+    for key, x in state.items():
+        is_later = key.startswith(OUTSIDE) or key.endswith((".strength", ".limit"))
+        if is_later and isinstance(x, Setting):
+            later[key] = np.array(x.initial, "float64")
+    return later | {k: x for k, x in arrays.items() if k in state or not k.startswith(OUTSIDE)}
 
 
 def _described(array: Array | Cell) -> str:

@@ -36,6 +36,7 @@ from netkiln.module.store import (
     is_private,
     joined,
 )
+from netkiln.module.tables import is_sparse, set_sparse
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import map_members, members
@@ -146,11 +147,16 @@ def pickled(model: ModelBase) -> tuple[Any, ...]:
     graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
     variables = dict(_by_every_name(network_of(model).store))
     names = [(x.columns, x.targets) for x in model_stores(network_of(model).store)]
-    return _unpickled, (type(model), graph, variables, names)
+    settings = network_of(model).store.settings_by_name()
+    return _unpickled, (type(model), graph, variables, names, settings)
 
 
 def _unpickled(
-    cls: type[M], graph: Mapping[str, Any], variables: Mapping[str, Variable], names: Any = ()
+    cls: type[M],
+    graph: Mapping[str, Any],
+    variables: Mapping[str, Variable],
+    names: Any = (),
+    settings: Any = (),
 ) -> M:
     with abstract_init():
         model = _wired(cls, **graph)
@@ -159,6 +165,8 @@ def _unpickled(
     model = _on_variables(model, variables)
     for store, (columns, targets) in zip(model_stores(network_of(model).store), names):
         store.columns, store.targets = columns, targets
+    for path, store in network_of(model).store.walk() if settings else ():
+        store.settings = {k: settings.get(joined(path, k), x) for k, x in store.settings.items()}
     return model
 
 
@@ -227,6 +235,7 @@ def _like(old: Variable, variables: Mapping[str, Variable], name: str) -> Variab
         raise FormatError(
             f"Its layer needs {name!r} as {old.type}, but it was saved as {new.type}."
         )
+    set_sparse(new, is_sparse(old))
     return new
 
 

@@ -8,7 +8,7 @@ from netkiln import ops
 from netkiln.errors import ShapeError
 from netkiln.init import Init
 from netkiln.layers.activations import Activation
-from netkiln.layers.dense import Dense, Dropout
+from netkiln.layers.dense import Dense, dropped
 from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.module.layer import Layer, Scope
@@ -39,7 +39,7 @@ class _Attending(Layer):
         return y
 
     def _dropped(self, scope: Scope, x: Tensor) -> Tensor:
-        return Dropout(self.dropout).forward(scope, x)
+        return dropped(scope, x, "dropout", self.dropout)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,13 @@ class Dropout(Layer):
     rate: Probability
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        x = as_float(scope, x)
-        if not scope.training or self.rate == 0:
-            return x
-        return ops.where(ops.uniform(x) < self.rate, 0, x * (1 / (1 - self.rate)))
+        return dropped(scope, x, "rate", self.rate)
+
+
+def dropped(scope: Scope, x: Tensor, name: str, initial: float) -> Tensor:
+    """Dropout at the rate in the layer's setting of this name. A rate of 0 leaves no trace."""
+    x = as_float(scope, x)
+    if not scope.training or initial == 0:
+        return x
+    rate, draws = scope.setting(name, initial, least=0, below=1), ops.uniform(x)
+    return ops.where(draws < rate.astype(draws.dtype), 0, x * (1 / (1 - rate)).astype(x.dtype))

@@ -11,6 +11,7 @@ from netkiln.init import Init, normal
 from netkiln.layers.activations import Activation, activate
 from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Scope
+from netkiln.module.tables import set_sparse
 from netkiln.ops.masks import mark_padding
 from netkiln.support.arguments import Count, Rule, real_number
 from netkiln.tensor.core import Tensor
@@ -26,6 +27,7 @@ class Embedding(Layer):
         count, units: The number of ids and the size of C. An id outside 0..count - 1 is an error.
         padding: The id whose positions are masked. None masks nothing.
         init, bias, activation: As for a `Dense` layer on one-hot vectors.
+        sparse: Whether the optimizer leaves alone the rows without a gradient, and their slots.
 
     >>> nk.Embedding(1000, 16, padding=0)(nk.Input(T=None, dtype="int32")).type
     float32(N, T, C=16)
@@ -38,6 +40,7 @@ class Embedding(Layer):
     init: Init = STANDARD_NORMAL
     bias: bool = False
     activation: Activation = None
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,6 +58,7 @@ class Embedding(Layer):
         if self.padding is not None:
             ids = mark_padding(ids, ids != self.padding)
         table = scope.weight("table", self.init, Vocabulary=self.count, C=self.units)
+        set_sparse(table, self.sparse)
         y = ops.take(table, ids, "Vocabulary")
         y = y + scope.weight("bias", 0, C=self.units) if self.bias else y
         return activate(self.activation, scope, y)

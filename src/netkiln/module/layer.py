@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
 from netkiln.module.offsets import large_offsets
+from netkiln.module.settings import Setting
 from netkiln.module.store import (
     Declared,
     Key,
@@ -33,9 +35,9 @@ from netkiln.module.store import (
 )
 from netkiln.ops.operands import labelled
 from netkiln.serialization.equality import ByValue
-from netkiln.support.arguments import check_rules, true_or_false, whole_number
+from netkiln.support.arguments import check_rules, real_number, true_or_false, whole_number
 from netkiln.support.trees import arranged, map_members, members
-from netkiln.tensor.core import Tensor, placeholder
+from netkiln.tensor.core import Tensor, as_tensor, placeholder
 from netkiln.tensor.nans import nan_guard
 from netkiln.tensor.trace import tracing
 from netkiln.tensor.variables import Variable, Weight
@@ -279,6 +281,23 @@ class Scope:
             dtype: None is the model's.
         """
         return self._context.declare(Variable, name, init, dtype_name(dtype or self.dtype), sizes)
+
+    def setting(
+        self, name: str, value: float, *, least: float = -math.inf, below: float = math.inf
+    ) -> Tensor:
+        """A float64 scalar that `trainer.settings` can change without compiling again.
+
+        Args:
+            name, value: Its name within the layer, and the number that it begins with.
+            least, below: The range of the numbers that it may be given.
+        """
+        store, value = self._context.store, real_number(name, value, least, below=below)
+        if checked_name(name) not in store.settings and not store.sealed:
+            store.settings[name] = Setting(value, joined(self._context.path, name), least, below)
+        setting = store.settings.get(name)
+        # Sub-layers with different numbers may take turns under one name.
+        is_known = setting is not None and setting.initial == value
+        return store.settings[name].value if is_known else as_tensor(value, "float64")
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
         """A sub-layer as a function on tensors. Its weights are named after `name`.

@@ -14,6 +14,8 @@ from netkiln.data.axes import TensorType
 from netkiln.data.frames import Names
 from netkiln.errors import UsageError
 from netkiln.init import Initializer
+from netkiln.module.settings import Setting
+from netkiln.module.tables import is_sparse, set_sparse
 from netkiln.support import limits
 from netkiln.tensor.variables import Variable, set_trained_on, trained_on
 
@@ -82,6 +84,7 @@ class WeightStore:
     declared: dict[str, Declared] = field(default_factory=dict)
     children: dict[Key, WeightStore] = field(default_factory=dict)
     sealed: bool = False
+    settings: dict[str, Setting] = field(default_factory=dict)
     columns: dict[str, Names] = field(default_factory=dict)
     """In a model's store: the column names from training, by input. Its cuts share them."""
     targets: dict[int, Names] = field(default_factory=dict)
@@ -108,6 +111,12 @@ class WeightStore:
                     raise UsageError(f"Two weights are named {name!r}. Rename one's layer.")
         return found
 
+    def settings_by_name(self) -> dict[str, Setting]:
+        """Every setting from this store down."""
+        return {
+            joined(path, k): x for path, store in self.walk() for k, x in store.settings.items()
+        }
+
     def twin(self) -> WeightStore:
         """Another store of the same variables, with column names of its own."""
         return replace(self, columns=dict(self.columns), targets=dict(self.targets))
@@ -117,6 +126,7 @@ class WeightStore:
         copies = {store: store.twin() for _, store in self.walk()}
         for store, copy in copies.items():
             copy.declared = {k: Declared(_copy(x), init) for k, (x, init) in store.declared.items()}
+            copy.settings = {k: x.fresh() for k, x in store.settings.items()}
             copy.children = {key: copies[child] for key, child in store.children.items()}
         return copies[self]
 
@@ -126,4 +136,5 @@ def _copy(x: Variable) -> Variable:
     if x.frozen:
         copy.frozen = True
     set_trained_on(copy, trained_on(x))
+    set_sparse(copy, is_sparse(x))
     return copy

@@ -48,6 +48,7 @@ from netkiln.optim.schedules import (
     OneCycle,
     Plateau,
     Schedule,
+    Scheduled,
     StepDecay,
     WarmUp,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "RMSProp",
     "Scale",
     "Schedule",
+    "Scheduled",
     "SkipNonFinite",
     "StepDecay",
     "TrustRatio",

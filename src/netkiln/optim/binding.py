@@ -11,17 +11,29 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
+from netkiln.ir import build
+from netkiln.ir.sizes import symbol
+from netkiln.module.layer import Layer, own_store
+from netkiln.module.settings import Setting
+from netkiln.module.store import joined
+from netkiln.module.tables import is_sparse
 from netkiln.ops.gradient import gradients_or_none
 from netkiln.ops.operands import labelled
 from netkiln.optim import guard
-from netkiln.optim.concurrency import refuse_unsafe
+from netkiln.optim.concurrency import REFUSAL, refuse_unsafe
 from netkiln.optim.gating import SkipNonFinite
 from netkiln.optim.plugin import Plugin, leaves
+from netkiln.optim.rows import ENTRIES, AllRows, MaskedRows, PickedRows, look_ups, summed_by_id
+from netkiln.optim.schedules import Scheduled
+from netkiln.optim.settings import Settings
 from netkiln.optim.update import COUNT, ChainState, Update, chain_of
 from netkiln.support.arguments import listing
 from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeholder
 from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable, Weight
+
+LARGE_TABLE = 1024, 2**16
+"""The rows and the elements from which picking a batch's rows beats a pass over all."""
 
 
 @runtime_checkable
@@ -30,15 +42,18 @@ class HasVariables(Protocol):
     def variables(self) -> Mapping[str, Variable]: ...
 
 
-Trainable: TypeAlias = "HasVariables | Weight | Mapping[str, Trainable]"
+Trainable: TypeAlias = "HasVariables | Weight | Setting | Mapping[str, Trainable]"
 
 
 class Binding:
     """The inside of an `Updater`."""
 
     def __init__(self, optimizer: Plugin, trainable: Trainable, concurrent: bool) -> None:
-        self.optimizer, self.plugins, self.concurrent = optimizer, [*leaves(optimizer)], concurrent
-        self.variables = variables = _by_name(trainable)
+        self.optimizer, self.concurrent = optimizer, concurrent
+        self.plugins = [plugin for _, plugin in leaves(optimizer)]
+        self.variables = found = _by_name(trainable)
+        outside = {name: x for name, x in found.items() if isinstance(x, Setting)}
+        variables = {name: x for name, x in found.items() if name not in outside}
         self.weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
         self.statistics = {name: x for name, x in variables.items() if name not in self.weights}
         """State that layers write themselves. An update that is not made takes that back too."""
@@ -49,13 +64,18 @@ class Binding:
         self.recalibrate: Callable[[], None] | None = None
         """Measures `statistics` for the weights as they are. A trainer leaves it here."""
         self.state: dict[str, Variable] = {}
+        self._picks: dict[tuple[str, str, bool], bool] = {}
         for name, weight in self.weights.items():
             step = self.state[f"{name}:step"] = Variable(0, dtype="int64", name=f"{name}:step")
             step.lock = weight.lock
         with tracing() as trace:  # a dry run, in which plugins make state for frozen weights too
-            self._write({k: placeholder(x.type) for k, x in self.weights.items()})
+            self._write(self._placeholders(), {})
+        self.settings = Settings(optimizer, self.state, outside)
         if concurrent:
+            if any(isinstance(plugin, Scheduled) for plugin in self.plugins):
+                raise UsageError(f"{REFUSAL}: no weight's lock guards what Scheduled writes.")
             refuse_unsafe(trace, self.weights, self.state)
+        self.settings.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"recalibrate": None}  # it holds compiled steps, and data
@@ -63,7 +83,7 @@ class Binding:
     def concurrently(self) -> Binding:
         """A twin on the same state that takes each weight's lock."""
         twin = Binding(self.optimizer, self, concurrent=True)
-        twin.state, twin.skipped = self.state, self.skipped
+        twin.state, twin.skipped, twin.settings = self.state, self.skipped, self.settings
         return twin
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
@@ -93,32 +113,74 @@ class Binding:
             for name, x in self.weights.items()
             if name in given and not x.frozen
         }
+        picked = {}
+        for name, gradient in gradients.items():
+            if (terms := look_ups(gradient)) and self.picks_rows(name, terms[0].axes[0]):
+                gradients[name], ids = summed_by_id(terms, self.weights[name])
+                picked[name] = PickedRows(gradients[name], ids, is_sparse(self.weights[name]))
+                trace.gradients.add(ids.node)
         trace.gradients.update(x.node for x in gradients.values())
         trace.concurrent.add(self.concurrent)
-        return self._write_guarded(gradients, step, examples=examples)
+        return self._write_guarded(gradients, picked, step, examples=examples)
+
+    def picks_rows(self, name: str, axis: str) -> bool:
+        """Whether a weight that is only looked up along an axis is updated by the batch's rows."""
+        weight = self.weights[name]
+        if is_sparse(weight):
+            is_table = axis == weight.axes[0]
+        else:
+            rows, elements = LARGE_TABLE
+            is_table = (
+                weight.cell.shape[weight.index(axis)] >= rows
+                and math.prod(weight.cell.shape) >= elements
+            )
+        if is_table and (key := (name, axis, is_sparse(weight))) not in self._picks:
+            self._picks[key] = self._works_by_rows(*key)
+        return is_table and self._picks[key]
+
+    def _works_by_rows(self, name: str, axis: str, sparse: bool) -> bool:
+        """Find out by a dry run of the chain on any number of rows."""
+        weight, count = self.weights[name], symbol(ENTRIES)
+        shape = tuple((weight.extents | {axis: count}).values())
+        with tracing() as trace:
+            gradient = Tensor(build.parameter(shape, weight.dtype), weight.axes)
+            rows = PickedRows(gradient, Tensor(build.parameter((count,), "int64"), (axis,)), sparse)
+            try:
+                chains = self._write(self._placeholders() | {name: gradient}, {name: rows})
+            except Exception:  # it has run on the whole weight, so a plugin needs that
+                return False
+        roots = [*(x[-1] for x in trace.versions.values()), *(x.holds for x in trace.checks)]
+        return not chains[name].afterwards and rows.suffice(roots)
+
+    def _placeholders(self) -> dict[str, Tensor]:
+        return {name: placeholder(x.type) for name, x in self.weights.items()}
 
     def flush(self) -> None:
         """Update by what `Accumulate` holds."""
         zeros = {name: ops.full_like(x, 0) for name, x in self.weights.items() if not x.frozen}
-        self._write_guarded(zeros, None, is_flush=True, condition=ops.constant(False))
+        self._write_guarded(zeros, {}, None, is_flush=True, condition=ops.constant(False))
 
     def rates(self) -> dict[str, Tensor]:
         """Each weight's rate in its next update."""
         with ops.only_if(ops.constant(False)):
-            chains = self._write({name: weight.value for name, weight in self.weights.items()})
+            chains = self._write({name: weight.value for name, weight in self.weights.items()}, {})
         return {name: chain.rate for name, chain in chains.items()}
 
     def _write_guarded(
-        self, gradients: Mapping[str, Tensor], step: Tensor | None, **start: Any
+        self,
+        gradients: Mapping[str, Tensor],
+        picked: Mapping[str, PickedRows],
+        step: Tensor | None,
+        **start: Any,
     ) -> Tensor | None:
         trace = active("An update")
         before = {cell: versions[-1] for cell, versions in trace.versions.items()}
         for x in self.statistics.values():  # back to before the forward pass
             before.pop(x.cell, None)
-        chains = self._write(gradients, **start).values()
-        statistics, own = (
-            guard.writes_since(before, x) for x in (self.statistics, self.weights | self.state)
-        )
+        chains = self._write(gradients, picked, **start).values()
+        self.settings.follow_schedules()
+        statistics = guard.writes_since(before, self.statistics)
+        own = guard.writes_since(before, self.weights | self.state, picked.values())
         deltas = [delta for chain in chains for delta in chain.bound.must_be_finite]
         with labelled("optimizer"):
             if not trace.is_fallback:
@@ -133,20 +195,26 @@ class Binding:
         return None
 
     def _write(
-        self, gradients: Mapping[str, Tensor], examples: Operand = 1, **start: Any
+        self,
+        gradients: Mapping[str, Tensor],
+        picked: Mapping[str, PickedRows],
+        examples: Operand = 1,
+        **start: Any,
     ) -> dict[str, ChainState]:
         if (count := as_tensor(examples, "float64")).axes:
             raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
-        updates = {
-            k: Update(k, ChainState(self.weights, self.state, count, **start)) for k in gradients
-        }
+        updates = {}
+        for name, x in gradients.items():
+            whole = MaskedRows(x, x.axes[0]) if is_sparse(self.weights[name]) else AllRows()
+            rows = picked.get(name, whole)
+            updates[name] = Update(name, ChainState(self.weights, self.state, count, rows, **start))
         chains = {name: chain_of(update) for name, update in updates.items()}
         with labelled("optimizer"):
             deltas = self.optimizer.deltas(gradients, updates) if updates else {}
             for (name, update), chain in zip(updates.items(), chains.values()):
                 delta = math.prod(chain.postponed, start=deltas[name])
                 with _only_if_any([chain]):
-                    weight = self.weights[name].set(update.weight - delta)
+                    weight = chain.rows.write(self.weights[name], update.weight - delta)
                     self.state[f"{name}:step"].set(update.step)
                     for function in chain.afterwards:
                         function(weight)
@@ -179,6 +247,8 @@ def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Variable]]:
         yield path or trainable.name, trainable
     elif isinstance(trainable, HasVariables):
         yield from _walk(trainable.variables, path)
+        if isinstance(trainable, Layer) and (store := own_store(trainable)):
+            yield from ((joined(path, name), x) for name, x in store.settings_by_name().items())
     elif isinstance(trainable, Mapping):
         for key, part in trainable.items():
             yield from _walk(part, f"{path}.{key}" if path else str(key))

@@ -64,6 +64,7 @@ class Optimizer(Nested):
                 for name, bound in bounds.items():
                     if not isinstance(plugin, Nested):
                         bound.advance(plugin.largest_delta(bound.largest), given, deltas[name])
+                deltas = {name: chain.rows.confined(deltas[name]) for name, chain in chains.items()}
         return deltas
 
     def observe(

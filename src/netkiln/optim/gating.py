@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from netkiln import ops
 from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin
+from netkiln.optim.rows import AllRows
 from netkiln.optim.statistics import bias_correction
 from netkiln.optim.update import Update, chain_of
 from netkiln.tensor.core import Tensor
@@ -27,6 +28,7 @@ class Accumulate(Plugin):
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
         chain = chain_of(update)
+        rows, chain.rows = chain.rows, AllRows()  # it holds the rows of earlier batches too
         if chain.is_flush:  # only an earlier Accumulate can bring a delta
             arrives, chain.condition, chain.gate = chain.condition, None, None
         held, total = update.slot("held", axes="", dtype="int64"), update.slot("total")
@@ -45,6 +47,7 @@ class Accumulate(Plugin):
         held.set(ops.where(due, 0, count))
         examples.set(ops.where(due, 0, chain.examples))
         update.only_if(due)
+        chain.rows = rows.chosen_by(mean)
         return mean
 
     def largest_delta(self, largest: float) -> float:

@@ -25,6 +25,7 @@ from netkiln.ir.graph import Node
 from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of
 from netkiln.optim.intervals import Interval, largest_result
+from netkiln.optim.rows import PickedRows
 from netkiln.tensor.control import assume
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
@@ -52,14 +53,14 @@ class Bound:
 
     def __init__(self) -> None:
         self.largest, self.premises = LARGEST_GRADIENT, list[Tensor]()
-        self.decay = 0.0
-        """The multiple of the weight that plugins have added to the delta."""
+        self.decays: list[Tensor] = []
+        """The multiples of the weight that plugins have added to the delta."""
         self.must_be_finite: list[Tensor] = []
         """The deltas that `SkipNonFinite` has seen. A later clip may hide their NaN."""
         self._next_plugin()
 
     def _next_plugin(self) -> None:
-        self.slots: dict[Variable, tuple[Node, float]] = {}
+        self.slots: dict[Cell, tuple[Variable, Node, float]] = {}
         """Those that the running plugin uses, each with its old value and its first."""
         self.settings, self.factors = list[Tensor](), list[Tensor]()
         self.is_traced = True
@@ -68,14 +69,12 @@ class Bound:
     def advance(self, stated: float, deltas: Mapping[Node, Interval], result: Tensor) -> None:
         """Go past a plugin. Unless it has stated a bound, its formula gives one."""
         if stated == math.inf > self.largest and self.is_traced:
-            floats = {x: start for x, start in self.slots.items() if x.dtype in FLOATS}
-            given = {**deltas, **{old: (fill, fill) for old, fill in floats.values()}}
+            floats = [(x, old, fill) for x, old, fill in self.slots.values() if x.dtype in FLOATS]
+            given = {**deltas, **{old: (fill, fill) for _, old, fill in floats}}
             given |= {x.node: (0.0, LARGEST_RATE) for x in self.settings}
             given |= {x.node: (-1.0, 1.0) for x in self.factors}
             self.premises += [(x >= 0) & (x <= LARGEST_RATE) for x in self.settings]
-            stated = largest_result(
-                [result.node], given, {a: x.node for x, (a, _) in floats.items()}
-            )
+            stated = largest_result([result.node], given, {old: x.node for x, old, _ in floats})
         self.largest = max(self.largest, stated)
         self._next_plugin()
 
@@ -83,14 +82,22 @@ class Bound:
 class Write(NamedTuple):
     name: str
     variable: Variable
+    before: Tensor
     old: Tensor
+    new: Tensor
+    """The part that may have changed: all of it, or the picked rows."""
 
 
-def writes_since(before: Mapping[Cell, Node], variables: Mapping[str, Variable]) -> list[Write]:
+def writes_since(
+    before: Mapping[Cell, Node],
+    variables: Mapping[str, Variable],
+    picked: Iterable[PickedRows] = (),
+) -> list[Write]:
     """Those whose value is no longer the one `before`, or else the one that the step began with."""
     trace = active("An update")
+    rows = {cell: (x.old[cell], new) for x in picked for cell, new in x.new.items()}
     return [
-        Write(name, x, Tensor(old, x.axes))
+        Write(name, x, whole := Tensor(old, x.axes), *rows.get(x.cell, (whole, x.value)))
         for name, x in variables.items()
         if x.cell in trace.versions
         and (old := before.get(x.cell, trace.first(x.cell))) is not x.node
@@ -108,11 +115,11 @@ def assume_sound(
     premises = [_are_moderate(gradients)] if gradients else []
     for bound, rate in bounds:
         premises += bound.premises
-        if bound.decay:  # it must make the weight smaller
-            premises += [rate >= 0, rate * bound.decay <= 1]
-    unknown: list[Tensor] = [x.variable for x in statistics]
+        if bound.decays:  # it must make the weight smaller
+            premises += [rate >= 0, rate * sum(bound.decays[1:], bound.decays[0]) <= 1]
+    unknown: list[Tensor] = [x.new for x in statistics]
     if any(bound.largest > LARGEST_DELTA for bound, _ in bounds):
-        unknown += [*(x.variable for x in writes), *deltas]
+        unknown += [*(x.new for x in writes), *deltas]
     if totals := [_total(abs(x)) for x in unknown if x.dtype in FLOATS]:
         premises.append(sum(totals[1:], totals[0]) <= _room("float32"))
     assume(all_of(premises))
@@ -121,18 +128,23 @@ def assume_sound(
 def refuse_unsound(writes: Sequence[Write], step: Tensor | None) -> None:
     """The fallback program of a chain without `SkipNonFinite`."""
     update, number = ("this update", {}) if step is None else ("step {step}", {"step": step})
-    for name, variable, old in (x for x in writes if x.variable.dtype in FLOATS):
+    for name, _, _, old, new in (x for x in writes if x.variable.dtype in FLOATS):
         message = _NOT_SOUND.format(name=quoted(name), update=update)
-        ops.check(is_sound(variable, old), message, Diverged, new=variable.value, **number)
+        ops.check(is_sound(new, old), message, Diverged, new=new, **number)
 
 
 def undo_unsound(writes: Sequence[Write], deltas: Sequence[Tensor]) -> Tensor:
     """The fallback program of a chain with it. It gives whether the writes stand."""
-    sound = [is_sound(x, old) for _, x, old in writes if x.dtype in FLOATS]
+    sound = [is_sound(x.new, x.old) for x in writes if x.new.dtype in FLOATS]
     is_made = all_of(x.all() for x in [*sound, *map(ops.isfinite, deltas)])
-    active("An update").gradients.add(is_made.node)  # so it is computed outside of any lock
-    for _, variable, old in writes:
-        variable.set(ops.where(is_made, variable, old))
+    trace = active("An update")
+    trace.gradients.add(is_made.node)  # so it is computed outside of any lock
+    for x in writes:
+        undone = ops.where(is_made, x.variable, x.before)
+        if x.old is x.before:
+            x.variable.set(undone)
+        else:  # the step's condition is in the write already, and once more would copy the table
+            trace.advance(x.variable.cell, undone.node)
     return is_made
 
 

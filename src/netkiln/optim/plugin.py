@@ -62,9 +62,10 @@ class Nested(Plugin):
     plugins: tuple[Plugin, ...]
 
 
-def leaves(plugin: Plugin) -> Iterator[Plugin]:
-    """The plugins that are not made of others, in their order."""
+def leaves(plugin: Plugin, place: str = "") -> Iterator[tuple[str, Plugin]]:
+    """The plugins that are not made of others, in their order, each after its place: "2.0."."""
     if isinstance(plugin, Nested):
-        yield from (leaf for part in plugin.plugins for leaf in leaves(part))
+        for index, part in enumerate(plugin.plugins):
+            yield from leaves(part, f"{place}{index}.")
     else:
-        yield plugin
+        yield place, plugin

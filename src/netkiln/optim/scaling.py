@@ -32,7 +32,7 @@ class LearningRate(Plugin):
         object.__setattr__(self, "rate", real_number("The learning rate", self.rate, 0))
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        return update.scaled(delta, update.setting("rate", self.rate))
+        return update.scaled(delta, update.setting("rate", self.rate, least=0))
 
     def largest_delta(self, largest: float) -> float:
         return largest
@@ -82,9 +82,15 @@ class _Clip(Plugin):
     def __post_init__(self) -> None:
         fields.reals(self, "limit")
 
-    def _factor(self, *deltas: Tensor) -> Tensor:
+    def _limit(self, update: Update) -> Tensor:
+        limit = update.setting("limit", self.limit, least=0)
+        chain_of(update).bound.premises.append(limit >= 0)
+        return limit
+
+    def _factor(self, update: Update, *deltas: Tensor) -> Tensor:
         size = norm(*deltas)
-        return ops.where(size > self.limit, self.limit / size, 1)
+        limit = self._limit(update).astype(size.dtype)
+        return ops.where(size > limit, limit / size, 1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,8 @@ class ClipValue(_Clip):
     """Hold each element between -limit and limit."""
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        return ops.clip(delta, -self.limit, self.limit)
+        limit = self._limit(update)
+        return ops.clip(delta, -limit, limit)
 
     def largest_delta(self, largest: float) -> float:
         return largest
@@ -103,7 +110,7 @@ class ClipNorm(_Clip):
     """Scale each weight's delta, so that its own Euclidean norm is at most `limit`."""
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        return delta * self._factor(delta)
+        return delta * self._factor(update, delta)
 
     def largest_delta(self, largest: float) -> float:
         return largest
@@ -116,7 +123,8 @@ class ClipGlobalNorm(_Clip):
     def deltas(
         self, deltas: Mapping[str, Tensor], updates: Mapping[str, Update]
     ) -> Mapping[str, Tensor]:
-        factor = self._factor(*deltas.values())
+        widest = max(updates.values(), key=lambda x: x.weight.dtype == "float64")
+        factor = self._factor(widest, *deltas.values())
         return {name: delta * factor for name, delta in deltas.items()}
 
     def largest_delta(self, largest: float) -> float:
@@ -130,16 +138,26 @@ class _Penalty(Plugin):
     def __post_init__(self) -> None:
         fields.reals(self, "strength")
 
+    @property
+    def _ceiling(self) -> float:
+        """What the NaN guard takes the strength to stay below. It is alike for all usual ones."""
+        return max(10.0, self.strength)
+
+    def _strength(self, update: Update) -> Tensor:
+        strength = update.setting("strength", self.strength, least=0)
+        chain_of(update).bound.premises.append((strength >= 0) & (strength <= self._ceiling))
+        return strength
+
 
 @dataclass(frozen=True)
 class L1(_Penalty):
     """delta + strength * sign(weight): first in a chain, the penalty strength * sum(abs(w))."""
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        return delta + self.strength * ops.sign(update.weight)
+        return delta + self._strength(update) * ops.sign(update.weight)
 
     def largest_delta(self, largest: float) -> float:
-        return largest + self.strength
+        return largest + self._ceiling
 
 
 @dataclass(frozen=True)
@@ -147,11 +165,12 @@ class L2(_Penalty):
     """delta + strength * weight: first in a chain, the penalty strength / 2 * sum(w^2)."""
 
     def delta(self, delta: Tensor, update: Update) -> Tensor:
-        chain_of(update).bound.decay += self.strength
-        return delta + self.strength * update.weight
+        strength = self._strength(update)
+        chain_of(update).bound.decays.append(strength)
+        return delta + strength * update.weight
 
     def largest_delta(self, largest: float) -> float:
-        return largest + self.strength * LARGEST_GRADIENT  # a weight that decays stays as small
+        return largest + self._ceiling * LARGEST_GRADIENT  # a weight that decays stays as small
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,35 @@ class Schedule(Plugin):
 
 
 @dataclass(frozen=True)
+class Scheduled(Plugin):
+    """Multiply a setting by a schedule. It changes no delta, and may stand anywhere in the chain.
+
+    Args:
+        setting: A name in `trainer.settings`, such as "dropout.rate" or "WeightDecay.strength".
+        schedule: It gives the factor, by the number of updates.
+
+    >>> fading = nk.optim.Scheduled("dropout.rate", nk.optim.Linear(1000))
+    >>> optimizer = nk.optim.Optimizer(nk.optim.adam(1e-3), fading)
+    """
+
+    setting: str
+    schedule: Schedule
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.setting, str) or not isinstance(self.schedule, Schedule):
+            raise UsageError(
+                'Scheduled takes a name and a schedule, as in Scheduled("dropout.rate", '
+                f"Linear(1000)), but got {self.setting!r} and {self.schedule!r}."
+            )
+
+    def delta(self, delta: Tensor, update: Update) -> Tensor:
+        return delta
+
+    def largest_delta(self, largest: float) -> float:
+        return largest
+
+
+@dataclass(frozen=True)
 class WarmUp(Schedule):
     """A factor that rises to 1 in a line.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,11 @@ import numpy as np
 from netkiln import ops
 from netkiln.data.axes import Axes, axis_names
 from netkiln.errors import ShapeError
+from netkiln.ir.graph import Node
+from netkiln.ir.sizes import Size
+from netkiln.module.settings import Setting
 from netkiln.optim.guard import LARGEST_RATE, Bound
+from netkiln.optim.rows import AllRows
 from netkiln.tensor.core import Operand, Tensor
 from netkiln.tensor.variables import Variable, Weight
 
@@ -29,6 +34,8 @@ class ChainState:
     """The optimizer's state, to which plugins add their slots."""
     examples: Tensor
     """The number of examples that the delta is the mean over."""
+    rows: AllRows
+    """Those of the weight and of its slots that the update may change."""
     is_flush: bool = False
     """Whether no gradient has come, and `Accumulate` is to pass on what it holds."""
     place: str = ""
@@ -62,7 +69,8 @@ class Update:
 
     def __init__(self, name: str, chain: ChainState) -> None:
         self.name, self._chain = name, chain
-        self.weight, self.step = chain.weights[name].value, chain.variables[f"{name}:step"] + 1
+        self.weight = chain.rows.read(chain.weights[name])
+        self.step = chain.variables[f"{name}:step"] + 1
 
     @property
     def count(self) -> Tensor:
@@ -84,20 +92,24 @@ class Update:
         chain, names = self._chain, self.weight.axes if axes is None else axis_names(axes)
         key = f"{self.name}:{chain.place}{name}"
         if key not in chain.variables:
-            start = np.broadcast_to(fill, [self.weight.size(axis) for axis in names])
+            start = np.broadcast_to(fill, [chain.weights[self.name].size(axis) for axis in names])
             chain.variables[key] = Variable(
                 start, names, dtype=dtype or self.weight.dtype, name=key
             )
             chain.variables[key].lock = chain.weights[self.name].lock
-        slot = chain.variables[key]
-        chain.bound.slots.setdefault(slot, (slot.node, fill))
-        return slot if chain.gate is None else _GatedSlot(slot, chain.gate, chain)
+        slot = _SlotView(chain.variables[key], chain)
+        chain.bound.slots.setdefault(slot.cell, (slot, slot.node, fill))
+        return slot
 
-    def setting(self, name: str, value: float) -> Tensor:
-        """A number with a `name`, at first `value`, that can be changed without compiling again."""
+    def setting(self, name: str, value: float, *, least: float = -math.inf) -> Tensor:
+        """A number that `updater.settings` can change without compiling again.
+
+        Args:
+            name, value, least: Its name within the plugin, its first value, and its lowest.
+        """
         chain, key = self._chain, f":{self._chain.place}{name}"
         if key not in chain.variables:
-            chain.variables[key] = Variable(value, dtype="float64", name=key)
+            chain.variables[key] = Setting(value, key, least)
         chain.bound.settings.append(chain.variables[key].astype(self.weight.dtype))
         return chain.bound.settings[-1]
 
@@ -134,21 +146,30 @@ def chain_of(update: Update) -> ChainState:
     return update._chain  # noqa: SLF001
 
 
-class _GatedSlot(Variable):
-    """A view of a slot that takes a new value only if a condition holds.
+class _SlotView(Variable):
+    """A slot as a plugin has it: the rows of the update, written only if its condition holds.
 
     `set` gives the outcome of that choice, so that the chain stays one pass over the weight.
     """
 
-    def __init__(self, slot: Variable, condition: Tensor, chain: ChainState) -> None:
+    def __init__(self, slot: Variable, chain: ChainState) -> None:
         self.name, self.axes, self.cell, self.lock = slot.name, slot.axes, slot.cell, slot.lock
-        self._condition, self._chain = condition, chain
+        self._slot, self._chain, self._rows, self._gate = slot, chain, chain.rows, chain.gate
 
     @property
     def _label(self) -> str:
         return f"The variable {self.name!r}"
 
+    @property
+    def node(self) -> Node:  # type: ignore[override]
+        return self._rows.read(self._slot).node
+
+    @property
+    def extents(self) -> dict[str, Size]:
+        return dict(zip(self.axes, self.node.shape))
+
     def set(self, value: Operand) -> Tensor:
-        if not self._chain.place:  # in `afterwards`, which has the whole update's condition
-            return super().set(value)
-        return super().set(ops.where(self._condition, value, self.value))
+        if not self._chain.place:  # in `afterwards`, which has all rows and the update's condition
+            return self._slot.set(value)
+        chosen = value if self._gate is None else ops.where(self._gate, value, self.value)
+        return self._rows.write(self._slot, chosen)

@@ -22,6 +22,7 @@ from netkiln.optim.binding import Binding, Trainable
 from netkiln.optim.gating import AVERAGE_SLOT, Accumulate
 from netkiln.optim.guard import quoted
 from netkiln.optim.plugin import Plugin
+from netkiln.optim.settings import OUTSIDE, Settings
 from netkiln.optim.update import COUNT
 from netkiln.support import forks
 from netkiln.support.arguments import listing, look_up, real_number
@@ -35,8 +36,8 @@ class Updater(Guarded):
     """What `Optimizer.bind` gives: the chain's state for some weights, and the ways to use it.
 
     `state` holds every variable, by these keys: `<weight>:step`, `<weight>:<place>.<slot>`,
-    `:<place>.<setting>` and, in a chain with a schedule, `:count`. A place is a plugin's position
-    in the chain, such as `2`, or `2.0` in a nested chain.
+    `:<place>.<setting>`, `::<layer>.<setting>` and, in a chain with a schedule, `:count`. A place
+    is a plugin's position in the chain, such as `2`, or `2.0` in a nested chain.
 
     Args:
         optimizer, trainable, concurrent: As for `Optimizer.bind`.
@@ -51,6 +52,7 @@ class Updater(Guarded):
     _fixed: ClassVar = {
         "optimizer concurrent": "Bind the optimizer again",
         "state": "Assign to its variables",
+        "settings": "Write updater.settings[name] = number",
     }
     _elsewhere: ClassVar = {"lr learning_rate": "Write updater.rate = 1e-4"}
 
@@ -125,6 +127,17 @@ class Updater(Guarded):
     def rate(self, value: float | Tensor) -> None:
         self._rate().assign(value if isinstance(value, Tensor) else real_number("rate", value, 0))
 
+    @property
+    def settings(self) -> Settings:
+        """The numbers of the plugins and of the layers, by name. Assigning never recompiles.
+
+        >>> updater = nk.optim.adamw().bind(nk.Weight(1.0))
+        >>> updater.settings["WeightDecay.strength"] = 0.1
+        >>> updater.settings
+        {'WeightDecay.strength': 0.1, 'LearningRate.rate': 0.001}
+        """
+        return self._binding.settings
+
     def current_rates(self) -> dict[str, float]:
         """Each weight's rate in its next update: the product of rates, scales and schedules."""
         with config.settings(engine="numpy"):  # a few scalars are not worth compiling
@@ -171,7 +184,8 @@ class Updater(Guarded):
             )
 
     def _settings(self) -> dict[str, Variable]:
-        return {key[1:]: x for key, x in self.state.items() if key[0] == ":" and key != COUNT}
+        own = (key for key in self.state if key[0] == ":" and not key.startswith(OUTSIDE))
+        return {key[1:]: self.state[key] for key in own if key != COUNT}
 
     def _rate(self) -> Variable:
         rates = [x for key, x in self._settings().items() if key.endswith(".rate")]

@@ -32,6 +32,7 @@ from netkiln.losses.targets import (
 )
 from netkiln.metrics.base import Comparison, MeanMetric, Measure, Metric, ratio
 from netkiln.metrics.classification import Accuracy
+from netkiln.module.settings import Setting
 from netkiln.ops.operands import labelled
 from netkiln.support.arguments import look_up, real_number
 from netkiln.support.trees import members
@@ -82,7 +83,11 @@ class Objective:
         self.taken: dict[str, Meaning | None] = {}
         """What its loss takes each trained output for."""
         self.meanings: dict[str, Meaning] = {}
-        self.factors = _loss_factors(loss_weights, trained)
+        factors = _loss_factors(loss_weights, trained)
+        self._factors = {k: Setting(x, f"loss_weights.{k}") for k, x in factors.items()}
+        is_weighted = list(factors.values()) != [1]
+        self.settings = {x.name: x for x in self._factors.values() if is_weighted}
+        """The loss weights, unless there is just one loss as it is."""
         self.loss_scores = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
         self.scores: dict[str, Metric] = dict(self.loss_scores)
         self._compared: dict[str, int] = {}
@@ -99,6 +104,11 @@ class Objective:
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(["loss", *self.scores]))
+
+    @property
+    def factors(self) -> dict[str, float]:
+        """The loss weight of each trained output, as it is now."""
+        return {name: x.cell.item() for name, x in self._factors.items()}
 
     def mode(self, name: str) -> str | None:
         """Whether a score should fall ("min") or rise ("max"). Of a user's metric it is unknown."""
@@ -161,7 +171,9 @@ class Objective:
 
     def total(self, losses: Iterable[Tensor]) -> Tensor:
         """The sum of a value for each trained output, each times its loss weight."""
-        terms = [x if k == 1 else k * x for k, x in zip(self.factors.values(), losses)]
+        terms = list(losses)
+        if self.settings:
+            terms = [k.astype(x.dtype) * x for k, x in zip(self.settings.values(), terms)]
         return sum(terms[1:], terms[0])
 
     def metrics(self, batches: Sequence[Comparison]) -> Statistics:

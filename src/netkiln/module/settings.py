@@ -1,0 +1,28 @@
+"""Numbers of a formula that can change without compiling again."""
+
+from __future__ import annotations
+
+import math
+
+from netkiln.tensor.variables import Variable
+
+
+class Setting(Variable):
+    """A rate, strength or limit that programs read when they run, rather than hold as a constant.
+
+    So programs that differ only in such numbers are the same, and share their compiled code.
+
+    Args:
+        value, name: The number that was written in the layer or plugin, and a name for messages.
+        least, below: The range of the numbers that a user may give it.
+    """
+
+    _settable = "name lock cell initial least below"
+
+    def __init__(self, value: float, name: str, least: float = 0, below: float = math.inf) -> None:
+        super().__init__(value, dtype="float64", name=name)
+        self.initial, self.least, self.below = value, least, below
+
+    def fresh(self) -> Setting:
+        """Another one, which holds the number that this one began with."""
+        return Setting(self.initial, self.name, self.least, self.below)
