@@ -60,7 +60,7 @@ def netkiln_run(data: Data, members: int, side_by_side: bool) -> Run:
         for seed in range(members)
     ]
     population = nk.Population(trainers)
-    arguments = data._asdict() | {"batch_size": BATCH, "progress": False}
+    arguments: dict[str, Any] = data._asdict() | {"batch_size": BATCH, "progress": False}
 
     def run(epochs: int) -> float:
         if side_by_side:
