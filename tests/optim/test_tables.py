@@ -1,6 +1,7 @@
 """Updates that touch only the rows of a batch."""
 
 import pickle
+import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -267,3 +268,19 @@ def test_a_concurrent_updater_goes_by_rows(passes):
         step(words.astype("int32"), word, y)
     assert not passes
     assert_same(dict(model.weights), dict(trained("adam").model.weights), 1e-12)
+
+
+def test_fit_copies_no_huge_table_and_bad_data_still_changes_nothing():
+    trainer = nk.Trainer(towers(rows=100_000), "mse", "adam", seed=0)
+    x, y = next(batches(size=64))
+    trainer.fit(x, y, validation=(x, y), progress=False)
+    tracemalloc.start()
+    trainer.fit(x, y, validation=(x, y), epochs=2, progress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000 * UNITS
+    before, bad = everything(trainer), [x[0], np.append(x[1][:-1], -1)]
+    for data in ({"x": bad}, {"x": x, "validation": (bad, y)}):
+        with pytest.raises(nk.DataError, match="-1"):
+            trainer.fit(y=y, shuffle=False, progress=False, **data)
+    assert_same(before, everything(trainer))

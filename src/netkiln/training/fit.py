@@ -9,7 +9,9 @@ from typing import Any, cast
 
 from netkiln.data.batches import Source
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
+from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
+from netkiln.layers.embedding import Embedding
 from netkiln.ops.operands import blaming
 from netkiln.optim.schedules import Plateau
 from netkiln.support.arguments import look_up
@@ -21,6 +23,9 @@ from netkiln.training.norms import Calibration
 from netkiln.training.objective import class_tables
 from netkiln.training.state import Epoch
 from netkiln.training.truncation import Chunks, carrier_for
+
+STEP_COST = 2**17
+"""The elements that can be copied in the time that it takes to score a batch, at the least."""
 
 
 class Fit:
@@ -90,13 +95,16 @@ class Fit:
         self._state.updater.flush()
         self._calibration.end_epoch(epoch)
         scores = self._programs.scores_of_epoch()
-        if self._validation:
-            with blaming("validation"):
-                batches = filter(None, self._dispatcher.grouped(self._validation.batches()))
-                tested = self._programs.evaluate(batches, self._dispatcher.pool)
-                _check_finite(tested["loss"], is_first=not epoch)
-            scores |= {VALIDATION + name: value for name, value in tested.items()}
-        return scores
+        return scores | self._validate(is_first=not epoch)
+
+    def _validate(self, is_first: bool) -> dict[str, float]:
+        if not self._validation:
+            return {}
+        with blaming("validation"):
+            batches = filter(None, self._dispatcher.grouped(self._validation.batches()))
+            tested = self._programs.evaluate(batches, self._dispatcher.pool)
+            _check_finite(tested["loss"], is_first)
+        return {VALIDATION + name: value for name, value in tested.items()}
 
     def _steps(self, take_step: Callable[[], Any]) -> None:
         """The step loop. The dispatcher says what a step is, and when there are no more."""
@@ -122,8 +130,27 @@ class Fit:
         batches = filter(None, self._source.batches())
         return self._dispatcher.total(self._programs.class_counts(target, batches))
 
+    def _has_huge_tables(self) -> bool:
+        """Whether scoring all rows is faster than copying the tables that steps barely touch."""
+        if self._dispatcher.is_distributed or self._options.truncate:
+            return False
+        stores = network_of(self._state.model).store.walk()
+        tables = {x.declared["table"].variable for _, x in stores if type(x.layer) is Embedding}
+        binding, picked, others = self._programs.binding, 0, 0
+        for name, x in binding.weights.items():
+            if x not in tables:
+                others += math.prod(x.cell.shape)
+            elif not x.frozen and binding.picks_rows(name, x.axes[0]):
+                picked += math.prod(x.cell.shape)
+        return picked > (self._source.length or math.inf) * (STEP_COST + others)
+
     @contextmanager
     def _undone_on_bad_data(self) -> Iterator[None]:
+        if self._has_huge_tables():  # bad rows then show before anything is written
+            self._programs.evaluate(filter(None, self._dispatcher.grouped(self._source.batches())))
+            self._validate(is_first=True)
+            yield
+            return
         roll_back = self._state.mark()
         try:
             yield

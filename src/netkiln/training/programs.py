@@ -272,9 +272,9 @@ class Programs:
         pull = self.checked_loss(self.objective.total(x.pull for x in losses), step)
         positions = sum((x.positions for x in losses[1:]), losses[0].positions)
         may_be_empty = any(x.output.factors or x.target.factors for x in compared)
+        loss = self.objective.total(x.mean for x in losses)  # before a schedule moves its weights
         with ops.only_if(positions > 0) if may_be_empty else nullcontext():  # nor by momentum
             is_made = binding.update(binding.gradients(pull), positions, step)
-        loss = self.objective.total(x.mean for x in losses)
         if may_be_empty or any(x.weight is not None for x in compared):
             first, *others = (x.statistics["mass"].astype("float64") for x in losses)
             loss = ops.where(sum(others, first) > 0, loss, math.nan)  # 0 would pass for a fit

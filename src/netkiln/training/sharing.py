@@ -18,7 +18,11 @@ from netkiln.serialization import Encoder, Json, dumps
 from netkiln.serialization.equality import comparable
 from netkiln.training.state import MetricAccumulator, TrainState
 
-RUN_TIME_FIELDS = {"optim.LearningRate": {"rate"}}
+RUN_TIME_FIELDS = {
+    "optim.LearningRate": {"rate"},
+    **{f"optim.{x}": {"strength"} for x in ("L1", "L2", "WeightDecay")},
+    **{f"optim.{x}": {"limit"} for x in ("ClipValue", "ClipNorm", "ClipGlobalNorm")},
+}
 """By saved name, the fields that a program reads from a variable, so that builds may differ."""
 
 Tracer = Callable[..., Traced]
@@ -91,7 +95,7 @@ def _build(state: TrainState) -> Any:
         dumps([saved, network_of(model).provenance.as_json()["names"], [*objective.scores]]),
         tuple(map(type, encoder.objects)),  # classes of one name may differ
         tuple(x.frozen for x in model.variables.values()),
-        comparable([objective.loss_of, objective.metrics_of, objective.factors]),
+        comparable([objective.loss_of, objective.metrics_of]),
     )
 
 

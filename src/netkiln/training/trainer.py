@@ -13,6 +13,7 @@ from netkiln.ir.graph import Array
 from netkiln.jit.step import Explanation, checked_seed
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
+from netkiln.optim.settings import Settings
 from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.attributes import Guarded
 from netkiln.support.disk import PathLike
@@ -52,6 +53,7 @@ class Trainer(Guarded):
     _settable = "history"
     _fixed: ClassVar = {
         "model updater": _ANOTHER,
+        "settings": "Write trainer.settings[name] = number",
         "epochs steps": "It counts what was done. To train for longer, pass epochs= to fit",
     }
     _elsewhere: ClassVar = {
@@ -85,7 +87,8 @@ class Trainer(Guarded):
         seed, network = checked_seed(seed), network_of(model)
         objective = Objective(network.output_types, loss, metrics, loss_weights)
         objective.check(network.training_outputs)
-        self.model, self.updater, self.history = model, optimizer.bind(model), History()
+        self.model, self.history = model, History()
+        self.updater = optimizer.bind({"": model, **objective.settings})
         self._state = TrainState(model, objective, self.updater, seed)
         self._make_programs()
 
@@ -124,6 +127,11 @@ class Trainer(Guarded):
     @rate.setter
     def rate(self, value: float) -> None:
         self.updater.rate = value
+
+    @property
+    def settings(self) -> Settings:
+        """Penalties, clip limits, dropout rates and loss weights. Assigning never recompiles."""
+        return self.updater.settings
 
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Make one update on a batch, and give the loss before it.

@@ -217,13 +217,14 @@ class Synchronous(Rounds):
         scale = ratio(1.0, positions[0]) if self._outputs == 1 else 1.0
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
         update = _update(self.programs, tuple(gradients))
+        factors = list(self.state.objective.factors.values())  # before a schedule moves them
         if update.run([np.array(scale), np.array(positions.sum()), *gradients.values()]):
             exchange.assign_means(self._before, all_rows)
         else:  # a skipped step counts in no score and no statistic
             self._undo()
             for counter in (self.state.steps, self.state.steps_in_epoch):
                 counter.assign(counter.numpy() + 1)
-        loss = np.dot(list(self.state.objective.factors.values()), ratio(totals, masses))
+        loss = np.dot(factors, ratio(totals, masses))
         return float(loss) if masses.any() else math.nan
 
     def _divisors(self, batch: Batch) -> list[Array]:
