@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from worker_threads import fit_all
 
 import netkiln as nk
 from netkiln import engines, ops, optim
@@ -284,3 +285,14 @@ def test_fit_copies_no_huge_table_and_bad_data_still_changes_nothing():
         with pytest.raises(nk.DataError, match="-1"):
             trainer.fit(y=y, shuffle=False, progress=False, **data)
     assert_same(before, everything(trainer))
+
+
+def test_workers_move_the_rows_that_one_process_does():
+    pytest.importorskip("torch")
+    alone, *workers = (nk.Trainer(towers(), "mse", "adamw", seed=0) for _ in range(3))
+    x, y = next(batches(size=12))
+    arguments = {"x": x, "y": y, "batch_size": 4}
+    with nk.settings(engine="numpy"):
+        fit_all(workers, arguments)
+        alone.fit(**arguments, progress=False)
+    assert_same(everything(workers[1]), everything(alone), 1e-9)

@@ -327,7 +327,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
 
 
 def _penalty(count: float) -> float:
-    """A fixed prior counts for less as rows are added. Powers of two let folds share their code."""
+    """A fixed prior counts for less as rows are added."""
     return 2.0 ** min(round(math.log2(3 / count)), -6)
 
 
