@@ -356,3 +356,20 @@ def test_work_along_an_axis_is_never_cut_into_pieces(function):
 def test_bad_arguments_are_explained(function, message):
     with pytest.raises(nk.Error, match=message):
         compiled(function, "N C")(np.zeros((2, 3)))
+
+
+def test_a_long_segment_keeps_its_digits(engine):
+    @nk.compile(x="E", to="E")
+    def step(x, to):
+        return ops.segment_sum(x, to, "E", V=1), ops.segment_mean(x, to, "E", V=1)
+
+    total, mean = step(np.full(100_000, 1000.1, "float32"), np.zeros(100_000, int))
+    assert total.dtype == mean.dtype == "float32"
+    np.testing.assert_allclose([total[0] / 100_000, mean[0]], 1000.1, rtol=2e-7)
+
+
+def test_bools_number_segments_but_are_no_mask_for_put():
+    x = np.array([1.0, 2.0, 4.0])
+    equal(nk.compile(x="C")(lambda x: ops.segment_sum(x, x > 1, "C", C=2))(x), [1, 6])
+    with pytest.raises(nk.errors.ShapeError, match="not a mask"):
+        nk.compile(x="C")(lambda x: ops.put(x, x > 1, 0, "C"))(x)

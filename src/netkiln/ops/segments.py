@@ -34,7 +34,7 @@ def segment_sum(x: Tensor, segments: Tensor, axis: str, /, **size: Size) -> Tens
     >>> total(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]))
     array([2., 0., 5.])
     """
-    return _Segments(x, segments, axis, size).sum(x.astype(DTYPE_TABLE[x.dtype].accumulator))
+    return _Segments(x, segments, axis, size).sum(x).astype(DTYPE_TABLE[x.dtype].accumulator)
 
 
 @on_tensors
@@ -48,10 +48,12 @@ def segment_mean(
         fill: The result for an empty segment.
     """
     groups = _Segments(x, segments, axis, size)
-    total, count = groups.sum(x if x.dtype in FLOATS else x.astype("float64")), groups.count()
+    total, count = groups.sum(x.astype("float64")), groups.count()
     check_fill(fill, total)
     mean = where(count > 0, total / maximum(count, 1), fill)
-    return mean if x.dtype in FLOATS else Tensor(rounded(mean.node), mean.axes, mean.factors)
+    if x.dtype in FLOATS:
+        return mean.astype(x.dtype)
+    return Tensor(rounded(mean.node), mean.axes, mean.factors)
 
 
 @on_tensors
@@ -79,14 +81,17 @@ class _Segments:
                 f'segment_sum(x, segments, "{axis}", V=100).'
             )
         ((self.name, count),) = size.items()
-        self.axis, self.segments = axis, segments
+        self.axis = axis
+        self.segments = segments.astype("int32") if segments.dtype == "bool" else segments
         self.x, self.lined = lined_up([x, segments])
         extents = joint_extents(self.x, self.lined)
         names = axis_names(self.name if name == axis else name for name in extents)
         self.extents = dict(zip(names, (extents | {axis: checked_size(self.name, count)}).values()))
 
     def sum(self, values: Tensor) -> Tensor:
-        return self.combined(values, "add", 0)
+        """Terms are added one by one, so in float32 a long segment would keep few digits."""
+        wide = "float64" if values.dtype in FLOATS else "int64"
+        return self.combined(values.astype(wide), "add", 0)
 
     def count(self) -> Tensor:
         """Over just the axes along which it may vary."""

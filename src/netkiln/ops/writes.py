@@ -49,6 +49,11 @@ def put(
         raise ShapeError(f'put cannot add to {x}. Use mode="max", or convert it with astype.')
     x.index(axis)
     indices = as_tensor(indices, common_dtype(indices))
+    if indices.dtype == "bool" and axis in indices.axes:
+        raise ShapeError(
+            f"put takes positions along {axis}, not a mask such as {indices}. To write where it "
+            'holds, use nk.ops.where; for the positions 0 and 1, astype("int64").'
+        )
     indices, values = lined_up([indices, _stored_as(x, values)])
     x, indices, values = lined_up([x, indices, values], but=[axis])
     if has_steps(x, axis):
