@@ -393,3 +393,32 @@ def test_a_concurrent_updater_is_refused_inside_a_loop():
     updater = ADAM.bind({"w": weight}, concurrent=True)
     with pytest.raises(nk.UsageError, match="concurrent=True cannot write inside a loop"):
         run(lambda: ops.fori_loop(0, 2, lambda i, _: updater.minimize(weight**2)))
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        lambda x, body: ops.fori_loop(0, 5, lambda i, _: body()),
+        lambda x, body: ops.while_loop(lambda i: i < 5, lambda i: body() or i + 1, 0),
+        lambda x, body: ops.cond(x > 9, body),
+        lambda x, body: ops.cond(x > 9, lambda: None, body),
+    ],
+)
+def test_a_tensor_cannot_leave_a_body_through_a_python_variable(region):
+    def step(x):
+        total = x
+
+        def add():
+            nonlocal total
+            total += 1
+
+        region(x, add)
+        return total
+
+    with pytest.raises(nk.errors.UsageError, match="inside a loop or a branch"):
+        nk.compile(x="")(step)(1.0)
+
+
+def test_a_carry_that_starts_as_a_bool_takes_the_type_of_a_number():
+    step = nk.compile()(lambda: ops.fori_loop(0, 2, lambda i, s: (0.5, 7), (False, False)))
+    assert step() == (0.5, 7)

@@ -10,7 +10,7 @@ from netkiln.engines.base import Cell
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build, control
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import INTEGERS, promote
+from netkiln.ir.dtypes import FLOATS, INTEGERS, promote
 from netkiln.ir.graph import Node, dependents, ordered
 from netkiln.ops.operands import check_fill
 from netkiln.ops.random import step_key
@@ -151,6 +151,7 @@ def cond(
         trace.advance(cell, next(results))
     for body in bodies:
         trace.checks += body.checks_on(results)
+        body.close()
     return trees.like(returned[0], chosen)
 
 
@@ -230,6 +231,7 @@ def _loop(
         if list(map(form, fitted)) == list(map(form, carries)) and len(body.written) == len(cells):
             break
         carries, cells = fitted, body.written
+        body.close()
     nexts = []
     for old, x in zip(inner, new):
         x = broadcast(as_tensor(x, old.dtype), old.extents)
@@ -237,6 +239,7 @@ def _loop(
     triples = [(x.node, old.node, following) for x, old, following in zip(carries, inner, nexts)]
     first_turn = begins(trees.like(initial, carries))
     last = run_turns(name, body, (start, number), (first_turn, goes_on), triples)
+    body.close()
     return trees.like(initial, (Tensor(node, x.axes, x.factors) for node, x in zip(last, carries)))
 
 
@@ -251,7 +254,7 @@ def _first_carry(
     if not isinstance(new, Tensor):
         if isinstance(given, Tensor):
             check_fill(new, old)
-        new = as_tensor(new, common_dtype(old, new) if old.dtype in INTEGERS else old.dtype)
+        new = as_tensor(new, old.dtype if old.dtype in FLOATS else common_dtype(old, new))
         new = broadcast(new.astype(old.dtype) if isinstance(given, Tensor) else new, old.extents)
     if not isinstance(given, Tensor):
         wide = as_tensor(given, promote([old.dtype, new.dtype]))

@@ -12,7 +12,22 @@ from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, next_serial, origin
 from netkiln.ir.sizes import product
+from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import Check, Trace
+
+
+class Expired(Tensor):
+    """A tensor of a body that has ended. Outside, it would be computed once, whatever had run."""
+
+    def __repr__(self) -> str:
+        return "a tensor from inside a loop or a branch"
+
+    @property
+    def node(self) -> Node:  # type: ignore[override]
+        raise UsageError(
+            "A tensor that was made inside a loop or a branch is used outside it, or in a later "
+            "turn. Return it as a carry or a result, or keep it in an nk.Weight."
+        )
 
 
 class Body:
@@ -27,18 +42,19 @@ class Body:
         """In a loop, a parameter for the value of each variable that earlier turns have written."""
         self.written: dict[Cell, Node] = {}
         self.checks: list[Check] = []
+        self.tensors: list[Tensor] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Keep the writes and checks of a block from the trace."""
         trace = self.trace
-        outer = trace.checks, trace.sound
+        outer = trace.checks, trace.sound, trace.tensors
         lengths = {cell: len(versions) for cell, versions in trace.versions.items()}
-        trace.checks, trace.sound = self.checks, self.sound
+        trace.checks, trace.sound, trace.tensors = self.checks, self.sound, self.tensors
         try:
             yield
         finally:
-            trace.checks, trace.sound = outer
+            trace.checks, trace.sound, trace.tensors = outer
             for cell, versions in trace.versions.items():
                 if len(versions) > (length := lengths.get(cell, 1)):
                     self.written[cell] = versions[-1]
@@ -64,6 +80,13 @@ class Body:
                 yield
             finally:
                 trace.key, trace.in_loop, trace.in_scan, trace.turn_start = outer
+
+    def close(self) -> None:
+        """Refuse any further use of its tensors, but for those that the trace itself keeps."""
+        kept = set(map(id, self.trace.remembered.values()))
+        for x in self.tensors:
+            if id(x) not in kept:
+                x.__class__ = Expired
 
     def findings(self) -> list[Node]:
         """For each check, whether it holds, and then the values of its message: all scalars."""

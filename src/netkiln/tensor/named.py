@@ -20,6 +20,7 @@ from netkiln.ir.operators import ARITHMETIC, OPERATORS
 from netkiln.ir.sizes import Formula, Size
 from netkiln.tensor.factors import Factors, missing, selected, union
 from netkiln.tensor.rounding import is_rounded, rounded, unrounded
+from netkiln.tensor.trace import note_tensor
 
 
 class Named:
@@ -38,6 +39,7 @@ class Named:
     ) -> None:
         assert len(node.shape) == len(axes), (node, axes)
         self.node, self.axes, self.factors, self.zeroed = node, tuple(axes), factors, zeroed
+        note_tensor(self)
 
     @property
     def dtype(self) -> str:

@@ -17,6 +17,7 @@ from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, current_origin, origin
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, elementwise
+from netkiln.tensor.factors import Factors
 from netkiln.tensor.trace import active, once_per_trace
 from netkiln.tensor.variables import Variable
 
@@ -35,7 +36,9 @@ _FROM_OUTSIDE = (
 class _Watch(NamedTuple):
     """A tensor, and what it means if its gradient is the first to hold NaN."""
 
-    tensor: Tensor
+    node: Node
+    axes: tuple[str, ...]
+    factors: Factors
     label: str
     message: str
 
@@ -64,14 +67,17 @@ class NanGuard:
         self._watch(outputs, _FROM_OUTSIDE)
 
     def check_gradients(self, cotangents: Mapping[Node, Node]) -> None:
-        for x, label, message in reversed(self._watches):
-            if x.node in cotangents:
-                gradient = Tensor(cotangents[x.node], x.axes, x.factors)
+        for node, axes, factors, label, message in reversed(self._watches):
+            if node in cotangents:
+                gradient = Tensor(cotangents[node], axes, factors)
                 with origin(label):
                     check(_is_clean(gradient), message, Diverged)
 
     def _watch(self, tensors: Iterable[Tensor], message: str) -> None:
-        self._watches += [_Watch(x, current_origin(), message) for x in _floats(tensors)]
+        label = current_origin()
+        self._watches += [
+            _Watch(x.node, x.axes, x.factors, label, message) for x in _floats(tensors)
+        ]
 
 
 def nan_guard(caller: str = "A layer") -> NanGuard | None:

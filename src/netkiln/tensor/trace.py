@@ -70,6 +70,8 @@ class Trace:
     """In the body of a loop or a branch, and only there: whether all checks before it hold."""
     turn_start: dict[Cell, Node] = field(default_factory=dict)
     """In a loop, the values with which the turn began."""
+    tensors: list[Any] | None = None
+    """In the body of a loop or a branch, the tensors that were made in it."""
     is_fallback: bool = False
     """Whether this is the program for calls in which something that `assume` said is false."""
     debug_nans: bool = False
@@ -116,6 +118,13 @@ def active(what: str) -> Trace:
     if trace is None:
         raise UsageError(f"{what} works only inside a layer or a function under nk.compile.")
     return trace
+
+
+def note_tensor(tensor: Any) -> None:
+    """Tell the body that is being traced, if any, of a new tensor."""
+    trace = _active.get()
+    if trace is not None and trace.tensors is not None:
+        trace.tensors.append(tensor)
 
 
 def once_per_trace(function: Function) -> Function:
