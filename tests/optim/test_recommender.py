@@ -17,5 +17,5 @@ def test_the_recommender_beats_the_means_of_movies_and_users(capsys):
 
 def test_the_benchmark_ends_at_the_losses_of_pytorch(capsys):
     pytest.importorskip("torch")
-    tables.main(["--rows=3000", "--steps=3", "--rounds=1"])
-    assert re.findall(r"\| (\w+) \| 3,000 \|", capsys.readouterr().out) == ["sgd", "adam"]
+    tables.main(["--rows=5000", "--steps=3", "--rounds=1"])
+    assert re.findall(r"\| (\w+) \| 5,000 \|", capsys.readouterr().out) == ["sgd", "adam"]

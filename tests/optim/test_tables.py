@@ -155,6 +155,7 @@ def test_only_the_rows_of_the_batches_move(name):
 
 
 def test_plain_sgd_needs_no_flag_and_keeps_its_bits(passes, monkeypatch):
+    monkeypatch.setattr(binding, "ROWS_AN_ID", 0)  # the sequences are short
     sgd = optim.sgd(0.1, schedule=optim.Cosine(9))
     picked = trained(sgd, towers(sparse=False, dtype="float32"))
     assert not passes
@@ -174,6 +175,11 @@ def test_plain_sgd_needs_no_flag_and_keeps_its_bits(passes, monkeypatch):
 def test_without_the_flag_rows_are_picked_only_if_the_others_would_stay(plugin, picks):
     updater = chain(plugin).bind(towers(sparse=False))
     assert binding_of(updater).picks_rows(TABLE, "Vocabulary") == picks
+
+
+def test_a_table_with_fewer_rows_than_a_batch_has_words_takes_one_pass(passes):
+    trained("sgd", towers(sparse=False))
+    assert passes
 
 
 def test_any_weight_that_is_only_taken_from_along_any_axis(passes):

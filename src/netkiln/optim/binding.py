@@ -23,7 +23,15 @@ from netkiln.optim import guard
 from netkiln.optim.concurrency import REFUSAL, refuse_unsafe
 from netkiln.optim.gating import SkipNonFinite
 from netkiln.optim.plugin import Plugin, leaves
-from netkiln.optim.rows import ENTRIES, AllRows, MaskedRows, PickedRows, look_ups, summed_by_id
+from netkiln.optim.rows import (
+    ENTRIES,
+    AllRows,
+    MaskedRows,
+    PickedRows,
+    likely_count,
+    look_ups,
+    summed_by_id,
+)
 from netkiln.optim.schedules import Scheduled
 from netkiln.optim.settings import Settings
 from netkiln.optim.update import COUNT, ChainState, Update, chain_of
@@ -32,8 +40,10 @@ from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeho
 from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable, Weight
 
-LARGE_TABLE = 1024, 2**16
+LARGE_TABLE = 4096, 2**16
 """The rows and the elements from which picking a batch's rows beats a pass over all."""
+ROWS_AN_ID = 3
+"""The rows that such a pass updates in the time that it takes to pick one."""
 
 
 @runtime_checkable
@@ -115,21 +125,22 @@ class Binding:
         }
         picked = {}
         for name, gradient in gradients.items():
-            if (terms := look_ups(gradient)) and self.picks_rows(name, terms[0].axes[0]):
-                gradients[name], ids = summed_by_id(terms, self.weights[name])
-                picked[name] = PickedRows(gradients[name], ids, is_sparse(self.weights[name]))
+            terms, weight = look_ups(gradient), self.weights[name]
+            if terms and self.picks_rows(name, terms[0].axes[0], likely_count(terms)):
+                gradients[name], ids = summed_by_id(terms, weight)
+                picked[name] = PickedRows(gradients[name], ids, is_sparse(weight))
                 trace.gradients.add(ids.node)
         trace.gradients.update(x.node for x in gradients.values())
         trace.concurrent.add(self.concurrent)
         return self._write_guarded(gradients, picked, step, examples=examples)
 
-    def picks_rows(self, name: str, axis: str) -> bool:
-        """Whether a weight that is only looked up along an axis is updated by the batch's rows."""
+    def picks_rows(self, name: str, axis: str, ids: int = 0) -> bool:
+        """Whether a weight in which a step only looks up about so many ids is updated by rows."""
         weight = self.weights[name]
         if is_sparse(weight):
             is_table = axis == weight.axes[0]
         else:
-            rows, elements = LARGE_TABLE
+            rows, elements = max(LARGE_TABLE[0], ROWS_AN_ID * ids), LARGE_TABLE[1]
             is_table = (
                 weight.cell.shape[weight.index(axis)] >= rows
                 and math.prod(weight.cell.shape) >= elements

@@ -11,13 +11,14 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from netkiln import ops
+from netkiln.data.axes import BATCH
 from netkiln.engines.base import Cell
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.graph import Node, ordered
 from netkiln.ir.simplify import literal
-from netkiln.ir.sizes import Size, product, symbols_of
+from netkiln.ir.sizes import Size, evaluate, product, symbols_of
 from netkiln.tensor.core import Operand, Tensor, as_tensor, broadcast
 from netkiln.tensor.rows import gather
 from netkiln.tensor.trace import active
@@ -174,6 +175,13 @@ def look_ups(gradient: Tensor) -> list[LookUp]:
             case _:
                 return []
     return found if len({x.axes[0] for x in found}) == 1 else []
+
+
+def likely_count(terms: Sequence[LookUp]) -> int:
+    """The number of ids in a usual batch. One program serves all sizes, so it must be guessed."""
+    counts = [product(x.ids.shape) for x in terms]
+    sizes = dict.fromkeys(symbols_of(*counts), 128) | {BATCH: 64}
+    return sum(evaluate(count, sizes) for count in counts)
 
 
 def summed_by_id(terms: Sequence[LookUp], table: Variable) -> tuple[Tensor, Tensor]:
