@@ -422,3 +422,35 @@ def test_a_tensor_cannot_leave_a_body_through_a_python_variable(region):
 def test_a_carry_that_starts_as_a_bool_takes_the_type_of_a_number():
     step = nk.compile()(lambda: ops.fori_loop(0, 2, lambda i, s: (0.5, 7), (False, False)))
     assert step() == (0.5, 7)
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_stream_refuses_a_recurrent_layer_in_a_loop_or_a_branch(loops):
+    @dataclass(frozen=True)
+    class Nested(nk.Layer):
+        def forward(self, scope, x):
+            gru = scope.layer("gru", nk.GRU(2))
+            if loops:
+                return ops.fori_loop(0, 2, lambda i, h: gru(h), x)
+            return ops.cond(x.mean() > 0, lambda: gru(x), lambda: x)
+
+    model = nk.Sequential(nk.Input(T=None, C=2), nk.GRU(2), Nested())
+    with pytest.raises(nk.errors.UsageError, match="cannot carry its state"):
+        nk.Stream(model).step(np.ones((1, 2), "float32"))
+
+
+def test_recurrent_state_is_remembered_from_turn_to_turn():
+    model = nk.Sequential(nk.Input(T=None, C=2), nk.GRU(3), seed=0)
+
+    def chunk(x, states):
+        with nk.remembering(states) as memory:
+            model(x)
+        return memory.last
+
+    @nk.compile(x="N T? C")
+    def thrice(x):
+        return ops.fori_loop(0, 2, lambda i, states: chunk(x, states), chunk(x, None))
+
+    x = np.ones((2, 2, 2), "float32")
+    (state,) = thrice(x).values()
+    close(state, model.predict(np.tile(x, (1, 3, 1)))[:, -1])

@@ -31,6 +31,8 @@ class RecurrentMemory:
 
     def __init__(self, first: Mapping[str, Tensor], trace: Trace) -> None:
         self.first, self.trace = first, trace
+        self.body = trace.tensors
+        """Tells apart the loop or branch, if any, in which it was opened."""
         self.last: dict[str, Tensor] = {}
         self.met_fixed_length = False
         self._uses: Counter[str] = Counter()
@@ -108,9 +110,17 @@ class Carrier:
 def memory_for(x: Tensor) -> RecurrentMemory | None:
     """The open memory, if x is a chunk of a longer sequence."""
     memory, trace = _current.get(), active("A recurrent layer")
-    if not memory or memory.trace is not trace or trace.in_loop:
+    if not memory or memory.trace is not trace:
+        return None
+    is_nested = trace.tensors is not memory.body
+    if is_nested and trace.in_scan:
         return None
     if _varies_with_time(x.extents["T"]):
+        if is_nested:
+            raise UsageError(
+                "A recurrent layer inside a loop or a branch cannot carry its state to the next "
+                "chunk. Call it outside, or pass whole sequences."
+            )
         return memory
     memory.met_fixed_length |= not any(_varies_with_time(*y.shape) for y in ordered([x.node]))
     return None
