@@ -96,12 +96,13 @@ def writes_since(
     """Those whose value is no longer the one `before`, or else the one that the step began with."""
     trace = active("An update")
     rows = {cell: (x.old[cell], new) for x in picked for cell, new in x.new.items()}
-    return [
-        Write(name, x, whole := Tensor(old, x.axes), *rows.get(x.cell, (whole, x.value)))
-        for name, x in variables.items()
-        if x.cell in trace.versions
-        and (old := before.get(x.cell, trace.first(x.cell))) is not x.node
-    ]
+    writes = []
+    for name, x in variables.items():
+        if x.cell in trace.versions:
+            old = Tensor(before.get(x.cell, trace.first(x.cell)), x.axes)
+            if old.node is not x.node:
+                writes.append(Write(name, x, old, *rows.get(x.cell, (old, x.value))))
+    return writes
 
 
 def assume_sound(
