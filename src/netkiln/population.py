@@ -6,21 +6,25 @@ import contextvars
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from netkiln import config
+from netkiln.data.batches import is_loader
 from netkiln.engines.native.runner import shared_code
 from netkiln.errors import FormatError, UsageError
+from netkiln.optim.schedules import Scheduled
+from netkiln.optim.settings import OUTSIDE
+from netkiln.optim.updater import binding_of
 from netkiln.serialization import dumps, loads, reading
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained, write_whole
 from netkiln.support.interrupts import holding_interrupts
-from netkiln.training.callbacks import Checkpoint, TensorBoard, is_numbered
+from netkiln.training.callbacks import Checkpoint, TensorBoard, has_saved_best, is_numbered
 from netkiln.training.history import REFRESH_SECONDS, History, ProgressBar
 from netkiln.training.hooks import Observer, Writer, in_running_order
 from netkiln.training.saving import check_savable
@@ -31,7 +35,7 @@ if TYPE_CHECKING:
     from netkiln.rl.curve import LearningCurves
 
 INDEX, VERSION = "population.json", 1
-_FORM = {"version": int, "kind": str, "starts": [int], "ended": [int]}
+_FORM = {"version": int, "kind": str, "starts": [int], "goals": [int], "ended": [int]}
 
 
 class Population(Sequence[Any]):
@@ -60,8 +64,8 @@ class Population(Sequence[Any]):
             )
         _refuse_shared([[x] for x in self], "are the same object. Make one for each.")
         self.errors: dict[int, Exception] = {}
-        # Of the latest run: the epochs or steps that each member began at, and who came to an end.
-        self._starts, self._ended = list[int](), set[int]()
+        # Of the latest run: each member's first and last epoch or step, and who came to an end.
+        self._starts, self._goals, self._ended = list[int](), list[int](), set[int]()
         self._is_running = self._is_stopped = False
 
     def __len__(self) -> int:
@@ -88,7 +92,7 @@ class Population(Sequence[Any]):
         Args:
             x, y, **arguments: Those of `Trainer.fit`. A `Checkpoint` here saves the population.
             each: For each member, a dict of arguments that it gets in place of those.
-            resume: Finish the latest fit: count `epochs` from its start, and skip who has ended.
+            resume: Finish the latest fit: count `epochs` from its start. Early stops are final.
             progress: Whether to show a bar on a terminal or in a notebook.
         """
         if not self._has_trainers:
@@ -110,7 +114,8 @@ class Population(Sequence[Any]):
             check_savable(state_of(trainer))
         self._begin(calls, "epochs", resume)
         for checkpoint in checkpoints:  # so that the folder is whole before every member has run
-            self._write(checkpoint.path, with_members=not checkpoint.monitor)
+            kept = [i for i, x in enumerate(self) if has_saved_best(_for_member(checkpoint, i), x)]
+            self._write(checkpoint.path, kept)
         halt = _Halt()
 
         def fit(trainer: Trainer, call: dict[str, Any]) -> None:
@@ -183,10 +188,13 @@ class Population(Sequence[Any]):
             index = checked(INDEX, loads(text), _FORM)
             if index["version"] != VERSION:
                 raise FormatError("It is of another format version. Upgrade to a newer netkiln.")
+            if len(index["goals"]) != len(index["starts"]):
+                raise FormatError(f"{INDEX} must have as many goals as starts.")
             loaders: dict[str, Any] = {"trainers": Trainer.load, "agents": _load_agent}
             load = look_up("kind", index["kind"], loaders)
         population = cls(load(folder / f"{i}.nk", **arguments) for i in range(len(index["starts"])))
-        population._starts, population._ended = list(index["starts"]), set(index["ended"])
+        population._starts, population._goals = list(index["starts"]), list(index["goals"])
+        population._ended = set(index["ended"])
         return population
 
     @property
@@ -196,16 +204,17 @@ class Population(Sequence[Any]):
     def _counts(self) -> list[int]:
         return [x.epochs if self._has_trainers else x.steps for x in self._members]
 
-    def _write(self, path: PathLike, with_members: bool = True) -> None:
+    def _write(self, path: PathLike, kept: Container[int] = ()) -> None:
         folder = checked_path(path)
         with explained(f"Cannot make the folder {str(folder)!r}"):
             folder.mkdir(parents=True, exist_ok=True)
         index = {"version": VERSION, "kind": self._kind, "starts": self._starts or self._counts()}
+        index |= {"goals": self._goals or self._counts(), "ended": sorted(self._ended)}
         with holding_interrupts() as hold, hold:
             for number, member in enumerate(self):
-                if with_members or not (folder / f"{number}.nk").exists():
+                if number not in kept:
                     member.save(folder / f"{number}.nk")
-            write_whole(folder / INDEX, dumps(index | {"ended": sorted(self._ended)}).encode())
+            write_whole(folder / INDEX, dumps(index).encode())
 
     def _calls(
         self, method: Callable[..., Any], common: dict[str, Any], each: Any
@@ -229,8 +238,12 @@ class Population(Sequence[Any]):
         lengths, counts = [whole_number(unit, call[unit], 0) for call in calls], self._counts()
         if not (true_or_false("resume", resume) and self._starts):
             self._starts, self._ended = counts, set()
-        for call, length, start, count in zip(calls, lengths, self._starts, counts):
-            call[unit] = max(start + length - count, 0)
+        goals = [start + length for start, length in zip(self._starts, lengths)]
+        # One that ended only for having reached its goal goes on to a higher one.
+        self._ended = {i for i in self._ended if not self._goals[i] <= counts[i] < goals[i]}
+        self._goals = [self._goals[i] if i in self._ended else x for i, x in enumerate(goals)]
+        for call, goal, count in zip(calls, goals, counts):
+            call[unit] = max(goal - count, 0)
 
     def _run(
         self,
@@ -360,15 +373,34 @@ def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str,
         [[x for x in trainer.model.variables.values() if not x.frozen] for trainer in trainers],
         "train the same weights. Build a model for each, take model.copy(), or freeze them.",
     )
+    scheduled = {id(x) for trainer in trainers for x in _scheduled_settings(trainer)}
     _refuse_shared(
-        [[x for x in call.values() if isinstance(x, Iterator)] for call in calls],
-        "would take batches from one iterator. Give each its own through each=.",
+        [[x for x in t.updater.state.values() if id(x) in scheduled] for t in trainers],
+        "share a layer whose setting follows a schedule. Give each its own, with model.copy().",
+    )
+    _refuse_shared(
+        list(map(_loaders, calls)),
+        "would take batches from one iterator or loader, which may keep a position or shuffle. "
+        "Give each its own through each=, or pass arrays or a list of batches.",
     )
     writers = [[x for x in call["callbacks"] if isinstance(x, Writer)] for call in calls]
     _refuse_shared(
         [list(map(_destination, own)) for own in writers],
         "would write to the same file or log. Give each its own through each=.",
     )
+
+
+def _scheduled_settings(trainer: Trainer) -> list[object]:
+    """Those of layers lie in the model, and every step writes them."""
+    plugins = binding_of(trainer.updater).plugins
+    keys = {OUTSIDE + x.setting for x in plugins if isinstance(x, Scheduled)}
+    return [x for key, x in trainer.updater.state.items() if key in keys]
+
+
+def _loaders(call: Mapping[str, Any]) -> list[object]:
+    """The sources of batches that may change as they are read."""
+    given = [(call["x"], call["y"]), (call.get("validation"), None)]
+    return [x for x, y in given if is_loader(x, y) and not isinstance(x, Sequence)]
 
 
 def _destination(callback: Writer) -> object:

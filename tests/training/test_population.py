@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 
 import numpy as np
@@ -90,6 +90,25 @@ def gain(factor):
     return Gain()
 
 
+@dataclass(frozen=True)
+class Hidden(nk.Layer):
+    factor: InitVar[float] = 1
+
+    def __post_init__(self, factor):
+        object.__setattr__(self, "factors", np.full(4, factor, "float32"))
+
+    def forward(self, scope, x):
+        return x * nk.ops.constant(self.factors, "C")
+
+
+@dataclass(frozen=True)
+class Uncompared:
+    factor: float = field(compare=False)
+
+    def __call__(self, output, target):
+        return self.factor * nk.losses.mse(output, target)
+
+
 def variant(layer=None, loss="mse", optimizer="sgd", frozen=None, columns=None):
     inner = nk.Sequential(nk.Input(C=4), nk.Dense(4, name="first"), seed=0)
     if columns:
@@ -117,6 +136,23 @@ def test_members_that_differ_in_any_way_get_their_own_traces():
     for trainer, own in zip(population, differences):
         (single := variant(**own)).fit(FRAME, X)
         assert_same_run(trainer, single)
+
+
+def test_what_a_dataclass_neither_saves_nor_compares_tells_members_apart():
+    differences = [{"layer": Hidden(1)}, {"layer": Hidden(2)}]
+    differences += [{"loss": Uncompared(k)} for k in (1, 2)]
+    population = nk.Population(variant(**own) for own in differences)
+    with nk.settings(engine="numpy"):
+        population.fit(FRAME, X)
+        for trainer, own in zip(population, differences):
+            (single := variant(**own)).fit(FRAME, X)
+            assert_same_run(trainer, single)
+
+
+def test_a_member_whose_file_would_lack_an_array_is_not_saved(tmp_path):
+    nk.Population([variant(Hidden())]).save(tmp_path / "default")
+    with pytest.raises(nk.UsageError, match="'factors' is no field"):
+        nk.Population([variant(Hidden(2))]).save(tmp_path / "other")
 
 
 def test_a_shared_trace_falls_back_and_is_renewed_for_its_own_trainer():
@@ -189,6 +225,28 @@ def test_a_saved_population_trains_on_and_its_members_open_alone(tmp_path):
     assert_same_run(loaded[1], alone(1, epochs=3))
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_run_is_resumed_to_more_epochs_but_for_early_stops(is_saved, tmp_path):
+    population, each = new_population(2), [{}, {"callbacks": [lambda x, _: x.stop()]}]
+    population.fit(**DATA, epochs=2, each=each)
+    population.fit(**DATA, epochs=1, resume=True)
+    if is_saved:
+        population.save(tmp_path)
+        population = nk.Population.load(tmp_path)
+    population.fit(**DATA, epochs=4, resume=True)
+    assert [trainer.epochs for trainer in population] == [4, 1]
+    assert_same_run(population[0], alone(0, epochs=4))
+
+
+def test_a_folder_of_best_epochs_keeps_its_own_and_no_other_runs(tmp_path):
+    nk.Population(map(new_trainer, (7, 8))).save(tmp_path)
+    population, callbacks = new_population(2), [Checkpoint(tmp_path, monitor="loss", mode="max")]
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="failed"):
+            population.fit(**DATA, epochs=3, callbacks=callbacks, each=[{}, {"y": Y + 1}])
+        assert [(x.seed, x.epochs) for x in nk.Population.load(tmp_path)] == [(0, 1), (1, 0)]
+
+
 def test_a_folder_that_is_not_whole_is_refused(tmp_path):
     with pytest.raises(nk.FileError, match=r"population\.json"):
         nk.Population.load(tmp_path)
@@ -229,6 +287,8 @@ def test_what_members_cannot_share_is_refused(tmp_path):
     population, saving = new_population(2), {"callbacks": [Checkpoint(tmp_path / "a.nk")]}
     cases = {
         "one iterator": {"x": iter([(X, Y)])},
+        "iterator or loader": {"x": {0: (X, Y)}.values()},
+        "or loader": {**DATA, "validation": {0: (X, Y)}.values()},
         "same file": {**DATA, "each": [saving, saving]},
         "one folder": {**DATA, "callbacks": [Checkpoint(tmp_path / "{epoch}")]},
         "list of 2 dicts": {**DATA, "each": [{}]},
@@ -246,6 +306,15 @@ def test_what_members_cannot_share_is_refused(tmp_path):
     with pytest.raises(nk.UsageError, match="Trainers, or of agents"):
         nk.Population([population[0].model])
     assert not any(trainer.steps for trainer in population) and not os.listdir(tmp_path)
+
+
+def test_a_schedule_on_a_shared_layer_is_refused():
+    base = nk.Sequential(nk.Input(C=4), nk.Dropout(0.5), name="base")
+    fading = nk.optim.Scheduled("base.dropout.rate", nk.optim.Linear(10))
+    chains = "sgd", nk.optim.Optimizer(nk.optim.sgd(), fading)
+    trainers = [nk.Trainer(nk.Sequential(base, nk.Dense(4)), "mse", x) for x in chains]
+    with pytest.raises(nk.UsageError, match="follows a schedule"):
+        nk.Population(trainers).fit(X, X)
 
 
 def test_members_may_share_a_frozen_model():

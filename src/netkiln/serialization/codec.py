@@ -171,13 +171,22 @@ def _taken_apart(value: Any, path: str) -> tuple[type, dict[str, Any]]:
     except Exception as error:
         _refuse(path, f"its class cannot be made again from its fields: {error}")
     for key, original in getattr(value, "__dict__", {}).items():
-        is_plain = key not in values and type(original) in (*_PLAIN, float)
-        if not hasattr(twin, key) or (is_plain and repr(getattr(twin, key)) != repr(original)):
+        data = None if key in values else _as_data(original)
+        if not hasattr(twin, key) or (data is not None and _as_data(getattr(twin, key)) != data):
             _refuse(path, f"{key!r} is no field of it. Declare it in a @dataclass(frozen=True).")
     for key, original in values.items():
         if (again := getattr(twin, key, None)) is not original and not np.all(again == original):
             _refuse(path, f"its constructor changes {key!r}, and would do so again at each load.")
     return cls, values
+
+
+def _as_data(value: Any) -> Any:
+    """What tells numbers, strings, arrays and collections of them apart. None for all else."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.dtype, value.shape, value.tobytes()
+    if type(value) in (tuple, list, dict):
+        return list(map(_as_data, value.items() if type(value) is dict else value))
+    return repr(value) if type(value) in (*_PLAIN, float) else None
 
 
 def _own_keys(cls: type, path: str) -> dict[str, Json]:

@@ -119,7 +119,7 @@ class Checkpoint(Saver):
         if not self.monitor:
             trainer.save(self._prepared_path(trainer))
             return
-        key, state = f"checkpoint:{self.monitor}:{Path(self.path).name}", state_of(trainer)
+        key, state = _best_key(self), state_of(trainer)
         notes, cost = state.notes, _cost(self, trainer, scores)
         if cost < notes.get(key, {}).get("best", math.inf):
             state.notes = notes | {key: {"best": np.array(cost)}}
@@ -169,6 +169,15 @@ class TensorBoard(Writer):
 def is_numbered(path: PathLike) -> bool:
     """Whether a checkpoint's path has a place for the epoch or the step."""
     return bool(_COUNT.search(os.fsdecode(path)))
+
+
+def has_saved_best(checkpoint: Checkpoint, trainer: Trainer) -> bool:
+    """Whether the checkpoint's file is this trainer's best epoch, and so must be kept."""
+    return _best_key(checkpoint) in state_of(trainer).notes and Path(checkpoint.path).exists()
+
+
+def _best_key(checkpoint: Checkpoint) -> str:
+    return f"checkpoint:{checkpoint.monitor}:{Path(checkpoint.path).name}"
 
 
 def _cost(

@@ -6,16 +6,18 @@ import functools
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 from netkiln import config
 from netkiln.engines.base import Cell, Guards
 from netkiln.errors import UsageError
+from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.jit.traced import Traced
 from netkiln.serialization import Encoder, Json, dumps
 from netkiln.serialization.equality import comparable
+from netkiln.serialization.tags import is_built_in
 from netkiln.training.state import MetricAccumulator, TrainState
 
 RUN_TIME_FIELDS = {
@@ -91,12 +93,25 @@ def _build(state: TrainState) -> Any:
     """Equal for trainers that differ only in the values of their variables, and in their seeds."""
     encoder, objective, model = Encoder(), state.objective, state.model
     saved = _without_run_time_fields(encoder.encode((model, state.updater.optimizer)))
+    own = [x for x in encoder.objects if not (is_built_in(type(x)) or isinstance(x, Model))]
     return (
         dumps([saved, network_of(model).provenance.as_json()["names"], [*objective.scores]]),
         tuple(map(type, encoder.objects)),  # classes of one name may differ
         tuple(x.frozen for x in model.variables.values()),
-        comparable([objective.loss_of, objective.metrics_of]),
+        _contents([objective.loss_of, objective.metrics_of, own]),
     )
+
+
+def _contents(value: Any) -> Any:
+    """As `comparable`, but with the attributes that a dataclass neither compares nor saves."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_contents, value))
+    if isinstance(value, Mapping):
+        return Mapping, _contents(list(value.items()))
+    if not is_dataclass(value) or isinstance(value, type | Model):
+        return type(value), comparable(value)
+    declared = {x.name: getattr(value, x.name, None) for x in fields(value)}
+    return type(value), _contents(declared | getattr(value, "__dict__", {}))
 
 
 def _without_run_time_fields(saved: Json) -> Json:
