@@ -332,7 +332,7 @@ def _sources(node: Node) -> list[Node]:
             kept = _varying(*node.operands[1:])
             is_dropout = len(kept) == 1 and _is(kept[0], "multiply")
             if is_dropout and 0 in map(literal, node.operands[1:]) and _is_drawn(node.operands[0]):
-                return _varying(*kept[0].operands)
+                return [x for x in kept[0].operands if viewed(x).rank]  # not 1 / (1 - rate)
             return kept
         case p.Elementwise("add" | "multiply" | "maximum" | "minimum" | "relu"):
             return _varying(*node.operands)
@@ -407,7 +407,8 @@ def _varying(*nodes: Node) -> list[Node]:
 
 def _is_drawn(condition: Node) -> bool:
     """Whether it compares a number with floats that were made of bits, as dropout does."""
-    return _is(condition, "less") and all(map(_is_count, condition.operands))
+    sides = condition.operands
+    return _is(condition, "less") and _is_count(sides[0]) and not viewed(sides[1]).rank
 
 
 def _is_count(node: Node, depth: int = 0) -> bool:

@@ -24,8 +24,8 @@ from netkiln.training.objective import class_tables
 from netkiln.training.state import Epoch
 from netkiln.training.truncation import Chunks, carrier_for
 
-STEP_COST = 2**17
-"""The elements that can be copied in the time that it takes to score a batch, at the least."""
+HUGE_TABLE, BATCH_COST = 2**20, 2**13
+"""The elements whose copy is worth avoiding, and those whose copy costs as much as a batch."""
 
 
 class Fit:
@@ -142,7 +142,7 @@ class Fit:
                 others += math.prod(x.cell.shape)
             elif not x.frozen and binding.picks_rows(name, x.axes[0]):
                 picked += math.prod(x.cell.shape)
-        return picked > (self._source.length or math.inf) * (STEP_COST + others)
+        return picked > HUGE_TABLE + (self._source.length or math.inf) * (BATCH_COST + others)
 
     @contextmanager
     def _undone_on_bad_data(self) -> Iterator[None]:
