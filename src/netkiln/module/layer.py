@@ -135,6 +135,10 @@ class Preprocessor(Layer):
 
 
 @dataclass(frozen=True)
+class TypedLayer(Layer):
+    """A layer whose file states its dtypes, so that a model never widens them."""
+
+
 class Wrapper(Layer):
     """A layer that runs another in a special way, on that one's weights and under its name."""
 
@@ -408,7 +412,7 @@ def connect(layer: Layer, inputs: Sequence[Any], label: str = "") -> Any:
 
 
 def _weightless(visits: Sequence[Visit], outputs: Sequence[Tensor]) -> dict[int, float]:
-    bare = [x for x in visits if not x.store.by_name()]
+    bare = [x for x in visits if not (x.store.by_name() or isinstance(x.store.layer, TypedLayer))]
     offsets = large_offsets(y.node for y in outputs) if bare else {}
     return {id(x.store.layer): offsets.get(x.path, 0.0) for x in bare}
 

@@ -14,7 +14,7 @@ from netkiln.interop.onnx import positional
 from netkiln.interop.onnx.positional import EACH, dim_names, dims, hidden, named
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
-from netkiln.module.layer import Layer, Scope
+from netkiln.module.layer import Layer, Scope, TypedLayer
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
@@ -45,7 +45,7 @@ _BODY = tuple[
 
 
 @dataclass(frozen=True)
-class OnnxNode(Layer):
+class OnnxNode(TypedLayer):
     """One ONNX operator as a layer. `nk.load` makes these, and they need no onnx package.
 
     ONNX's axes go by position, so each input and each of the `outputs` lists its axes in ONNX's
