@@ -408,3 +408,13 @@ def test_errors_and_ctrl_c_end_all_workers():
 def test_mistakes_are_explained(arguments, options, message):
     with pytest.raises(nk.Error, match=message):
         classifier().fit(*arguments, **options)
+
+
+@pytest.mark.parametrize("wrap", [nk.optim.Optimizer, lambda x: nk.optim.Only("*", x)])
+def test_scores_reach_a_plugin_however_deep_in_the_chain(wrap):
+    plateau = nk.optim.Plateau("loss", decay=0.5, patience=0, threshold=0.99)
+    chain = nk.optim.Optimizer(nk.optim.sgd(2**-10), wrap(nk.optim.Optimizer(plateau)))
+    trainer = nk.Trainer(nk.Sequential(nk.Input(C=2), nk.Dense(1), seed=0), "mse", chain)
+    with nk.settings(engine="numpy"):
+        trainer.fit(np.ones((4, 2)), np.full(4, 9.0), epochs=3)
+        assert set(trainer.updater.current_rates().values()) == {2**-12}

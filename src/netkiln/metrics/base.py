@@ -145,7 +145,7 @@ class MeanMetric(Metric):
         return values
 
     def result(self, statistics: Mapping[str, Array]) -> float:
-        return float(ratio(statistics["total"], statistics["mass"]).item())
+        return float(ratio(statistics["total"].item(), statistics["mass"].item()))
 
 
 def per_position(x: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class _Decisions(Metric):
         return counts
 
     def result(self, statistics: Mapping[str, Array]) -> float:
-        if np.any(statistics.get(SIGNED, 0)):
+        if SIGNED in statistics and np.any(statistics[SIGNED]):
             statistics = {k.removeprefix(SIGNED): x for k, x in statistics.items() if SIGNED in k}
         return self.score(statistics)
 

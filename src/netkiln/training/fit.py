@@ -13,6 +13,8 @@ from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.layers.embedding import Embedding
 from netkiln.ops.operands import blaming
+from netkiln.optim.chain import Only, Optimizer
+from netkiln.optim.plugin import Nested, Plugin
 from netkiln.optim.schedules import Plateau
 from netkiln.support.arguments import look_up
 from netkiln.support.interrupts import holding_interrupts
@@ -54,6 +56,7 @@ class Fit:
         is_watched = bool(self._validation or readers)
         self._calibration = Calibration(dispatcher, self._source, is_watched)
         self._step_callbacks = list(filter(wants_steps, options.callbacks))
+        self._reports_scores = _observes(self._state.updater.optimizer)
 
     def run(self) -> History:
         trainer, dispatcher, options = self._trainer, self._dispatcher, self._options
@@ -114,7 +117,8 @@ class Fit:
 
     def _close_epoch(self, scores: Mapping[str, float]) -> None:
         with self._dispatcher.hold:
-            self._state.updater.observe(scores)
+            if self._reports_scores:
+                self._state.updater.observe(scores)
             self._state.epoch = Epoch(self._state.epoch.finished + 1)
             for name, value in scores.items():
                 self._trainer.history[name].append(value)
@@ -160,6 +164,13 @@ class Fit:
             with self._dispatcher.hold:
                 roll_back()
             raise
+
+
+def _observes(plugin: Plugin) -> bool:
+    """Whether any plugin reads the scores. Telling them costs as much as several small steps."""
+    if type(plugin) in (Optimizer, Only):
+        return any(map(_observes, cast(Nested, plugin).plugins))
+    return type(plugin).observe is not Plugin.observe
 
 
 def _check_finite(loss: float, is_first: bool) -> None:
