@@ -134,11 +134,11 @@ class Preprocessor(Layer):
     """A layer that never owns weights or state. Asking its scope for any is an error."""
 
 
-@dataclass(frozen=True)
 class TypedLayer(Layer):
     """A layer whose file states its dtypes, so that a model never widens them."""
 
 
+@dataclass(frozen=True)
 class Wrapper(Layer):
     """A layer that runs another in a special way, on that one's weights and under its name."""
 
