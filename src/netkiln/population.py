@@ -25,6 +25,7 @@ from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained, write_whole
 from netkiln.support.interrupts import holding_interrupts
 from netkiln.training.callbacks import Checkpoint, TensorBoard, has_saved_best, is_numbered
+from netkiln.training.feeds import TrainingFeed
 from netkiln.training.history import REFRESH_SECONDS, History, ProgressBar
 from netkiln.training.hooks import Observer, Writer, in_running_order
 from netkiln.training.saving import check_savable
@@ -372,6 +373,12 @@ def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str,
     _refuse_shared(
         [[x for x in trainer.model.variables.values() if not x.frozen] for trainer in trainers],
         "train the same weights. Build a model for each, take model.copy(), or freeze them.",
+    )
+    learners = [TrainingFeed(state_of(t)).learners(call["x"]) for t, call in zip(trainers, calls)]
+    _refuse_shared(
+        [[store.columns for store in own] for own in learners],
+        "share a model without column names, which would take those of whoever comes first. Give "
+        "each its own, with model.copy(), or build it on nk.Input(columns=...).",
     )
     scheduled = {id(x) for trainer in trainers for x in _scheduled_settings(trainer)}
     _refuse_shared(

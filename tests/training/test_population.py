@@ -330,6 +330,18 @@ def test_members_may_share_a_frozen_model():
     assert_same_run(population[2], single)
 
 
+def test_a_shared_model_does_not_take_the_column_names_of_whoever_comes_first():
+    def sharing(first):
+        base = nk.Sequential(first, nk.Dense(8), seed=0)
+        base.freeze()
+        return nk.Population(nk.Trainer(nk.Sequential(base, nk.Dense(4)), "mse") for _ in "ab")
+
+    with pytest.raises(nk.UsageError, match="without column names"):
+        sharing(nk.Input(C=4)).fit(FRAME, X)
+    with nk.settings(engine="numpy"):
+        assert all(x["loss"] for x in sharing(nk.Input(columns=list("abcd"))).fit(FRAME, X))
+
+
 def test_agents_learn_as_they_do_alone(tmp_path):
     pytest.importorskip("gymnasium")
     agents = nk.Population([nk.rl.A2C("CartPole-v1", seed=seed) for seed in range(2)])

@@ -14,9 +14,11 @@ from netkiln.data.frames import Names, are_places
 from netkiln.data.padding import Padded
 from netkiln.data.ports import Port, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
+from netkiln.graph.columns import ColumnMap, trace_columns
 from netkiln.graph.network import network_of
 from netkiln.graph.sketches import ALL, BY_INPUT, SAMPLE, RowSketch, may_hold, with_sketch
 from netkiln.ir.graph import Array
+from netkiln.module.store import WeightStore
 from netkiln.training.state import TrainState
 
 FIRST_ROWS, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 512, 8192
@@ -97,6 +99,15 @@ class TrainingFeed(ModelFeed):
             names = names_in(value, may_be_row=False)
             targets.append(names if len(names) == target.output.sizes.get("C", 1) else ())
         return inputs + targets
+
+    def learners(self, x: Any) -> list[WeightStore]:
+        """The stores of the models, nested ones too, that would take column names from this."""
+        maps: dict[WeightStore, ColumnMap] = {}
+        linked = trace_columns(self.provenance.store, maps).linked
+        named = [
+            link for own, names in zip(linked, self.names_of(x, None)) if names for link in own
+        ]
+        return [store for store, place in named if are_places(maps[store].columns[place])]
 
     def learn_names(self, found: Sequence[Names]) -> None:
         provenance = self.provenance
