@@ -16,9 +16,6 @@ from netkiln import config
 from netkiln.data.batches import is_loader
 from netkiln.engines.native.runner import shared_code
 from netkiln.errors import FormatError, UsageError
-from netkiln.optim.schedules import Scheduled
-from netkiln.optim.settings import OUTSIDE
-from netkiln.optim.updater import binding_of
 from netkiln.serialization import dumps, loads, reading
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up, true_or_false, whole_number
@@ -380,11 +377,6 @@ def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str,
         "share a model without column names, which would take those of whoever comes first. Give "
         "each its own, with model.copy(), or build it on nk.Input(columns=...).",
     )
-    scheduled = {id(x) for trainer in trainers for x in _scheduled_settings(trainer)}
-    _refuse_shared(
-        [[x for x in t.updater.state.values() if id(x) in scheduled] for t in trainers],
-        "share a layer whose setting follows a schedule. Give each its own, with model.copy().",
-    )
     _refuse_shared(
         list(map(_loaders, calls)),
         "would take batches from one iterator or loader, which may keep a position or shuffle. "
@@ -395,13 +387,6 @@ def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str,
         [list(map(_destination, own)) for own in writers],
         "would write to the same file or log. Give each its own through each=.",
     )
-
-
-def _scheduled_settings(trainer: Trainer) -> list[object]:
-    """Those of layers lie in the model, and every step writes them."""
-    plugins = binding_of(trainer.updater).plugins
-    keys = {OUTSIDE + x.setting for x in plugins if isinstance(x, Scheduled)}
-    return [x for key, x in trainer.updater.state.items() if key in keys]
 
 
 def _loaders(call: Mapping[str, Any]) -> list[object]:

@@ -170,3 +170,17 @@ def test_bad_schedules_are_refused():
             trainer_with(FIRST, *plugins)
     with pytest.raises(nk.UsageError, match="Scheduled"):
         optim.Optimizer(fade).bind(trainer_with(FIRST).model, concurrent=True)
+
+
+def test_each_trainer_has_the_settings_of_layers_to_itself():
+    def pair(is_disturbed):
+        model = nk.Sequential(nk.Input(C=3), nk.Dropout(0.5), nk.Dense(1), seed=0)
+        fading = optim.Optimizer(optim.sgd(0), optim.Scheduled("dropout.rate", optim.Linear(2)))
+        if is_disturbed:
+            nk.Trainer(model, "mse", fading).fit(X, Y["a"], batch_size=4)
+        trainer = nk.Trainer(model, "mse", optim.sgd(0), seed=0)
+        if is_disturbed:
+            nk.Trainer(model, "mse").settings["dropout.rate"] = 0.1
+        return trainer.settings["dropout.rate"], trainer.step(X, Y["a"])
+
+    assert pair(True) == pair(False)

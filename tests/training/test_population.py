@@ -308,15 +308,6 @@ def test_what_members_cannot_share_is_refused(tmp_path):
     assert not any(trainer.steps for trainer in population) and not os.listdir(tmp_path)
 
 
-def test_a_schedule_on_a_shared_layer_is_refused():
-    base = nk.Sequential(nk.Input(C=4), nk.Dropout(0.5), name="base")
-    fading = nk.optim.Scheduled("base.dropout.rate", nk.optim.Linear(10))
-    chains = "sgd", nk.optim.Optimizer(nk.optim.sgd(), fading)
-    trainers = [nk.Trainer(nk.Sequential(base, nk.Dense(4)), "mse", x) for x in chains]
-    with pytest.raises(nk.UsageError, match="follows a schedule"):
-        nk.Population(trainers).fit(X, X)
-
-
 def test_members_may_share_a_frozen_model():
     base = nk.Sequential(nk.Input(C=4), nk.Dense(8), seed=0)
     base.freeze()

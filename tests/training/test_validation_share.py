@@ -326,6 +326,14 @@ def test_another_draw_of_categories_has_a_share_and_the_same_draw_has_none(width
     assert trainer.steps == 20 + 2 * 1600 and scores[0]["val_loss"] == scores[1]["val_loss"]
 
 
+def test_long_rows_have_keys_of_their_own_in_any_dtype(rng):
+    (port,) = network_of(nk.Sequential(nk.Input(H=70, W=70))).ports
+    x = np.tile(rng.integers(255, size=4900), (100, 1))
+    x[np.arange(100), 49 * np.arange(100) + 48] += 1
+    found = [keys.hashed(port, x.astype(t).reshape(-1, 70, 70)) for t in ("u1", "i8", "f4", "f8")]
+    assert len(set(found[0])) == 100 and (found[0] == np.array(found)).all()
+
+
 def test_keys_are_those_that_saved_models_know():
     port = network_of(nk.Sequential(nk.Input(C=2))).ports[0]
     assert keys.combined([keys.hashed(port, np.array([[1.5, -2]]))]).tolist() == [

@@ -13,6 +13,8 @@ from netkiln.data.padding import Padded
 from netkiln.ir.graph import Array
 
 MAX_COPIES = 256
+FOLD = 1021
+"""A prime, so that no whole number of an image's lines fits it."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -22,11 +24,11 @@ def hashed(port: Any, batch: Array | Padded) -> Array:
     if not port.argument.has_steps:
         values = values.reshape(len(values), -1)
     with np.errstate(all="ignore"):
-        narrow = values.astype("float32", copy=False)
-        sums = _sums(narrow)
+        is_fixed = port.argument.axes[-1] not in port.argument.variable  # so padding moves nothing
+        sums = _sums(_folded(values) if is_fixed else values.astype("float32", copy=False))
         is_long = values.dtype.kind in "iu" and values.itemsize > 2
         if is_long or getattr(port, "is_wide", False):  # ids and times differ in their last digits
-            rest = (values - narrow.astype(values.dtype)).astype("float32")
+            rest = (values - values.astype("float32").astype(values.dtype)).astype("float32")
             sums += _sums(rest) * _GOLDEN if rest.any() else 0
     return _mixed(sums)
 
@@ -76,6 +78,18 @@ def entropy(batch: Array | Padded) -> float:
     is_first[:, 1:] = columns[:, 1:] != columns[:, :-1]
     shares = np.diff(np.flatnonzero(is_first), append=columns.size) / len(batch)
     return float(-(shares * np.log2(shares)).sum())
+
+
+def _folded(values: Array) -> Array:
+    """As float32, with a long last axis added up in pieces, which is faster than hashing it."""
+    if values.shape[-1] < 4 * FOLD:
+        return values.astype("float32", copy=False)
+    total = values[..., :FOLD].astype("float32")
+    for start in range(FOLD, values.shape[-1], FOLD):
+        piece = values[..., start : start + FOLD]
+        own = total[..., : piece.shape[-1]]
+        np.add(own, piece, out=own, dtype="float32")
+    return total
 
 
 def _sums(values: Array) -> Array:

@@ -300,8 +300,9 @@ class Scope:
             store.settings[name] = Setting(value, joined(self._context.path, name), least, below)
         setting = store.settings.get(name)
         # Sub-layers with different numbers may take turns under one name.
-        is_known = setting is not None and setting.initial == value
-        return store.settings[name].value if is_known else as_tensor(value, "float64")
+        if setting is None or setting.initial != value:
+            return as_tensor(value, "float64")
+        return setting.in_force().value
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
         """A sub-layer as a function on tensors. Its weights are named after `name`.

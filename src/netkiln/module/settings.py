@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from netkiln.tensor.variables import Variable
 
@@ -26,3 +29,20 @@ class Setting(Variable):
     def fresh(self) -> Setting:
         """Another one, which holds the number that this one began with."""
         return Setting(self.initial, self.name, self.least, self.below)
+
+    def in_force(self) -> Variable:
+        """What a step that is being traced reads for it."""
+        return (_stand_ins.get() or {}).get(self, self)
+
+
+_stand_ins: ContextVar[Mapping[Setting, Variable] | None] = ContextVar("stand_ins", default=None)
+
+
+@contextmanager
+def standing_in(own: Mapping[Setting, Variable]) -> Iterator[None]:
+    """Let layers read a trainer's own settings, so that no trainer changes those of another."""
+    token = _stand_ins.set(own)
+    try:
+        yield
+    finally:
+        _stand_ins.reset(token)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.data import keys
-from netkiln.data.feed import Batch, Feed
+from netkiln.data.feed import Batch, Feed, values_of
 from netkiln.data.frames import Names, are_places
 from netkiln.data.padding import Padded
 from netkiln.data.ports import Port, in_order
@@ -21,7 +21,7 @@ from netkiln.ir.graph import Array
 from netkiln.module.store import WeightStore
 from netkiln.training.state import TrainState
 
-FIRST_ROWS, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 512, 8192
+FIRST_ROWS, FIRST_VALUES, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 2**21, 512, 8192
 """Hashing a batch takes longer than a small step, so `step` does it only at first, then rarely."""
 PENDING_BYTES = 2**17
 """The small batches of an iterable are hashed many at a time."""
@@ -136,7 +136,9 @@ class TrainingFeed(ModelFeed):
         found, by_input = self._keys(batch)
         self.record(found, by_input)
         self._first.append(found)
-        self._first_rows += len(batch[0])
+        self._first_rows += max(
+            len(batch[0]), values_of(batch[0]).size * FIRST_ROWS // FIRST_VALUES
+        )
 
     def watch(self, batches: Iterator[Batch], may_be_new: bool) -> Iterator[Batch]:
         """Record the batches of an iterable as they pass: all, or some of a further pass."""
@@ -172,7 +174,7 @@ class TrainingFeed(ModelFeed):
             self.record(np.concatenate([found, *self._first]), by_input, SAMPLE)
             self._first, self._first_rows = [], FIRST_ROWS
         self.until_sample = int(self._gap)
-        self._gap = min(1.25 * self._gap + 0.25, MAX_STEPS_BETWEEN_SAMPLES)
+        self._gap = min(1.5 * self._gap + 0.5, MAX_STEPS_BETWEEN_SAMPLES)
 
     def _keys(self, batch: Batch) -> tuple[Array, list[Array]]:
         """The keys by inputs and then with targets, as one batch cannot tell which will count."""

@@ -24,8 +24,10 @@ from netkiln.jit.step import Compiled
 from netkiln.jit.traced import Traced
 from netkiln.metrics.base import Comparison, Measure
 from netkiln.module.recurrence import Carrier
+from netkiln.module.settings import standing_in
 from netkiln.ops.gradient import gradients_or_none
 from netkiln.optim.binding import Binding
+from netkiln.optim.settings import OUTSIDE
 from netkiln.optim.updater import binding_of
 from netkiln.support import forks
 from netkiln.tensor.core import Tensor
@@ -120,7 +122,13 @@ class Programs:
             counter = steps if size == 1 else lambda: steps() * size + rank
             tracer = functools.partial(self._trace, key)
             compiled = functools.partial(Compiled, seed=self.seed, counter=counter, tracer=tracer)
-            new = BatchFunction(lambda x: function(self, x, *settings), self.feed, extra, compiled)
+
+            def traced(batch: Tensors) -> Any:
+                found = self.feed.network.store.settings_by_name().items()
+                with standing_in({x: self.binding.state[OUTSIDE + name] for name, x in found}):
+                    return function(self, batch, *settings)
+
+            new = BatchFunction(traced, self.feed, extra, compiled)
             self.cache.setdefault(key, new)
         return self.cache[key]  # type: ignore[no-any-return]
 

@@ -88,7 +88,8 @@ class Trainer(Guarded):
         objective = Objective(network.output_types, loss, metrics, loss_weights)
         objective.check(network.training_outputs)
         self.model, self.history = model, History()
-        self.updater = optimizer.bind({"": model, **objective.settings})
+        own = {name: x.fresh() for name, x in network.store.settings_by_name().items()}
+        self.updater = optimizer.bind({**model.variables, **own, **objective.settings})
         self._state = TrainState(model, objective, self.updater, seed)
         self._make_programs()
 
