@@ -1,6 +1,7 @@
 """No update leaves a weight or a slot that is not finite, and none is half made."""
 
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from worker_threads import fit_all
 import netkiln as nk
 from netkiln import optim
 from netkiln.ir.graph import ordered
-from netkiln.optim import Optimizer, SkipNonFinite, recipes
+from netkiln.optim import Optimizer, SkipNonFinite, guard, recipes
 from netkiln.optim.guard import LARGEST_GRADIENT
 
 X = np.random.default_rng(0).normal(size=(8, 64)).astype("float32")
@@ -178,3 +179,15 @@ def test_a_large_gradient_is_never_stored():
     with nk.settings(engine="native"):
         layers = nk.Dense(1024), nk.Dense(1024)
         assert trainer_of("adam", *layers).explain(X, Y).workspace_bytes < 1024 * 1024
+
+
+@pytest.mark.parametrize(
+    "layer", [nk.Dense(256), nk.Euclidean(256), nk.Euclidean(256, squared=True)], ids=repr
+)
+def test_a_gradient_that_is_not_stored_is_bounded_from_above(layer, monkeypatch):
+    trainer = trainer_of(optim.sgd(0), layer)
+    largest = max(abs(x).max() for x in trainer.gradients(1e3 * X, Y).values())
+    monkeypatch.setattr(guard, "LARGEST_GRADIENT", 0.99 * float(largest))
+    monkeypatch.setattr(guard, "refuse_unsound", fallback := Mock())
+    trainer.step(1e3 * X, Y)
+    assert fallback.called

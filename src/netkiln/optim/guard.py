@@ -207,9 +207,36 @@ def _largest_square(x: Node) -> Tensor:
             case _ if (terms := _summands(x)) and _cost(terms) <= stored:
                 count = Tensor(p.SizeOf(_elements(terms))(), ())
                 return count.astype(x.dtype) * sum_of_squares(terms)
+            case p.Reduce("add") if sum(map(_cost, _parts(x.operands[0]))) <= stored:  # a distance
+                count = Tensor(p.SizeOf(_elements(x.operands[0]) // _elements(x))(), ())
+                return count.astype(x.dtype) ** 2 * _by_parts(x.operands[0])
+            case p.Elementwise("negative"):
+                return _largest_square(x.operands[0])
             case p.Elementwise("add"):
                 return 2 * (_largest_square(x.operands[0]) + _largest_square(x.operands[1]))
     return sum_of_squares(x)
+
+
+def _is_polynomial(x: Node) -> bool:
+    functions = "add", "subtract", "multiply", "negative"
+    return isinstance(x.op, p.Elementwise) and x.op.function in functions
+
+
+def _parts(x: Node) -> set[Node]:
+    """The smaller values that x is a polynomial of, or else x itself."""
+    if isinstance(x.op, p.Broadcast):
+        return {x.operands[0]}
+    return set().union(*map(_parts, x.operands)) if _is_polynomial(x) else {x}
+
+
+def _by_parts(x: Node) -> Tensor:
+    """An upper bound of x² from its `_parts`."""
+    if not _is_polynomial(x):
+        return sum_of_squares(*_parts(x))
+    first, *others = map(_by_parts, x.operands)
+    if not others:
+        return first
+    return first * others[0] if x.op == p.Elementwise("multiply") else 2 * (first + others[0])
 
 
 def _summands(x: Node) -> Node | None:
