@@ -113,8 +113,12 @@ def _pooled(g: Emitter, node: Node, values: Views, kind: str, fill: float) -> Vi
     joined = [others[:-1], others[-1:]] if len(others) > 1 else [others, []]
     image = g.grouped(x, _axes(range(source.rank), joined, space))
     mean = functools.partial(g.op, "AveragePool", count_include_pad=1, **settings)
-    if kind == "MaxPool":  # squares, as infinities of both signs would add up to NaN
-        name = g.with_nans(g.op(kind, image, **settings), mean(g.op("Mul", image, image)))
+    if kind == "MaxPool":
+        largest = g.op(kind, image, **settings)
+        # A runtime's maximum may pass over NaN, and no mean does. These operators keep its layout.
+        is_signed = source.op != p.Elementwise("relu")  # infinities of both signs would give NaN
+        witness = g.op("Tanh", mean(g.op("Mul", image, image) if is_signed else image))
+        name = g.op("Add", largest, g.op("Mul", witness, g.constant(0, node.dtype)))
     else:
         name = mean(image)
     return g.ungrouped(name, _axes(found.order, joined, space), node.type)
