@@ -49,14 +49,14 @@ def in_pytorch(model: nk.Model, optimizer: str) -> Run:
     import torch
 
     table, kernel = (torch.tensor(x, requires_grad=True) for x in model.weights.values())
-    optimizers = [torch.optim.SGD([table, kernel], RATE)]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.SGD([table, kernel], RATE)]
     if optimizer == "adam":
         optimizers = [torch.optim.SparseAdam([table], RATE), torch.optim.Adam([kernel], RATE)]
 
     def step(ids: Array, y: Array) -> float:
         vectors = torch.nn.functional.embedding(torch.from_numpy(ids), table, sparse=True)
         loss = torch.nn.functional.mse_loss(vectors @ kernel, torch.from_numpy(y))
-        loss.backward()
+        torch.autograd.backward(loss)
         for x in optimizers:
             x.step()
             x.zero_grad()

@@ -34,7 +34,7 @@ class Factorization(nk.Layer):
 
         taste, leniency = look_up("user", self.users, user)
         traits, quality = look_up("movie", self.movies, movie)
-        fit = scope.layer("dropout", nk.Dropout(0.3))(taste * traits).sum("C")
+        fit: nk.Tensor = scope.layer("dropout", nk.Dropout(0.3))(taste * traits).sum("C")
         return self.mean + leniency + quality + fit
 
 
