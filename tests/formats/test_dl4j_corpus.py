@@ -121,7 +121,7 @@ def penalty(trainer, batch):
     """DL4J's score has it, while here it acts on the gradient alone."""
     kernels = [x for name, x in trainer.model.weights.items() if not name.endswith("bias")]
     plugins = {
-        type(x): x.strength for x in leaves(trainer.updater.optimizer) if hasattr(x, "strength")
+        type(x): x.strength for _, x in leaves(trainer.updater.optimizer) if hasattr(x, "strength")
     }
     l1, l2 = plugins.get(nk.optim.L1, 0), plugins.get(nk.optim.L2, 0)
     total = sum(l1 * abs(x).sum() + l2 / 2 * (x.astype("float64") ** 2).sum() for x in kernels)
