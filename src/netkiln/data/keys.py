@@ -48,19 +48,19 @@ def salted(keys: Array, salt: Array) -> Array:
     return _mixed(keys * _GOLDEN + salt.astype("uint64")) >> np.uint64(2)
 
 
-def row_keys(inputs: Array, pairs: Array, are_categories: bool) -> Array:
+def row_keys(inputs: Array, pairs: Array, are_categories: bool, total: int) -> Array:
     """Rows with the same inputs get the same key, as long as they are copies of one example.
 
     Categories, and inputs that come with several targets or make up much of the data, are no single
     example: both sides of a split need some. Their keys with the targets, `pairs`, tell them apart,
-    and then a running number.
+    and then a running number. Of the `total` rows, those that repeat no input may be left out.
     """
     order = np.argsort(pairs, kind="stable")
     starts = np.flatnonzero(np.r_[True, np.diff(pairs[order]) != 0])
     copies = np.diff(starts, append=len(order))
     _, group, targets = np.unique(inputs[order[starts]], return_inverse=True, return_counts=True)
-    is_mixed, few = targets[group] > 1, min(max(len(inputs) // 8, 1), 4)
-    most = np.where(is_mixed, few, np.clip(len(inputs) // 32, few, MAX_COPIES))
+    is_mixed, few = targets[group] > 1, min(max(total // 8, 1), 4)
+    most = np.where(is_mixed, few, np.clip(total // 32, few, MAX_COPIES))
     is_common = copies > (0 if are_categories else most)
     number = (np.arange(len(order)) - starts.repeat(copies)) * is_common.repeat(copies)
     apart = np.where(number > 0, salted(pairs[order], number), pairs[order])

@@ -44,10 +44,15 @@ class RowKeys:
         self.keys, self.are_categories = self.inputs, False
         self.tallies = self.inputs[:0]
         """For each row that repeats by chance, a key of it and its count. They mark one draw."""
-        ordered = np.sort(fingerprints_of(self.inputs))
-        if repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
-            self.are_categories = int(repeats) > len(ordered) / 2 and self._have_few_values()
-            self.keys = keys.row_keys(self.inputs, self.pairs, self.are_categories)
+        ordered = np.sort(marks := fingerprints_of(self.inputs))
+        if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+            self.are_categories = len(repeats) > len(marks) / 2 and self._have_few_values()
+            # Only rows that may repeat are sorted again. A table of 20 bits finds them at once.
+            at = np.isin(marks >> 12, repeats >> 12, kind="table") | self.are_categories
+            self.keys = self.inputs.copy()
+            self.keys[at] = keys.row_keys(
+                self.inputs[at], self.pairs[at], self.are_categories, len(marks)
+            )
             numbered = self.pairs[(self.keys != self.inputs) & (self.keys != self.pairs)]
             groups, copies = np.unique(numbered, return_counts=True)
             self.tallies = keys.salted(groups, -copies)  # unlike any running number
