@@ -15,7 +15,7 @@ from netkiln.ir.graph import Node, dependents, ordered
 from netkiln.ops.operands import check_fill
 from netkiln.ops.random import step_key
 from netkiln.support import trees
-from netkiln.tensor.bodies import Body, all_of
+from netkiln.tensor.bodies import Body, all_checks_hold, all_of
 from netkiln.tensor.core import (
     Operand,
     Tensor,
@@ -315,7 +315,7 @@ def _own_mask(pair: tuple[Tensor, Tensor], side: int) -> list[Node]:
 
 def _if_sound(goes_on: Node) -> Node:
     """After a failed check no loop starts, as it might never end."""
-    return build.apply("and", goes_on, Body(active("A loop")).sound)
+    return build.apply("and", goes_on, all_checks_hold(active("A loop")))
 
 
 def _bound(x: Any) -> Tensor:

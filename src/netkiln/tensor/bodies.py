@@ -35,8 +35,7 @@ class Body:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.sound = all_of([*([trace.sound] if trace.sound else []), *map(verdict, trace.checks)])
-        """Whether all checks so far hold."""
+        self.sound = all_checks_hold(trace)
         self.start = next_serial()
         self.carried: dict[Cell, Node] = {}
         """In a loop, a parameter for the value of each variable that earlier turns have written."""
@@ -108,6 +107,11 @@ class Body:
             x._replace(holds=next(findings), values={name: next(findings) for name in x.values})
             for x in self.checks
         ]
+
+
+def all_checks_hold(trace: Trace) -> Node:
+    """Those made so far, in this body and around it."""
+    return all_of([*([trace.sound] if trace.sound else []), *map(verdict, trace.checks)])
 
 
 def verdict(check: Check) -> Node:
