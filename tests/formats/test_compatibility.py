@@ -33,7 +33,7 @@ def test_tags_and_fields_are_the_pinned_ones():
                 for x in saved_fields(cls)
             )
         )
-        for tag, cls in tags.built_in_classes().items()
+        for tag, cls in tags.built_in_classes("rl.envs.").items()
     }
     assert found == PINNED, "Add a new class or field to tags.json; never rename or remove one."
 

@@ -25,17 +25,20 @@ _MODULES = {
     "PPO": "ppo",
     "SAC": "sac",
     "Agent": "agent",
+    "Environment": "envs",
     "LearningCurve": "curve",
     "load": "loading",
     "network": "networks",
 }
 
 if TYPE_CHECKING:
+    from netkiln.rl import envs
     from netkiln.rl.a2c import A2C
     from netkiln.rl.a3c import A3C
     from netkiln.rl.agent import Agent
     from netkiln.rl.curve import LearningCurve
     from netkiln.rl.dqn import DQN
+    from netkiln.rl.envs import Environment
     from netkiln.rl.loading import load
     from netkiln.rl.networks import network
     from netkiln.rl.ppo import PPO
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "envs":
+            return importlib.import_module(f"{__name__}.envs")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
@@ -62,6 +67,7 @@ __all__ = [
     "CategoricalHead",
     "DenseMiddleware",
     "DuelingQHead",
+    "Environment",
     "GaussianHead",
     "ImageEmbedder",
     "InputEmbedder",
@@ -71,6 +77,7 @@ __all__ = [
     "SquashedGaussianHead",
     "ValueHead",
     "VectorEmbedder",
+    "envs",
     "load",
     "network",
 ]

@@ -255,7 +255,7 @@ class Decoder:
             if not tags.may_stand_in(cls, *place):
                 raise FormatError(undeclared(cls, place))
         else:
-            cls = _known("class", tag, self._built_in)
+            cls = self._built_in.get(tag) or _known("class", tag, tags.built_in_classes(tag))
         fields = {k: x for k, x in data.items() if k not in ("$class", "$module", "$id")}
         values = self._fields(fields, depth, cls)
         restore = getattr(cls, "_from_saved", None)

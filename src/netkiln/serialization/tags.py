@@ -23,6 +23,8 @@ _PRIVATE_HOMES = {
     "rl.": "rl.layers",
 }
 _NAMESPACES = ("", "init.", "losses.", "metrics.", "ops.", "optim.", *_PRIVATE_HOMES)
+_ENVIRONMENTS = "rl.envs."
+"""A namespace that is imported only if a file names it, so that no model waits for it."""
 _FUNCTION_NAMESPACES = ("losses.", "metrics.", "ops.")
 _SCRIPTS = {"__main__", "__mp_main__"}
 
@@ -36,13 +38,20 @@ def is_built_in(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "netkiln"
 
 
-def built_in_classes() -> dict[str, type]:
+def built_in_classes(wanted: str = "") -> dict[str, type]:
     """Layers, and the values of the namespaces, by public names such as "Dense" or "optim.Adam".
 
     Callbacks are left out on purpose: a file must not bring one that writes to a path.
+    Environments are among them once they are imported, or if the `wanted` name is of one.
     """
-    values = ((tag, x) for tag, x in _public(_NAMESPACES) if is_frozen_dataclass(x))
+    has_environments = wanted.startswith(_ENVIRONMENTS) or _has_environments()
+    namespaces = (*_NAMESPACES, _ENVIRONMENTS) if has_environments else _NAMESPACES
+    values = ((tag, x) for tag, x in _public(namespaces) if is_frozen_dataclass(x))
     return {tag: cls for tag, cls in values if "." in tag or hasattr(cls, "forward")}
+
+
+def _has_environments() -> bool:
+    return "netkiln.rl.envs" in sys.modules
 
 
 def built_in_functions() -> dict[str, Callable[..., Any]]:
@@ -85,17 +94,18 @@ def own_class(name: str, module: str) -> type:
 def may_stand_in(cls: type, owner: type | None, field: str) -> bool:
     """Whether a file may build a user's class for a field of another class, or with None alone.
 
-    Layers, plugins and metrics may stand anywhere, and so may what is called as an activation, an
-    initializer or a loss is. Any other class must be named by the field's annotation.
+    Layers, plugins, metrics and environments may stand anywhere, and so may what is called as an
+    activation, an initializer or a loss is. Any other class must be named by the field's
+    annotation.
     """
-    if not _extensible().isdisjoint(cls.__mro__) or _is_formula(cls):
+    if not _extensible(_has_environments()).isdisjoint(cls.__mro__) or _is_formula(cls):
         return True
     names = {base.__name__ for base in cls.__mro__[:-1]}
     return owner is not None and not names.isdisjoint(_declared(owner, field))
 
 
 @functools.cache
-def _extensible() -> set[type]:
+def _extensible(has_environments: bool) -> set[type]:
     """The library's classes that files hold, and their bases, wherever those are defined."""
     return {x for cls in built_in_classes().values() for x in cls.__mro__ if is_built_in(x)}
 
