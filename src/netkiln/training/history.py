@@ -25,19 +25,12 @@ class History(dict[str, list[float]]):
 
     def plot(self, *names: str) -> Any:
         """A matplotlib figure with a panel for each score, or for those in `names`, by epoch."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
-
         if not self:
             raise UsageError("There is nothing to plot: this history is of no fit yet.")
         twins = {VALIDATION + name for name in self}
         panels = {name: self[name] for name in names or (x for x in self if x not in twins)}
-        figure, axes = pyplot.subplots(
-            1, len(panels), figsize=(4 * len(panels), 3), squeeze=False, layout="constrained"
-        )
-        for panel, name in zip(axes[0], panels):
+        figure = new_figure(4 * len(panels), 3)
+        for panel, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels):
             for key, label in ((name, "training"), (VALIDATION + name, "validation")):
                 if key in self:
                     label = "validation" if key in twins else label
@@ -47,6 +40,16 @@ class History(dict[str, list[float]]):
             panel.locator_params(axis="x", integer=True)
             panel.legend()
         return figure
+
+
+def new_figure(width: float, height: float) -> Any:
+    """An empty matplotlib figure of so many inches."""
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
+
+    return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
 class ProgressBar(ExitStack):
