@@ -153,9 +153,8 @@ def test_one_error_lists_all_that_is_not_supported(tmp_path):
 
 
 def test_what_only_training_would_use_is_named_in_a_warning(tmp_path):
-    head = linear(4, 2, name="fc", wRegularizer=("regularizer", 0.1), bRegularizer=None)
-    root = chain(recurrent("GRU", dropout=True)[0], module("TimeDistributed", layer=head))
-    with pytest.warns(UserWarning, match=r"dropout inside .*GRU.*regularizer of 'fc'") as caught:
+    root = recurrent("GRU", dropout=True)[0]
+    with pytest.warns(UserWarning, match=r"dropout inside .*GRU") as caught:
         nk.load(write(root, tmp_path / "x.model"))
     assert caught[0].filename == __file__
 

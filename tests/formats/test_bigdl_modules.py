@@ -487,6 +487,46 @@ def test_training_leaves_the_padding_row_alone_and_keeps_rows_short(mask, tmp_pa
     np.testing.assert_allclose(model.predict(ids)[0], [*short, before["m.table"][2]], rtol=1e-6)
 
 
+def penalties(root, x, tmp_path):
+    """What a step without an error takes off each weight, and the weights."""
+    nk.save(nk.load(write(root, tmp_path / "x.model")), tmp_path / "x.nk")
+    model = nk.load(tmp_path / "x.nk")
+    before = {name: array.copy() for name, array in model.weights.items()}
+    nk.Trainer(model, loss="mse", optimizer=nk.optim.sgd(1.0)).step(x, model.predict(x))
+    return {name: x - model.weights[name] for name, x in before.items()}, before
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_each_use_of_a_regularizer_adds_to_the_gradient(uses, rng, tmp_path):
+    m = linear(3, 3, name="m", wRegularizer=("regularizer", 0.1, 0.2), bRegularizer=None)
+    found, before = penalties(chain(*[m] * uses), rng.normal(size=(4, 3)), tmp_path)
+    assert list(found) == ["m.kernel", "m.bias"]
+    kernel = before["m.kernel"]
+    assert_close(found["m.kernel"], uses * (0.1 * np.sign(kernel) + 0.2 * kernel))
+    assert not found["m.bias"].any()
+
+
+def test_a_regularizer_reaches_the_rows_of_a_large_table_that_were_not_read(tmp_path):
+    settings = {"maxNorm": float("inf"), "wRegularizer": ("regularizer", 0.0, 0.5)}
+    m = weighted("LookupTable", (5000, 16), name="m", nIndex=5000, nOutput=16, **settings)
+    found, before = penalties(m, np.array([[1, 2]]), tmp_path)
+    assert_close(found["m.table"], 0.5 * before["m.table"])
+
+
+@pytest.mark.filterwarnings("ignore:Training will differ")
+def test_each_gate_of_a_cell_has_the_regularizer_of_its_linear(rng, tmp_path):
+    m = recurrent("LSTM", dropout=True)[0]
+    m.name = "m"
+    for part in m.attributes["topology"].attributes["cell"].children:
+        if part.kind == "Linear":
+            key = "wRegularizer" if part.name[0] == "h" else "bRegularizer"
+            part.attributes[key] = "regularizer", 0.0, int(part.name[-1]) / 10
+    found, before = penalties(m, rng.normal(size=(2, 5, 3)), tmp_path)
+    for name in ("m.recurrent", "m.bias"):
+        assert_close(found[name], np.repeat([0, 0.2, 0.1, 0.3], 4) * before[name])
+    assert not found["m.kernel"].any()
+
+
 def test_a_layer_that_is_not_trainable_is_frozen(rng, tmp_path):
     root = chain(keras("Dense", A, name="fixed", trainable=False), keras("Dense", B, name="free"))
     model, before = trained(root, rng.normal(size=(4, 5)), tmp_path)

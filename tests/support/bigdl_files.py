@@ -72,8 +72,8 @@ class Writer:
                 return wire({bool: 8, float: 6, int: 3, str: 7}[type(value)], value)
             case ("format", code):
                 return wire(16, code)
-            case ("regularizer", strength):
-                return wire(9, wire(1, 1) + wire(2, struct.pack("<d", strength)))
+            case ("regularizer", l1, l2):
+                return wire(9, wire(2, struct.pack("<2d", l1, l2)))
             case [str(), *_]:
                 return wire(15, b"".join(wire(7, x) for x in value))
             case [Module(), *_]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from netkiln import serialization
 from netkiln.data.axes import TensorType, checked_type
+from netkiln.engines.base import Cell
 from netkiln.errors import FormatError, ShapeError, UsageError
 from netkiln.init import Init, resolve
 from netkiln.ir import build
@@ -236,6 +237,8 @@ class Run:
     """By the identity of their layer, which each store keeps alive."""
     visits: list[Visit] = field(default_factory=list)
     folds: Folds = field(default_factory=dict)
+    stand_ins: dict[Cell, Weight] = field(default_factory=dict)
+    """What layers read in place of some weights."""
 
     def adopt(self, root: WeightStore) -> None:
         for _, store in root.walk():
@@ -273,7 +276,8 @@ class Scope:
         """
         if "shape" in sizes or (isinstance(init, tuple) and not sizes):
             raise UsageError(f"A weight takes its sizes by axis name: weight({name!r}, C=3, K=8).")
-        return self._context.declare(Weight, name, init, self.dtype, sizes)
+        weight = self._context.declare(Weight, name, init, self.dtype, sizes)
+        return self._context.run.stand_ins.get(weight.cell, weight)
 
     def state(self, name: str, init: Init = 0, *, dtype: Any = None, **sizes: int) -> Variable:
         """A variable that no optimizer touches. Read its `value`, and write it with `set`.

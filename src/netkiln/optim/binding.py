@@ -14,8 +14,9 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.sizes import symbol
 from netkiln.module.layer import Layer, own_store
+from netkiln.module.regularizers import Regularizer
 from netkiln.module.settings import Setting
-from netkiln.module.store import joined
+from netkiln.module.store import WeightStore, joined
 from netkiln.module.tables import is_sparse
 from netkiln.ops.gradient import gradients_or_none
 from netkiln.ops.operands import labelled
@@ -67,6 +68,9 @@ class Binding:
         self.weights = {name: x for name, x in variables.items() if isinstance(x, Weight)}
         self.statistics = {name: x for name, x in variables.items() if name not in self.weights}
         """State that layers write themselves. An update that is not made takes that back too."""
+        self.regularizers: list[tuple[Regularizer, dict[str, str]]]
+        self.regularizers = _regularizers(trainable, self.weights)
+        """Each with the names of its weights here, by those within its layer."""
         self.skips = any(isinstance(plugin, SkipNonFinite) for plugin in self.plugins)
         self.skipped = Variable(0, dtype="int64", name="skipped")
         self.lent = 0
@@ -117,7 +121,12 @@ class Binding:
 
         It gives whether the update is made, or None in a program that never skips one.
         """
-        trace = active("An update")
+        trace, given = active("An update"), dict(given)
+        for regularizer, names in self.regularizers:
+            weights = {key: self.weights[name].value for key, name in names.items()}
+            for key, penalty in regularizer.penalties(weights).items():
+                if names[key] in given:
+                    given[names[key]] = fill_masked(given[names[key]]) + penalty
         gradients = {
             name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
             for name, x in self.weights.items()
@@ -137,6 +146,8 @@ class Binding:
     def picks_rows(self, name: str, axis: str, ids: int = 0) -> bool:
         """Whether a weight in which a step only looks up about so many ids is updated by rows."""
         weight = self.weights[name]
+        if any(name in names.values() for _, names in self.regularizers):
+            return False
         if is_sparse(weight):
             is_table = axis == weight.axes[0]
         else:
@@ -222,10 +233,16 @@ class Binding:
         chains = {name: chain_of(update) for name, update in updates.items()}
         with labelled("optimizer"):
             deltas = self.optimizer.deltas(gradients, updates) if updates else {}
+            moved = {
+                name: update.weight - math.prod(chains[name].postponed, start=deltas[name])
+                for name, update in updates.items()
+            }
+            for regularizer, names in self.regularizers:
+                own = {k: moved.get(name, self.weights[name].value) for k, name in names.items()}
+                moved |= {names[k]: x for k, x in regularizer.constrained(own).items()}
             for (name, update), chain in zip(updates.items(), chains.values()):
-                delta = math.prod(chain.postponed, start=deltas[name])
                 with _only_if_any([chain]):
-                    weight = chain.rows.write(self.weights[name], update.weight - delta)
+                    weight = chain.rows.write(self.weights[name], moved[name])
                     self.state[f"{name}:step"].set(update.step)
                     for function in chain.afterwards:
                         function(weight)
@@ -253,9 +270,33 @@ def _by_name(trainable: Any) -> dict[str, Variable]:
     return variables
 
 
+def _regularizers(
+    trainable: Any, weights: Mapping[str, Weight]
+) -> list[tuple[Regularizer, dict[str, str]]]:
+    if isinstance(trainable, Binding):
+        return trainable.regularizers
+    names: dict[Variable, str] = {weight: name for name, weight in weights.items()}
+    return [
+        (regularizer, {k: names[x] for k, (x, _) in store.by_name().items() if x in names})
+        for store in dict.fromkeys(_stores(trainable))
+        for regularizer in store.regularizers
+    ]
+
+
+def _stores(trainable: Any) -> Iterator[WeightStore]:
+    root = own_store(trainable) if isinstance(trainable, Layer) else trainable
+    if isinstance(root, WeightStore):
+        yield from (store for _, store in root.walk() if store.regularizers)
+    elif isinstance(trainable, Mapping):
+        for part in trainable.values():
+            yield from _stores(part)
+
+
 def _walk(trainable: Any, path: str) -> Iterator[tuple[str, Variable]]:
     if isinstance(trainable, Weight) or (path and isinstance(trainable, Variable)):
         yield path or trainable.name, trainable
+    elif isinstance(trainable, WeightStore):  # a model without its settings, as a trainer has it
+        yield from _walk({name: x for name, (x, _) in trainable.by_name().items()}, path)
     elif isinstance(trainable, HasVariables):
         yield from _walk(trainable.variables, path)
         if isinstance(trainable, Layer) and (store := own_store(trainable)):

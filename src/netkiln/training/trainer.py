@@ -89,7 +89,7 @@ class Trainer(Guarded):
         objective.check(network.training_outputs)
         self.model, self.history = model, History()
         own = {name: x.fresh() for name, x in network.store.settings_by_name().items()}
-        trainable: dict[str, Any] = {**model.variables, **own, **objective.settings}
+        trainable: dict[str, Any] = {"": network.store, **own, **objective.settings}
         self.updater = optimizer.bind(trainable)
         self._state = TrainState(model, objective, self.updater, seed)
         self._make_programs()

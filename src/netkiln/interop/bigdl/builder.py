@@ -5,13 +5,13 @@ Every node has its axes in BigDL's order. A rule that needs names for them asks 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from netkiln.data.axes import BATCH
 from netkiln.errors import FormatError
-from netkiln.interop.bigdl.layers import Rename
+from netkiln.interop.bigdl.layers import Penalized, Rename, Strengths
 from netkiln.interop.bigdl.modules import WRAPPER, Module
 from netkiln.ir.graph import Array
 from netkiln.module.composite import claim
@@ -49,6 +49,17 @@ class Builder:
 
     def add(self, layer: Layer, *inputs: Activity, **weights: Array) -> Node:
         """The layer that does the work of the current module, and is named after it."""
+        strengths = {name: (self._open[-1].strengths(name),) for name in weights}
+        return self.add_penalized(layer, inputs, weights, strengths)
+
+    def add_penalized(
+        self,
+        layer: Layer,
+        inputs: Sequence[Activity],
+        weights: Mapping[str, Array],
+        strengths: Mapping[str, Strengths],
+    ) -> Node:
+        """The same, with penalties from elsewhere. Each module that shares weights adds its own."""
         module = self._open[-1]
         key = layer, (weights and module.places()) or object()
         if key not in self._shared:
@@ -59,7 +70,8 @@ class Builder:
             self.weights |= {f"{self._shared[key].name}.{k}": x for k, x in weights.items()}
         if not all(x.get("trainable", default=True) for x in self._open):
             self.frozen += (f"{self._shared[key].name}.{k}" for k in weights)
-        return self.aid(self._shared[key], *inputs)
+        layer, acting = self._shared[key], [x for x in strengths.items() if any(map(any, x[1]))]
+        return self.aid(Penalized(layer, tuple(acting)) if acting else layer, *inputs)
 
     def aid(self, layer: Layer, *inputs: Activity) -> Node:
         """A layer that is no module of the file."""

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import TypeAlias
+
+import numpy as np
 
 from netkiln import ops
 from netkiln.data.axes import axis_names
@@ -17,10 +21,20 @@ from netkiln.layers.dense import OUT
 from netkiln.layers.distance import root
 from netkiln.layers.embedding import Embedding
 from netkiln.module.layer import Layer, Preprocessor, Scope
-from netkiln.support.arguments import look_up
-from netkiln.tensor.core import Tensor
+from netkiln.module.regularizers import Regularizer
+from netkiln.support.arguments import look_up, real_number
+from netkiln.tensor.core import Operand, Tensor
 
-__all__ = ["Bilinear", "Function", "LookupTable", "Rename", "Reshape", "Select", "Weighted"]
+__all__ = [
+    "Bilinear",
+    "Function",
+    "LookupTable",
+    "Penalized",
+    "Rename",
+    "Reshape",
+    "Select",
+    "Weighted",
+]
 
 
 @dataclass(frozen=True)
@@ -123,6 +137,38 @@ class LookupTable(Embedding):
             norms > self.max_norm, values * (self.max_norm / (norms + 1e-7)), values
         )
         return limited + (rows - values)
+
+
+Strengths: TypeAlias = tuple[tuple[float, float], ...]
+"""Those of L1 and L2 for each of some equal blocks along a weight's last axis, such as gates."""
+
+
+@dataclass(frozen=True)
+class Penalized(Regularizer):
+    """A layer whose weights, by name, get l1 * sign(w) + l2 * w added to their gradients."""
+
+    strengths: tuple[tuple[str, Strengths], ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, pairs in self.strengths:
+            for strength in itertools.chain(*pairs):
+                real_number(f"A penalty on {name!r}", strength)
+
+    def penalties(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {name: _penalty(weights[name], pairs) for name, pairs in self.strengths}
+
+
+def _penalty(weight: Tensor, pairs: Strengths) -> Tensor:
+    l1: Operand
+    l2: Operand
+    if len(set(pairs)) == 1:
+        l1, l2 = pairs[0]
+    else:
+        axis = weight.axes[-1]
+        columns = np.repeat(pairs, weight.size(axis) // len(pairs), 0).T
+        l1, l2 = (ops.constant(x, axis, weight.dtype) for x in columns)
+    return l1 * ops.sign(weight) + l2 * weight
 
 
 def _masking(x: Tensor, value: float) -> Tensor:

@@ -32,10 +32,11 @@ MESSAGES = {
     "Entry": "1 key string, 2 value Value",
     "Table": "2 entries Entry*",
     "Value": """3 int int32, 4 long int64, 5 float float, 6 double double, 7 string string,
-        8 bool bool, 9 regularizer bytes, 10 tensor Tensor, 13 module Module, 14 table Table,
+        8 bool bool, 9 regularizer Regularizer, 10 tensor Tensor, 13 module Module, 14 table Table,
         15 array Array, 16 format int32, 18 shape Shape""",
     "Array": """3 ints int32*, 4 longs int64*, 5 floats float*, 6 doubles double*,
         7 strings string*, 8 bools bool*, 10 tensors Tensor*, 13 modules Module*""",
+    "Regularizer": "2 strengths double*",
     "Shape": "3 sizes int32*, 4 parts Shape*",
 }
 
@@ -211,6 +212,13 @@ class Module:
         is_there = tensor is not None and _has_elements(tensor)
         return tensor_view(tensor, self._arrays, repr(self)) if is_there else None
 
+    def strengths(self, weight: str) -> tuple[float, float]:
+        """Those of the L1 and the L2 penalty on its "bias", or on its weight of any other name."""
+        key = "bRegularizer" if weight == "bias" else "wRegularizer"
+        found = self.get(key, default=None)
+        l1, l2, *_ = *(found.strengths if found else ()), 0.0, 0.0
+        return l1, l2
+
     def branches(self) -> list[Module]:
         """The Keras-style layers that a Merge runs on its inputs before it joins them."""
         found = self.get("layers", default=None) if self.java_name == "Merge" else None
@@ -251,6 +259,7 @@ KINDS = by_key(
         list[str]: "inputNames outputNames",
         Module: """activation birnn cadd cell cmul innerActivation layer module preTopology
             topology""",
+        CLASSES["Regularizer"]: "bRegularizer wRegularizer",
         CLASSES["Tensor"]: "runningMean runningVar",
     }
 )

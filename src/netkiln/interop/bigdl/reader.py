@@ -195,8 +195,6 @@ def _unsupported(m: Module) -> Iterator[str]:
 
 def _for_training_only(root: Module) -> Iterator[str]:
     for m in root.walk():
-        if m.kind != WRAPPER and any(m.get(key) for key in m.attributes if "Regularizer" in key):
-            yield f"the regularizer of {m}"
         if m.kind in recurrent.BLOCKS and m.get("p", default=0):
             yield f"the dropout inside {m}"
         if m.get("shouldScaleGradByFreq", default=False):

@@ -8,6 +8,7 @@ import numpy as np
 
 from netkiln.errors import FormatError
 from netkiln.interop.bigdl.builder import Activity, Builder, Rule
+from netkiln.interop.bigdl.layers import Strengths
 from netkiln.interop.bigdl.modules import WRAPPER, Module
 from netkiln.interop.bigdl.structure import GRAPHS, nodes_of
 from netkiln.interop.bigdl.values import ELEMENTWISE, UNCHANGED, linear_weights
@@ -52,7 +53,16 @@ def _recurrent(b: Builder, m: Module, x: Activity) -> Activity:
     for name, array in weights.items():
         blocks = np.split(array, len(order), axis=-1)
         weights[name] = np.concatenate([blocks[index] for index in order], axis=-1)
-    return b.add(_layer(cell, units, "bias" in weights), b.named(x, "N T C"), **weights)
+
+    def by_gate(linears: Sequence[Module], name: str) -> Strengths:
+        each = [x.strengths(name) for x in linears for _ in range(x.get("outputSize") // units)]
+        return tuple(each[index] for index in order) if len(each) == len(order) else ()
+
+    strengths = {
+        name: by_gate(from_state if name == "recurrent" else from_input, name) for name in weights
+    }
+    layer = _layer(cell, units, "bias" in weights)
+    return b.add_penalized(layer, [b.named(x, "N T C")], weights, strengths)
 
 
 def _layer(cell: Module, units: int, bias: bool) -> Layer:

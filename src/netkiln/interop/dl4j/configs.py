@@ -23,15 +23,15 @@ KINDS = by_key(
         bool: """applyLR avgPoolIncludePadInDivisor collapseDimensions hasBias hasLayerNorm
             hasMiniBatchDimension isNCDHW legacyBatchScaledL2 lockGammaBeta miniBatch minibatch
             minimize ncdhw precise projectInput scaled useBias useDropConnect useLogStd
-            useRegularization""",
+            useRegularization additive applyToBias applyToBiases""",
         int: """depth depthMultiplier epochCount from headSize inputDepth inputHeight inputWidth
             iterationCount maxIter mergeAxis nheads nin ninKeys ninQueries ninValues nout nqueries
-            numChannels numIterations stackSize tbpttFwdLength to tsLength""",
+            numChannels numIterations stackSize tbpttFwdLength to tsLength numberOfTrials""",
         float: """adamMeanDecay adamVarDecay alpha beta beta1 beta2 biasL1 biasL2 biasLearningRate
             decay decayRate dropOut eps epsilon gamma gradientNormalizationThreshold initialValue k
             l l1Bias l2Bias lambda learningRate maskingValue max momentum n negativeSlope p pnorm
             power rate rho rmsDecay scaleFactor shiftFactor stddev step stepSize theta threshold u
-            value""",
+            value lower upper mean std min maxNorm probabilityOfSuccess weightRetainProb""",
         str: """backpropType cnn2dDataFormat convolutionMode dataFormat format gradientNormalization
             inputName layerName learningRatePolicy mode op optimizationAlgo outputFormat poolingType
             reshapeOrder rnnDataFormat""",
@@ -39,9 +39,9 @@ KINDS = by_key(
         list: "reconstructionDistributions regularization regularizationBias",
         list[int]: """cropping decoderLayerSizes dimension distributionSizes encoderLayerSizes
             inputShape newShape permutationIndices poolingDimensions sharedAxes targetShape
-            toShape""",
+            toShape dimensions""",
         list[int] | int: "dilation kernelSize padding size stride",
-        list[str]: "networkInputs networkOutputs topologicalOrderStr",
+        list[str]: "networkInputs networkOutputs params topologicalOrderStr",
         list[dict]: "confs",  # type: ignore[type-arg]
         dict[str, float]: "values",
         dict[str, list[str]]: "vertexInputs",
@@ -117,11 +117,16 @@ class Block(NamedTuple):
     """A run of the flat vector of parameters. Updater state is cut and converted the same way."""
 
     config: Config
-    size: int
+    shape: tuple[int, ...]
+    order: Literal["C", "F"]
     role: Role
     arrays: Callable[[Array], Mapping[str, Array]]
     """By the names of the weights within the layer."""
     pretraining: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass
@@ -195,8 +200,8 @@ class Config(Fields):
         def arrays(run: Array) -> dict[str, Array]:
             return {self._prefix + k: x for k, x in named(run.reshape(shape, order=order)).items()}
 
-        size = math.prod(whole_number(f"A size of the {self.kind}", x) for x in shape)
-        self.findings.blocks.append(Block(self, size, role, arrays, pretraining))
+        sizes = tuple(whole_number(f"A size of the {self.kind}", x) for x in shape)
+        self.findings.blocks.append(Block(self, sizes, order, role, arrays, pretraining))
 
     def spec(self, layer: Layer, axes: Names = ("C",)) -> Spec:
         """The spec of a layer whose input has these axes, and "nin" channels."""

@@ -147,7 +147,8 @@ def _prelu(config: Config) -> Spec:
     axes = axes_of(len(config["inputShape"]) - 1)
     pairs = enumerate(zip(axes, config["inputShape"]), 1)
     sizes = {axis: size for place, (axis, size) in pairs if place not in shared}
-    config.parameter("slope", tuple(sizes.values()), "F")
+    stored = [sizes.get(axis, 1) for axis in axes]
+    config.parameter("slope", stored, "F", convert=lambda x: x.reshape(tuple(sizes.values())))
     return Spec(PReLU(" ".join(sizes)), axes, sizes, "channels")
 
 

@@ -1,7 +1,7 @@
 """The layers that only DL4J has: its functions, noise, batch normalization and attention."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from netkiln import ops
@@ -12,6 +12,7 @@ from netkiln.layers.attention import KEYS
 from netkiln.layers.common import as_float
 from netkiln.layers.dense import OUT, Dense
 from netkiln.module.layer import Layer, Preprocessor, Scope
+from netkiln.module.regularizers import Regularizer
 from netkiln.support.arguments import Count, look_up, real_number
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import require
@@ -156,6 +157,72 @@ class Noise(Preprocessor):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
         return NOISES[self.kind](x, *self.settings) if scope.training else x
+
+
+DRAWS: dict[str, Callable[..., Tensor]] = {
+    "bernoulli": lambda like, keep: (ops.uniform(like) < keep).astype(like.dtype),
+    "log_normal": lambda like, mean, deviation: ops.exp(mean + deviation * ops.normal(like)),
+    "normal": lambda like, mean, deviation: mean + deviation * ops.normal(like),
+    "uniform": lambda like, low, high: low + (high - low) * ops.uniform(like),
+}
+
+
+@dataclass(frozen=True)
+class WeightNoise:
+    """Draws that are added to a weight, or that multiply it, as in DropConnect.
+
+    As in DL4J, the weight gets the gradient of its noisy values.
+    """
+
+    weight: str
+    distribution: str
+    settings: tuple[float, ...]
+    additive: bool
+
+    def applied(self, weight: Tensor) -> Tensor:
+        draws = look_up("DL4J distribution", self.distribution, DRAWS)(weight, *self.settings)
+        return in_place_of(weight, weight + draws if self.additive else weight * draws)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Limits on the joint norm of `weights`, each over the axes in some places.
+
+    `limits` are the least and the largest norm, the share of the way there, and an epsilon.
+    Without them, it keeps the weights from falling below zero.
+    """
+
+    weights: tuple[tuple[str, tuple[int, ...]], ...]
+    limits: tuple[float, ...] = ()
+
+    def applied(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        own = {name: weights[name] for name, _ in self.weights}
+        if not self.limits:
+            return {name: ops.relu(x) for name, x in own.items()}
+        squares = [
+            (x * x).sum(*(x.axes[place] for place in places)) if places else x * x
+            for x, (_, places) in zip(own.values(), self.weights)
+        ]
+        norm, (low, high, rate, eps) = ops.sqrt(sum(squares[1:], squares[0])), self.limits
+        factor = ops.where(norm > 0, ops.clip(norm, low, high) / (norm + eps), 1)
+        return {name: x * (rate * factor + (1 - rate)) for name, x in own.items()}
+
+
+@dataclass(frozen=True)
+class Regularized(Regularizer):
+    """A layer with DL4J's weight noise, and the constraints that hold after each update."""
+
+    noise: tuple[WeightNoise, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+
+    def noisy(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {x.weight: x.applied(weights[x.weight]) for x in self.noise if x.weight in weights}
+
+    def constrained(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        changed: dict[str, Tensor] = {}
+        for constraint in self.constraints:
+            changed |= constraint.applied({**weights, **changed})
+        return changed
 
 
 @dataclass(frozen=True)

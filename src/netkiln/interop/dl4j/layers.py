@@ -47,9 +47,6 @@ def layer_specs(config: Config) -> list[Spec]:
         sizes = {"C": config["nin"]} if config.get("nin") else {}
         return [*_dropout(config), Spec(checked_layer(custom(config)), sizes=sizes)]
     key = config.key("layer")
-    for name in ("weightNoise", "constraints"):
-        if config.get(name):
-            config.findings.left_out.append(name)
     if key in WRAPPERS:
         return WRAPPERS[key](config)
     if key not in LAYERS:
@@ -84,8 +81,7 @@ def _dropout(config: Config) -> list[Spec]:
             return [Spec(noise, keeps="channels", label="dropout")]
         keep = dropout["p"] or 1
     elif keep != 1 and findings.settings.get("useDropConnect"):
-        findings.left_out.append("DropConnect")
-        return []
+        return []  # it drops weights instead
     return [Spec(Dropout(1 - keep), keeps="channels", label="dropout")] if keep != 1 else []
 
 

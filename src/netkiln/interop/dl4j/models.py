@@ -27,6 +27,7 @@ from netkiln.interop.dl4j.configs import Names, Spec, Unsupported
 from netkiln.interop.dl4j.formulas import Shaped
 from netkiln.interop.dl4j.layers import ELEMENTWISE
 from netkiln.interop.dl4j.network import Topology, Vertex, topology_of
+from netkiln.interop.dl4j.regularizing import regularized
 from netkiln.interop.importing import Described, Inputs, by_name, example_sizes, give_weights, warn
 from netkiln.layers.convolution import GlobalSumPool
 from netkiln.layers.embedding import Embedding
@@ -148,6 +149,8 @@ class Wiring:
             wires[1:] = (self._shaped(wire, first.axes, {}, name) for wire in wires[1:])
         if type(layer) in ELEMENTWISE.values():
             layer, wires = self._broadcast(layer, wires, name)
+        if not label:
+            layer = regularized(layer, vertex.findings)
         result = self.call(layer, name, label, *wires, piece=vertex.piece)
         return result._replace(hidden=True) if spec.time == "fold" else result
 

@@ -10,12 +10,15 @@ from netkiln.data.axes import BATCH
 from netkiln.interop.dl4j.formulas import (
     Attention,
     BatchNorm,
+    Constraint,
     Function,
     LearnedAttention,
     Noise,
     RecurrentAttention,
+    Regularized,
     RReLU,
     Shaped,
+    WeightNoise,
     in_place_of,
 )
 from netkiln.ir import primitives as p
@@ -34,15 +37,18 @@ __all__ = [
     "Attention",
     "BatchNorm",
     "BatchSize",
+    "Constraint",
     "Function",
     "LearnedAttention",
     "Loss",
     "Noise",
     "RReLU",
     "RecurrentAttention",
+    "Regularized",
     "Renormalize",
     "Schedule",
     "Shaped",
+    "WeightNoise",
 ]
 
 
