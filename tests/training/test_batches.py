@@ -87,6 +87,51 @@ def test_accumulate_is_the_large_batch(chain, workers, rng):
     assert small[0].updater.state[":count"].numpy() == large.updater.state[":count"].numpy()
 
 
+def by_step_and_by_row(optimizer):
+    x = nk.Input(T=None, C=1)
+    hidden = nk.Dense(2, activation="tanh")(x)
+    outputs = {"row": nk.Dense(1)(nk.LastStep()(hidden)), "step": nk.Dense(1)(hidden)}
+    model = nk.Model(x, outputs | {"wide": nk.Dense(2)(hidden)}, dtype="float64", seed=0)
+    return nk.Trainer(model, "mse", optimizer, loss_weights={"step": 3.0}, seed=0)
+
+
+def sequences(rng, lengths):
+    x = [rng.normal(size=(length, 1)) for length in lengths]
+    wide = [row.repeat(2, 1) for row in x]
+    return x, {"row": rng.normal(size=len(x)), "step": [row + 1 for row in x], "wide": wide}
+
+
+@pytest.mark.parametrize(
+    ("chain", "workers", "size"),
+    [*((chain, 1, 4) for chain in CHAINS), ("whole groups", 2, 4), ("groups of groups", 1, 1)],
+)
+def test_accumulate_is_the_large_batch_for_each_of_several_outputs(chain, workers, size, rng):
+    (x, y), rest = sequences(rng, rng.integers(1, 8, 14)), optim.sgd(0.1)
+    data = {"x": x, "y": y, "epochs": 2, "shuffle": False}
+    large = by_step_and_by_row(rest)
+    small = [by_step_and_by_row(Optimizer(*CHAINS[chain](rest))) for _ in range(workers)]
+    with nk.settings(engine="numpy"):
+        large.fit(**data, batch_size=8 if chain == "whole groups" else 14)
+        if workers == 1:
+            small[0].fit(**data, batch_size=size)
+        else:
+            fit_all(small, data | {"batch_size": size})
+    for name, expected in large.model.weights.items():
+        assert_close(small[0].model.weights[name], expected)
+
+
+def test_accumulate_weighs_outputs_apart_in_plain_arrays_and_across_a_file(rng, tmp_path):
+    x, y = sequences(rng, [1, 6, 3])
+    large, small = (by_step_and_by_row(Optimizer(Accumulate(n), optim.sgd(0.1))) for n in (1, 3))
+    large.step(x, y)
+    for i in range(3):
+        small.step(x[i][None], {name: np.asarray(own[i])[None] for name, own in y.items()})
+        small.save(tmp_path / "run.nk")
+        small = nk.Trainer.load(tmp_path / "run.nk")
+    for name, expected in large.model.weights.items():
+        assert_close(small.model.weights[name], expected)
+
+
 def test_a_flush_is_an_update_like_any_other_and_with_nothing_held_it_is_none():
     chain = Optimizer(optim.Average(None), optim.Momentum(), Accumulate(4), optim.sgd(0.5))
     trainer = one_weight(chain)

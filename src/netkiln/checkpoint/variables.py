@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,19 +13,22 @@ from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
 from netkiln.module.settings import Setting
 from netkiln.module.store import is_private
+from netkiln.optim.gating import TERM
 from netkiln.optim.settings import OUTSIDE
 from netkiln.tensor.variables import Variable
+
+T = TypeVar("T")
 
 
 def arrays_of(variables: Mapping[str, Variable]) -> dict[str, Array]:
     return {name: variable.numpy() for name, variable in variables.items()}
 
 
-def prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {prefix + name: array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def under(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     """The inverse of `prefixed`. Arrays without the prefix are left out."""
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
@@ -61,6 +66,8 @@ def with_later_slots(
     held = (key.removesuffix("held") for key in arrays if key.endswith(".held"))
     later = {key: np.zeros(()) for x in held if (key := x + "examples") in state}
     for key, x in state.items():
+        if re.search(rf"\.{TERM}\d+(_examples)?$", key):
+            later[key] = np.zeros(x.cell.shape, x.dtype)
         is_later = key.startswith(OUTSIDE) or key.endswith((".strength", ".limit"))
         if is_later and isinstance(x, Setting):
             later[key] = np.array(x.initial, "float64")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -22,7 +22,7 @@ from netkiln.ops.gradient import gradients_or_none
 from netkiln.ops.operands import labelled
 from netkiln.optim import guard
 from netkiln.optim.concurrency import REFUSAL, refuse_unsafe
-from netkiln.optim.gating import SkipNonFinite
+from netkiln.optim.gating import Accumulate, SkipNonFinite
 from netkiln.optim.plugin import Plugin, leaves
 from netkiln.optim.rows import (
     ENTRIES,
@@ -35,7 +35,7 @@ from netkiln.optim.rows import (
 )
 from netkiln.optim.schedules import Scheduled
 from netkiln.optim.settings import Settings
-from netkiln.optim.update import COUNT, ChainState, Update, chain_of
+from netkiln.optim.update import COUNT, ChainState, Term, Update, chain_of
 from netkiln.support.arguments import listing
 from netkiln.tensor.core import Operand, Tensor, as_tensor, fill_masked, placeholder
 from netkiln.tensor.trace import active, tracing
@@ -54,6 +54,8 @@ class HasVariables(Protocol):
 
 
 Trainable: TypeAlias = "HasVariables | Weight | Setting | Mapping[str, Trainable]"
+Mean: TypeAlias = tuple[Mapping[str, Tensor], Tensor]
+"""The gradients of one mean in a loss, and the count that it divides by."""
 
 
 class Binding:
@@ -78,6 +80,8 @@ class Binding:
         self.recalibrate: Callable[[], None] | None = None
         """Measures `statistics` for the weights as they are. A trainer leaves it here."""
         self.state: dict[str, Variable] = {}
+        self.terms = 0
+        """The number of further means in the loss that the chain wants to be told apart."""
         self._picks: dict[tuple[str, str, bool], bool] = {}
         for name, weight in self.weights.items():
             step = self.state[f"{name}:step"] = Variable(0, dtype="int64", name=f"{name}:step")
@@ -98,13 +102,25 @@ class Binding:
         """A twin on the same state that takes each weight's lock."""
         twin = Binding(self.optimizer, self, concurrent=True)
         twin.state, twin.skipped, twin.settings = self.state, self.skipped, self.settings
+        twin.terms = self.terms
         return twin
+
+    def expect_means(self, count: int) -> None:
+        """Make the state for a loss that sums so many means, which `Accumulate` weighs apart."""
+        if count > 1 and any(isinstance(plugin, Accumulate) for plugin in self.plugins):
+            self.terms = count - 1
+            with tracing():
+                self._write(self._placeholders(), {})
+
+    def term(self, loss: Tensor) -> dict[str, Tensor]:
+        """As `gradients`, for a part of a loss, which may well reach no weight."""
+        trained = {name: weight for name, weight in self.weights.items() if not weight.frozen}
+        found = gradients_or_none(loss, list(trained.values()))
+        return {name: g for name, g in zip(trained, found) if g is not None}
 
     def gradients(self, loss: Tensor) -> dict[str, Tensor]:
         """Those of the weights that are not frozen, and that the loss depends on."""
-        trained = {name: weight for name, weight in self.weights.items() if not weight.frozen}
-        found = gradients_or_none(loss, list(trained.values()))
-        gradients = {name: g for name, g in zip(trained, found) if g is not None}
+        gradients = self.term(loss)
         if not gradients and self.weights:
             reached = gradients_or_none(loss, list(self.weights.values()))
             if all(g is None for g in reached):
@@ -115,10 +131,15 @@ class Binding:
         return gradients
 
     def update(
-        self, given: Mapping[str, Tensor], examples: Operand = 1, step: Tensor | None = None
+        self,
+        given: Mapping[str, Tensor],
+        examples: Operand = 1,
+        step: Tensor | None = None,
+        further: Sequence[Mean] = (),
     ) -> Tensor | None:
         """Update by gradients that are means over `examples`. `step` is a number for errors.
 
+        `further` has the parts of both that come from each mean but the first, if they are known.
         It gives whether the update is made, or None in a program that never skips one.
         """
         trace, given = active("An update"), dict(given)
@@ -127,11 +148,8 @@ class Binding:
             for key, penalty in regularizer.penalties(weights).items():
                 if names[key] in given:
                     given[names[key]] = fill_masked(given[names[key]]) + penalty
-        gradients = {
-            name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
-            for name, x in self.weights.items()
-            if name in given and not x.frozen
-        }
+        gradients, further = self._as_deltas(given), [(self._as_deltas(x), n) for x, n in further]
+        trace.gradients.update(x.node for own, _ in further for x in own.values())
         picked = {}
         for name, gradient in gradients.items():
             terms, weight = look_ups(gradient), self.weights[name]
@@ -141,7 +159,14 @@ class Binding:
                 trace.gradients.add(ids.node)
         trace.gradients.update(x.node for x in gradients.values())
         trace.concurrent.add(self.concurrent)
-        return self._write_guarded(gradients, picked, step, examples=examples)
+        return self._write_guarded(gradients, picked, step, examples=examples, further=further)
+
+    def _as_deltas(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: ops.stop_gradient(fill_masked(given[name]).astype(x.dtype).transpose(*x.axes))
+            for name, x in self.weights.items()
+            if name in given and not x.frozen
+        }
 
     def picks_rows(self, name: str, axis: str, ids: int = 0) -> bool:
         """Whether a weight in which a step only looks up about so many ids is updated by rows."""
@@ -221,15 +246,18 @@ class Binding:
         gradients: Mapping[str, Tensor],
         picked: Mapping[str, PickedRows],
         examples: Operand = 1,
+        further: Sequence[Mean] = (),
         **start: Any,
     ) -> dict[str, ChainState]:
         if (count := as_tensor(examples, "float64")).axes:
             raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
-        updates = {}
+        updates, further = {}, further or [({}, ops.constant(0)) for _ in range(self.terms)]
         for name, x in gradients.items():
             whole = MaskedRows(x, x.axes[0]) if is_sparse(self.weights[name]) else AllRows()
             rows = picked.get(name, whole)
-            updates[name] = Update(name, ChainState(self.weights, self.state, count, rows, **start))
+            terms = [Term(own.get(name, 0), n.astype("float64")) for own, n in further]
+            chain = ChainState(self.weights, self.state, count, rows, terms, **start)
+            updates[name] = Update(name, chain)
         chains = {name: chain_of(update) for name, update in updates.items()}
         with labelled("optimizer"):
             deltas = self.optimizer.deltas(gradients, updates) if updates else {}

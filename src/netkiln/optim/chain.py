@@ -9,11 +9,16 @@ from dataclasses import dataclass
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ops.operands import blaming, labelled
 from netkiln.optim.binding import Trainable
+from netkiln.optim.gating import Accumulate, Average, SkipNonFinite
 from netkiln.optim.plugin import Adaptive, Nested, Plugin
+from netkiln.optim.scaling import L1, L2
 from netkiln.optim.update import Update, chain_of
 from netkiln.optim.updater import Updater
 from netkiln.support.arguments import look_up, matching
 from netkiln.tensor.core import Tensor
+
+_KEEP_TERMS = Nested, Accumulate, Average, SkipNonFinite, L1, L2
+"""After any other plugin, the part that each output has in a delta is no longer known."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -64,6 +69,9 @@ class Optimizer(Nested):
                 for name, bound in bounds.items():
                     if not isinstance(plugin, Nested):
                         bound.advance(plugin.largest_delta(bound.largest), given, deltas[name])
+                if not isinstance(plugin, _KEEP_TERMS):
+                    for chain in chains.values():
+                        chain.terms = []
                 deltas = {name: chain.rows.confined(deltas[name]) for name, chain in chains.items()}
         return deltas
 

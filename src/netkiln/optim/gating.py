@@ -9,8 +9,11 @@ from netkiln.optim import fields
 from netkiln.optim.plugin import Plugin
 from netkiln.optim.rows import AllRows
 from netkiln.optim.statistics import bias_correction
-from netkiln.optim.update import Update, chain_of
+from netkiln.optim.update import Term, Update, chain_of
 from netkiln.tensor.core import Tensor
+
+TERM = "term"
+"""How the names of the slots start in which `Accumulate` holds the means of further outputs."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,26 @@ class Accumulate(Plugin):
         before = ops.where(examples == 0, held * ops.maximum(new, 1), examples)
         if chain.is_flush and arrives is not None:
             count, new, delta = held + arrives, new * arrives, ops.where(arrives, delta, 0)
+            chain.terms = [Term(x, n * arrives) for x, n in chain.terms]
         due = count >= (1 if chain.is_flush else self.count)
         chain.examples = before + new
-        share = new / ops.where(chain.examples == 0, 1, chain.examples)
+        counts = [
+            update.slot(f"{TERM}{i}_examples", axes="", dtype="float64")
+            for i in range(len(chain.terms))
+        ]
+        first = new - sum(x.examples for x in chain.terms)
+        share = _share(first, before - sum(counts))
         rest = (1 - share) / ops.maximum(held, 1)  # `total` is the mean so far, times `held`
         mean = total * rest.astype(delta.dtype) + delta * share.astype(delta.dtype)
+        terms, chain.terms = chain.terms, []
+        for i, (term, seen) in enumerate(zip(terms, counts)):  # each has a share of its own
+            slot, own = update.slot(f"{TERM}{i}"), _share(term.examples, seen)
+            gap = term.delta - slot.value
+            mean = mean + gap * (own - share).astype(delta.dtype)
+            term = Term(slot.value + gap * own.astype(delta.dtype), seen + term.examples)
+            slot.set(ops.where(due, 0, term.delta))
+            seen.set(ops.where(due, 0, term.examples))
+            chain.terms.append(term)
         total.set(ops.where(due, 0, mean * count.astype(delta.dtype)))
         held.set(ops.where(due, 0, count))
         examples.set(ops.where(due, 0, chain.examples))
@@ -52,6 +70,10 @@ class Accumulate(Plugin):
 
     def largest_delta(self, largest: float) -> float:
         return largest * self.count
+
+
+def _share(new: Tensor, before: Tensor) -> Tensor:
+    return new / ops.where(before + new == 0, 1, before + new)
 
 
 @dataclass(frozen=True)

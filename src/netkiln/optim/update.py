@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,13 @@ from netkiln.tensor.variables import Variable, Weight
 COUNT = ":count"
 
 
+class Term(NamedTuple):
+    """The part of a delta that comes from a further mean in the loss, and that mean's count."""
+
+    delta: Operand
+    examples: Tensor
+
+
 @dataclass
 class ChainState:
     """What the plugins so far have decided for one weight, apart from its delta."""
@@ -36,6 +43,8 @@ class ChainState:
     """The number of examples that the delta is the mean over."""
     rows: AllRows
     """Those of the weight and of its slots that the update may change."""
+    terms: list[Term] = field(default_factory=list)
+    """With several outputs, the parts of the delta and of `examples` from all but the first."""
     is_flush: bool = False
     """Whether no gradient has come, and `Accumulate` is to pass on what it holds."""
     place: str = ""

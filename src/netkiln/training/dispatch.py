@@ -48,7 +48,8 @@ class Dispatcher:
     def prepare(self, weighted: tuple[int, ...]) -> None:
         """Choose the programs, given the targets that have class weights."""
         programs, truncates = self.programs, bool(self.options.truncate)
-        settings = Programs.fit_step, weighted, truncates, self.options.workers > 1
+        are_alike = bool(programs.binding.terms) and self.options.has_arrays and not truncates
+        settings = Programs.fit_step, weighted, truncates, self.options.workers > 1, are_alike
         self._carried = programs.carrier.arguments if truncates and programs.carrier else []
         self._fresh = programs.compiled(*settings, worker=self.worker)
         self._resumed = programs.compiled(*settings, extra=self._carried, worker=self.worker)

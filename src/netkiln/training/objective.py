@@ -169,12 +169,16 @@ class Objective:
                 measures[name] = loss.measure(batch)
         return measures
 
-    def total(self, losses: Iterable[Tensor]) -> Tensor:
-        """The sum of a value for each trained output, each times its loss weight."""
+    def weighted(self, losses: Iterable[Tensor]) -> list[Tensor]:
+        """A value for each trained output, each times its loss weight."""
         terms = list(losses)
         if self.settings:
             terms = [k.astype(x.dtype) * x for k, x in zip(self.settings.values(), terms)]
-        return sum(terms[1:], terms[0])
+        return terms
+
+    def total(self, losses: Iterable[Tensor]) -> Tensor:
+        first, *others = self.weighted(losses)
+        return sum(others, first)
 
     def metrics(self, batches: Sequence[Comparison]) -> Statistics:
         statistics = {}

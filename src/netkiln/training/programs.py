@@ -200,11 +200,17 @@ class Programs:
     # What is traced.
 
     def fit_step(
-        self, batch: Tensors, weighted: Sequence[int], truncates: bool, is_concurrent: bool
+        self,
+        batch: Tensors,
+        weighted: Sequence[int],
+        truncates: bool,
+        is_concurrent: bool,
+        are_alike: bool,
     ) -> Any:
         """An update that also counts in the epoch's scores.
 
         It gives the loss or, if there are any, also the values to keep and the recurrent states.
+        `are_alike` says that all batches differ only in their rows, and in any masks.
         """
         state, carried = self.state, {}
         if truncates and self.carrier:
@@ -215,7 +221,7 @@ class Programs:
             compared = self.compare(batch)
         losses, statistics = self.measure(compared, weighted)
         binding = self._concurrent_binding if is_concurrent else self.binding
-        loss, is_made = self._minimize(binding, losses, compared)
+        loss, is_made = self._minimize(binding, losses, compared, are_alike)
         state.steps_in_epoch.set(state.steps_in_epoch + 1)
         kept = state.scores.add(statistics, is_made)
         return (loss, kept, carried) if kept or truncates else loss
@@ -273,7 +279,11 @@ class Programs:
         return loss
 
     def _minimize(
-        self, binding: Binding, losses: Sequence[Measure], compared: Sequence[Comparison]
+        self,
+        binding: Binding,
+        losses: Sequence[Measure],
+        compared: Sequence[Comparison],
+        are_alike: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The loss to report, and whether the update is made, or None if it is never skipped."""
         step = self.state.steps.set(self.state.steps + 1)
@@ -281,8 +291,12 @@ class Programs:
         positions = sum((x.positions for x in losses[1:]), losses[0].positions)
         may_be_empty = any(x.output.factors or x.target.factors for x in compared)
         loss = self.objective.total(x.mean for x in losses)  # before a schedule moves its weights
+        further = []
+        if binding.terms and (may_be_empty or not are_alike):  # else the counts keep their ratio
+            pulls = self.objective.weighted(x.pull for x in losses)
+            further = [(binding.term(own), x.positions) for own, x in zip(pulls[1:], losses[1:])]
         with ops.only_if(positions > 0) if may_be_empty else nullcontext():  # nor by momentum
-            is_made = binding.update(binding.gradients(pull), positions, step)
+            is_made = binding.update(binding.gradients(pull), positions, step, further)
         if may_be_empty or any(x.weight is not None for x in compared):
             first, *others = (x.statistics["mass"].astype("float64") for x in losses)
             loss = ops.where(sum(others, first) > 0, loss, math.nan)  # 0 would pass for a fit

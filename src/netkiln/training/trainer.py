@@ -14,6 +14,7 @@ from netkiln.jit.step import Explanation, checked_seed
 from netkiln.optim import recipes
 from netkiln.optim.chain import Optimizer
 from netkiln.optim.settings import Settings
+from netkiln.optim.updater import binding_of
 from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.attributes import Guarded
 from netkiln.support.disk import PathLike
@@ -91,6 +92,7 @@ class Trainer(Guarded):
         own = {name: x.fresh() for name, x in network.store.settings_by_name().items()}
         trainable: dict[str, Any] = {"": network.store, **own, **objective.settings}
         self.updater = optimizer.bind(trainable)
+        binding_of(self.updater).expect_means(len(objective.targets))
         self._state = TrainState(model, objective, self.updater, seed)
         self._make_programs()
 

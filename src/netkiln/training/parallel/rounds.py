@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import ops
-from netkiln.checkpoint.variables import arrays_of, frozen_names, set_frozen
+from netkiln.checkpoint.variables import arrays_of, frozen_names, prefixed, set_frozen, under
 from netkiln.data.batches import Source
 from netkiln.data.feed import Batch
 from netkiln.data.padding import Argument
@@ -21,6 +21,7 @@ from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Compiled
 from netkiln.metrics.base import ratio
+from netkiln.optim.binding import Binding
 from netkiln.optim.guard import all_of, is_sound
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
@@ -33,6 +34,7 @@ from netkiln.training.programs import Programs, Tensors, spoiled
 from netkiln.training.sources import FitOptions
 from netkiln.training.state import MetricAccumulator, TrainState
 
+_TERM = "#term{}/"
 _ALIGNMENT = 16
 
 
@@ -196,7 +198,7 @@ class Synchronous(Rounds):
         self._numbers = 2 + 3 * self._outputs
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
-        model, weights = self.state.model.variables, self.programs.binding.weights
+        model, weights = self.state.model.variables, _with_terms(self.programs.binding)
         state = {k: x for k, x in model.items() if not isinstance(x, Weight) and not x.frozen}
         return {name: x for name, x in weights.items() if not x.frozen} | state, state
 
@@ -218,7 +220,7 @@ class Synchronous(Rounds):
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
         update = _update(self.programs, tuple(gradients))
         factors = list(self.state.objective.factors.values())  # before a schedule moves them
-        if update.run([np.array(scale), np.array(positions.sum()), *gradients.values()]):
+        if update.run([np.array(scale), *map(np.array, positions), *gradients.values()]):
             exchange.assign_means(self._before, all_rows)
         else:  # a skipped step counts in no score and no statistic
             self._undo()
@@ -251,30 +253,43 @@ def _gradients(programs: Programs, batch: Tensors, weighted: Sequence[int]) -> A
     before = [x.value for x in written]
     losses, statistics = programs.measure(programs.compare(batch), weighted)
     totals = (x.statistics["total"].astype("float64") for x in losses)
-    loss = programs.objective.total(map(ratio, totals, batch.extra))
+    first, *others = programs.objective.weighted(map(ratio, totals, batch.extra))
+    loss, binding = sum(others, first), programs.binding
     are_sound = all_of(is_sound(new, old).all() for new, old in zip(written, before))
     loss = spoiled(programs.checked_loss(loss, programs.state.steps + 1), ~are_sound)
     numbers = [(x.positions, x.statistics["total"], x.statistics["mass"]) for x in losses]
-    return numbers, programs.binding.gradients(loss), programs.state.scores.add(statistics)
+    gradients = binding.gradients(loss)
+    for index, term in enumerate(others[: binding.terms]):
+        gradients |= prefixed(_TERM.format(index), binding.term(term))
+    return numbers, gradients, programs.state.scores.add(statistics)
+
+
+def _with_terms(binding: Binding) -> dict[str, Variable]:
+    """The weights by name, and again for each further output whose gradients travel apart."""
+    starts = "", *map(_TERM.format, range(binding.terms))
+    return {start + name: x for start in starts for name, x in binding.weights.items()}
 
 
 def _update(programs: Programs, names: tuple[str, ...]) -> Any:
     """The other half, which gives whether the update was made rather than skipped.
 
-    It takes a factor, the number of positions, then the summed gradients of these weights.
+    It takes a factor, the positions of each loss, then the summed gradients of these weights.
     """
-    state, binding = programs.state, programs.binding
+    state, binding, losses = programs.state, programs.binding, programs.objective.loss_scores
 
-    def apply(factor: Tensor, positions: Tensor, *gradients: Tensor) -> Tensor:
+    def apply(factor: Tensor, *rest: Tensor) -> Tensor:
+        (first, *others), gradients = rest[: len(losses)], rest[len(losses) :]
         scaled = {k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)}
-        with ops.only_if(positions > 0):
-            is_made = binding.update(scaled, positions, state.steps + 1)
+        further = [(under(_TERM.format(i), scaled), others[i]) for i in range(binding.terms)]
+        with ops.only_if((positions := sum(others, first)) > 0):
+            is_made = binding.update(scaled, positions, state.steps + 1, further)
         for counter in (state.steps, state.steps_in_epoch):
             counter.set(counter + 1)
         return ops.constant(True) if is_made is None else is_made
 
     if (key := (_update, names)) not in programs.cache:
-        axes = [("factor", ()), ("positions", ()), *((x, binding.weights[x].axes) for x in names)]
+        weights = _with_terms(binding)
+        axes = [*((x, ()) for x in ("factor", *losses)), *((x, weights[x].axes) for x in names)]
         arguments = [Argument(name, own, frozenset()) for name, own in axes]
         seed = programs.seed ^ 1  # not dropout's draws
         programs.cache[key] = Compiled(apply, arguments, seed, state.steps.cell.item)
