@@ -18,7 +18,7 @@ from netkiln.data.padding import Argument
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Step
-from netkiln.rl.envs.dynamics import Dynamics, Parts, Seen, named_parts
+from netkiln.rl.envs.dynamics import Dynamics, Parts
 from netkiln.support import trees
 from netkiln.support.arguments import listing
 from netkiln.tensor.core import Tensor
@@ -37,7 +37,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
                 f"To be rendered, {type(environment).__name__} needs draw(self, state)."
             )
         self.environment, self.render_mode = environment, render_mode
-        self.metadata = {"render_modes": modes, "render_fps": 30}
+        self.metadata = {"render_modes": modes, "render_fps": environment.render_fps}
         self.elapsed: int | None = None
         """The steps that the episode has had. None before the first one begins."""
         self._dynamics = dynamics = Dynamics(environment)
@@ -98,14 +98,13 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
 
     @state.setter
     def state(self, state: Any) -> None:
-        form = self._dynamics.arranged(self._dynamics.types)
-        if hasattr(form, "_fields") and not hasattr(state, "keys") and len(state) == len(form):
-            state = form._make(state)
-        given = {"state": state} if isinstance(form, Tensor) else named_parts(state)
-        if given.keys() != self._state.keys():
+        try:
+            form = self._dynamics.arranged(self._dynamics.types)
+            given = dict(zip(self._state, _leaves(state, form)))
+        except (LookupError, TypeError):
             raise ShapeError(
-                f"The state has the parts {listing(self._state)}, not {listing(given)}."
-            )
+                f"The state has the parts {listing(self._state)}, not {reprlib.repr(state)}."
+            ) from None
         arrays = {k: clean(given[k], f"The {k}", x.dtype) for k, x in self._state.items()}
         for name, variable in self._state.items():
             if arrays[name].shape != variable.cell.shape:
@@ -147,7 +146,7 @@ class GymnasiumEnv(gymnasium.Env[Any, Any]):
         return [reward, terminated, *seen]
 
     def _entered(self, state: Parts, terminated: Tensor | None) -> list[Tensor]:
-        seen: Seen = self._dynamics.see(state)
+        seen = self._dynamics.see(state)
         self._dynamics.check_seen(seen, terminated)
         for name, variable in self._state.items():
             variable.set(state[name])
@@ -207,6 +206,16 @@ class GymnasiumGoalEnv(GymnasiumEnv):
             return found
 
         return Step(judge, [Argument.parse(name, "N C") for name in ("achieved", "desired")])
+
+
+def _leaves(state: Any, form: Any) -> list[Any]:
+    """The form says where the arrays begin, which may be given as lists."""
+    if not isinstance(form, dict | list | tuple):
+        return [] if form is None else [state]
+    if len(state) != len(form):
+        raise IndexError
+    keys = form if isinstance(form, dict) else range(len(form))
+    return [x for key in keys for x in _leaves(state[key], form[key])]
 
 
 def _in_space(space: Any, arrays: Iterator[Array]) -> Any:

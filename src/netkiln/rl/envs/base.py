@@ -6,7 +6,7 @@ import inspect
 import math
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from netkiln.errors import UsageError
 from netkiln.rl.spaces import gymnasium
@@ -24,7 +24,8 @@ class Environment(ByValue):
 
     - `action_mask(state)`: a bool tensor along C, true for the actions that are allowed.
     - `compute_reward(achieved_goal, desired_goal)` and `compute_terminated(...)`, for a goal task.
-    - `draw(state)`: an RGB image of uint8, from the state as NumPy arrays.
+    - `draw(state)`: an RGB image of uint8, from the state as NumPy arrays. `render_fps` is the
+      number of them that are shown in a second.
 
     Args:
         time_limit: The number of steps after which an episode is truncated. None is no limit.
@@ -46,6 +47,7 @@ class Environment(ByValue):
     """
 
     time_limit: int | None = field(default=None, kw_only=True)
+    render_fps: ClassVar[int] = 30
 
     if TYPE_CHECKING:
 
@@ -58,6 +60,7 @@ class Environment(ByValue):
     def __init_subclass__(cls) -> None:
         """In a subclass, `time_limit = 200` is a new default, and the field stays a keyword."""
         super().__init_subclass__()
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or dataclass makes its own
         if "__dataclass_fields__" in vars(cls):  # it is being made again, with slots
             return
         for inherited in fields(cls):
@@ -84,6 +87,12 @@ class Environment(ByValue):
                     f"{setting.name} of {type(self).__name__} must be {kind[1]}, but is {value!r}. "
                     "For values that differ by instance, give an agent a list of environments."
                 )
+
+    def __repr__(self) -> str:
+        given = [(x, repr(getattr(self, x.name))) for x in fields(self) if x.repr and x.init]
+        given.sort(key=lambda pair: bool(pair[0].kw_only))
+        shown = (f"{x.name}={text}" for x, text in given if text != repr(x.default))
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def reset(self) -> Any:
         """The first state of an episode: tensors or numbers, in any tuples, lists and dicts."""

@@ -34,3 +34,8 @@ class Canvas:
         x, y, dx, dy = self.x - start[0], self.y - start[1], end[0] - start[0], end[1] - start[1]
         along = np.clip((x * dx + y * dy) / max(dx**2 + dy**2, 1e-12), 0, 1)
         self.fill((x - along * dx) ** 2 + (y - along * dy) ** 2 <= radius**2, color)
+
+
+def enlarged(cells: Any, scale: int = 32) -> Array:
+    """An RGB image with a square for each color of a table."""
+    return np.array(cells, "uint8").repeat(scale, axis=0).repeat(scale, axis=1)

@@ -48,6 +48,8 @@ class CartPole(Environment):
     max_angle: float = math.radians(12)
     time_limit: int | None = 500
 
+    render_fps = 50
+
     @property
     def observation_space(self) -> Any:
         high = np.array([2 * self.max_position, np.inf, 2 * self.max_angle, np.inf], "float32")

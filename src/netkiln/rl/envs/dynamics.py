@@ -40,10 +40,9 @@ class Dynamics:
 
     Args:
         environment: An `Environment`.
-        differing: Fields that reach its functions as tensors, each with a value of its dtype.
     """
 
-    def __init__(self, environment: Any, differing: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, environment: Any) -> None:
         self.environment, self.name = environment, type(environment).__name__
         self.observation_space = _space(environment, "observation_space")
         self.action_space = _space(environment, "action_space")
@@ -56,10 +55,17 @@ class Dynamics:
         self.has_masks = hasattr(environment, "action_mask")
         if self.has_masks and not self.action.is_discrete:
             raise UsageError(f"{self.name} has an action_mask, but its actions are not discrete.")
-        self._differing = list(differing or ())
         with tracing():
-            numbers = {name: ops.constant(x) for name, x in (differing or {}).items()}
-            self._example, self.types = self.with_fields(numbers).find_types()
+            self.try_out()
+
+    def try_out(self) -> None:
+        """Find the types of the state, and trace each function, so that a mistake shows now."""
+        action = ops.constant(np.zeros(len(self.action.low)), "C", self.action_dtype)
+        self._example, self.types = self._find_types(_shaped(action, self.action.shape))
+        self.see(self.step(self.reset(), action)[0])
+        if hasattr(self.environment, "compute_reward"):
+            goal = ops.constant(np.zeros(math.prod(self.goal.shape)), "C")
+            self.judge(goal, goal)
 
     def with_fields(self, values: Mapping[str, Tensor]) -> Dynamics:
         """The same for an instance whose differing fields have these values."""
@@ -117,10 +123,12 @@ class Dynamics:
     @property
     def goal(self) -> SpaceField:
         named = {field.name: field for field in self.fields}
-        if not {"achieved_goal", "desired_goal"} <= named.keys():
+        goals = [named[x].shape for x in ("achieved_goal", "desired_goal") if x in named]
+        if len(goals) < 2 or goals[0] != goals[1]:
             raise UsageError(
                 f"{self.name} has a compute_reward, so its observation_space must be a Dict with "
-                f"the arrays 'achieved_goal' and 'desired_goal', but has {listing(named)}."
+                "arrays of one shape under 'achieved_goal' and 'desired_goal', but is "
+                f"{self.observation_space}."
             )
         return named["desired_goal"]
 
@@ -147,31 +155,20 @@ class Dynamics:
 
     @contextmanager
     def _calling(self, function: str) -> Iterator[Any]:
-        label = f"{self.name}.{function}"
-        try:
-            with labelled(label):
-                yield getattr(self.environment, function)
-        except (UsageError, ShapeError, TypeError) as error:
-            if not self._differing:
-                raise
-            raise UsageError(
-                f"{label}: {str(error).removeprefix(f'{label}: ').rstrip('.')}. A field that "
-                f"differs between the instances is a tensor, here {listing(self._differing)}. If "
-                "Python needs its value, give all instances the same."
-            ) from error
+        with labelled(f"{self.name}.{function}"):
+            yield getattr(self.environment, function)
 
-    def find_types(self) -> tuple[Any, Parts]:
+    def _find_types(self, action: Tensor) -> tuple[Any, Parts]:
         """As in a loop, a tensor of the first state keeps its type, and a number takes a step's."""
         with self._calling("reset") as reset:
             first = reset()
             given = named_parts(first)
             types = {name: _tensor(f"The {name}", x) for name, x in given.items()}
         numbers = [name for name, x in given.items() if not isinstance(x, Tensor)]
-        action = ops.constant(np.zeros(self.action.shape).ravel(), "C", self.action_dtype)
         for _ in numbers:  # each round may hand a type on to one more of them
             with self._calling("step") as step:
                 state = trees.like(first, types.values())
-                later = named_parts(_three(step(state, _shaped(action, self.action.shape)))[0])
+                later = named_parts(_three(step(state, action))[0])
                 wider = {
                     name: _widened(types[name], _tensor(f"The {name}", later.get(name, False)))
                     for name in numbers

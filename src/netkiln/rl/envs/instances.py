@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from netkiln.rl.envs.dynamics import Dynamics, Parts, Seen, cached_names
 from netkiln.serialization.equality import comparable
 from netkiln.support import trees
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import tracing
 from netkiln.tensor.variables import Variable
 
 __all__ = ["Instances", "Seen", "Stepped"]
@@ -46,11 +47,10 @@ class Instances:
 
     def __init__(self, environments: Sequence[Environment]) -> None:
         self.environments, self.count = _checked(environments), len(environments)
-        distinct = list({id(x): x for x in environments}.values())
-        self._differing = _differing(self.environments)
-        self._dynamics = Dynamics(distinct[0], {k: x[0] for k, x in self._differing.items()})
-        for name in ("observation_space", "action_space"):
-            _check_same_space(distinct, name)
+        plain = Dynamics(environments[0])
+        _check_same_spaces(environments)
+        self._differing = _differing(environments)
+        self._dynamics = _with_tensors(plain, self._differing)
         self.has_masks = self._dynamics.has_masks
         self._limits = [x.time_limit or NO_LIMIT for x in environments]
         self._elapsed = Variable(np.zeros(self.count, "int64"), [INSTANCE], name="elapsed")
@@ -160,14 +160,32 @@ def _checked(environments: Sequence[Environment]) -> tuple[Environment, ...]:
     return tuple(environments)
 
 
-def _check_same_space(environments: Sequence[Environment], name: str) -> None:
-    first = getattr(environments[0], name)
-    for other in environments[1:]:
-        if getattr(other, name) != first:
+def _check_same_spaces(environments: Sequence[Environment]) -> None:
+    distinct = {id(x): x for x in environments}.values()
+    for name in ("observation_space", "action_space"):
+        first, *others = (getattr(x, name) for x in distinct)
+        if odd := [space for space in others if space != first]:
             raise UsageError(
-                f"The instances of {type(other).__name__} need the same {name}, but have {first} "
-                f"and {getattr(other, name)}. Give them the same value for the field that sets it."
+                f"The instances of {type(environments[0]).__name__} need the same {name}, but "
+                f"have {first} and {odd[0]}. Give them one value for the field that sets it."
             )
+
+
+def _with_tensors(plain: Dynamics, differing: Mapping[str, Array]) -> Dynamics:
+    """It works with numbers, so what fails as one field after another becomes a tensor is that."""
+    dynamics = plain
+    with tracing():
+        for name, values in differing.items():
+            dynamics = dynamics.with_fields({name: ops.constant(values[0])})
+            try:
+                dynamics.try_out()
+            except Exception as error:
+                raise UsageError(
+                    f"{name} differs between the instances of {plain.name}, so it is a tensor, "
+                    "which Python cannot use as a size, in an `if` or with `math`. Compute on it "
+                    f"with nk.ops, or give all instances one value. {error}"
+                ) from error
+    return dynamics
 
 
 def _differing(environments: Sequence[Environment]) -> dict[str, Array]:
