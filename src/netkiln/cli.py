@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "summary":
             print(model.summary())
         else:
-            save(model, options.target, format=options.to, masks=options.masks)
+            save(
+                model, options.target, format=options.to, masks=options.masks, states=options.states
+            )
     except Error as error:
         print(f"netkiln: {error}", file=sys.stderr)
         return 1
@@ -58,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     writable = [name for name, format in FORMATS.items() if format.save]
     convert.add_argument("--to", choices=writable, help="its format, if its name does not tell")
     convert.add_argument("--masks", action="store_true", help="give ONNX sequences a mask input")
+    convert.add_argument(
+        "--states", action="store_true", help="have an ONNX file take and give recurrent states"
+    )
     return parser
 
 

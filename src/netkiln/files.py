@@ -13,7 +13,7 @@ from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.interop import bigdl, dl4j
 from netkiln.interop.importing import Inputs
-from netkiln.support.arguments import listing, look_up
+from netkiln.support.arguments import listing, look_up, true_or_false
 from netkiln.support.disk import PathLike, checked_path
 
 
@@ -58,6 +58,7 @@ def save(
     *,
     format: str | None = None,
     masks: bool | str | Iterable[str] = False,
+    states: bool = False,
 ) -> None:
     """Write a model with its weights. If that fails, an earlier file at the path stays whole.
 
@@ -66,6 +67,7 @@ def save(
             NumPy generators, arrays and plain values.
         path, format: The file, and "nk" or "onnx". None goes by the suffix.
         masks: Give an ONNX file a mask input for each sequence input, or for those named.
+        states: Have an ONNX file take and give the recurrent states, to run it as `nk.Stream` does.
 
     >>> nk.save(nk.Sequential(nk.Input(C=4), nk.Dense(2)), "model.nk")
     >>> nk.load("model.nk")
@@ -83,8 +85,12 @@ def save(
         raise UsageError(f"{str(target)!r} is in a format that is only read. Save as {writable}.")
     if masks is not False and chosen is not FORMATS["onnx"]:
         raise UsageError("masks is for ONNX files. A model in a .nk file takes any mask as it is.")
+    if true_or_false("states", states) and chosen is not FORMATS["onnx"]:
+        raise UsageError(
+            "states is for ONNX files. nk.Stream runs a model from a .nk file as it is."
+        )
     if isinstance(model, Model):
-        chosen.save(model, target, **({} if masks is False else {"masks": masks}))
+        chosen.save(model, target, *((masks, states) if chosen is FORMATS["onnx"] else ()))
     elif chosen is FORMATS["nk"]:
         save_state(model, target)
     else:

@@ -15,6 +15,7 @@ from netkiln.errors import UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.along import AlongAxis
 from netkiln.ir.graph import Node, Primitive, ordered
+from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import Trace
@@ -24,7 +25,7 @@ LENGTH = symbol("T")
 
 def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace: Trace) -> None:
     """Raise an error that names the first layer whose result would depend on the chunks."""
-    walk = _AxisAnalysis("T", {_last_loop(x.node) for x in states}, trace.key)
+    walk = _AxisAnalysis("T", {_last_loop(x.node).op for x in states}, trace.key)
     try:
         walk.check([x.node for x in outputs])
     except _Mixes as found:
@@ -36,6 +37,14 @@ def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace:
         if any(walk.is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
             merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
             _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
+
+
+def starts_from_zeros(state: Tensor) -> bool:
+    """Whether the loop that leaves this state begins with zeros, in all that it carries."""
+    loop = _last_loop(state.node)
+    assert isinstance(loop.op, p.Scan)
+    nodes = ordered(loop.operands[: loop.op.carries])
+    return all(isinstance(x.op, p.Broadcast) or literal(x) == 0 for x in nodes)
 
 
 def mixes_examples(outputs: Sequence[Tensor], trace: Trace) -> bool:
@@ -187,8 +196,8 @@ def _used_operands(node: Node) -> Sequence[Node]:
     return [x for x, inner in zip(node.operands, node.op.body.parameters) if inner in read]
 
 
-def _last_loop(state: Node) -> Primitive:
-    return [node.op for node in ordered([state]) if isinstance(node.op, p.Scan)][-1]
+def _last_loop(state: Node) -> Node:
+    return [node for node in ordered([state]) if isinstance(node.op, p.Scan)][-1]
 
 
 def _refuse(node: Node, fault: str) -> NoReturn:

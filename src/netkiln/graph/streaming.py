@@ -42,15 +42,8 @@ class Stream:
             raise UsageError(f"Stream takes a model, but got {model!r}.")
         self._model, self._predictor = model, network_of(model).predictor
         self._ports = self._predictor.ports
-        if {port.type.sizes.get("T", "absent") for port in self._ports} - {"absent"} != {None}:
-            raise UsageError(
-                "A stream needs inputs of any length, as in Input(T=None, C=8), but the model "
-                f"takes {', '.join(str(port.type) for port in self._ports)}."
-            )
-        with tracing() as trace, remembering() as memory, by_place():
-            self._outputs = model(*(placeholder(port.type) for port in self._ports))
-            check_streamable(members(self._outputs), memory.last.values(), trace)
-        self._carrier = Carrier(memory.last)
+        self._outputs, states = first_chunk(model)
+        self._carrier = Carrier(states)
         inputs = [port.argument for port in self._ports]
         self._begin = Compiled(self._advance, inputs, seed=0)
         self._resume = Compiled(self._advance, [*inputs, *self._carrier.arguments], seed=0)
@@ -141,6 +134,20 @@ class Stream:
         if is_example:
             parts = [part[0] if BATCH in y.axes else part for y, part in zip(outputs, parts)]
         return arranged(self._outputs, parts)
+
+
+def first_chunk(model: Model) -> tuple[Any, dict[str, Tensor]]:
+    """The outputs and the last states of a trial pass, if the model can run piece by piece."""
+    ports = network_of(model).ports
+    if {port.type.sizes.get("T", "absent") for port in ports} - {"absent"} != {None}:
+        raise UsageError(
+            "To carry its state, a model needs inputs of any length, as in Input(T=None, C=8), but "
+            f"it takes {', '.join(str(port.type) for port in ports)}."
+        )
+    with tracing() as trace, remembering() as memory, by_place():
+        outputs = model(*(placeholder(port.type) for port in ports))
+        check_streamable(members(outputs), memory.last.values(), trace)
+    return outputs, memory.last
 
 
 def _as_chunk(port: InputPort, value: Any) -> Any:

@@ -22,6 +22,7 @@ from netkiln.graph.network import network_of
 from netkiln.interop.onnx.export import emitter
 from netkiln.interop.onnx.export.emitter import Emitter, View, described
 from netkiln.interop.onnx.export.rules import translate
+from netkiln.interop.onnx.export.states import ExportedStates
 from netkiln.interop.onnx.source import PRODUCER, TABLES
 from netkiln.ir.graph import Type
 from netkiln.ir.sizes import Size, symbol
@@ -42,10 +43,11 @@ MAX_BYTES = 2**31 - 2**24
 Masks = bool | str | Iterable[str]
 
 
-def save_onnx(model: Model, path: Path, masks: Masks = False) -> None:
+def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = False) -> None:
     _check_exportable(model)
     ports, masked = network_of(model).ports, _masked_ports(network_of(model).ports, masks)
-    traced, mask_owners = _traced(model, masked)
+    memory = ExportedStates(model) if states else None
+    traced, mask_owners = _traced(model, masked, memory)
     program, g = traced.program, Emitter()
     names = {variable.cell: name for name, variable in model.variables.items()}
     cells = dict(zip(program.state, traced.cells))
@@ -59,8 +61,10 @@ def save_onnx(model: Model, path: Path, masks: Masks = False) -> None:
     outputs = _output_names(model.outputs)
     inputs = [g.claim(port.name) for port in ports]
     outputs = list(map(g.claim, outputs))
-    inputs += [g.claim(f"{port.name}_mask") for port in masked]
+    carried = [g.claim(f"state_{index}") for index in range(len(memory.axes) if memory else 0)]
+    inputs += carried + [g.claim(f"{port.name}_mask") for port in masked]
     inputs += [g.claim("random_key")] if traced.is_random else []
+    outputs += [g.claim(f"next_{name}") for name in carried]
     outputs += [g.claim(f"{outputs[index]}_mask") for index in mask_owners]
     given = {x: g.input(name, x.type) for name, x in zip(inputs, program.arguments, strict=True)}
     for x, cell in cells.items():
@@ -126,36 +130,41 @@ def _masked_ports(ports: Sequence[InputPort], masks: Masks) -> list[InputPort]:
     return [port for port in ports if port in chosen]
 
 
-def _traced(model: Model, masked: Sequence[InputPort]) -> tuple[Traced, list[int]]:
-    """The prediction, then the masks of those outputs whose numbers come second.
+def _traced(
+    model: Model, masked: Sequence[InputPort], memory: ExportedStates | None
+) -> tuple[Traced, list[int]]:
+    """The prediction, any next states, then the masks of those outputs whose numbers come second.
 
     Inputs share a variable size only where the model needs them to, as cross-attention does not.
     """
-    ports = network_of(model).ports
+    ports, infer = network_of(model).ports, network_of(model).infer
+    axes, types = (memory.axes, memory.types) if memory else ([], [])
 
     def trace(apart: Mapping[tuple[str, str], str]) -> tuple[Traced, list[int]]:
         owners: list[int] = []
 
         def predict(*inputs: Tensor) -> list[Tensor]:
-            outputs = members(network_of(model).infer(*inputs))
+            result, states = memory.run(inputs) if memory else (infer(*inputs), [])
+            outputs = members(result)
             masks = [valid(y) for y in outputs]
             owners.extend(i for i, mask in enumerate(masks) if masked and set(mask.axes) - {BATCH})
-            return [*outputs, *(masks[index] for index in owners)]
+            return [*outputs, *states, *(masks[index] for index in owners)]
 
         def shape(port: InputPort) -> tuple[Size, ...]:
             sizes = port.type.sizes.items()
             return tuple(n or symbol(apart.get((port.name, axis), axis)) for axis, n in sizes)
 
         signature = Signature(
-            tuple(port.type.axes for port in ports),
-            tuple(Type(shape(port), port.type.dtype) for port in ports),
-            tuple((Layout(_mask_axes(x), None),) if x in masked else () for x in ports),
+            (*(port.type.axes for port in ports), *axes),
+            (*(Type(shape(port), port.type.dtype) for port in ports), *types),
+            tuple((Layout(_mask_axes(x), None),) if x in masked else () for x in ports)
+            + ((),) * len(axes),
         )
         return Traced(predict, signature), owners
 
     apart: dict[tuple[str, str], str] = {}
     found, seen = trace(apart), set[str]()
-    for index, port in enumerate(ports):
+    for index, port in enumerate(() if memory else ports):  # a stream's inputs keep in step
         for axis in sorted(seen & port.argument.variable - {BATCH}):
             attempt = {**apart, (port.name, axis): f"{axis.lower()}_{index}"}
             with suppress(ShapeError):
