@@ -106,6 +106,7 @@ def test_a_recurrent_policy_acts_as_its_agent_does(rng):
     for _ in range(2):
         served = Served(agent.policy, 1)
         name = served.session.get_inputs()[0].name
+        assert len(served.states) == 2  # the critic's are left out
         agent.reset()
         for seen in rng.normal(size=(6, 3)).astype("float32"):
             (actions,) = served(**{name: seen[None, None]}).values()

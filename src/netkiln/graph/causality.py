@@ -7,7 +7,7 @@ but for the loops that carry their state, and for taking the last step. The same
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from netkiln.data.axes import BATCH
@@ -37,6 +37,12 @@ def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace:
         if any(walk.is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
             merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
             _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
+
+
+def needed_states(outputs: Sequence[Tensor], states: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the loops that lead to the outputs, as the critic beside a policy does not."""
+    used = _loops([y.node for y in outputs] + [x.node for y in outputs for x in y.factors])
+    return {name: x for name, x in states.items() if _last_loop(x.node).op in used}
 
 
 def starts_from_zeros(state: Tensor) -> bool:
@@ -194,6 +200,12 @@ def _used_operands(node: Node) -> Sequence[Node]:
         return node.operands
     read = set(ordered(node.op.body.results))
     return [x for x, inner in zip(node.operands, node.op.body.parameters) if inner in read]
+
+
+def _loops(roots: Sequence[Node]) -> set[Primitive]:
+    """The loops and blocks that lead to the roots, and those within them."""
+    outer = {x.op for x in ordered(roots) if isinstance(x.op, p.MultiResult)}
+    return set[Primitive]().union(outer, *(_loops(op.body.results) for op in outer))
 
 
 def _last_loop(state: Node) -> Node:

@@ -12,7 +12,7 @@ from netkiln.data.axes import BATCH
 from netkiln.data.padding import Masked, Padded
 from netkiln.data.ports import Batch, InputPort, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.causality import check_streamable
+from netkiln.graph.causality import check_streamable, needed_states
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
@@ -146,8 +146,9 @@ def first_chunk(model: Model) -> tuple[Any, dict[str, Tensor]]:
         )
     with tracing() as trace, remembering() as memory, by_place():
         outputs = model(*(placeholder(port.type) for port in ports))
-        check_streamable(members(outputs), memory.last.values(), trace)
-    return outputs, memory.last
+        states = needed_states(members(outputs), memory.last)
+        check_streamable(members(outputs), states.values(), trace)
+    return outputs, states
 
 
 def _as_chunk(port: InputPort, value: Any) -> Any:
