@@ -70,6 +70,9 @@ class Traced:
         self._forms = [form for _, form in outputs]
         self._structure = trees.like(returned, range(len(outputs)))
         self.is_one_tensor = isinstance(returned, Tensor)
+        self._is_flat = type(returned) in (tuple, list) and all(
+            isinstance(x, Tensor) for x in returned
+        )
         self.trace, self.cells = trace, list(trace.versions)
         self.is_random = trace.draws > 0
         program = Program(
@@ -141,6 +144,8 @@ class Traced:
         """The function's own result, with arrays in place of tensors."""
         if self.is_one_tensor:
             return arrays[0] if arrays[0].ndim else arrays[0][()]
+        if self._is_flat:  # walking a tree takes longer than a small step does
+            return type(self._structure)([x if x.ndim else x[()] for x in arrays])
         found, outputs = iter(arrays), list[Any]()
         for form in self._forms:
             array = next(found)
