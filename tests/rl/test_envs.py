@@ -393,7 +393,7 @@ def test_what_is_worked_out_from_a_field_differs_with_it():
     [
         ([], "list of environments of one class"),
         (Counter(), "list of environments of one class"),
-        ([Counter(), envs.CartPole()], "one class, but got CartPole, Counter"),
+        ([Counter(), envs.CartPole()], "one class, .* but got CartPole, Counter"),
         ([envs.Pendulum(), envs.Pendulum(max_torque=1)], "Pendulum need the same action_space"),
         ([envs.BitFlipping(3), envs.BitFlipping(4)], "need the same observation_space"),
         ([Counter(), Counter(end=None)], "end differs .* must be a number in each"),

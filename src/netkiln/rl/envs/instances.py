@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -155,8 +156,11 @@ def _along_n(tree: Any) -> Any:
 def _checked(environments: Sequence[Environment]) -> tuple[Environment, ...]:
     kinds = {type(x) for x in environments} if isinstance(environments, Sequence) else ()
     if len(kinds) != 1 or not isinstance(environments[0], Environment):
-        found = ", ".join(sorted(x.__name__ for x in kinds)) or repr(environments)
-        raise UsageError(f"Expected a list of environments of one class, but got {found}.")
+        names = ", ".join(sorted(x.__name__ for x in kinds))
+        found = names if len(kinds) > 1 else reprlib.repr(environments)
+        raise UsageError(
+            f"Expected a list of environments of one class, such as [CartPole()], but got {found}."
+        )
     return tuple(environments)
 
 
