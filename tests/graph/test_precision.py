@@ -120,21 +120,68 @@ def test_a_lambda_takes_off_its_offset_before_rounding(wrap):
     assert found.dtype == "float32" and found.ravel().tolist() == [0, 10, 20, 30, 40]
 
 
+def on(*layers, **sizes):
+    return nk.Sequential(nk.Input(**sizes), *layers)
+
+
+STEPS = TIMES - TIMES[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "expected"),
+    [
+        (on(nk.LayerNorm(), C=5), TIMES.T, SCALED.T),
+        (on(nk.LayerNorm(), C=5), -1e6 + STEPS.T / 7, SCALED.T),
+        (on(nk.LayerNorm(), C=5), np.vstack([STEPS.T, TIMES.T]), SCALED.T.repeat(2, 0)),
+        (on(nk.Recompute(nk.LayerNorm()), C=5, dtype="int64"), TIMES.T, SCALED.T),
+        (on(on(nk.ReLU(), C=5), on(nk.GroupNorm(1), C=5), C=5), TIMES.T, SCALED.T),
+        (on(nk.LayerNorm(), columns=list("abcde")), dict(zip("abcde", TIMES)), SCALED.T),
+        (on(nk.Euclidean(1, init=nk.init.fixed([[1.7e9]])), C=1), TIMES, STEPS),
+        (on(nk.Lambda(lambda x: x - x.mean("T")), T=None, C=1), [TIMES], [STEPS - 20]),
+        (subtracting(), [TIMES * 1000 + STEPS, TIMES * 1000], STEPS),
+    ],
+)
+def test_differences_are_taken_before_rounding(model, x, expected):
+    found = np.asarray(model.predict(x))
+    assert found.dtype == "float32"
+    assert_close(found, np.asarray(expected), "float32")
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_training_does_not_feel_an_offset_that_a_layer_takes_off(batch_size, rng):
+    def trained(x):
+        model = nk.Sequential(nk.Input(T=3, C=4), nk.LayerNorm(), nk.GRU(2), seed=0)
+        nk.Trainer(model, "mse", seed=0).fit(x, y, batch_size=batch_size, epochs=2, validation=None)
+        return model.weights
+
+    x, y = rng.normal(size=(32, 3, 4)), rng.normal(size=(32, 3, 2))
+    shifted = trained(x + 1.7e9 * (np.arange(32) % 8 == 7)[:, None, None])
+    for name, expected in trained(x).items():
+        assert_close(shifted[name], expected, "float32")
+
+
 @pytest.mark.parametrize(
     ("model", "x"),
     [
-        (nk.Sequential(nk.Input(C=5), nk.LayerNorm()), TIMES.T),
-        (nk.Sequential(nk.Input(C=5, dtype="int64"), nk.Recompute(nk.LayerNorm())), TIMES.T),
-        (nk.Sequential(nk.Input(C=1), nk.ReLU(), nk.BatchNorm()), TIMES * 1.0),
-        (nk.Sequential(nk.Input(columns=["t"]), nk.BatchNorm()), {"t": TIMES[:, 0]}),
-        (nk.Sequential(nk.Input(C=1), nk.Euclidean(1, init=nk.init.fixed([[1.7e9]]))), TIMES),
-        (nk.Sequential(nk.Input(T=None, C=1), nk.Lambda(lambda x: x - x.mean("T"))), [TIMES]),
-        (subtracting(), [TIMES * 1000 + 5, TIMES * 1000]),
+        (on(nk.ReLU(), nk.BatchNorm(), C=1), TIMES * 1.0),
+        (on(nk.Recompute(nk.BatchNorm()), C=1), 1e7 + STEPS / 70),
+        (on(nk.BatchNorm(), columns=["t"]), {"t": TIMES[:, 0]}),
+        (subtracting(), [TIMES * 10**9 + 5, TIMES * 10**9]),
     ],
 )
-def test_differences_that_float32_would_erase_are_refused(model, x):
+def test_differences_that_a_running_mean_or_float64_cannot_hold_are_refused(model, x):
     with pytest.raises(nk.DataError, match='dtype="float64"'):
         model.predict(x)
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy", "jax"])
+@pytest.mark.parametrize("count", [3, 10**6])
+def test_the_gradient_of_a_frequent_id_loses_no_terms(engine, count):
+    ids = np.zeros((8, 10**5), "int32")
+    model = nk.Sequential(nk.Input(T=None, dtype="int32"), nk.Embedding(count, 1, init=0))
+    with nk.settings(engine=engine):
+        nk.Trainer(model, "mse", nk.optim.sgd(0.5)).step(ids, np.ones((*ids.shape, 1), "float32"))
+    assert model.weights["embedding.table"][0, 0] == pytest.approx(1, rel=1e-6)
 
 
 def test_training_refuses_them_too_and_float64_is_the_way_out():

@@ -6,6 +6,7 @@ from netkiln.engines.native import runner, target, tuning
 
 LIMITS = {
     "MAX_TERMS": 200,
+    "MAX_SCATTERED_TERMS": 8,
     "CHUNK_TERMS": 90,
     "OUTER_PRODUCT_TERMS": 70,
     "MIN_CHUNK_TERMS": 6,

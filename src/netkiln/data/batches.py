@@ -14,7 +14,7 @@ from netkiln.data import keys
 from netkiln.data.arrays import clean
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.padding import Masked, Padded, Ragged, is_list
-from netkiln.data.ports import Port, common_length
+from netkiln.data.ports import InputPort, Port, common_length
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 
@@ -209,6 +209,8 @@ class Column:
 
     def __init__(self, port: Port, values: Any, fixed_room: bool) -> None:
         self._port, self._values, self._valid = port, values, None
+        self._keeps_digits = False
+        """It is settled for all rows at once, so that no result depends on how they are cut."""
         self.row_bytes = math.inf
         """Infinite for rows with a mask, which so are gathered, and padded, one batch at a time."""
         if isinstance(values, Masked):
@@ -222,6 +224,7 @@ class Column:
         else:
             self._values = port.rows(values)
             self.row_bytes = 8 * math.prod(self._values.shape[1:]) or 1
+            self._keeps_digits = isinstance(port, InputPort) and port.keeps_digits(self._values)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -233,7 +236,9 @@ class Column:
             return port.converted(port.listed(values[rows]))
         if self._valid is not None:
             return port.converted(port.masked(Masked(_picked(values, rows), self._valid[rows])))
-        block = port.converted(_picked(values, rows))
+        block = port.converted(picked := _picked(values, rows))
+        if self._keeps_digits and block.dtype != "float64":
+            block = clean(picked, port.label, "float64")
         return block if block.flags.carray else clean(block.copy(), port.label)
 
 

@@ -11,7 +11,7 @@ from netkiln.data.arrays import clean, numeric
 from netkiln.data.axes import BATCH, TensorType
 from netkiln.data.frames import Names, column_names
 from netkiln.data.padding import Argument, Masked, Padded, Ragged, Role, as_padded, is_list
-from netkiln.data.rounding import Cancelling, check_rounding
+from netkiln.data.rounding import Cancelling, check_rounding, has_large_values
 from netkiln.data.tables import Reader, Record, by_name
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
@@ -179,14 +179,23 @@ class InputPort(Port):
         return batch
 
     def converted(self, batch: Batch) -> Batch:
+        values, dtype = batch.values if isinstance(batch, Padded) else batch, self.type.dtype
+        if self.cancelling and values.dtype is not _FLOAT32:
+            is_too_long = values.dtype.kind != "f" and has_large_values(values, 2**53)
+            if is_too_long or not self.cancelling.takes_digits:
+                valid = batch.valid() if isinstance(batch, Padded) else True
+                check_rounding(values, valid, self.cancelling, self.label)
+            dtype = "float64" if self.keeps_digits(values) else dtype
+        if values.dtype is self._dtype:
+            return batch
         if isinstance(batch, Padded):
-            if self.cancelling and batch.values.dtype is not _FLOAT32:
-                check_rounding(batch.values, batch.valid(), self.cancelling, self.label)
-            fits = batch.values.dtype is self._dtype
-            return batch if fits else batch.converted(self.type.dtype, self.label)
-        if self.cancelling and batch.dtype is not _FLOAT32:
-            check_rounding(batch, True, self.cancelling, self.label)
-        return batch if batch.dtype is self._dtype else clean(batch, self.label, self.type.dtype)
+            return batch.converted(dtype, self.label)
+        return clean(batch, self.label, dtype)
+
+    def keeps_digits(self, values: Array) -> bool:
+        """Whether these enter as float64, as they are large and the model takes differences."""
+        takes = self._dtype is _FLOAT32 and self.cancelling.takes_digits
+        return takes and has_large_values(values)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if not shape or not self.fits(shape[1:]):

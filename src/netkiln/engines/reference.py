@@ -213,6 +213,9 @@ def _places(indices: Array, batch: int, size: int) -> tuple[Array, ...]:
 
 
 def _scatter(op: p.Scatter, base: Array, indices: Array, values: Array, valid: Array) -> Array:
+    if op.function == "add" and base.dtype == "float32" and indices.size > 2**16:  # loses no term
+        wide = _scatter(op, base.astype("float64"), indices, values.astype("float64"), valid)
+        return wide.astype("float32")
     result = base.copy()
     view = result.transpose(op.order)
     every = _places(indices, op.batch, view.shape[op.batch])

@@ -97,7 +97,7 @@ def port_of(name: str, node: Input, dtype: str, is_wide: bool) -> InputPort:
     )
 
 
-def input_tensor(port: InputPort, x: Tensor, dtype: str) -> Tensor:
+def input_tensor(port: InputPort, x: Tensor, dtype: str, keeps_digits: bool = False) -> Tensor:
     """x in the declared order of axes, after any further axes that the model repeats over."""
     declared = {axis: size for axis, size in port.type.sizes.items() if axis != BATCH}
     for axis, size in declared.items():
@@ -106,7 +106,7 @@ def input_tensor(port: InputPort, x: Tensor, dtype: str) -> Tensor:
     x = x.transpose(..., *declared)
     if port.type.dtype not in FLOATS:
         return x.astype(dtype) if x.dtype in FLOATS else x
-    x = x.astype(port.type.dtype)
+    x = x.astype("float64" if keeps_digits else port.type.dtype)
     if port.reader and port.reader.fills:  # in the program, so that exports do it too
         return ops.where(~ops.isnan(x), x, ops.constant(port.reader.missing, "C", x.dtype))
     return x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -19,17 +19,17 @@ from netkiln.graph.inputs import input_tensor
 from netkiln.graph.prediction import Predictor
 from netkiln.graph.provenance import Provenance
 from netkiln.graph.weights import Weights
-from netkiln.ir.dtypes import FLOATS
+from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
 from netkiln.module.layer import Call, Context, Node, Run, Scope, context_of
-from netkiln.module.offsets import cancelling
+from netkiln.module.offsets import cancelling, has_magnitude_of
 from netkiln.module.store import Key, WeightStore, is_abstract, is_private
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.trace import tracing
-from netkiln.tensor.variables import Variable
+from netkiln.tensor.variables import Variable, Weight
 
 M = TypeVar("M", bound="ModelBase")
 
@@ -65,9 +65,11 @@ class Network:
         for nested in stores_within(call.layer for call in graph.calls):
             run.adopt(nested)
         inputs = [placeholder(port.type) for port in graph.ports]
-        with tracing():
+        with tracing() as trace:
             training_outputs = outputs = run_model(store, run, *inputs)
-        cancelled = cancelling([x.node for x in inputs], [y.node for y in members(outputs)])
+        cells = (x.cell for x, _ in store.by_name().values() if not isinstance(x, Weight))
+        state = [node for cell in cells for node in trace.versions.get(cell, ())]
+        cancelled = cancelling([x.node for x in inputs], [y.node for y in members(outputs)], state)
         if run.asked_mode:
             outputs = dry_run(store, Run(stores=run.stores))
         new = [x for _, x in store.walk() if not x.sealed]
@@ -125,18 +127,25 @@ class ModelBase(GraphLayer):
         own = {"C", *(axis for port in graph.ports for axis in port.type.axes)}
         hidden = {axis: axis + OUTER for x in inputs for axis in x.axes if axis not in own}
         shown = {new: old for old, new in hidden.items()}
+        is_inner, unrounded = context.run.keeps_digits, self._unrounded(context.run, inputs)
         given: dict[Node, Tensor] = {
-            node: _renamed(input_tensor(port, x, scope.dtype), hidden)
+            node: _renamed(input_tensor(port, x, scope.dtype, node in unrounded), hidden)
             for node, port, x in zip(graph.inputs.values(), graph.ports, inputs)
         }
+        if unrounded:
+            context.run.keeps_digits = True
         results: dict[Call, list[Tensor]] = {}
 
         def value(node: Node, user: Call | None = None) -> Tensor:
             x = results[node.call][node.index] if node.call else given[node]
+            if node in unrounded and (user or is_inner):
+                return x
             is_widened = x.dtype == "float64" != node.type.dtype
-            is_widened = is_widened and (node in graph.wide or node.call in graph.widened)
+            is_widened = is_widened and (
+                node in graph.wide or node.call in graph.widened or _follows(node, unrounded)
+            )
             is_rounded = is_widened and (user, node) not in graph.wide_uses
-            return x.astype(scope.dtype) if is_rounded else x
+            return x.astype(scope.dtype) if is_rounded and node.call not in graph.restoring else x
 
         rewrites = rewrites_for(graph, context.store)
         for call, key in graph.calls.items():
@@ -149,7 +158,22 @@ class ModelBase(GraphLayer):
                 child.store = replace(child.store, dtype="float64")
                 operands = [x.astype("float64") if x.dtype in FLOATS else x for x in operands]
             results[call] = members(child.apply(layer, *operands))
+            if large := [x.node for node, x in zip(call.inputs, operands) if node in unrounded]:
+                later = (node for user in graph.calls for node in user.inputs)
+                for node in (x for x in (*later, *members(graph.outputs)) if x.call is call):
+                    if has_magnitude_of(large, results[call][node.index].node):
+                        unrounded.add(node)
         return map_members(lambda node: _batch_first(_renamed(value(node), shown)), graph.outputs)
+
+    def _unrounded(self, run: Run, inputs: Sequence[Tensor]) -> set[Node]:
+        """The inputs that come with more digits than float32 has, and whose differences count."""
+        network = vars(self).get("_network")  # there is none while it is built
+        return {
+            node
+            for index, (node, x) in enumerate(zip(self._graph.inputs.values(), inputs))
+            if itemsize(x.dtype) >= (8 if x.dtype in FLOATS else 4) and node.type.dtype != "float64"
+            if run.keeps_digits or (network and network.cancelling[index].takes_digits)
+        }
 
 
 def network_of(model: ModelBase) -> Network:
@@ -198,6 +222,11 @@ def _columns(store: WeightStore, index: int) -> tuple[Any, ...]:
 def _likely_columns(store: WeightStore, index: int) -> tuple[Any, ...]:
     found = trace_columns(store)
     return () if found.columns[index] else found.likely.get(index, ())
+
+
+def _follows(node: Node, nodes: Collection[Node]) -> bool:
+    """Whether it is one of these, or the result of a layer on one."""
+    return node in nodes or bool(node.call and any(x in nodes for x in node.call.inputs))
 
 
 def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:

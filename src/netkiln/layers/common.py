@@ -8,7 +8,8 @@ from typing import Annotated, TypeAlias
 from netkiln import ops
 from netkiln.data.axes import axis_names
 from netkiln.errors import ShapeError
-from netkiln.module.layer import Scope
+from netkiln.ir.dtypes import itemsize
+from netkiln.module.layer import Scope, context_of
 from netkiln.ops.sliding import PerAxis
 from netkiln.support.arguments import Rule, whole_number
 from netkiln.support.trees import members
@@ -45,7 +46,10 @@ def space_or_time(x: Tensor, axes: str | None) -> tuple[str, ...]:
 
 def as_float(scope: Scope, x: Tensor) -> Tensor:
     """Integers and bools in the model's dtype, so that float64 loses no digits on the way."""
-    return x if x.dtype.startswith("float") else x.astype(scope.dtype)
+    if x.dtype.startswith("float"):
+        return x
+    is_wide = context_of(scope).run.keeps_digits and itemsize(x.dtype) >= 4
+    return x.astype("float64" if is_wide else scope.dtype)
 
 
 def refuse_one_value(scope: Scope, x: Tensor, axes: Iterable[str], way_out: str) -> None:

@@ -237,6 +237,8 @@ class Run:
     """By the identity of their layer, which each store keeps alive."""
     visits: list[Visit] = field(default_factory=list)
     folds: Folds = field(default_factory=dict)
+    keeps_digits: bool = False
+    """Whether data stays float64 until its differences have been taken."""
     stand_ins: dict[Cell, Weight] = field(default_factory=dict)
     """What layers read in place of some weights."""
 

@@ -5,7 +5,7 @@ The answer is read off the primitives, so it holds for users' layers as for ours
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from netkiln.data.rounding import EXACT_UP_TO, Cancelling
 from netkiln.ir import primitives as p
@@ -29,9 +29,22 @@ def large_offsets(results: Iterable[Node]) -> dict[str, float]:
     return found
 
 
-def cancelling(inputs: Sequence[Node], results: Iterable[Node]) -> list[Cancelling]:
+def cancelling(
+    inputs: Sequence[Node], results: Iterable[Node], state: Collection[Node]
+) -> list[Cancelling]:
     """For each input, what is subtracted from it in float32 while it still has its magnitude."""
-    found = [Cancelling.NOTHING] * len(inputs)
+    return _followed(inputs, results, state)[0]
+
+
+def has_magnitude_of(inputs: Sequence[Node], result: Node) -> bool:
+    """Whether a result is as large as some inputs are, and no difference or product of them."""
+    return bool(_followed(inputs, [result], ())[1].get(result))
+
+
+def _followed(
+    inputs: Sequence[Node], results: Iterable[Node], state: Collection[Node]
+) -> tuple[list[Cancelling], dict[Node, set[int]]]:
+    found, statistics = [Cancelling.NOTHING] * len(inputs), set(state)
 
     def follow(given: Mapping[Node, set[int]], roots: Iterable[Node]) -> dict[Node, set[int]]:
         sources, inner = dict(given), dict[Node, list[set[int]]]()
@@ -40,6 +53,9 @@ def cancelling(inputs: Sequence[Node], results: Iterable[Node]) -> list[Cancelli
             if not (own := set[int]().union(*parts)) and not (parts and node.operands[0] in inner):
                 continue
             if isinstance(op, p.Recompute):
+                statistics.update(
+                    x for x, y in zip(op.body.parameters, node.operands) if y in statistics
+                )
                 within = follow(dict(zip(op.body.parameters, parts)), op.body.results)
                 inner[node] = [within.get(x, set()) for x in op.body.results]
             elif isinstance(op, p.Result):
@@ -48,14 +64,15 @@ def cancelling(inputs: Sequence[Node], results: Iterable[Node]) -> list[Cancelli
                 if node.dtype == "float32" and not any(map(_is_constant, node.operands)):
                     is_across = all(parts) and parts[0] != parts[1]
                     kind = Cancelling.ANOTHER_INPUT if is_across else Cancelling.A_CENTER
+                    if not statistics.isdisjoint(map(_unwrapped, node.operands)):
+                        kind |= Cancelling.A_STATISTIC
                     for index in own:
-                        found[index] = max(found[index], kind)
+                        found[index] |= kind
             elif _keeps_magnitude(node, parts):
                 sources[node] = own
         return sources
 
-    follow({x: {index} for index, x in enumerate(inputs)}, results)
-    return found
+    return found, follow({x: {index} for index, x in enumerate(inputs)}, results)
 
 
 def _keeps_magnitude(node: Node, sources: Sequence[set[int]]) -> bool:

@@ -13,6 +13,7 @@ ALIASING_BYTES = KIB  # rows a multiple of this apart compete for a few sets of 
 # Lowering and fusion
 MAX_INLINE_DEPTH = 24  # a deeper value gets a buffer, as expressions are built by recursion
 MAX_UNROLLED_TAPS = 9  # pooling up to 3x3 becomes one expression, which can fuse
+MAX_SCATTERED_TERMS = 2**16  # added one by one in float32, more could be off by a thousandth
 MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and compile slowly
 
 # Splitting reductions, in terms

@@ -256,6 +256,9 @@ def _gather(x: Array, indices: Array) -> Array:
 
 def _scatter(function: str, base: Array, indices: Array, values: Array, valid: Array) -> Array:
     """An index past the end writes nothing."""
+    if function == "add" and base.dtype == "float32" and indices.size > 2**16:  # loses no term
+        wide = _scatter(function, base.astype("float64"), indices, values.astype("float64"), valid)
+        return wide.astype("float32")
     size = len(base)
     places = jnp.where(valid, _clamped(indices, size), size).ravel()
     values = jnp.reshape(values, (len(places), *base.shape[1:]))

@@ -22,6 +22,7 @@ from netkiln.engines.native.lower.indexing import (
 from netkiln.engines.native.lower.ownership import ownership
 from netkiln.engines.native.lower.routines import routine_kernels
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
+from netkiln.engines.native.lower.sums import with_wide_sums
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.ir import primitives as p
 from netkiln.ir.along import AlongAxis
@@ -44,7 +45,7 @@ def lower(plan: k.Plan) -> None:
     state = {x: _outside(x, "state", slot) for slot, x in enumerate(program.state)}
     given = dict(zip(program.arguments, arrays)) | state
 
-    block = _Block(constants, itertools.count())
+    block = _Block(constants, itertools.count(), plan.bucket)
     readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
     locks = {x: lock for lock, guarded in program.locks.items() for x in guarded}
     updates = {state[old]: new for old, new in program.updates.items()}
@@ -94,8 +95,10 @@ def _at_step(reader: Reader, step: Size) -> Reader:
 class _Block:
     """The kernels of a program, or of one loop body."""
 
-    def __init__(self, constants: Mapping[p.Constant, Buffer], names: Iterator[int]) -> None:
-        self.constants, self.names = constants, names
+    def __init__(
+        self, constants: Mapping[p.Constant, Buffer], names: Iterator[int], bucket: k.Bucket
+    ) -> None:
+        self.constants, self.names, self.bucket = constants, names, bucket
         self.indexer = Indexer(names)
         self.items: list[k.Item] = []
         self.buffers: dict[Node, Buffer] = {}
@@ -115,7 +118,7 @@ class _Block:
         One of `updates` is computed into the arena, unless it arises in its buffer as changes to
         the `owned` parameter that lies there.
         """
-        cut = trimmed(roots)
+        cut = trimmed(with_wide_sums(roots, list(given), self.bucket))
         plain = with_plain_windows(cut, list(given))
         self.prepared = {x: plain[y] for x, y in zip(roots, cut)}
         roots = [self.prepared[x] for x in roots]
@@ -266,7 +269,10 @@ class _Block:
             else partial(self.indexer.read, x)
             for inner, x in zip(body.parameters, node.operands)
         }
-        block, updates = _Block(self.constants, self.names), dict(zip(results, body.results))
+        block, updates = (
+            _Block(self.constants, self.names, self.bucket),
+            dict(zip(results, body.results)),
+        )
         block.lower(body.results, given, {}, updates, owned)
         block.update(updates)
         return block.items
@@ -322,7 +328,7 @@ class _Block:
                 stacks[x] = partial(e.load, Buffer((op.length, *x.shape), x.dtype))
                 homes[x] = _at_step(stacks[x], step)
 
-        body = _Block(self.constants, self.names)
+        body = _Block(self.constants, self.names, self.bucket)
         roots = [*op.body.results[: op.carries], *homes]
         body.lower(roots, dict(zip(op.body.parameters, readers)), homes, {}, {})
         for x, place in zip(op.body.results, nexts):
