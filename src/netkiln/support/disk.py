@@ -32,6 +32,24 @@ def explained(failure: str) -> Iterator[None]:
         raise kind(error.errno or errno.EIO, f"{failure}: {error.strerror or error}.") from None
 
 
+def make_folder(path: Path) -> None:
+    with explained(f"Cannot make the folder {str(path)!r}"):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def append_whole(path: Path, data: bytes) -> int:
+    """Add all the data to a file or, on a failure, none. It gives the file's new size."""
+    with explained(f"Cannot add to {str(path)!r}"), open(path, "ab", buffering=0) as file:
+        size, rest = file.tell(), memoryview(data)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except BaseException:
+            file.truncate(size)
+            raise
+    return size + len(data)
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Write a temporary file, sync it and rename it, so that any failure leaves an earlier file."""
     with explained(f"Cannot write {str(path)!r}, so nothing has changed"):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
+import sys
+import time
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,14 @@ import numpy as np
 from netkiln.checkpoint.variables import arrays_of, prefixed, under
 from netkiln.errors import DataError, UsageError
 from netkiln.ops.operands import blaming
-from netkiln.support.arguments import look_up, real_number, whole_number
+from netkiln.support.arguments import look_up, real_number, true_or_false, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained
 from netkiln.training.hooks import Callback, Saver, Writer
+from netkiln.training.logs import EventWriter, update_events, update_writer
 from netkiln.training.saving import check_savable, check_suffix
 from netkiln.training.trainer import Trainer, state_of
 
+CHECKPOINT_SECONDS = 60
 _COUNT = re.compile(r"\{(epoch|step)(?::(\d*d?))?\}")
 
 
@@ -82,10 +87,14 @@ class EarlyStopping(Callback):
 class Checkpoint(Saver):
     """Save the trainer after every `epochs` epochs, or else after every `steps` steps.
 
+    It saves an agent too: after every `steps` steps or `seconds`, and at the end of `learn`.
+
     Args:
         path: "{epoch}", "{step}" or "{epoch:03d}" in it number the files, which else replace it.
         epochs, steps: The intervals. With neither, every epoch is saved.
         monitor, mode: Save only an epoch that is the best so far, as `EarlyStopping` judges it.
+        seconds: For an agent: the age at which the file is replaced. Without `steps` it is 60.
+        replay: For an agent: whether its replay is saved too.
     """
 
     path: PathLike
@@ -94,15 +103,37 @@ class Checkpoint(Saver):
     steps: int | None = None
     monitor: str | None = None
     mode: str | None = None
+    seconds: float | None = None
+    replay: bool = False
 
     def __post_init__(self) -> None:
         check_suffix(self.path)
+        true_or_false("replay of Checkpoint", self.replay)
+        if self.seconds is not None:
+            real_number("seconds of Checkpoint", self.seconds, 0)
+            if is_numbered(self.path):
+                raise UsageError("Checkpoint numbers its files by steps=, not by seconds=.")
         for name, count in (("epochs", self.epochs), ("steps", self.steps)):
             whole_number(f"{name} of Checkpoint", 1 if count is None else count)
         if self.steps and self.monitor:
             raise UsageError("Scores come once an epoch, so Checkpoint takes monitor or steps.")
 
+    def __call__(self, agent: Any) -> None:
+        names = {name for name, _ in _COUNT.findall(os.fsdecode(self.path))}
+        if self.epochs or self.monitor or "epoch" in names:
+            raise UsageError(
+                "An agent has no epochs or scores for Checkpoint to go by. Use steps= and {step}, "
+                "and for the best agent nk.rl.Evaluate(best=path)."
+            )
+        path = self._path(step=agent.steps)
+        if agent.is_due(self.steps or sys.maxsize) or self._is_stale(path):
+            agent.save(path, replay=self.replay)
+
     def on_fit_begin(self, trainer: Trainer) -> None:
+        if self.replay or self.seconds is not None:
+            raise UsageError(
+                "replay and seconds of Checkpoint are for agents. Use epochs or steps."
+            )
         check_savable(state_of(trainer))
         if (path := self._prepared_path(trainer)).is_dir():
             raise UsageError(f"Checkpoint takes the path of a file, but {str(path)!r} is a folder.")
@@ -130,7 +161,16 @@ class Checkpoint(Saver):
                 raise
 
     def _prepared_path(self, trainer: Trainer) -> Path:
-        counts, text = {"epoch": trainer.epochs, "step": trainer.steps}, os.fsdecode(self.path)
+        return self._path(epoch=trainer.epochs, step=trainer.steps)
+
+    def _is_stale(self, path: Path) -> bool:
+        if self.steps and self.seconds is None:
+            return False
+        seconds = CHECKPOINT_SECONDS if self.seconds is None else self.seconds
+        return not path.is_file() or abs(time.time() - path.stat().st_mtime) >= seconds
+
+    def _path(self, **counts: int) -> Path:
+        text = os.fsdecode(self.path)
         path = checked_path(_COUNT.sub(lambda x: format(counts[x[1]], x[2] or ""), text))
         with explained(f"Cannot make the folder of {str(path)!r}"):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +181,12 @@ class Checkpoint(Saver):
 class TensorBoard(Writer):
     """Log each epoch's scores, and the loss of every `steps`-th step as "step_loss".
 
-    `writer` has `add_scalar` and `flush`, as the `SummaryWriter` of PyTorch or tensorboardX does.
+    Of an agent it logs the curve: the episodes and all signals.
+
+    Args:
+        writer: A folder for the event files. Or an object with `add_scalar` and `flush`, as the
+            `SummaryWriter` of PyTorch or tensorboardX is.
+        steps: For a trainer: the interval of "step_loss". None leaves it out.
     """
 
     writer: Any
@@ -150,20 +195,55 @@ class TensorBoard(Writer):
 
     def __post_init__(self) -> None:
         whole_number("steps of TensorBoard", 1 if self.steps is None else self.steps)
-        if not all(hasattr(self.writer, method) for method in ("add_scalar", "flush")):
+        if not (_folder(self) or all(hasattr(self.writer, x) for x in ("add_scalar", "flush"))):
             raise UsageError(
-                "TensorBoard takes a writer, such as tensorboardX.SummaryWriter(folder), but got "
-                f"{self.writer!r}."
+                "TensorBoard takes a folder, or a writer such as tensorboardX.SummaryWriter, but "
+                f"got {self.writer!r}."
             )
+
+    def __call__(self, agent: Any) -> None:
+        if folder := _folder(self):
+            update_events(agent, folder)
+        else:
+            update_writer(agent, self.writer)
+
+    @functools.cached_property
+    def _log(self) -> Any:
+        return EventWriter(folder) if (folder := _folder(self)) else self.writer
 
     def on_step_end(self, trainer: Trainer, loss: float) -> None:
         if self.steps and state_of(trainer).has_passed(self.steps):
-            self.writer.add_scalar("step_loss", loss, trainer.steps)
+            self._log.add_scalar("step_loss", loss, trainer.steps)
+            if _folder(self):  # a writer flushes by itself, now and then
+                self._log.flush()
 
     def on_epoch_end(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         for name, value in scores.items():
-            self.writer.add_scalar(name, value, trainer.epochs)
-        self.writer.flush()
+            self._log.add_scalar(name, value, trainer.epochs)
+        self._log.flush()
+
+
+def for_member(callback: Any, number: int) -> Any:
+    """The callback for one member of a population, which writes into the folder that it names."""
+    if isinstance(callback, TensorBoard) and (folder := _folder(callback)):
+        return replace(callback, writer=folder / str(number))
+    if not isinstance(callback, Checkpoint):
+        return callback
+    if is_numbered(callback.path):
+        raise UsageError(
+            "The Checkpoint of a population is one folder, as its members do not keep in step. "
+            "For numbered files, give each member a Checkpoint of its own through each=."
+        )
+    return replace(callback, path=checked_path(callback.path) / f"{number}.nk")
+
+
+def destination(callback: Writer) -> object:
+    """The path or the object that it writes to."""
+    if isinstance(callback, Checkpoint):
+        return checked_path(callback.path).resolve()
+    if isinstance(callback, TensorBoard):
+        return folder.resolve() if (folder := _folder(callback)) else callback.writer
+    return callback
 
 
 def is_numbered(path: PathLike) -> bool:
@@ -174,6 +254,10 @@ def is_numbered(path: PathLike) -> bool:
 def has_saved_best(checkpoint: Checkpoint, trainer: Trainer) -> bool:
     """Whether the checkpoint's file is this trainer's best epoch, and so must be kept."""
     return _best_key(checkpoint) in state_of(trainer).notes and Path(checkpoint.path).exists()
+
+
+def _folder(log: TensorBoard) -> Path | None:
+    return checked_path(log.writer) if isinstance(log.writer, str | os.PathLike) else None
 
 
 def _best_key(checkpoint: Checkpoint) -> str:
