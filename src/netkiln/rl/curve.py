@@ -108,7 +108,7 @@ class LearningCurve(_Signals):
         if top:
             top.plot(self.steps, self.returns, ".", alpha=0.3, label="episode")
             top.plot(self.steps, means, label=f"mean of {window}")
-            top.legend(loc="upper left")
+            top.legend(loc="best")
         for name, panel in panels.items():
             signal = self.signals[name]
             panel.plot(signal.steps, signal.values, marker=_marker(signal.steps))
@@ -131,7 +131,7 @@ class LearningCurves(list[LearningCurve]):
         figure, top, panels = _panels(bool(returns), chosen)
         if top:
             _draw_band(top, returns)
-            top.legend(loc="upper left")
+            top.legend(loc="best")
         for name, panel in panels.items():
             _draw_band(panel, [x.signals[name] for x in self if name in x.signals])
         return figure
@@ -206,9 +206,11 @@ def _panels(has_returns: bool, names: Sequence[str]) -> tuple[Any, Any, dict[str
     top = figure.add_subplot(grid[0, :], xlabel="step", ylabel="return") if has_returns else None
     panels = {}
     for place, name in enumerate(names, columns * has_returns):
-        panel = panels[name] = figure.add_subplot(grid[place])
+        panel = panels[name] = figure.add_subplot(
+            grid[place], sharex=next(iter(panels.values()), None)
+        )
         panel.set_title(name, parse_math=False, fontsize="medium")
-        panel.set_xlabel("step" if place >= len(heights) * columns - columns else "")
+        panel.set_xlabel("step" if name in names[-columns:] else "")
         panel.ticklabel_format(axis="y", useOffset=False)
         panel.tick_params(labelsize="small")
         panel.locator_params(nbins=4)
@@ -234,6 +236,8 @@ def _draw_band(panel: Any, signals: Sequence[Signal]) -> None:
         low, median, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
     panel.plot(grid, median, marker=_marker(grid), label=f"median of {len(signals)} agents")
     panel.fill_between(grid, low, high, alpha=0.3, label="middle half")
+    if first == last:
+        panel.vlines(last, low[0], high[0], alpha=0.3, linewidth=4)
 
 
 @contextlib.contextmanager
