@@ -35,6 +35,8 @@ class RecurrentMemory:
         """Tells apart the loop or branch, if any, in which it was opened."""
         self.last: dict[str, Tensor] = {}
         self.met_fixed_length = False
+        self.takes_any_length = False
+        """Whether a T of fixed size, too, is a chunk of a longer sequence."""
         self._uses: Counter[str] = Counter()
 
     def claim(self, path: str) -> str:
@@ -115,7 +117,7 @@ def memory_for(x: Tensor) -> RecurrentMemory | None:
     is_nested = trace.tensors is not memory.body
     if is_nested and trace.in_scan:
         return None
-    if _varies_with_time(x.extents["T"]):
+    if memory.takes_any_length or _varies_with_time(x.extents["T"]):
         if is_nested:
             raise UsageError(
                 "A recurrent layer inside a loop or a branch cannot carry its state to the next "

@@ -6,6 +6,8 @@ The hash is made of integer primitives, so every engine draws the same bits.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -68,6 +70,27 @@ def bits(extents: dict[str, Size]) -> Tensor:
     return mix(mix(counter.astype("uint32") ^ first) + second)
 
 
+@contextmanager
+def drawing(key: Node) -> Iterator[None]:
+    """Let the draws in a block follow from this key alone, wherever in a step the block stands."""
+    trace = active("A random draw")
+    outer, trace.key, trace.draws = (trace.key, trace.draws), key, 0
+    try:
+        yield
+    finally:
+        trace.key, trace.draws = outer
+
+
+def unit_interval(words: Tensor, dtype: str) -> Tensor:
+    """23 bits and a half are exact in float32."""
+    return ((words >> 9).astype("int32").astype(dtype) + 0.5) * 2.0**-23
+
+
+def gaussian(radius: Tensor, angle: Tensor) -> Tensor:
+    """A standard normal draw from two uniform ones (Box and Muller)."""
+    return sqrt(-2 * log(radius)) * cos(2 * math.pi * angle)
+
+
 def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -> Tensor:
     """Fresh draws strictly between 0 and 1.
 
@@ -83,8 +106,7 @@ def uniform(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) 
     dtype = dtype_name(dtype or ("float32" if like is None else floating(like).dtype))
     if dtype not in FLOATS:
         raise ShapeError(f"Random draws are float32 or float64, not {dtype}.")
-    # 23 bits and a half are exact in float32.
-    draws = ((bits(extents) >> 9).astype("int32").astype(dtype) + 0.5) * 2.0**-23
+    draws = unit_interval(bits(extents), dtype)
     return Tensor(draws.node, draws.axes, () if like is None else like.factors)
 
 
@@ -94,8 +116,7 @@ def normal(like: Tensor | None = None, /, *, dtype: Any = None, **sizes: Size) -
     Args:
         like, dtype, sizes: As for `uniform`.
     """
-    radius, angle = (uniform(like, dtype=dtype, **sizes) for _ in range(2))
-    return sqrt(-2 * log(radius)) * cos(2 * math.pi * angle)
+    return gaussian(*(uniform(like, dtype=dtype, **sizes) for _ in range(2)))
 
 
 @on_tensors

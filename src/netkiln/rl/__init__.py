@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from netkiln.rl.layers import (
     CategoricalHead,
     DenseMiddleware,
+    DeterministicHead,
     DuelingQHead,
     GaussianHead,
     ImageEmbedder,
     InputEmbedder,
     LSTMMiddleware,
     QHead,
+    QuantileHead,
     SquashedGaussianHead,
     ValueHead,
     VectorEmbedder,
@@ -27,6 +29,21 @@ _MODULES = {
     "Agent": "agent",
     "Environment": "envs",
     "LearningCurve": "curve",
+    "TD3": "td3",
+    "QRDQN": "qrdqn",
+    "OnPolicy": "on_policy",
+    "OffPolicy": "off_policy",
+    "Observation": "transitions",
+    "Transition": "transitions",
+    "Replay": "replay",
+    "Sample": "replay",
+    "Rollout": "rollouts",
+    "advantages": "rollouts",
+    "Categorical": "distributions",
+    "Gaussian": "distributions",
+    "chosen": "distributions",
+    "Noise": "noise",
+    "Signal": "curve",
     "load": "loading",
     "network": "networks",
 }
@@ -36,13 +53,22 @@ if TYPE_CHECKING:
     from netkiln.rl.a2c import A2C
     from netkiln.rl.a3c import A3C
     from netkiln.rl.agent import Agent
-    from netkiln.rl.curve import LearningCurve
+    from netkiln.rl.curve import LearningCurve, Signal
+    from netkiln.rl.distributions import Categorical, Gaussian, chosen
     from netkiln.rl.dqn import DQN
     from netkiln.rl.envs import Environment
     from netkiln.rl.loading import load
     from netkiln.rl.networks import network
+    from netkiln.rl.noise import Noise
+    from netkiln.rl.off_policy import OffPolicy
+    from netkiln.rl.on_policy import OnPolicy
     from netkiln.rl.ppo import PPO
+    from netkiln.rl.qrdqn import QRDQN
+    from netkiln.rl.replay import Replay, Sample
+    from netkiln.rl.rollouts import Rollout, advantages
     from netkiln.rl.sac import SAC
+    from netkiln.rl.td3 import TD3
+    from netkiln.rl.transitions import Observation, Transition
 else:
 
     def __getattr__(name: str) -> Any:
@@ -62,21 +88,38 @@ __all__ = [
     "A3C",
     "DQN",
     "PPO",
+    "QRDQN",
     "SAC",
+    "TD3",
     "Agent",
+    "Categorical",
     "CategoricalHead",
     "DenseMiddleware",
+    "DeterministicHead",
     "DuelingQHead",
     "Environment",
+    "Gaussian",
     "GaussianHead",
     "ImageEmbedder",
     "InputEmbedder",
     "LSTMMiddleware",
     "LearningCurve",
+    "Noise",
+    "Observation",
+    "OffPolicy",
+    "OnPolicy",
     "QHead",
+    "QuantileHead",
+    "Replay",
+    "Rollout",
+    "Sample",
+    "Signal",
     "SquashedGaussianHead",
+    "Transition",
     "ValueHead",
     "VectorEmbedder",
+    "advantages",
+    "chosen",
     "envs",
     "load",
     "network",

@@ -1,36 +1,51 @@
-"""What all agents share: their settings, the learning loop, and the methods that users call."""
+"""What all agents share: their settings, the methods that users call, and the hooks."""
 
-from __future__ import annotations
-
+import functools
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from netkiln import ops
-from netkiln.errors import ShapeError, UsageError
+from netkiln.checkpoint.variables import arrays_of, prefixed, under
+from netkiln.errors import UsageError
 from netkiln.files import save
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
-from netkiln.jit.step import Step, checked_seed
-from netkiln.module.layer import Layer, checked_layer
-from netkiln.optim import Optimizer, Updater
+from netkiln.jit.step import checked_seed
+from netkiln.module.layer import Layer
+from netkiln.optim import Optimizer, Updater, adam
+from netkiln.optim.statistics import norm
+from netkiln.optim.updater import binding_of
+from netkiln.rl import imitation, recordings, sharing
 from netkiln.rl.actions import Actions
-from netkiln.rl.curve import LearningCurve, progress_bar
-from netkiln.rl.environments import End
-from netkiln.rl.evaluation import play
-from netkiln.rl.layers import DenseMiddleware, VectorEmbedder
-from netkiln.rl.networks import Embedders, Layouts, Trunk
-from netkiln.rl.saving import KnownSpaces, recipe_of
-from netkiln.rl.spaces import checked
-from netkiln.rl.steps import Runner, compiled
+from netkiln.rl.actors import Actor
+from netkiln.rl.batches import EnvBatch, OnTensors
+from netkiln.rl.curve import LearningCurve
+from netkiln.rl.distributions import Categorical, Gaussian
+from netkiln.rl.layers import DenseMiddleware, ValueHead, VectorEmbedder
+from netkiln.rl.loops import Collector, Loop, NativeLoop, PythonLoop
+from netkiln.rl.networks import Embedders, Heads, Layouts, Trunk, is_small_image
+from netkiln.rl.noise import Noise
+from netkiln.rl.players import Player
+from netkiln.rl.run import Advance, Run
+from netkiln.rl.saving import KnownSpaces, recipe_of, restored
+from netkiln.rl.settings import Flag, Scheduled, Share
 from netkiln.rl.task import EnvPool
-from netkiln.support.arguments import look_up, real_number, true_or_false, whole_number
+from netkiln.rl.transitions import Transition, put_back
+from netkiln.support.arguments import Count, NonNegative, check_rules, look_up, whole_number
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
+from netkiln.training.history import History
 
 EVALUATION_SEED = 2**31  # training draws its seeds below it
+LONGEST_EPISODE = 10_000
 
 
 @dataclass(eq=False, repr=False)
@@ -39,26 +54,36 @@ class Agent:
 
     Args:
         env: A Gymnasium id, a function that makes an environment, or one; a vector one will do.
+            Or an `Environment` on tensors, or a list of them. Or just (observations, actions),
+            two spaces, to learn from recordings.
+        env_kwargs: The arguments for the id or the function.
         seed: Fixes the weights, the environments and all draws. None draws one.
         envs: How many copies of the environment run side by side. None is the agent's usual number.
-        gamma, rate: The discount, and the learning rate.
-        anneal: Whether the rate falls to zero over each `learn`.
-        optimizer, heads: Replace the agent's chain with its `rate`, and its heads by name.
+        gamma, rate: The discount, and the learning rate. None is the optimizer's, or the usual one.
+        anneal: Whether the rate falls to zero over the run.
+        persistence: The most steps for which a draw of exploration lasts. 1 is white noise.
+        masks: Whether to heed masks of allowed actions. With None it does if there are any.
+        optimizer, heads: Replace the agent's chain, and its heads by name.
         embedders, merge, middleware, layout: As for `network`. None suits the observations.
     """
 
     _usual_envs: ClassVar[int] = 1
+    _usual_rate: ClassVar[float] = 1e-3
     _usual_middleware: ClassVar[Layer] = DenseMiddleware([64, 64])
     _squashes: ClassVar[bool] = False
+    _is_concurrent: ClassVar[bool] = False
     _fixed = frozenset[str]()
 
     env: Any
     _: KW_ONLY
+    env_kwargs: Mapping[str, Any] | None = None
     seed: int | None = None
-    envs: int | None = None
-    gamma: float = 0.99
-    rate: float = 1e-3
-    anneal: bool = True
+    envs: Count | None = None
+    gamma: Share = 0.99
+    rate: NonNegative | None = None
+    anneal: Flag = True
+    persistence: Count = 1
+    masks: Flag | None = None
     optimizer: Optimizer | None = None
     embedders: Embedders = None
     merge: Layer | None = None
@@ -68,36 +93,45 @@ class Agent:
 
     def __post_init__(self) -> None:
         self.seed = checked_seed(None) if self.seed is None else whole_number("seed", self.seed, 0)
-        self._rng = np.random.default_rng(self.seed)
-        self._check(fractions="gamma", positive="rate", counts="" if self.envs is None else "envs")
-        for setting in fields(self):
-            if setting.type == "bool":
-                true_or_false(setting.name, getattr(self, setting.name))
-        self.steps, self.curve = 0, LearningCurve()
+        self._check_settings()
+        self._seed, self._rng, self._run = (
+            self.seed,
+            np.random.default_rng(self.seed),
+            Run(self.seed),
+        )
+        self._clock, self._heads = self._run.clock, Heads(self.heads)
         spaces, self.env = self.env if isinstance(self.env, KnownSpaces) else (None, self.env)
-        self._task = EnvPool(self.env, self.envs, self._usual_envs, spaces)
-        self._spaces = self._task.spaces
-        self._actions = Actions(replace(self._spaces.action, squashed=self._squashes))
-        self._has_images = any(field.is_image for field in self._spaces.fields)
-        middleware = DenseMiddleware() if self._has_images else self._usual_middleware
+        self._task = EnvPool(self.env, self.env_kwargs, self.envs, self._usual_envs, spaces)
+        self._spaces, best = self._task.spaces, self._task.spaces.action
+        self._actions = Actions(replace(best, squashed=self._squashes and not best.is_discrete))
+        images = [field for field in self._spaces.fields if field.is_image]
+        is_small = self.embedders is None and all(map(is_small_image, images))
+        self._has_images = bool(images)
+        middleware = DenseMiddleware([128] if is_small else "medium") if images else None
         self._plan = Trunk.of(
             self._spaces.fields,
             self.embedders,
             lambda: VectorEmbedder("empty"),
             self.merge,
-            middleware if self.middleware is None else self.middleware,
+            next(x for x in (self.middleware, middleware, self._usual_middleware) if x is not None),
             self.layout,
         )
         self._updaters: dict[str, Updater] = {}
-        self._full_rates: dict[Updater, float] = {}
-        self._steps: dict[str, Step] = {}
+        self._targets: list[tuple[Model, Model]] = []
+        self._has_masks = self.masks if best.is_discrete else False
+        self._loop: Loop | None = None
+        self._kept: dict[str, Array] = {}
+        """Saved arrays of the loop, which wait until the environments are open."""
         self.network: Model
-        self._runner: Runner
-        self._build()
-        self._choose_best = self._chooser("best", explore=False)
-        self._choose_any = self._chooser("any", explore=True)
-        self._policy: Model | None = None
-        self._memory = self._runner.first_states(1)
+        self._prepare()
+        self.build()
+        if not isinstance(getattr(self, "network", None), Model):
+            raise UsageError(f"{type(self).__name__}.build must set self.network, which acts.")
+        self._heads.check_names()
+        self._full_rate = Variable(self.rate or 0.0)  # so that agents of any rate share their code
+        self._actor = Actor(self.network, self._plan, self._actions)
+        self._player = Player(self._actor, self.explore, self._next_seed())
+        self._digest = self._weights_digest()
         built_in = next(x for x in type(self).__mro__ if x.__module__.startswith("netkiln."))
         self._fixed = frozenset(x.name for x in fields(built_in))
 
@@ -106,17 +140,37 @@ class Agent:
         if name in self._fixed:
             raise UsageError(
                 f"{name} is fixed once the agent is made, as its steps are compiled with their "
-                f"settings. Pass {name}= to {type(self).__name__}."
+                f"settings. Pass {name}= to {type(self).__name__}, or to nk.rl.load."
             )
         object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.env!r}, seed={self.seed})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the agent's file with its replay, and its environment."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(path := Path(folder) / "agent.nk", self._replay_arrays())
+            return _unpickled, (type(self), path.read_bytes(), self.env, self.env_kwargs)
+
+    # What users call.
+
+    @property
+    def steps(self) -> int:
+        """The steps of training so far, counted over all environments."""
+        return self._run.steps
+
+    @property
+    def curve(self) -> LearningCurve:
+        """The episodes and the signals of training so far."""
+        return self._run.curve
+
     def learn(
         self,
         steps: int,
         *,
+        total: int | None = None,
+        data: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callable[[Self], object]] = (),
         every: int = 1000,
         progress: bool = True,
@@ -124,187 +178,357 @@ class Agent:
         """Train for `steps` more steps, counted over all environments, and give `agent.curve`.
 
         Args:
-            steps, progress: How many more, and whether to show a progress bar.
+            steps, progress: How many more, and whether to show a progress bar. 0 only compiles.
+            total: The steps of the whole run, which schedules span. None goes by the calls so far.
+            data: Recorded transitions to learn from, with one update a step and no environment.
             callbacks, every: Each is called with the agent between updates, about every so many
                 steps and at the end. It may evaluate, save or `stop` it.
         """
-        start, end = self.steps, self.steps + whole_number("steps", steps, 0)
-        due = start + whole_number("every", every)
-        callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-        if not all(map(callable, callbacks)):
-            raise UsageError(f"Callbacks are functions of the agent, but got {callbacks!r}.")
-        self._is_stopped = False
+        if self._run.is_going:
+            raise UsageError("This agent is learning already. Call learn once that has ended.")
+        advance = self._advance if data is None else self._offline(data)
+        self._notice_new_weights()
         try:
-            with progress_bar(progress, steps, self.curve) as show:
-                while self.steps < end and not self._is_stopped:
-                    for updater, rate in self._full_rates.items():
-                        updater.rate = rate * ((end - self.steps) / steps)
-                    self._advance(end - self.steps)
-                    show(self.steps - start)
-                    if self.steps >= min(due, end):
-                        due = self.steps + every - (self.steps - start) % every
-                        for callback in callbacks:
-                            callback(self)
+            self._run.go(self, advance, steps, total, callbacks, every, progress)
         except BaseException:
             self._task.abandon()  # environments may have stopped halfway through a step
             raise
+        finally:
+            self._digest = self._weights_digest()
         return self.curve
+
+    def imitate(
+        self,
+        observations: Any,
+        actions: Any,
+        *,
+        epochs: int | None = None,
+        rate: float = 3e-3,
+        batch_size: int = 64,
+        progress: bool = True,
+    ) -> History:
+        """Behaviour cloning: fit the policy to recorded actions, and give the history of that fit.
+
+        Args:
+            observations, actions: A row for each step, as the environment gave and took them. A
+                recurrent agent takes lists of episodes.
+            epochs: The passes over them. None makes about 5,000 updates, and at least 10 passes.
+            rate, batch_size, progress: As for a `Trainer`. The rate falls to zero.
+        """
+        shown = imitation.Demonstrations(self._actor, observations, actions)
+        fit = shown.fitting(epochs, rate, batch_size, self._next_seed())
+        self._notice_new_weights()
+        self._before_imitating(shown.rows())
+        return fit(progress=progress)
 
     def stop(self) -> None:
         """From a callback, end the running `learn`."""
-        self._is_stopped = True
+        self._run.is_stopped = True
 
-    def act(self, observation: Any, *, explore: bool = False) -> Any:
-        """The best action for one observation, or with `explore` one drawn as in training.
+    def is_due(self, every: int) -> bool:
+        """Whether a callback's call is its last, or the first after a multiple of `every` steps."""
+        return self._run.is_due(every)
+
+    def act(self, observation: Any, *, explore: bool = False, mask: Any = None) -> Any:
+        """The best action for one observation, or the actions for a batch of them.
 
         A recurrent agent remembers what it has seen: call `reset` before each episode.
-        """
-        batch = [checked(x, x.pick(observation), ())[None] for x in self._spaces.fields]
-        choose = self._choose_any if explore else self._choose_best
-        rows, *self._memory = choose(*self._runner.one_step(batch, self._memory))
-        return self._actions.in_space(rows)[0]
-
-    def reset(self) -> None:
-        """Have `act` forget the episode so far."""
-        self._memory = self._runner.first_states(1)
-
-    def evaluate(self, episodes: int = 10, *, env: Any = None, seed: int | None = None) -> Array:
-        """The returns of whole episodes of best actions.
 
         Args:
-            episodes, env: How many to play, and where. None is the agent's task. They must end.
+            observation, explore: With `explore`, an action is drawn as late in training.
+            mask: Which actions are allowed. An agent that was trained with masks needs it.
+        """
+        if mask is None and self._has_masks:
+            raise UsageError(
+                "This agent was trained with action masks, so it never learned to avoid forbidden "
+                'actions. Pass mask=info["action_mask"], or make the agent with masks=False.'
+            )
+        return self._player.act(observation, explore, mask)
+
+    def reset(self, where: Any = None) -> None:
+        """Have `act` forget the episode so far or, of a batch, those `where` a flag is true."""
+        self._player.forget(where)
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        env: Any = None,
+        seed: int | None = None,
+        explore: bool = False,
+        max_steps: int | None = None,
+    ) -> Array:
+        """The returns of whole episodes of best actions, or with `explore` of drawn ones.
+
+        Args:
+            episodes, env, explore: How many to play, and where. None is the agent's task.
             seed: Fixes their first states. With None each call starts from the same ones.
+            max_steps: Where an episode is cut, with a warning. None leaves that to the time limit;
+                without one it is 10,000 steps, or twice the longest episode of training.
         """
         whole_number("episodes", episodes)
-        seed = EVALUATION_SEED if seed is None else whole_number("seed", seed, 0)
-        with self._task.testing(env) as environments:
-            environments.reset(seed)
-            return play(environments, self._choose_best, self._runner, self._actions, episodes)
+        whole_number("max_steps", 1 if max_steps is None else max_steps)
+        first = EVALUATION_SEED if seed is None else whole_number("seed", seed, 0)
+        with self._task.testing(env) as envs:
+            longest = self._longest(envs) if max_steps is None else max_steps
+            return self._player.returns(envs, first, self._heeds(), explore, episodes, longest)
+
+    def record(
+        self, steps: int, *, env: Any = None, seed: int | None = None, explore: bool = False
+    ) -> dict[str, Any]:
+        """Play so many `steps` without learning, and give the transitions as `learn` takes them.
+
+        Args:
+            steps, env, explore: As for `evaluate`.
+            seed: Fixes the episodes. None takes the agent's, so they are not those of `evaluate`.
+        """
+        whole_number("steps", steps)
+        first = whole_number("seed", self.seed if seed is None else seed, 0)
+        with self._task.testing(env) as envs:
+            envs.reset(first, self._heeds())
+            return recordings.recorded(self._player.play(envs, first, explore), envs, steps)
 
     @property
     def policy(self) -> Model:
-        """A model from observations to best actions, on the agent's own weights."""
-        if self._policy is None:
-            inputs = self._plan.inputs()
-            outputs = self.network(*inputs.values())
-            self._policy = Model(inputs, self._actions.best(self._for_acting(outputs)), seed=0)
-        return self._policy
+        """A model from observations, and any mask, to best actions, on the agent's own weights."""
+        return self._actor.policy(bool(self._has_masks))
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
         """Write the agent to a path for `nk.rl.load`, on request with its replay."""
-        recipe = {"agent": recipe_of(self, self._spaces)}
-        arrays = self._replay_arrays() if replay else {}
-        save(recipe | self._objects() | self._progress() | arrays, path, format="nk")
+        if replay and not hasattr(self, "replay"):
+            raise UsageError(f"{type(self).__name__} has no replay. Leave out replay=True.")
+        self._write(path, self._replay_arrays() if replay else {})
 
     def close(self) -> None:
         """Close the environments. An id or a function makes new ones when they are next needed."""
         self._task.close()
 
-    # What an algorithm defines.
+    # What an algorithm defines. All but `build` are traced.
 
-    def _build(self) -> None:
-        """Check the settings, and make the network, the updaters and the compiled steps."""
-        raise UsageError("Agent is only a base. Choose DQN, PPO, SAC, A2C or A3C.")
+    def build(self) -> None:
+        """Make `self.network` and any other models, and `bind` them. Such attributes are saved."""
+        raise UsageError("Agent is only a base. Choose PPO, DQN, SAC or another, or define build.")
 
-    def _action(self, output: Tensor, explore: bool) -> Tensor:
-        distribution = self._actions.distribution(output)
-        return distribution.sample() if explore else distribution.mode()
+    def explore(self, output: Tensor, noise: Noise, steps: Tensor) -> Tensor:
+        """The actions to take in training. By default they are drawn from the policy.
 
-    def _advance(self, most: int) -> None:
-        """Act and update for a short while, and for no more than about `most` steps."""
-        raise NotImplementedError
+        Args:
+            output: The policy's, or the Q values. Those of forbidden actions are very low.
+            noise, steps: The source of the draws, and the steps of training so far.
+        """
+        return self.distribution(output).sample(noise)
 
-    def _objects(self) -> dict[str, Any]:
-        """What `nk.restore` sets in place."""
-        updaters = {f"optimizer.{name}": x for name, x in self._updaters.items()}
-        steps = {f"step.{name}": x for name, x in self._steps.items()}
-        return {"network": self.network, "generator": self._rng, **updaters, **steps}
+    def remember(self, transition: Transition) -> Tensor:
+        """Keep a `transition` of each environment, and give whether to `train` now."""
+        raise UsageError(f"{type(self).__name__} must define remember(self, transition).")
 
-    def _progress(self) -> dict[str, Any]:
-        """The values that `_resume` is given."""
-        curve = {f"curve.{name}": np.array(x) for name, x in vars(self.curve).items()}
-        return {"steps": self.steps, **curve}
-
-    def _replay_arrays(self) -> dict[str, Array]:
-        raise UsageError(f"{type(self).__name__} has no replay. Leave out replay=True.")
-
-    def _resume(self, values: Mapping[str, Any]) -> None:
-        self.steps = whole_number("The number of steps", values["steps"], 0)
-        self.curve = LearningCurve(*(values[f"curve.{x}"].tolist() for x in vars(self.curve)))
+    def train(self) -> None:
+        """Learn from what is remembered."""
+        raise UsageError(f"{type(self).__name__} must define train(self).")
 
     # What an algorithm uses.
 
-    def _check(self, *, counts: str = "", fractions: str = "", positive: str = "") -> None:
-        for name in counts.split():
-            whole_number(name, getattr(self, name))
-        for name in [*fractions.split(), *positive.split()]:
-            if real_number(name, value := getattr(self, name), 0) > 1 and name in fractions.split():
-                raise UsageError(f"{name} must lie between 0 and 1, but is {value!r}.")
+    @property
+    def action_size(self) -> int:
+        """The number of choices, or of the floats in an action."""
+        return self._actions.choices or self._actions.size
 
-    def _next_seed(self) -> int:
-        return int(self._rng.integers(EVALUATION_SEED))
+    def make_network(self, **heads: Layer) -> Model:
+        """A model of the observation on the agent's trunk. With several `heads` it gives a dict.
 
-    def _chosen_heads(self, **usual: Layer) -> dict[str, Layer]:
-        if not isinstance(self.heads, Mapping | None):
-            raise UsageError(f"heads is a dict by the names {list(usual)}, not {self.heads!r}.")
-        for name, head in (self.heads or {}).items():
-            look_up("head", name, usual)
-            usual[name] = checked_layer(head)
-        return usual
+        The setting `heads` replaces them by name.
+        """
+        return self._heads.model(self._plan, heads, shared=True, seed=self._next_seed())
 
-    def _adopt(self, network: Model) -> None:
-        """Act by this network."""
-        self.network, self._runner = network, Runner(network, self._plan)
-        output = self._for_acting(network.outputs).type
-        if output.sizes.get("C") != self._actions.outputs:
-            raise ShapeError(f"The head must give C={self._actions.outputs}, but gives {output}.")
+    def make_critics(self, count: int = 2) -> Model:
+        """A model of the observation and an action, which gives a dict of `count` values."""
+        plan, head = (
+            self._plan.with_action(self._actions.size),
+            self._heads.chosen("q", ValueHead()),
+        )
+        heads = {f"q{number + 1}": head for number in range(count)}
+        critics = plan.model(heads, shared=False, seed=self._next_seed())
+        self._heads.check("q", ValueHead(), critics.outputs["q1"])
+        return critics
 
-    def _bind(self, name: str, weights: Any, usual: Optimizer, concurrent: bool = False) -> Updater:
+    def make_target(self, model: Model) -> Model:
+        """A copy of a `model`, which also takes any weights that are loaded into that later."""
+        self._targets.append((model, model.copy()))
+        return self._targets[-1][1]
+
+    def bind(self, name: str, weights: Any, optimizer: Optimizer | None = None) -> None:
+        """Set up the optimizer that `minimize` knows by this name.
+
+        Args:
+            name, weights: Any name, and a model or a weight.
+            optimizer: The chain, unless the setting `optimizer` replaces it. None is Adam.
+        """
+        chain = self.optimizer or optimizer or adam(self._usual_rate)
+        updater = self._updaters[name] = chain.bind(weights, concurrent=self._is_concurrent)
+        if self.rate is not None or self.anneal:
+            try:
+                self.rate = updater.rate = updater.rate if self.rate is None else self.rate
+            except UsageError:
+                raise UsageError(
+                    f"rate and anneal need one LearningRate in the chain {chain}. Pass "
+                    "anneal=False, and leave out rate."
+                ) from None
+
+    def minimize(self, name: str, loss: Tensor) -> None:
+        """Update the weights that are bound under a `name`, by the gradient of a `loss`."""
+        updater = look_up("optimizer", name, self._updaters)
+        message = "The loss is {loss}, so the update was dropped. Lower the rate, or scale down "
+        ops.check(ops.isfinite(loss), message + "the rewards and observations.", loss=loss)
+        if self.anneal:
+            updater.rate = rate = self._full_rate * self._clock.remaining
+            self.report(rate=rate)
+        binding = binding_of(updater)
+        gradients = binding.gradients(loss)
+        if any(x.axes for x in gradients.values()):
+            prefix = f"{name}_" if len(self._updaters) > 1 else ""
+            self.report(**{f"{prefix}gradient_norm": norm(*gradients.values())})
+        binding.update(gradients)
+
+    def distribution(self, output: Tensor) -> Categorical | Gaussian:
+        """That of actions, from the `output` of a policy's head."""
+        best = self._actions.best
+        return Categorical(output, best.counts) if best.is_discrete else Gaussian(output)
+
+    def scheduled(self, value: Scheduled) -> Tensor | float:
+        """A `value` as it is, or of a pair (first, last) the point that the run has reached."""
+        if not isinstance(value, tuple | list):
+            return value
+        return value[1] + (value[0] - value[1]) * self._clock.remaining
+
+    def report(self, **signals: Tensor) -> None:
+        """Put the means of these `signals` on the curve."""
+        for name, values in signals.items():
+            self._run.signals.add(name, values)
+
+    # What the library's bases add to.
+
+    def _prepare(self) -> None:
+        """Make what `build` may count on."""
+
+    def _before_imitating(self, inputs: list[Array]) -> None:
+        pass
+
+    def _adopt_weights(self) -> None:
+        """The weights were set from outside."""
+        for model, target in self._targets:
+            target.load_weights(model)
+
+    def _offline(self, data: Mapping[str, Any]) -> Advance:
+        raise UsageError(
+            f"{type(self).__name__} learns only from its own steps. For recordings use "
+            "agent.imitate(observations, actions), or DQN, SAC or TD3."
+        )
+
+    def _advance(self, most: int) -> None:
+        """Act and train for a short while, and for no more than about `most` steps."""
+        (envs,) = self._task.training()
+        self._running(envs).run(envs, most, self._run.add_episode)
+
+    def _new_loop(self, envs: EnvBatch) -> Loop:
+        collector = Collector(self, self._actor, self._clock, envs)
+        task = self._spaces, envs.may_idle, isinstance(envs, OnTensors) and envs.environments
+        tracer = functools.partial(sharing.trace, self, self._run.signals, task)
+        if isinstance(envs, OnTensors) and not self._is_concurrent:
+            return NativeLoop(collector, envs, tracer)
+        return PythonLoop(collector, tracer)
+
+    def _running_variables(self) -> dict[str, dict[str, Variable]]:
+        """Those of unfinished episodes and rollouts. A saved part goes on if it fits."""
+        return {"loop": self._loop.variables} if self._loop else {}
+
+    def _replay_arrays(self) -> Mapping[str, Array]:
+        return {}
+
+    def _objects(self) -> dict[str, Any]:
+        """What `nk.restore` sets in place."""
+        settings = {x.name for x in fields(self)}
+        own = {
+            name: x
+            for name, x in vars(self).items()
+            if isinstance(x, Model | Variable) and name not in settings and name[0] != "_"
+        }
+        updaters = {f"optimizer.{name}": x for name, x in self._updaters.items()}
+        return own | updaters | {"generator": self._rng, "step.any": self._player.exploring}
+
+    def _progress(self) -> dict[str, Any]:
+        """The values that `_resume` is given."""
+        running = dict(self._kept)
+        for part, variables in self._running_variables().items():
+            running |= prefixed(f"{part}.", arrays_of(variables))
+        return self._run.values() | {"has_masks": self._has_masks} | prefixed("running.", running)
+
+    def _resume(self, values: Mapping[str, Any]) -> None:
+        self._run.resume(values)
+        self._has_masks = values["has_masks"] if self._has_masks is None else self._has_masks
+        self._kept, self._digest = under("running.", values), self._weights_digest()
+        if self.rate is not None:
+            for updater in self._updaters.values():
+                updater.rate = self.rate
+
+    # The rest.
+
+    def _check_settings(self) -> None:
+        check_rules(self)
         if not isinstance(self.optimizer, Optimizer | None):
             raise UsageError(
                 f"optimizer is a chain such as nk.optim.adam(1e-3), not {self.optimizer!r}."
             )
-        optimizer = usual if self.optimizer is None else self.optimizer
-        updater = self._updaters[name] = optimizer.bind(weights, concurrent=concurrent)
-        if self.anneal:
-            try:
-                self._full_rates[updater] = updater.rate
-            except UsageError:
-                raise UsageError(
-                    f"anneal needs one LearningRate in the chain {optimizer}. Pass anneal=False."
-                ) from None
-        return updater
+        if self.rate is None and self.optimizer is None:
+            self.rate = self._usual_rate
 
-    def _compile(self, name: str, function: Callable[..., Any], *axes: str) -> Step:
-        self._steps[name] = compiled(function, *axes, seed=self._next_seed())
-        return self._steps[name]
+    def _heeds(self) -> bool | None:
+        """Whether to use the masks of an environment outside training. None is if there are any."""
+        return False if self.masks is False else self._has_masks or None
 
-    def _check_loss(self, loss: Tensor) -> Tensor:
-        message = "The loss is {loss}, so the update was dropped. Lower the rate, or scale down "
-        ops.check(ops.isfinite(loss), message + "the rewards and observations.", loss=loss)
-        return loss
+    def _longest(self, envs: EnvBatch) -> float:
+        if envs.has_time_limit:
+            return math.inf
+        return max(LONGEST_EPISODE, 2 * max(self.curve.lengths, default=0))
 
-    def _check_value(self, name: str, network: Model, output: str) -> None:
-        found = network.outputs[output].type
-        if set(found.axes) - {"N", "T"}:
-            raise ShapeError(
-                f"The head {name!r} must give one value for each example, without the axis C, as "
-                f"ValueHead does, but gives {found}."
-            )
+    def _next_seed(self) -> int:
+        return int(self._rng.integers(EVALUATION_SEED))
 
-    def _record(self, ends: Sequence[End], steps: int) -> None:
-        for end in ends:
-            self.curve.steps.append(steps)
-            self.curve.returns.append(end.score)
-            self.curve.lengths.append(end.length)
+    def _running(self, envs: EnvBatch) -> Loop:
+        """The loop, with environments that are in the middle of their episodes."""
+        if self._loop and envs.is_running:
+            return self._loop
+        # Environments on tensors draw no seed, as a loaded agent goes on with their saved states.
+        is_saved = isinstance(envs, OnTensors) and not self._is_concurrent
+        seed = (self._seed + self.steps) % 2**64 if is_saved else self._next_seed()
+        envs.reset(seed, self._has_masks)
+        self._has_masks = envs.has_masks
+        self._loop = self._loop or self._new_loop(envs)
+        memory = self._player.catch_up(envs, seed, self._longest(envs))
+        self._loop.collector.begin(envs.seen, memory)
+        for part, variables in self._running_variables().items():
+            put_back(variables, under(f"{part}.", self._kept))
+        self._kept = {}
+        return self._loop
 
-    def _for_acting(self, outputs: Any) -> Any:
-        return outputs["policy"] if isinstance(outputs, Mapping) else outputs
+    def _weights_digest(self) -> int:
+        """Of the matrices and kernels: a bias that is set by hand makes no policy a trained one."""
+        models = [self.network, *(model for model, _ in self._targets)]
+        cells = (x.cell for model in models for x in model.variables.values() if x.axes[1:])
+        return functools.reduce(lambda digest, x: zlib.crc32(x.read().data, digest), cells, 0)
 
-    def _chooser(self, name: str, explore: bool) -> Step:
-        def choose(*seen: Tensor) -> list[Tensor]:
-            outputs, states = self._runner(seen)
-            output = self._for_acting(outputs)
-            return [self._action(output.merge(N="N T") if states else output, explore), *states]
+    def _notice_new_weights(self) -> None:
+        if not self._run.is_going and self._digest != (digest := self._weights_digest()):
+            self._adopt_weights()
+            self._digest = digest
 
-        return self._compile(name, choose, *self._runner.arguments)
+    def _write(self, path: str | os.PathLike[str], replay: Mapping[str, Array]) -> None:
+        self._notice_new_weights()
+        parts = {"agent": recipe_of(self, self._spaces)} | self._objects() | self._progress()
+        save(parts | prefixed("replay.", replay), path, format="nk")
+
+
+def _unpickled(kind: type[Agent], data: bytes, env: Any, env_kwargs: Any) -> Agent:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "agent.nk").write_bytes(data)
+        agent: Agent = restored(path, kind, env, {"env_kwargs": env_kwargs})
+        return agent

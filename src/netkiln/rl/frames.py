@@ -1,131 +1,114 @@
-"""The observations of a replay, by slot. Images that have frames in common share their memory."""
+"""The images of a replay. Those that have frames in common share their memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from netkiln.errors import FormatError
+from netkiln import ops
+from netkiln.errors import FormatError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.rl.spaces import SpaceField
-from netkiln.support.limits import require_memory
+from netkiln.rl.transitions import fill, masked, read, write, zeros
+from netkiln.support import limits
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.rows import gather
 
-FIRST_SLOTS = 256  # enough to tell, before the first update, how many frames a step adds
+FIRST_ROWS = 256  # enough to tell, before the first update, how many frames a step adds
+SMALLER = "Lower replay_size to fit in memory, or shrink the observations."
 
 
-class WholeArrays:
-    """Each slot holds a whole array."""
-
-    def __init__(self, capacity: int, field: SpaceField) -> None:
-        self._rows = np.zeros((capacity, *field.shape), field.dtype)
-
-    def put(self, slot: int, array: Array, before: int | None) -> None:
-        self._rows[slot] = array
-
-    def take(self, slots: Array) -> Array:
-        return self._rows.take(slots, 0)
-
-    def arrays(self, used: int) -> dict[str, Array]:
-        return {"rows": self._rows[:used]}
-
-    def restore(self, arrays: Mapping[str, Array], used: int) -> None:
-        self._rows[:used] = arrays["rows"]
+def frame_axis(axes: tuple[str, ...]) -> str | None:
+    """The axis along which an image with these axes, besides N, would be a stack of frames."""
+    return None if len(axes) < 3 else axes[-1] if axes[0] == "H" else axes[0]
 
 
 class Frames:
-    """An image is cut into frames along its first or last axis, and a slot holds their numbers.
+    """A pool of frames, each with a count of its `users`. An image is a list of their numbers.
 
-    A frame is known again by its bytes, so it does not matter who stacked it, or in what order.
+    A frame is known again by its values, so it does not matter who stacked it, or in what order.
     """
 
-    def __init__(self, capacity: int, field: SpaceField, axis: int) -> None:
-        self._axis, self._depth = axis, field.shape[axis]
-        shape = field.shape[:-1] if axis else field.shape[1:]
-        self.pool = np.zeros((min(capacity + 1, FIRST_SLOTS) * self._depth, *shape), field.dtype)
-        self._numbers = np.zeros((capacity, self._depth), "int64")
-        self._used = 0
-        self._users: list[int] = []
-        self._free: list[int] = []
+    def __init__(self, like: Tensor, capacity: int) -> None:
+        self._axes, self._capacity = like.axes, capacity
+        self._axis = frame_axis(like.axes[1:]) or ""
+        self._pixels = {axis: like.size(axis) for axis in like.axes[1:] if axis != self._axis}
+        self.depth = like.size(self._axis)
+        # Only the frames in use take memory, so there is room for all that could ever be.
+        each = math.prod(self._pixels.values()) * np.dtype(like.dtype).itemsize
+        free = 0.9 * limits.free_memory()
+        free -= free % 2 ** (int(math.log2(free)) - 3)  # so that the compiled code is found again
+        self._room = min(4 * self.depth * capacity, max(int(free / each), 1))
+        self._pool = zeros(like.dtype, Row=self._room, **self._pixels)
+        self._users, self._spare = zeros("int32", Row=self._room), zeros("int32", Row=self._room)
+        self._made, self._spares = zeros("int64"), zeros("int64")
 
-    def put(self, slot: int, array: Array, before: int | None) -> None:
-        """`before` is the slot of the episode's previous observation."""
-        earlier = [] if before is None else self._numbers[before].tolist()
-        known, numbers = {self.pool[x].tobytes(): x for x in earlier}, []
-        for frame in np.moveaxis(array, self._axis, 0):
-            if (key := frame.tobytes()) not in known:
-                known[key] = self._add(frame)
-            numbers.append(known[key])
-            self._users[known[key]] += 1
-        dropped = self._numbers[slot].tolist() if slot < self._used else []
-        self._numbers[slot], self._used = numbers, max(self._used, slot + 1)
-        for number in dropped:
-            self._users[number] -= 1
-            if not self._users[number]:
-                self._free.append(number)
+    def store(self, image: Tensor, known: Tensor, valid: Tensor | None) -> Tensor:
+        """The numbers of its frames along Frame. It reuses those of the `known` that it equals."""
+        frames, known = image.rename(**{self._axis: "Frame"}), known.rename(Frame="Other")
+        is_old = (frames == read(self._pool, known)).all(*self._pixels)
+        is_old &= read(self._users, known) > 0
+        twin = (frames == frames.rename(Frame="Other")).all(*self._pixels).argmax("Other")
+        is_new = ~is_old.any("Other") & (twin == ops.arange("Frame", self.depth))
+        is_new = is_new if valid is None else is_new & valid
+        fresh = self._allocate(is_new.transpose("N", "Frame"))
+        write(self._pool, ops.mask(fresh, is_new), frames)
+        old = gather(known, is_old.argmax("Other"), "Other")
+        new = gather(fresh.rename(Frame="Other"), twin, "Other")
+        numbers = ops.where(is_old.any("Other"), old, new).transpose("N", "Frame")
+        write(self._users, masked(numbers, valid), 1, "add")
+        return numbers
 
-    def take(self, slots: Array) -> Array:
-        numbers = self._numbers[slots]
-        if self._axis:
-            return np.stack([self.pool.take(column, 0) for column in numbers.T], -1)
-        return self.pool.take(numbers, 0)
+    def release(self, numbers: Tensor, where: Tensor) -> None:
+        """Give up the frames of the images that are overwritten."""
+        counts = where.expand(Frame=self.depth).merge(Use="N Frame")
+        numbers = numbers.merge(Use="N Frame")
 
-    def arrays(self, used: int) -> dict[str, Array]:
-        return {"frames": self.pool[: len(self._users)], "numbers": self._numbers[:used]}
+        def release_one(i: Tensor, _: None) -> None:
+            number, is_used = gather(numbers, i, "Use"), gather(counts, i, "Use")
+            write(self._users, ops.mask(number, is_used), -1, "add")
+            is_free = is_used & (read(self._users, number) == 0)
+            write(self._spare, ops.mask(self._spares.value, is_free), number)
+            self._spares.set(self._spares + is_free)
 
-    def restore(self, arrays: Mapping[str, Array], used: int) -> None:
-        frames, self._numbers[:used], self._used = arrays["frames"], arrays["numbers"], used
-        numbers = self._numbers[:used].ravel()
+        ops.fori_loop(0, numbers.count("Use"), release_one)
+
+    def images(self, numbers: Tensor) -> Tensor:
+        return read(self._pool, numbers).rename(Frame=self._axis).transpose(*self._axes)
+
+    def check_room(self, rows: Tensor) -> None:
+        """Refuse early if a full replay will not fit, going by the frames of so many rows."""
+        needed = self._made * self._capacity // ops.maximum(rows, 1)
+        self._require((rows < FIRST_ROWS) | (needed <= self._room))
+
+    def arrays(self) -> dict[str, Array]:
+        return {"frames": self._pool.cell.array[: self._made.cell.item()]}
+
+    def restore(self, arrays: Mapping[str, Array], numbers: Array) -> None:
+        """`numbers` are all that the replay's rows hold."""
+        frames = arrays["frames"]
         if ((numbers < 0) | (numbers >= len(frames))).any():
-            raise FormatError("Its replay refers to frames that it does not hold.")
-        if len(frames) > len(self.pool):
-            self._grow(len(frames))
-        self.pool[: len(frames)] = frames
-        users = np.bincount(numbers, minlength=len(frames))
-        self._users, self._free = users.tolist(), np.flatnonzero(users == 0).tolist()
+            raise FormatError("The saved replay refers to frames that it does not hold.")
+        if len(frames) > self._room:
+            raise UsageError(f"The frames of the saved replay need more memory. {SMALLER}")
+        users = np.bincount(numbers.ravel(), minlength=len(frames))
+        fill(self._pool, frames, "frames")
+        fill(self._users, users, "frames")
+        fill(self._spare, spare := np.flatnonzero(users == 0), "frames")
+        self._made.cell.write(np.array(len(frames)))
+        self._spares.cell.write(np.array(len(spare)))
 
-    def _add(self, frame: Array) -> int:
-        if not self._free:
-            if len(self._users) == len(self.pool):
-                self._grow(len(self.pool))
-            self._users.append(0)
-            self._free.append(len(self._users) - 1)
-        number = self._free.pop()
-        self.pool[number] = frame
-        return number
+    def _allocate(self, wanted: Tensor) -> Tensor:
+        """Numbers of free frames where they are wanted: first those that were used before."""
+        rank = ops.cumsum(wanted.merge(Use="N Frame"), "Use")
+        rank = rank.split("Use", N=wanted.extents["N"], Frame=self.depth)
+        left, count = self._spares - rank, wanted.sum()
+        numbers = ops.where(left >= 0, read(self._spare, left), self._made - left - 1)
+        self._require(self._made.set(self._made + ops.relu(count - self._spares)) <= self._room)
+        self._spares.set(ops.relu(self._spares - count))
+        return numbers.astype("int32")
 
-    def _grow(self, count: int) -> None:
-        """At once to what a full replay will need, if it goes on as the `count` frames so far."""
-        capacity, frame = len(self._numbers), self.pool[0]
-        each = count / max(self._used, 1)
-        check_memory(capacity, math.ceil(each * frame.nbytes))
-        size = max(min(int(1.2 * each * capacity), capacity * self._depth), count) + self._depth
-        pool = np.zeros((size, *frame.shape), frame.dtype)
-        pool[: len(self.pool)] = self.pool
-        self.pool = pool
-
-
-def stores(
-    capacity: int, fields: Sequence[SpaceField], axes: Sequence[tuple[str, ...]], others: int
-) -> list[WholeArrays | Frames]:
-    """One for each field, if they can fit in memory beside `others` bytes for each slot."""
-    cuts = [
-        None if len(field.shape) < 3 else -1 if names[0] == "H" else 0
-        for field, names in zip(fields, axes)
-    ]
-    least = (
-        math.prod(x.shape) // (1 if cut is None else x.shape[cut]) * np.dtype(x.dtype).itemsize
-        for x, cut in zip(fields, cuts)
-    )
-    check_memory(capacity, sum(least) + others)
-    return [
-        WholeArrays(capacity, field) if cut is None else Frames(capacity, field, cut)
-        for field, cut in zip(fields, cuts)
-    ]
-
-
-def check_memory(capacity: int, each: int) -> None:
-    """The system hands out memory as it is first written, so too much would fail only hours in."""
-    way_out = "Lower replay_size to fit in memory, or shrink the observations."
-    require_memory(capacity * each, f"A replay of {capacity:,} steps", way_out)
+    def _require(self, fits: Tensor) -> None:
+        what = f"A replay of {self._capacity:,} steps takes more memory than is free"
+        ops.check(fits, f"{what}, as too few of its frames repeat. {SMALLER}", UsageError)

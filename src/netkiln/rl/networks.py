@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -23,11 +23,14 @@ from netkiln.rl.layers import (
     Normalize,
     VectorEmbedder,
 )
+from netkiln.rl.layers.schemes import Schemed
 from netkiln.rl.spaces import SpaceField, fields_of
 from netkiln.support.arguments import look_up
+from netkiln.support.trees import members
 
 Embedders: TypeAlias = Layer | Mapping[str, Layer] | None
 Layouts: TypeAlias = str | Mapping[str, str] | None
+LEAST_SIDE, SMALL_SCHEME = 36, ((16, 3, 1),)
 
 
 def network(
@@ -85,9 +88,9 @@ class Trunk:
             if field.name in given:
                 layers.append(checked_layer(given[field.name]))
             elif field.is_image or {"H", "W"} <= set(layouts.get(field.name, "").split()):
-                layers.append(
-                    ImageEmbedder(input_rescaler=255.0 if field.dtype == "uint8" else 1.0)
-                )
+                scheme = SMALL_SCHEME if is_small_image(field) else "medium"
+                rescaler = 255.0 if field.dtype == "uint8" else 1.0
+                layers.append(ImageEmbedder(scheme, input_rescaler=rescaler))
             else:
                 layers.append(for_vectors())
             axes.append(_axes(field, layouts.get(field.name), layers[-1]))
@@ -107,21 +110,20 @@ class Trunk:
     def is_recurrent(self) -> bool:
         return _is_recurrent(self.middleware)
 
-    @property
-    def batch_axes(self) -> str:
-        return "N T?" if self.is_recurrent else "N"
-
-    @property
-    def arguments(self) -> list[str]:
-        """The axes of each field in a compiled step."""
-        return [" ".join([self.batch_axes, *axes]) for axes in self.axes]
+    def layers(self) -> Iterator[object]:
+        """All of them, with those inside schemes and compositions."""
+        pending: list[object] = [*self.embedders, self.merge, self.middleware]
+        for layer in pending:
+            yield layer
+            if isinstance(layer, Schemed | Compose):
+                pending += layer.scheme if isinstance(layer, Schemed) else layer.layers
 
     def normalizers(self) -> dict[int, str]:
         """The name of a `Normalize`, by the place of each field that can have one."""
         return {
             place: f"normalize_{place}"
             for place, (field, axes) in enumerate(zip(self.fields, self.axes))
-            if not field.counts and "H" not in axes
+            if not field.counts and not field.binary and "H" not in axes
         }
 
     def inputs(self) -> dict[str, Input]:
@@ -165,6 +167,49 @@ class Trunk:
         """As a model of its own, it has weights of its own for the same layers."""
         inputs = [_input(x.type.sizes, x.type.dtype) for x in nodes]
         return Model(inputs, checked_layer(head)(self._trunk(inputs)), seed=seed, name=name)
+
+
+class Heads:
+    """The layers that a user has `given` in place of an agent's usual heads, by their names."""
+
+    def __init__(self, given: Mapping[str, Layer] | None) -> None:
+        if not isinstance(given, Mapping | None):
+            raise UsageError(f"heads is a dict of layers by name, not {given!r}.")
+        self._given, self._names = given or {}, dict[str, None]()
+
+    def chosen(self, name: str, usual: Layer) -> Layer:
+        self._names[name] = None
+        return checked_layer(self._given.get(name, usual))
+
+    def model(self, plan: Trunk, usual: Mapping[str, Layer], **options: Any) -> Model:
+        """With one head it has one output, and else a dict."""
+        heads = {name: self.chosen(name, head) for name, head in usual.items()}
+        model = plan.model(heads if len(heads) > 1 else members(heads)[0], **options)
+        for (name, head), output in zip(usual.items(), members(model.outputs)):
+            self.check(name, head, output)
+        return model
+
+    def check(self, name: str, usual: Layer, output: Node) -> None:
+        """A given head must give the axes that the usual one does."""
+        if name not in self._given:
+            return
+        wanted, found = usual.output_type(Input(C=1)), output.type
+        own, others = (set(x.axes) - {"N", "T"} for x in (wanted, found))
+        if own != others or wanted.sizes.get("C") != found.sizes.get("C"):
+            what = f"C={wanted.sizes['C']}" if own else "one value for each example, without C"
+            raise ShapeError(
+                f"The head {name!r} must give {what}, as {type(usual).__name__} does, but gives "
+                f"{found}."
+            )
+
+    def check_names(self) -> None:
+        for name in self._given:
+            look_up("head", name, self._names)
+
+
+def is_small_image(field: SpaceField) -> bool:
+    """Whether the usual convolutions would not fit it, whichever axes are its height and width."""
+    return len(field.shape) > 1 and sorted(field.shape)[-2] < LEAST_SIDE
 
 
 def _input(sizes: Mapping[str, Any], dtype: str) -> Input:
@@ -215,6 +260,9 @@ def _only_layout(field: SpaceField, embedder: Layer) -> tuple[str, ...]:
             fitting.append(axes)
         except ShapeError as error:
             failures.append(error)
+    if len(fitting) == 2 and getattr(embedder, "scheme", None) == SMALL_SCHEME:
+        sizes = (dict(zip(axes, field.shape)) for axes in fitting)
+        fitting = [tuple(x) for x in sizes if x["H"] == x["W"]]  # a small image is taken as square
     if len(fitting) == 1:
         return fitting[0]
     if len(failures) == 2:

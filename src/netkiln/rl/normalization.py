@@ -2,46 +2,50 @@
 
 from __future__ import annotations
 
-import threading
-from typing import Any
-
-import numpy as np
-
+from netkiln import ops
 from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
 from netkiln.rl.layers.ends import EPS, LIMIT
+from netkiln.rl.transitions import masked
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
+
+MOMENTS = "count", "mean", "variance"
 
 
 class RewardScale:
     """Divides rewards by the deviation of their discounted sums, so that values stay near 1."""
 
     def __init__(self, gamma: float) -> None:
-        self._gamma, self._lock = gamma, threading.Lock()
-        self.statistics: tuple[Any, ...] = 0, 0.0, 1.0
+        self._gamma = gamma
+        self.moments = [Variable(x, dtype="float64") for x in (0, 0, 1)]
 
-    def __call__(self, rewards: Array, ended: Array, valid: Array, carried: Array) -> Array:
-        """Rewards are (step, environment). `carried` holds the sums of running episodes."""
-        sums = rewards.astype("float64")
-        for row, decay in zip(sums, self._gamma * ~ended):
-            row += carried
-            np.multiply(row, decay, carried)
-        with self._lock:
-            self.statistics = *_, variance = _merged(*self.statistics, rows=sums[valid])
-        return np.clip(rewards / float(np.sqrt(variance + EPS)), -LIMIT, LIMIT)
+    def __call__(
+        self, reward: Tensor, first: Tensor, valid: Tensor | None, sums: Variable
+    ) -> Tensor:
+        """Of rewards along N and T. `sums` carries those of the running episodes."""
+
+        def add(total: Tensor, step: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            total = step[0] + ops.where(step[1], 0, self._gamma * total)
+            return total, total
+
+        last, totals = ops.scan(add, sums.value, (reward.astype("float64"), first))
+        sums.set(last)
+        count, mean, variance = self.moments
+        _merge(count, mean, variance, masked(totals, valid).merge(N="N T"))
+        deviation = ops.sqrt(variance + EPS)
+        return ops.clip(reward / deviation, -LIMIT, LIMIT).astype("float32")
 
 
-def absorb(network: Model, layer: str, rows: Array) -> None:
+def absorb(network: Model, layer: str, rows: Tensor) -> None:
     """Merge a batch into the statistics of a `Normalize` layer."""
-    names = [f"{layer}.{x}" for x in ("count", "mean", "variance")]
-    rows = rows.reshape(len(rows), -1).astype("float64")
-    merged = _merged(*(network.weights[name] for name in names), rows=rows)
-    network.weights.update(dict(zip(names, merged)))
+    features = rows.axes[1:]
+    rows = rows.merge(C=features) if features else rows.expand(C=1)
+    count, mean, variance = (network.variables[f"{layer}.{x}"] for x in MOMENTS)
+    _merge(count, mean, variance, rows.astype("float64"))
 
 
-def _merged(*statistics: Any, rows: Array) -> tuple[Any, ...]:
-    """The count, mean and variance of the rows so far, and of these."""
-    count, mean, variance = statistics
-    total = count + len(rows)
-    share, shift = len(rows) / total, rows.mean(0) - mean
-    variance = (1 - share) * (variance + share * shift**2) + share * rows.var(0)
-    return total, mean + share * shift, variance
+def _merge(count: Variable, mean: Variable, variance: Variable, rows: Tensor) -> None:
+    added = rows.count("N")
+    share, shift = added.astype("float64") / count.set(count + added), rows.mean("N") - mean
+    variance.set((1 - share) * (variance + share * shift**2) + share * rows.var("N"))
+    mean.set(mean + share * shift)

@@ -1,7 +1,5 @@
 """What PPO, A2C and A3C share: a policy and a value function that learn from fresh rollouts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,159 +8,153 @@ from typing import Any, ClassVar
 import numpy as np
 
 from netkiln import init, ops
+from netkiln.errors import UsageError
+from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
+from netkiln.jit.step import Step
 from netkiln.module.layer import Layer
-from netkiln.optim import Updater
+from netkiln.optim import Optimizer
+from netkiln.rl.actors import arguments_for
 from netkiln.rl.agent import Agent
+from netkiln.rl.batches import EnvBatch
+from netkiln.rl.distributions import Categorical, Gaussian
 from netkiln.rl.layers import CategoricalHead, DenseMiddleware, GaussianHead, ValueHead
+from netkiln.rl.loops import Loop
 from netkiln.rl.normalization import RewardScale, absorb
-from netkiln.rl.rollouts import Collector, Rollout
+from netkiln.rl.rollouts import Rollout, advantages, in_sequences
+from netkiln.rl.settings import Flag, Scheduled, Share
+from netkiln.rl.transitions import Records, Transition, mapped, masked, zeros
+from netkiln.support.arguments import Count, NonNegative
 from netkiln.tensor.core import Tensor
-
-ROWS_AT_A_TIME = 2048
+from netkiln.tensor.variables import Variable
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class ActorCritic(Agent):
-    """The base of PPO and A2C. A subclass gives the optimizer, the policy's loss and the updates.
+class OnPolicy(Agent):
+    """The base of PPO and A2C: an actor and a critic. A subclass defines `update`.
 
     Args:
-        rollout, gae_lambda: The steps of each environment before an update, and GAE's decay.
-        value_weight, entropy_weight: Those of the value's loss and of the entropy bonus.
-        normalize: Standardise observations that are neither images nor categories; scale rewards.
+        rollout: The steps of each environment before an update. None is the agent's usual number,
+            or for fewer environments than usual, as many more as make up for them.
+        gae_lambda: The decay of generalised advantages.
+        value_weight, entropy_weight: Those of the value's loss and of the entropy bonus. The
+            latter may be a pair (first, last), which spans the run.
+        normalize: Scale rewards, and standardise observations but images, categories and flags.
         shared: Whether policy and value have one trunk. With None they have for images.
         sequence_length: The most steps that gradients reach back, with recurrent middleware.
     """
 
     _usual_envs: ClassVar[int] = 8
+    _usual_rollout: ClassVar[int] = 128
     _usual_middleware: ClassVar[Layer] = DenseMiddleware(
         [64, 64], activation="tanh", init=init.orthogonal(math.sqrt(2))
     )
 
-    rollout: int = 128
-    gae_lambda: float = 0.95
-    value_weight: float = 0.5
-    entropy_weight: float = 0.0
-    normalize: bool = False
-    shared: bool | None = None
-    sequence_length: int = 32
+    rollout: Count | None = None
+    gae_lambda: Share = 0.95
+    value_weight: NonNegative = 0.5
+    entropy_weight: Scheduled = 0.0
+    normalize: Flag = False
+    shared: Flag | None = None
+    sequence_length: Count = 32
 
-    def _updater(self) -> Updater:
-        raise NotImplementedError
+    def update(self, rollout: Rollout) -> None:
+        """Learn from a `rollout`, with its advantages."""
+        raise UsageError(f"{type(self).__name__} must define update(self, rollout).")
 
-    def _policy_loss(self, log_probability: Tensor, before: Tensor, advantage: Tensor) -> Tensor:
-        raise NotImplementedError
+    def assess(self, batch: Rollout) -> tuple[Categorical | Gaussian, Tensor]:
+        """The policy and the value at each step of a `batch`, by the weights as they are now."""
+        outputs = self._actor.along(batch.observation, batch.first, batch.length)
+        policy, value = (masked(outputs[name], batch.valid) for name in ("policy", "value"))
+        return self.distribution(batch.observation.allowed(policy)), value
 
-    def _train(self, batch: list[Array]) -> None:
-        """Call `_update` on rows of these arrays."""
-        raise NotImplementedError
-
-    def _build(self) -> None:
-        self._check(
-            counts="rollout sequence_length",
-            fractions="gae_lambda",
-            positive="value_weight entropy_weight",
-        )
-        actions, plan = self._actions, self._plan
-        policy = (
-            CategoricalHead(actions.outputs) if actions.is_discrete else GaussianHead(actions.size)
-        )
-        heads = self._chosen_heads(policy=policy, value=ValueHead())
+    def build(self) -> None:
+        size = self.action_size
+        policy = CategoricalHead(size) if self._actions.is_discrete else GaussianHead(size)
         shared = self._has_images if self.shared is None else self.shared
-        seed = self._next_seed()
-        self._adopt(plan.model(heads, shared=shared, seed=seed, normalize=self.normalize))
-        self._check_value("value", self.network, "value")
-        self._optimizing = self._updater()
+        heads = {"policy": policy, "value": ValueHead()}
+        self.network = self._heads.model(
+            self._plan, heads, shared=shared, seed=self._next_seed(), normalize=self.normalize
+        )
+        self.bind("network", self.network, self._usual_optimizer())
+
+    def remember(self, transition: Transition) -> Tensor:
+        rows = ops.arange("N", transition.reward.size("N")) * self._length + self._taken
+        self._records.write(rows, transition)
+        return self._taken.set((self._taken + 1) % self._length) == 0
+
+    def train(self) -> None:
+        steps: Transition = self._records.read()
+        assert steps.first is not None
+        now, later = (self._actor(x)[0] for x in (steps.observation, steps.next_observation))
+        policy = self.distribution(steps.observation.allowed(now["policy"]))
+        reward, discount, value, next_value, first, valid = mapped(
+            lambda x: x.split("N", N=None, T=self._length),
+            (steps.reward, steps.discount, now["value"], later["value"], steps.first, steps.valid),
+        )
+        if self.normalize:
+            reward = self._reward_scale(reward, first, valid, self._reward_sums)
+        advantage = advantages(reward, discount, value, next_value, first, self.gae_lambda)
+        advantage = advantage.merge(N="N T")
+        target = ops.stop_gradient(advantage + now["value"])
+        spread = masked(target, steps.valid).var()
+        explained = 1 - masked(advantage, steps.valid).var() / spread
+        self.report(explained_variance=ops.mask(explained, spread > 0))
+        rollout = Rollout(
+            observation=steps.observation,
+            action=steps.action,
+            old_log_probability=ops.stop_gradient(policy.log_probability(steps.action)),
+            advantage=advantage,
+            value_target=target,
+            first=steps.first,
+            valid=steps.valid,
+            length=self._length if self._plan.is_recurrent else 1,
+        )
+        self.update(in_sequences(rollout, self.sequence_length))
+        self._absorb(*(masked(x, steps.valid) for x in steps.observation.inputs))
+
+    def _usual_optimizer(self) -> Optimizer | None:
+        return None
+
+    def _absorb(self, *inputs: Tensor) -> None:
+        """The statistics change only after an update, so that it sees the policy that acted."""
+        with ops.only_if(~self._is_pretrained):
+            for place, layer in self._plan.normalizers().items() if self.normalize else ():
+                absorb(self.network, layer, inputs[place])
+
+    def _prepare(self) -> None:
         self._reward_scale = RewardScale(self.gamma)
-        self._collectors: list[Collector] = []
-        rows, seen = plan.batch_axes, self._runner.arguments
-        self._assess = self._compile("assess", self._assessment, f"{rows} C", *seen)
-        self._update = self._compile("update", self._descend, f"{rows} C", *[rows] * 4, *seen)
+        self._is_pretrained = Variable(any(isinstance(x, Model) for x in self._plan.layers()))
+        """Weights from elsewhere were trained under the statistics as they are, which so stay."""
 
-    def _assessment(self, action: Tensor, *seen: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, _ = self._runner(seen)
-        policy = self._actions.distribution(outputs["policy"])
-        return policy.log_probability(action), outputs["value"]
+    def _adopt_weights(self) -> None:
+        super()._adopt_weights()
+        self._is_pretrained.assign(True)
 
-    def _descend(
-        self,
-        action: Tensor,
-        before: Tensor,
-        advantage: Tensor,
-        target: Tensor,
-        valid: Tensor,
-        *seen: Tensor,
-    ) -> None:
-        def counted(x: Tensor) -> Tensor:
-            return ops.mask(x, valid) if self._plan.is_recurrent else x
+    def _before_imitating(self, inputs: list[Array]) -> None:
+        Step(self._absorb, arguments_for(self._actor.axes(False, has_memory=False)))(*inputs)
 
-        outputs, _ = self._runner(seen, training=True)
-        policy = self._actions.distribution(outputs["policy"])
-        loss = self._policy_loss(policy.log_probability(action), before, counted(advantage))
-        loss = loss + self.value_weight * counted((outputs["value"] - target) ** 2).mean()
-        if self.entropy_weight:
-            loss = loss - self.entropy_weight * counted(policy.entropy()).mean()
-        self._optimizing.minimize(self._check_loss(loss))
+    def _new_loop(self, envs: EnvBatch) -> Loop:
+        loop, count = super()._new_loop(envs), envs.count
+        usual = math.ceil(self._usual_rollout * max(self._usual_envs / count, 1))
+        self._length, self._taken = self.rollout or usual, zeros("int64")
+        self._records = Records(loop.collector.transition_like(), count * self._length)
+        self._reward_sums = zeros("float64", N=count)
+        return loop
 
-    def _advance(self, most: int) -> None:
-        (collector,) = self._running_collectors()
-        self._finish(self._round(collector, most))
-
-    def _running_collectors(self, workers: int = 1) -> list[Collector]:
-        training = self._task.training(workers)
-        if [x.environments for x in self._collectors] != training:
-            self._collectors = [Collector(x, self._runner, self._actions) for x in training]
-        for collector in self._collectors:
-            if not collector.environments.is_running:
-                collector.restart(self._next_seed())
-        return self._collectors
-
-    def _round(self, collector: Collector, most: int) -> Rollout:
-        steps = min(self.rollout, math.ceil(most / collector.environments.count))
-        rollout = collector.collect(self._choose_any, steps)
-        if rollout.valid.any():
-            if self.normalize:
-                flags, carried = (rollout.ended, rollout.valid), collector.reward_sums
-                scaled = self._reward_scale(rollout.rewards, *flags, carried)
-                rollout = rollout._replace(rewards=scaled)
-            self._train(self._batch(rollout))
-        return rollout
-
-    def _finish(self, rollout: Rollout) -> None:
-        """The statistics change only now, so that an update sees the policy that acted."""
-        taken = rollout.valid.sum(1).cumsum().tolist()
-        for step, ends in rollout.ends:
-            self._record(ends, self.steps + taken[step])
-        self.steps += taken[-1]
-        if self.normalize and taken[-1]:
-            rows = np.flatnonzero(rollout.valid)
-            for place, layer in self._plan.normalizers().items():
-                absorb(self.network, layer, rollout.observations[place][rows])
+    def _running_variables(self) -> dict[str, dict[str, Variable]]:
+        if not self._loop:
+            return {}
+        own = self._records.variables | {"taken": self._taken, "sums": self._reward_sums}
+        return super()._running_variables() | {"rollout": own}
 
     def _progress(self) -> dict[str, Any]:
-        return super()._progress() | {"rewards": np.array(self._reward_scale.statistics)}
+        rewards = np.array([x.numpy() for x in self._reward_scale.moments])
+        is_pretrained = bool(self._is_pretrained.numpy())
+        return super()._progress() | {"rewards": rewards, "is_pretrained": is_pretrained}
 
     def _resume(self, values: Mapping[str, Any]) -> None:
         super()._resume(values)
-        count, mean, variance = map(float, values["rewards"])
-        self._reward_scale.statistics = count, mean, variance
-
-    def _batch(self, rollout: Rollout) -> list[Array]:
-        """The arguments of `_update`: a row for each step, or for each run of steps with memory."""
-        observations, states, actions = rollout.observations, rollout.states, rollout.actions
-        size, total = len(actions), len(observations[0])
-        padded = np.zeros((total, actions.shape[1]), actions.dtype)
-        padded[:size] = actions
-        arguments = self._runner.one_step([padded, *observations], states)
-        parts = [
-            self._assess(*(x[start : start + ROWS_AT_A_TIME] for x in arguments))
-            for start in range(0, total, ROWS_AT_A_TIME)
-        ]
-        before, values = (np.concatenate(column).ravel() for column in zip(*parts))
-        columns = [actions, before, *rollout.advantages(values, self.gamma, self.gae_lambda)]
-        if states:
-            rows, valid = rollout.sequences(self.sequence_length)
-            seen = [x[rows] for x in observations] + [x[rows[:, 0]] for x in states]
-            return [*(x[rows] for x in columns), valid, *seen]
-        kept = slice(size) if rollout.valid.all() else np.flatnonzero(rollout.valid)
-        return [x[kept] for x in (*columns, rollout.valid.ravel(), *observations)]
+        for variable, value in zip(self._reward_scale.moments, values["rewards"], strict=True):
+            variable.assign(value)
+        self._is_pretrained.assign(values["is_pretrained"])

@@ -1,49 +1,80 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from __future__ import annotations
-
-import itertools
-import math
 from dataclasses import dataclass
 
 from netkiln import ops, optim
-from netkiln.ir.graph import Array
-from netkiln.rl.on_policy import ActorCritic
-from netkiln.tensor.core import Tensor
+from netkiln.rl.on_policy import OnPolicy
+from netkiln.rl.rollouts import Rollout
+from netkiln.rl.settings import Flag, Scheduled
+from netkiln.rl.transitions import masked, zeros
+from netkiln.support.arguments import Count, NonNegative
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class PPO(ActorCritic):
-    """Proximal policy optimisation, for discrete and continuous actions. See also `Agent`.
+class PPO(OnPolicy):
+    """Proximal policy optimisation, for discrete and continuous actions. See also `OnPolicy`.
+
+    It usually has 8 environments, rollouts of 128 steps, and Adam at a rate of 0.001.
 
     Args:
-        epochs, batch_size: The passes over each rollout of 8 environments, and their batches.
-        clip: An action's probability gains nothing from moving by more than this.
+        epochs, batch_size: The passes over each rollout, and their batches.
+        clip: An action's probability gains nothing from moving by more than this factor. It may
+            be a pair (first, last), which spans the run.
+        target_kl: The updates on a rollout end once the policy has moved 1.5 times so far.
+
+    >>> agent = nk.rl.PPO(nk.rl.envs.CartPole(), seed=0)
+    >>> curve = agent.learn(20_000, progress=False)
+    >>> bool(agent.evaluate().mean() > 100)
+    True
     """
 
-    epochs: int = 10
-    batch_size: int = 256
-    clip: float = 0.2
-    normalize: bool = True
+    epochs: Count = 10
+    batch_size: Count = 256
+    clip: Scheduled = 0.2
+    target_kl: NonNegative | None = None
+    normalize: Flag = True
 
-    def _updater(self) -> optim.Updater:
-        self._check(counts="epochs batch_size", positive="clip")
-        chain = optim.Optimizer(optim.ClipGlobalNorm(0.5), optim.adam(self.rate, eps=1e-5))
-        return self._bind("network", self.network, chain)
+    def update(self, rollout: Rollout) -> None:
+        def epoch(*_: object) -> None:
+            rollout.for_batches(self.batch_size, step)
 
-    def _policy_loss(self, log_probability: Tensor, before: Tensor, advantage: Tensor) -> Tensor:
+        def step(batch: Rollout) -> None:
+            if self.target_kl is None:
+                self._step(batch)
+            else:
+                ops.cond(self._is_near, lambda: self._step(batch))
+
+        self._is_near.set(True)
+        ops.fori_loop(0, self.epochs, epoch)
+
+    def _step(self, batch: Rollout) -> None:
+        policy, value = self.assess(batch)
+        log_ratio = policy.log_probability(batch.action) - batch.old_log_probability
+        ratio, clip = ops.exp(log_ratio), self.scheduled(self.clip)
+        advantage = masked(batch.advantage, batch.valid)
         advantage = advantage - advantage.mean()
         advantage = advantage / (ops.sqrt((advantage**2).mean()) + 1e-8)
-        ratio = ops.exp(log_probability - before)
-        clipped = ops.clip(ratio, 1 - self.clip, 1 + self.clip)
-        return -ops.minimum(ratio * advantage, clipped * advantage).mean()
 
-    def _train(self, batch: list[Array]) -> None:
-        valid = batch[4]
-        count = min(math.ceil(valid.sum() / self.batch_size), len(valid))
-        bounds = [len(valid) * part // count for part in range(count + 1)]
-        for _ in range(self.epochs):
-            order = self._rng.permutation(len(valid))
-            for start, stop in itertools.pairwise(bounds):
-                rows = order[start:stop]
-                self._update(*[x.take(rows, 0) for x in batch])
+        clipped = ops.clip(ratio, 1 - clip, 1 + clip)
+        policy_loss = -ops.minimum(ratio * advantage, clipped * advantage).mean()
+        value_loss = ((value - batch.value_target) ** 2).mean()
+        entropy = policy.entropy().mean()
+        loss = policy_loss + self.value_weight * value_loss
+        if self.entropy_weight:
+            loss -= self.scheduled(self.entropy_weight) * entropy
+
+        kl = (ratio - 1 - log_ratio).mean()
+        self.report(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, kl=kl)
+        self.report(clip_fraction=abs(ratio - 1) > clip)
+        if self.target_kl is None:
+            self.minimize("network", loss)
+        else:
+            with ops.only_if(self._is_near.set(kl <= 1.5 * self.target_kl)):
+                self.minimize("network", loss)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._is_near = zeros("bool")
+
+    def _usual_optimizer(self) -> optim.Optimizer:
+        return optim.Optimizer(optim.ClipGlobalNorm(0.5), optim.adam(eps=1e-5))

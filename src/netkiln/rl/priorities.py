@@ -1,4 +1,4 @@
-"""Drawing slots in proportion to their priorities."""
+"""Drawing the rows of a replay in proportion to their priorities."""
 
 from __future__ import annotations
 
@@ -6,45 +6,46 @@ import math
 
 import numpy as np
 
+from netkiln import ops
 from netkiln.ir.graph import Array
+from netkiln.rl.transitions import read, write, zeros
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
 
-FAN = 32  # a wide tree has few levels, and each level costs a few NumPy calls
+FAN = 32  # a wide tree has few levels, and a node's children fill a few vectors
 
 
 class Priorities:
-    """A tree of sums. A new slot gets the `highest` priority so far, so that it is soon drawn."""
+    """A tree of sums. A new row gets the `highest` priority so far, so that it is soon drawn."""
 
     def __init__(self, capacity: int) -> None:
-        self.highest = 1.0
-        self._changes: dict[int, float] = {}
-        self._levels = [np.zeros((math.ceil(capacity / FAN), FAN))]
-        while len(self._levels[-1]) > 1:
-            self._levels.append(np.zeros((math.ceil(len(self._levels[-1]) / FAN), FAN)))
+        self.highest = Variable(1.0)
+        sizes = [math.ceil(capacity / FAN)]
+        while sizes[-1] > 1:
+            sizes.append(math.ceil(sizes[-1] / FAN))
+        self.levels = [zeros("float32", Row=size * FAN) for size in sizes]
 
-    def insert(self, slot: int) -> None:
-        self._changes[slot] = self.highest
+    def update(self, rows: Tensor, priorities: Tensor) -> None:
+        self.highest.set(ops.maximum(self.highest, priorities.max()))
+        for level in self.levels:
+            write(level, rows, priorities)
+            rows = rows // FAN
+            priorities = _children(level, rows).sum("Child")
 
-    def remove(self, slot: int) -> None:
-        self._changes[slot] = 0.0
+    def sample(self, size: int) -> tuple[Tensor, Tensor]:
+        """Rows and their priorities. Each level draws afresh, so rounding never reaches a zero."""
+        rows = ops.constant(0, dtype="int64").expand(N=size)
+        for level in reversed(self.levels):
+            sums = ops.cumsum(_children(level, rows), "Child")
+            point = ops.uniform(N=size) * sums.max("Child")
+            rows = rows * FAN + (sums < point).sum("Child")
+        return rows, read(self.levels[0], rows)
 
-    def values(self) -> Array:
-        if self._changes:
-            changes, self._changes = self._changes, {}
-            self.update(np.array(list(changes)), np.array(list(changes.values())))
-        return self._levels[0].ravel()
+    def restore(self, priorities: Array) -> None:
+        for level in self.levels:
+            level.cell.array[: len(priorities)] = priorities
+            priorities = np.reshape(level.cell.array, (-1, FAN)).sum(1)
 
-    def update(self, slots: Array, values: Array) -> None:
-        self.highest = float(values.max(initial=self.highest))
-        for level in self._levels:
-            level.ravel()[slots] = values
-            slots = np.unique(slots // FAN)
-            values = level[slots].sum(1)
 
-    def sample(self, rng: np.random.Generator, size: int) -> Array:
-        """Each level draws afresh among one node's children, so rounding never reaches a zero."""
-        self.values()
-        slots = np.zeros(size, "int64")
-        for level in reversed(self._levels):
-            sums = level[slots].cumsum(1)
-            slots = slots * FAN + (sums <= rng.random((size, 1)) * sums[:, -1:]).sum(1)
-        return slots
+def _children(level: Variable, parents: Tensor) -> Tensor:
+    return read(level, parents * FAN + ops.arange("Child", FAN))

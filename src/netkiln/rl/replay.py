@@ -1,140 +1,295 @@
-"""The replay buffer: a ring of observations, and the transitions that start at them."""
+"""The replay buffer: a ring of transitions, which compiled steps add to and draw from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.checkpoint.variables import under
+from netkiln import ops
+from netkiln.checkpoint.variables import prefixed, under
 from netkiln.errors import FormatError, UsageError
 from netkiln.ir.graph import Array
-from netkiln.rl.actions import Actions
-from netkiln.rl.environments import End, Environments
-from netkiln.rl.frames import stores
-from netkiln.rl.networks import Trunk
+from netkiln.jit.step import Step
+from netkiln.rl.actors import arguments_for
+from netkiln.rl.frames import Frames, frame_axis
 from netkiln.rl.priorities import Priorities
+from netkiln.rl.transitions import (
+    Observation,
+    Records,
+    Transition,
+    fill,
+    masked,
+    read,
+    write,
+    zeros,
+)
+from netkiln.support import trees
+from netkiln.support.arguments import real_number, whole_number
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
 
-COLUMNS = "actions", "rewards", "discounts", "later", "ready"
-COLUMN_BYTES = 17  # of a slot, without its action
+ROWS_AT_A_TIME = 1024
+LEAST_ERROR = 1e-6  # so that every transition can be drawn again
+
+
+class Sample(NamedTuple):
+    """Transitions that were drawn from a replay, along N.
+
+    Args:
+        observation, action, reward, discount, next_observation: As in a `Transition`, but over up
+            to `n_steps` steps.
+        weight: A factor on each one's loss, which makes up for its priority.
+        rows: Where they lie in the replay.
+    """
+
+    observation: Observation
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_observation: Observation
+    weight: Tensor
+    rows: Tensor
 
 
 class Replay:
-    """A slot holds one observation. Once it is `ready`, it also holds a transition.
+    """The latest transitions, for use inside compiled steps. The first `add` fixes their form.
 
-    That is the action, the discounted rewards of up to `n_steps`, the slot `later` that they led
-    to, and the discount of that slot's value, which is 0 after termination.
+    Args:
+        capacity, n_steps: How many it keeps, and over how many steps a drawn one goes.
+        alpha, beta: Draw by |error| ** alpha, and weight by probability ** -beta. 0 is uniform.
+
+    >>> replay = nk.rl.Replay(100)
+    >>> @nk.compile(x="N C", reward="N")
+    ... def add_and_draw(x, reward):
+    ...     seen = nk.rl.Observation((x,))
+    ...     replay.add(nk.rl.Transition(seen, x, reward, 0 * reward, seen))
+    ...     return replay.sample(3).reward
+    >>> add_and_draw(np.ones((2, 4)), np.array([5.0, 5.0])).tolist(), len(replay)
+    ([5.0, 5.0, 5.0], 2)
     """
 
     def __init__(
-        self, capacity: int, plan: Trunk, actions: Actions, gamma: float, n_steps: int
+        self, capacity: int, *, n_steps: int = 1, alpha: float = 0.0, beta: float = 0.5
     ) -> None:
-        self.capacity, self.gamma, self.n_steps = capacity, gamma, n_steps
-        try:
-            self.stores = stores(capacity, plan.fields, plan.axes, COLUMN_BYTES + 4 * actions.size)
-            self.actions = np.zeros((capacity, actions.size), actions.dtype)
-            self.rewards, self.discounts = np.zeros((2, capacity), "float32")
-            self.later, self.ready = np.zeros(capacity, "int64"), np.zeros(capacity, bool)
-        except MemoryError:
-            raise UsageError(
-                f"A replay of {capacity:,} steps needs more memory than there is. Lower "
-                "replay_size, or shrink the observations."
-            ) from None
-        self.written = self.transitions = 0
-        self.priorities: Priorities | None = None
+        self._ring = Ring(whole_number("capacity", capacity), real_number("alpha", alpha, 0) > 0)
+        self._n_steps, self._alpha = whole_number("n_steps", n_steps), alpha
+        self._beta = real_number("beta", beta, 0)
 
-    def begin(self, observations: Sequence[Array]) -> None:
-        """Start an episode in each environment, and drop what unfinished ones still owed."""
-        count = len(observations[0])
-        if self.capacity < (least := 4 * count * (self.n_steps + 1)):
-            raise UsageError(f"replay_size must be at least {least} here, but is {self.capacity}.")
-        self._open: list[list[int]] = [[] for _ in range(count)]
-        self._now = [self._store([x[place] for x in observations]) for place in range(count)]
+    def __len__(self) -> int:
+        return len(self._ring)
 
-    def add(
-        self, environments: Environments, actions: Array, rewards: list[float], ends: list[End]
-    ) -> None:
-        """The step that the environments have just taken."""
-        ended = {end.place: end for end in ends} if ends else {}
-        for place, slot in enumerate(self._now):
-            observation = [x[place] for x in environments.observations]
-            if place in environments.idle:
-                self._now[place] = self._store(observation)
-                continue
-            end, waiting = ended.get(place), self._open[place]
-            reached = self._store(end.observation if end else observation, slot)
-            reward = self.rewards[slot] = rewards[place]
-            self.actions[slot] = actions[place]
-            for age, earlier in enumerate(reversed(waiting), 1):
-                self.rewards[earlier] += self.gamma**age * reward
-            waiting.append(slot)
-            while len(waiting) >= (1 if end else self.n_steps):
-                discount = 0.0 if end and end.terminated else self.gamma ** len(waiting)
-                self._complete(waiting.pop(0), reached, discount)
-            has_begun = end and place not in environments.resetting
-            self._now[place] = self._store(observation) if has_begun else reached
+    def add(self, transition: Transition) -> None:
+        """Keep one step of each environment, or any batch of transitions whose `first` is None."""
+        self._ring.add(transition)
 
-    def batches(
-        self, rng: np.random.Generator, count: int, size: int
-    ) -> Iterator[tuple[Array, list[Array]]]:
-        """Slots, with their actions, rewards, discounts, observations and later observations."""
-        if self.priorities:
-            draws: Iterator[Array] = (self.priorities.sample(rng, size) for _ in range(count))
+    def sample(self, size: int) -> Sample:
+        """So many transitions, drawn with replacement."""
+        ring = self._ring
+        if ring.records is None:
+            raise UsageError("The replay has no transitions yet. Add some before you sample.")
+        ops.check(ring.written > 0, "The replay is empty. Add some before you sample.", UsageError)
+        if ring.priorities:
+            rows, priorities = ring.priorities.sample(size)
+            weight = (priorities.min() / priorities) ** self._beta
         else:
-            draws = iter(self._uniform(rng, count * size).reshape(count, size))
-        for slots in draws:
-            batch = [self.actions.take(slots, 0), self.rewards[slots], self.discounts[slots]]
-            yield slots, batch + self.observations(slots) + self.observations(self.later[slots])
+            count = ops.minimum(ring.written, ring.capacity)
+            rows = (ops.uniform(N=size, dtype="float64") * count).astype("int64")
+            weight = ops.constant(1.0).expand(N=size)
 
-    def observations(self, slots: Array) -> list[Array]:
-        return [store.take(slots) for store in self.stores]
+        def one_more(_: Tensor, so_far: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            last, reward, discount = so_far
+            gap = read(ring.gaps, last)
+            last = (last + gap) % ring.capacity
+            step = ring.read(last)
+            reward = ops.where(gap > 0, reward + discount * step.reward, reward)
+            return last, reward, ops.where(gap > 0, discount * step.discount, discount)
 
-    def arrays(self) -> dict[str, Array]:
-        used = min(self.written, self.capacity)
-        arrays = {name: getattr(self, name)[:used] for name in COLUMNS}
-        for number, store in enumerate(self.stores):
-            arrays |= {f"{number}.{name}": x for name, x in store.arrays(used).items()}
+        start = ring.read(rows)
+        last, reward, discount = rows, start.reward, start.discount
+        if self._n_steps > 1:
+            last, reward, discount = ops.fori_loop(
+                1, self._n_steps, one_more, (last, reward, discount)
+            )
+        reached = ring.read(last).next_observation
+        return Sample(start.observation, start.action, reward, discount, reached, weight, rows)
+
+    def prioritize(self, sample: Sample, error: Tensor) -> None:
+        """Set the priorities of a sample's transitions by their errors, if `alpha` is not 0."""
+        if self._ring.priorities:
+            priorities = (abs(ops.stop_gradient(error)) + LEAST_ERROR) ** self._alpha
+            self._ring.priorities.update(sample.rows, priorities)
+
+
+def ring_of(replay: Replay) -> Ring:
+    return replay._ring  # noqa: SLF001
+
+
+class Ring:
+    """The rows of a replay. The transition numbered n from the start lies in row n % capacity.
+
+    A row's gap says how many rows on its episode continues, or is 0. Images are numbers of frames.
+    """
+
+    def __init__(self, capacity: int, prioritized: bool) -> None:
+        self.capacity, self._prioritized = capacity, prioritized
+        self.written = zeros("int64")
+        self.records: Records | None = None
+        self.latest: Variable | None = None
+        """The number of each environment's last transition."""
+        self.kept: Mapping[str, Array] = {}
+        self._extend: Step | None = None
+
+    def __len__(self) -> int:
+        written = self.kept["written"] if self.kept else self.written.cell.item()
+        return min(int(written), len(self.kept["gaps"]) if self.kept else self.capacity)
+
+    def add(self, transition: Transition, gaps: Tensor | int = 0) -> None:
+        """With `first`, a step goes on from its environment's last. Without, `gaps` link them."""
+        first, valid = transition.first, transition.valid
+        records, transition = self.allocate(transition), transition._replace(first=None, valid=None)
+        count = transition.reward.count("N")
+        message = f"A replay of {self.capacity} cannot take {{count}} transitions at once."
+        ops.check(count <= self.capacity, message, UsageError, count=count)
+        ranks = ops.positions(transition.reward, "N")
+        numbers = self.written + (ranks if valid is None else ops.cumsum(valid, "N") - 1)
+        rows, latest = numbers % self.capacity, numbers - 1
+        if first is not None:
+            if self.latest is None or self.latest.extents != first.extents:
+                raise UsageError("A replay links the steps of the environments that it began with.")
+            latest = self.latest.value
+            goes_on = ~first & (latest >= self.written - self.capacity)
+            write(self.gaps, ops.mask(latest % self.capacity, goes_on), numbers - latest)
+            self.latest.set(masked(numbers, valid))
+        if self.frames:
+            transition = self._in_frames(transition, numbers, latest, valid)
+        rows = masked(rows, valid)
+        records.write(rows, transition)
+        write(self.gaps, rows, gaps)
         if self.priorities:
-            arrays["priorities"] = self.priorities.values()[:used]
-            arrays["highest"] = np.array(self.priorities.highest)
-        return arrays | {"written": np.array(self.written)}
+            self.priorities.update(rows, ops.full_like(rows, 0) + self.priorities.highest)
+        self.written.set(self.written + (count if valid is None else valid.sum()))
 
-    def restore(self, arrays: Mapping[str, Array]) -> None:
-        self.written = int(arrays["written"])
-        used = min(self.written, self.capacity)
-        for name in COLUMNS:
-            getattr(self, name)[:used] = arrays[name]
-        if used < 0 or ((self.later[:used] < 0) | (self.later[:used] >= used)).any():
-            raise FormatError("Its replay refers to observations that it does not hold.")
-        for number, store in enumerate(self.stores):
-            store.restore(under(f"{number}.", arrays), used)
-        self.transitions = int(self.ready.sum())
+    def extend(self, arrays: Transition, gaps: Array | None = None) -> None:
+        """Add transitions that NumPy holds, outside a step."""
+        leaves = trees.leaves(arrays)
+        if self._extend is None:
+
+            def add(gaps: Tensor, *leaves: Tensor) -> None:
+                self.add(trees.like(arrays, leaves), gaps)
+
+            self._extend = Step(add, arguments_for(["N", *self._axes], any_count=True))
+        leaves.insert(0, np.zeros(len(leaves[0]), "int64") if gaps is None else gaps)
+        size = 1 if self.frames else min(ROWS_AT_A_TIME, self.capacity)
+        for start in range(0, len(leaves[0]), size):  # images one by one, to share their frames
+            self._extend(*(x[start : start + size] for x in leaves))
+
+    def keep(self, arrays: Mapping[str, Array]) -> None:
+        """Take saved arrays. They wait for the first `add`: to act, an agent needs no room."""
+        if arrays and len({len(arrays[x]) for x in ("gaps", "action", "reward", "discount")}) > 1:
+            raise FormatError("The columns of its replay differ in length.")
+        self.kept = arrays
+
+    def read(self, rows: Tensor) -> Transition:
+        assert self.records
+        found: Transition = self.records.read(rows)
+        return _with_inputs(
+            found,
+            {
+                place: [frames.images(x) for x in _inputs_at(found, place)]
+                for place, frames in self.frames.items()
+            },
+        )
+
+    def arrays(self) -> Mapping[str, Array]:
+        """Views of the rows in use."""
+        if self.records is None:
+            return self.kept
+        columns = {**self.records.variables, "gaps": self.gaps}
         if self.priorities:
-            self.priorities.update(np.arange(used), arrays["priorities"])
-            self.priorities.highest = float(arrays["highest"])
+            columns["priorities"] = self.priorities.levels[0]
+        arrays = {name: x.cell.array[: len(self)] for name, x in columns.items()}
+        for place, frames in self.frames.items():
+            arrays |= prefixed(f"{place}.", frames.arrays())
+        highest = {"highest": self.priorities.highest.numpy()} if self.priorities else {}
+        latest = {} if self.latest is None else {"latest": self.latest.numpy()}
+        return arrays | highest | latest | {"written": self.written.numpy()}
 
-    def _uniform(self, rng: np.random.Generator, size: int) -> Array:
-        used, found = min(self.written, self.capacity), np.empty(0, "int64")
-        while len(found) < size:
-            slots = (rng.random(size * used // self.transitions + 16) * used).astype("int64")
-            found = np.concatenate([found, slots[self.ready[slots]]])
-        return found[:size]
+    def allocate(self, like: Transition) -> Records:
+        """Make the rows for such transitions, if there are none yet."""
+        if self.records:
+            return self.records
+        if like.first is not None:
+            self.latest = Variable(np.full(like.first.size("N"), -self.capacity - 1), "N")
+        like = like._replace(first=None, valid=None)
+        self._axes = [" ".join(x.axes) for x in trees.leaves(like)]
+        inputs = enumerate(like.observation.inputs)
+        self.frames = {i: Frames(x, self.capacity) for i, x in inputs if frame_axis(x.axes[1:])}
+        numbers = ops.full_like(like.reward, 0).astype("int32")
+        stand_ins = {i: [numbers.expand(Frame=x.depth)] * 2 for i, x in self.frames.items()}
+        records = Records(_with_inputs(like, stand_ins), self.capacity)
+        self.gaps = zeros("int64", Row=self.capacity)
+        self.priorities = Priorities(self.capacity) if self._prioritized else None
+        if self.kept:
+            self._restore(records, self.kept)
+        self.records, self.kept = records, {}
+        return records
 
-    def _store(self, observation: list[Array], before: int | None = None) -> int:
-        """The slot of an observation, which shares what frames it can with the one before it."""
-        slot = self.written % self.capacity
-        if self.ready[slot]:
-            self.ready[slot] = False
-            self.transitions -= 1
-            if self.priorities:
-                self.priorities.remove(slot)
-        for store, array in zip(self.stores, observation):
-            store.put(slot, array, before)
-        self.written += 1
-        return slot
-
-    def _complete(self, slot: int, later: int, discount: float) -> None:
-        self.later[slot], self.discounts[slot], self.ready[slot] = later, discount, True
-        self.transitions += 1
+    def _restore(self, records: Records, arrays: Mapping[str, Array]) -> None:
+        """In a ring of another capacity, the latest rows that fit start again from row 0."""
+        written, size = int(arrays["written"]), len(arrays["gaps"])
+        order: Any = slice(None)
+        if size != min(written, self.capacity):
+            order = np.arange(written - min(size, self.capacity), written) % max(size, 1)
+            written = len(order)
+        for name, variable in {**records.variables, "gaps": self.gaps}.items():
+            if name not in arrays and not name.endswith(".mask"):
+                raise FormatError(f"The saved replay has no {name}.")
+            everything = np.ones((size, *variable.cell.shape[1:]), bool)
+            fill(variable, arrays.get(name, everything)[order], f"replay's {name}")
+        for place, frames in self.frames.items():
+            names = (f"{x}.inputs.{place}" for x in ("observation", "next_observation"))
+            frames.restore(under(f"{place}.", arrays), np.stack([arrays[x][order] for x in names]))
         if self.priorities:
-            self.priorities.insert(slot)
+            self.priorities.restore(arrays.get("priorities", np.ones(size))[order])
+            self.priorities.highest.cell.write(arrays.get("highest", np.ones(())))
+        self.written.cell.write(np.array(written))
+        if self.latest is not None:
+            latest = arrays.get("latest", np.empty(0))
+            goes_on = written == arrays["written"] and latest.shape == self.latest.cell.shape
+            self.latest.cell.write(latest if goes_on else np.array(-self.capacity - 1))
+
+    def _in_frames(
+        self, transition: Transition, numbers: Tensor, latest: Tensor, valid: Tensor | None
+    ) -> Transition:
+        """The transition with numbers for its images. The frames of the rows it replaces go."""
+        assert self.records
+        before, replaced = (self.records.read(x % self.capacity) for x in (latest, numbers))
+        is_replaced = numbers >= self.capacity
+        stored = {}
+        for place, frames in self.frames.items():
+            image, next_image = _inputs_at(transition, place)
+            own = frames.store(image, before.next_observation.inputs[place], valid)
+            stored[place] = [own, frames.store(next_image, own, valid)]
+            for old in _inputs_at(replaced, place):
+                frames.release(old, is_replaced if valid is None else is_replaced & valid)
+            frames.check_room(ops.minimum(self.written, self.capacity))
+        return _with_inputs(transition, stored)
+
+
+def _inputs_at(transition: Transition, place: int) -> tuple[Tensor, Tensor]:
+    return transition.observation.inputs[place], transition.next_observation.inputs[place]
+
+
+def _with_inputs(transition: Transition, pairs: Mapping[int, list[Tensor]]) -> Transition:
+    """The transition with other inputs, before and after the step, at some places."""
+
+    def changed(observation: Observation, side: int) -> Observation:
+        inputs = (pairs[i][side] if i in pairs else x for i, x in enumerate(observation.inputs))
+        return observation._replace(inputs=tuple(inputs))
+
+    return transition._replace(
+        observation=changed(transition.observation, 0),
+        next_observation=changed(transition.next_observation, 1),
+    )

@@ -1,104 +1,102 @@
-"""Stretches of experience under the current policy, and their advantages."""
+"""Stretches of experience under the current policy: their advantages, and batches of them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from netkiln.ir.graph import Array
-from netkiln.rl.actions import Actions
-from netkiln.rl.environments import End, Environments
-from netkiln.rl.steps import Runner
+from netkiln import ops
+from netkiln.rl.transitions import Observation, mapped
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.rows import gather
 
 
 class Rollout(NamedTuple):
-    """Flags and rewards are (step, environment). The other arrays have a row for each of those.
+    """What an on-policy agent learns from. Along N each environment's steps follow each other.
 
-    `observations` and `states` go on with a row for each environment after the last step, and
-    then with one for the true last observation of each episode in `cut`, which a time limit ended.
+    Args:
+        observation, action, first, valid: As in a `Transition`.
+        old_log_probability: That of the action, under the policy that took it.
+        advantage, value_target: The generalised advantage, and that plus the old value.
+        length: So many steps in a row are one sequence, through which memory is carried.
     """
 
-    observations: list[Array]
-    states: list[Array]
-    actions: Array
-    rewards: Array
-    terminated: Array
-    ended: Array
-    valid: Array
-    cut: list[int]
-    ends: list[tuple[int, list[End]]]
+    observation: Observation
+    action: Tensor
+    old_log_probability: Tensor
+    advantage: Tensor
+    value_target: Tensor
+    first: Tensor
+    valid: Tensor | None
+    length: int
 
-    def advantages(self, values: Array, gamma: float, gae_lambda: float) -> tuple[Array, Array]:
-        """Generalised advantages and the value targets, from the value of every row."""
-        size, width = self.rewards.size, self.rewards.shape[1]
-        following = values[width : size + width].copy()
-        following[self.cut] = values[size + width :]
-        following[self.terminated.ravel()] = 0
-        deltas = self.rewards + (gamma * following - values[:size]).reshape(-1, width)
-        decays = np.where(self.ended, np.float32(0), np.float32(gamma * gae_lambda))
-        later = deltas[-1]
-        for delta, decay in zip(deltas[-2::-1], decays[-2::-1]):
-            delta += decay * later
-            later = delta
-        return deltas.ravel(), deltas.ravel() + values[:size]
+    def for_batches(self, size: int, function: Callable[[Rollout], object]) -> None:
+        """Shuffle the sequences, and call a function on each batch of at most about `size` steps.
 
-    def sequences(self, length: int) -> tuple[Array, Array]:
-        """The rows, as runs of at most `length` steps of one episode, and which are not padding."""
-        steps, width = self.rewards.shape
-        runs: list[list[int]] = []
-        for place in range(width):
-            run: list[int] = []
-            for step in np.flatnonzero(self.valid[:, place]).tolist():
-                run.append(step * width + place)
-                if len(run) == length or self.ended[step, place] or step == steps - 1:
-                    runs.append(run)
-                    run = []
-        longest = max(map(len, runs))
-        rows = np.array([run + run[-1:] * (longest - len(run)) for run in runs])
-        return rows, np.arange(longest) < np.array([[len(run)] for run in runs])
+        The batches are of one size, and the last is filled up with steps that are not `valid`.
+        """
+        sequences = self.action.size("N") // self.length
+        count = min(math.ceil(self.action.size("N") / size), sequences)
+        each = math.ceil(sequences / count)
+        order = ops.permutation("Sequence", sequences)
+
+        def one_batch(number: Tensor, _: None) -> None:
+            places = number * each + ops.arange("N", each)
+            rows = gather(order, places, "Sequence") * self.length + ops.arange("T", self.length)
+            exists = (places < sequences).expand(T=self.length).merge(N="N T")
+            function(self._at(rows.merge(N="N T"), exists if sequences % each else None))
+
+        ops.fori_loop(0, math.ceil(sequences / each), one_batch)
+
+    def _at(self, rows: Tensor, exists: Tensor | None) -> Rollout:
+        steps = mapped(lambda x: gather(x.rename(N="Row"), rows, "Row"), self[:-1])
+        batch = Rollout._make([*steps, self.length])
+        if exists is None:
+            return batch
+        return batch._replace(valid=exists if batch.valid is None else exists & batch.valid)
 
 
-class Collector:
-    """Plays in some environments, and carries their episodes on from one rollout to the next."""
+def in_sequences(rollout: Rollout, longest: int) -> Rollout:
+    """The rollout with its sequences cut into equal ones of at most so many steps."""
+    steps = rollout.length
+    parts = math.ceil(steps / longest)
+    length = math.ceil(steps / parts)
+    if length * parts > steps:
+        time, envs = ops.arange("T", length * parts), rollout.action.size("N") // steps
+        rows = ops.arange("N", envs) * steps + ops.minimum(time, steps - 1)
+        exists = (time < steps).expand(N=envs)
+        rollout = rollout._at(rows.merge(N="N T"), exists.merge(N="N T"))  # noqa: SLF001
+    return rollout._replace(length=length)
 
-    def __init__(self, environments: Environments, runner: Runner, actions: Actions) -> None:
-        self.environments, self._runner, self._actions = environments, runner, actions
 
-    def restart(self, seed: int) -> None:
-        self.environments.reset(seed)
-        self.reward_sums = np.zeros(self.environments.count)
-        self._states = self._runner.first_states(self.environments.count)
+def advantages(
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    first: Tensor,
+    gae_lambda: float = 0.95,
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al., 2016) for steps along T.
 
-    def collect(self, choose: Callable[..., list[Array]], steps: int) -> Rollout:
-        environments, states, one_step = self.environments, self._states, self._runner.one_step
-        width = environments.count
-        terminated, ended, idle = np.zeros((3, steps, width), bool)
-        seen, last_seen, actions, rewards, cut, all_ends = [], [], [], [], [], []
-        for step in range(steps):
-            seen.append(environments.observations + states)
-            rows, *states = choose(*one_step(environments.observations, states))
-            reward, ends = environments.step(self._actions, rows)
-            actions.append(rows)
-            rewards.append(reward)
-            if ends:
-                all_ends.append((step, ends))
-            for end in ends:
-                ended[step, end.place], terminated[step, end.place] = True, end.terminated
-                if not end.terminated:
-                    cut.append(step * width + end.place)
-                    last = end.observation + [state[end.place].copy() for state in states]
-                    last_seen.append([x[None] for x in last])
-            for place in environments.idle:
-                idle[step, place] = True
-            for state in states:
-                state[ended[step] | idle[step]] = 0
-        self._states = states
-        columns = zip(*seen, environments.observations + states, *last_seen)
-        joined, fields = [np.concatenate(column) for column in columns], self._runner.fields
-        return Rollout(
-            *(joined[:fields], joined[fields:], np.concatenate(actions)),
-            *(np.array(rewards, "float32"), terminated, ended, ~idle),
-            *(cut, all_ends),
-        )
+    Args:
+        reward, discount, first: As in a `Transition`.
+        value, next_value: Those of its two observations.
+        gae_lambda: 0 takes the error of one step, and 1 the whole return.
+
+    >>> @nk.compile(reward="T", first="T")
+    ... def returns(reward, first):
+    ...     return nk.rl.advantages(reward, 0.5 + 0 * reward, 0 * reward, 0 * reward, first, 1)
+    >>> returns(np.ones(3), np.array([True, False, True])).tolist()
+    [1.5, 1.0, 1.0]
+    """
+
+    def back(later: Tensor, step: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        error, discount, first = step
+        advantage = error + discount * gae_lambda * later
+        return ops.where(first, 0, advantage), advantage
+
+    errors = reward + discount * next_value - value
+    estimates: Tensor = ops.scan(back, 0.0, (errors, discount, first), reverse=True)[1]
+    return ops.stop_gradient(estimates)

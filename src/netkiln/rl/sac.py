@@ -1,107 +1,75 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
-import numpy as np
-
-from netkiln import ops, optim
-from netkiln.errors import UsageError
-from netkiln.graph.model import Model
-from netkiln.ir.graph import Array
+from netkiln import ops
 from netkiln.rl.distributions import Gaussian
-from netkiln.rl.layers import SquashedGaussianHead, ValueHead
-from netkiln.rl.off_policy import Replaying
-from netkiln.support.arguments import real_number
+from netkiln.rl.layers import SquashedGaussianHead
+from netkiln.rl.noise import Noise
+from netkiln.rl.off_policy import OffPolicy
+from netkiln.rl.replay import Sample
+from netkiln.rl.settings import Flag, Share, Whole
+from netkiln.rl.td3 import cloning_loss, fit_critics
+from netkiln.support.arguments import Count, Finite, NonNegative, real_number
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Weight
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SAC(Replaying):
-    """Soft actor-critic, for a Box of actions with finite bounds. It warms up at random.
+class SAC(OffPolicy):
+    """Soft actor-critic, for a bounded Box of actions, with Adam at 0.001. See also `OffPolicy`.
 
     Args:
         tau: How far each update moves the targets of the two critics.
         temperature: The first weight of the entropy, which is then tuned.
         target_entropy: Its aim for actions scaled to [-1, 1]. None is minus their number.
+        conservatism: As for `TD3`.
     """
 
-    _squashes: ClassVar[bool] = True
+    persistence: Count = 64
+    batch_size: Count = 256
+    warm_up: Whole = 100
+    anneal: Flag = False
+    tau: Share = 0.005
+    temperature: NonNegative = 1.0
+    target_entropy: Finite | None = None
+    conservatism: NonNegative = 0.4
 
-    batch_size: int = 256
-    warm_up: int = 100
-    anneal: bool = False
-    tau: float = 0.005
-    temperature: float = 1.0
-    target_entropy: float | None = None
+    def build(self) -> None:
+        self._require_actions(discrete=False)
+        self.network = self.make_network(policy=SquashedGaussianHead(self.action_size))
+        self.critics = self.make_critics()
+        self.targets = self.make_target(self.critics)
+        self.log_temperature = Weight(math.log(real_number("temperature", self.temperature, 1e-30)))
+        self.bind("actor", self.network)
+        self.bind("critics", self.critics)
+        self.bind("temperature", self.log_temperature)
 
-    def _build(self) -> None:
-        self._check(fractions="tau")
-        actions, plan = self._actions, self._plan
-        if actions.is_discrete or not np.isfinite([actions.best.low, actions.best.high]).all():
-            raise UsageError(
-                "SAC needs a Box of actions with finite bounds. Use DQN or PPO for discrete "
-                "actions, and PPO for unbounded ones."
-            )
-        super()._build()
-        entropy = -actions.size if self.target_entropy is None else self.target_entropy
-        self._entropy = real_number("target_entropy", entropy)
-        heads = self._chosen_heads(policy=SquashedGaussianHead(actions.size), q=ValueHead())
-        self._adopt(plan.model(heads["policy"], shared=True, seed=self._next_seed()))
-        with_action = plan.with_action(actions.size)
-        twins = {"q1": heads["q"], "q2": heads["q"]}
-        self._critics = with_action.model(twins, shared=False, seed=self._next_seed())
-        self._check_value("q", self._critics, "q1")
-        self._targets = self._critics.copy()
-        self._log_temperature = Weight(
-            math.log(real_number("temperature", self.temperature, 1e-30))
-        )
-        self._bind("actor", self.network, optim.adam(self.rate))
-        self._bind("critics", self._critics, optim.adam(self.rate))
-        self._bind("temperature", self._log_temperature, optim.adam(self.rate))
-        self._update = self._compile("update", self._descend, *self._batch_axes)
+    def explore(self, output: Tensor, noise: Noise, steps: Tensor) -> Tensor:
+        action = ops.tanh(Gaussian(output).sample(noise))
+        return ops.where(steps < self.warm_up, 2 * noise.uniform(action) - 1, action)
 
-    def _descend(self, action: Tensor, reward: Tensor, discount: Tensor, *seen: Tensor) -> None:
-        now, later = seen[: len(seen) // 2], seen[len(seen) // 2 :]
-        temperature, updaters = ops.stop_gradient(ops.exp(self._log_temperature)), self._updaters
+    def update(self, batch: Sample) -> Tensor:
+        seen, reached = batch.observation.inputs, batch.next_observation.inputs
+        temperature = ops.stop_gradient(ops.exp(self.log_temperature))
 
-        def soft_value(
-            critics: Model, seen: Sequence[Tensor], train: bool
-        ) -> tuple[Tensor, Tensor]:
-            policy = Gaussian(self.network(*seen, training=train))
-            drawn, log_density = policy.squashed(ops.normal(policy.mean))
-            value = ops.minimum(*critics(*seen, drawn).values())
-            return value - temperature * log_density, log_density
+        next_action, next_log_density = Gaussian(self.network(*reached)).squashed()
+        next_value = ops.minimum(*self.targets(*reached, next_action).values())
+        soft_value = next_value - temperature * next_log_density
+        errors = fit_critics(self, self.critics, batch, batch.reward + batch.discount * soft_value)
 
-        target = ops.stop_gradient(reward + discount * soft_value(self._targets, later, False)[0])
-        first, second = self._critics(*now, action, training=True).values()
-        errors = (first - target) ** 2 + (second - target) ** 2
-        updaters["critics"].minimize(self._check_loss(0.5 * errors.mean()))
+        action, log_density = Gaussian(self.network(*seen, training=True)).squashed()
+        value = ops.minimum(*self.critics(*seen, action).values())
+        loss = (temperature * log_density - value).mean()
+        if self.is_offline:
+            loss += self.conservatism * cloning_loss(action, batch.action, value)
+        self.minimize("actor", loss)
 
-        value, log_density = soft_value(self._critics, now, True)
-        updaters["actor"].minimize(self._check_loss(-value.mean()))
+        entropy = -ops.stop_gradient(log_density.mean())
+        target_entropy = -self.action_size if self.target_entropy is None else self.target_entropy
+        self.minimize("temperature", self.log_temperature * (entropy - target_entropy))
 
-        shortfall = ops.stop_gradient(log_density.mean()) + self._entropy
-        updaters["temperature"].minimize(-self._log_temperature * shortfall)
-        self._targets.move_toward(self._critics, self.tau)
-
-    def _train(self, slots: Array, batch: list[Array]) -> None:
-        self._update(*batch)
-
-    def _explore(self, observations: list[Array]) -> Array:
-        if self.steps < self.warm_up:
-            return self._rng.uniform(-1, 1, (len(observations[0]), self._actions.size))
-        actions: Array = self._choose_any(*observations)[0]
-        return actions
-
-    def _action(self, output: Tensor, explore: bool) -> Tensor:
-        return ops.tanh(super()._action(output, explore))
-
-    def _objects(self) -> dict[str, Any]:
-        own = {"critics": self._critics, "targets": self._targets}
-        return super()._objects() | own | {"log_temperature": self._log_temperature}
+        self.targets.move_toward(self.critics, self.tau)
+        self.report(actor_loss=loss, entropy=entropy, temperature=temperature)
+        return errors

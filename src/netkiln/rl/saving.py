@@ -1,18 +1,31 @@
-"""An agent's class, settings and spaces as the plain values that `nk.save` takes, and back."""
+"""An agent's class, settings and task as the plain values that `nk.save` takes, and back."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from netkiln.errors import FormatError, UsageError
+import numpy as np
+
+from netkiln.checkpoint.loops import restore
+from netkiln.checkpoint.models import decoded
+from netkiln.errors import Error, FormatError, UsageError
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer
+from netkiln.rl.envs.base import Environment
+from netkiln.rl.migration import migrated
 from netkiln.rl.spaces import SpaceField, Spaces
+from netkiln.serialization import Encoder, dumps, loads
+from netkiln.support.arguments import look_up
+from netkiln.support.disk import PathLike
+from netkiln.support.trees import members
 
 LAYER = "$layer"
+_RENEWED = {"optimizer": ["optimizer."], "seed": ["generator", "step."]}
+"""The saved objects that start anew if a setting is replaced."""
 
 
 class KnownSpaces(NamedTuple):
@@ -23,10 +36,11 @@ class KnownSpaces(NamedTuple):
 
 
 def recipe_of(agent: Any, spaces: Spaces) -> dict[str, Any]:
-    """What `built` needs. One text holds all layers, so that those that are shared stay so."""
+    """What `restored` needs. One text holds all layers, so that those that are shared stay so."""
     kind, layers = type(agent), list[Layer]()
     settings = {x.name: getattr(agent, x.name) for x in dataclasses.fields(agent)[1:] if x.init}
     _check_constructor(kind, settings)
+    task = _task_text(agent.env, settings.pop("env_kwargs"))
 
     def packed(value: Any) -> Any:
         if isinstance(value, Layer):
@@ -37,15 +51,55 @@ def recipe_of(agent: Any, spaces: Spaces) -> dict[str, Any]:
     return {
         "kind": kind.__qualname__,
         "module": _home(kind),
-        "env": agent.env if isinstance(agent.env, str) else None,
+        "task": task,
         "settings": packed(settings),
         "layers": Compose(*layers).to_json(),
         "spaces": (tuple(map(tuple, spaces.fields)), spaces.action),
     }
 
 
-def built(recipe: Mapping[str, Any], base: type, env: Any) -> Any:
-    """A new agent, of a class that is derived from `base` and already defined."""
+def restored(path: PathLike, base: type, env: Any, overrides: Mapping[str, Any]) -> Any:
+    """The agent of a file, of a class that is derived from `base` and already defined."""
+    values = restore({}, path)
+    with _loading(path):
+        if "agent" not in values:
+            raise FormatError("It holds the state of a loop, but no agent. Use nk.restore.")
+        values = migrated(values)
+        recipe = values["agent"]
+        kind, saved = _kind(recipe["kind"], recipe["module"], base), _settings(recipe)
+        fields, action = recipe["spaces"]
+        spaces = Spaces(tuple(SpaceField(*field) for field in fields), action)
+        source, kwargs = _task(recipe["task"]) if env is None else (env, None)
+    for name in overrides:
+        look_up("setting", name, {x.name: x for x in dataclasses.fields(kind)[1:]})
+    if "optimizer" in overrides:
+        saved["rate"] = None
+    with contextlib.nullcontext() if overrides else _loading(path):
+        agent = kind(KnownSpaces(spaces, source), **{**saved, "env_kwargs": kwargs, **overrides})
+    objects = agent._objects()  # noqa: SLF001
+    renewed = [part for name, parts in _RENEWED.items() if name in overrides for part in parts]
+    restore({name: x for name, x in objects.items() if not name.startswith((*renewed,))}, path)
+    with _loading(path):
+        if env is not None and env != _task(recipe["task"])[0]:
+            values = {name: x for name, x in values.items() if not name.startswith("running.loop.")}
+        for name in {"replay.discount", "running.rollout.discount"} & values.keys():
+            values[name] = values[name] * np.float32(agent.gamma / (saved["gamma"] or 1))
+        agent._resume(values)  # noqa: SLF001
+    if env is not None:
+        agent._task.training()  # noqa: SLF001 - so that other spaces are refused now
+    return agent
+
+
+@contextlib.contextmanager
+def _loading(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (Error, LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = error if isinstance(error, Error) else f"Its parts do not fit together: {error!r}"
+        raise FormatError(f"Cannot load {str(path)!r}. {cause}") from error
+
+
+def _settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
     layers: Any = Compose.from_json(recipe["layers"]).layers
 
     def unpacked(value: Any) -> Any:
@@ -55,12 +109,25 @@ def built(recipe: Mapping[str, Any], base: type, env: Any) -> Any:
             return layers[value[LAYER]].layers[0]
         return {key: unpacked(x) for key, x in value.items()}
 
-    # Gymnasium imports the module that an id names before a colon, and loading never imports.
-    if env is None and isinstance(recipe["env"], str) and ":" not in recipe["env"]:
-        env = recipe["env"]
-    fields, action = recipe["spaces"]
-    known = KnownSpaces(Spaces(tuple(SpaceField(*field) for field in fields), action), env)
-    return _kind(recipe["kind"], recipe["module"], base)(known, **unpacked(recipe["settings"]))
+    return dict(unpacked(recipe["settings"]))
+
+
+def _task_text(env: Any, kwargs: Any) -> str:
+    """A text of its own, so that an agent opens even if its environment's class is gone."""
+    is_plain = all(isinstance(x, str | Environment) for x in members(env))
+    with contextlib.suppress(UsageError):
+        if is_plain:
+            return dumps(Encoder().encode([env, kwargs]))
+    return dumps([None, None])
+
+
+def _task(text: str) -> tuple[Any, Any]:
+    """Gymnasium imports the module that an id names before a colon, and loading never imports."""
+    with contextlib.suppress(FormatError):
+        env, kwargs = decoded(loads(text), "Its environment")
+        if not isinstance(env, str) or ":" not in env:
+            return env, kwargs
+    return None, None
 
 
 def _home(kind: type) -> str | None:

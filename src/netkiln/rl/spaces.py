@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ LARGEST = np.finfo("float32").max
 class SpaceField(NamedTuple):
     """One array of an observation, at `path` within its dicts and tuples.
 
-    Categories have the number of their values and the first one, for each element.
+    Categories have the number of their values and the first one, for each element. Flags, which
+    are 0 or 1, are `binary`.
     """
 
     path: tuple[str | int, ...]
@@ -26,6 +28,7 @@ class SpaceField(NamedTuple):
     dtype: str
     counts: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
+    binary: bool = False
 
     @property
     def name(self) -> str:
@@ -54,6 +57,20 @@ class Spaces(NamedTuple):
     fields: tuple[SpaceField, ...]
     action: BestAction
 
+    @staticmethod
+    def of(observed: Any, acted: Any) -> Spaces:
+        return Spaces(fields_of(observed), action_of(acted))
+
+    def fit(self, other: Spaces) -> bool:
+        """Whether they take the same values. How an agent scales those is up to it."""
+
+        def plain(x: Spaces) -> Any:
+            return [field._replace(binary=False) for field in x.fields], replace(
+                x.action, scaled=False
+            )
+
+        return bool(plain(self) == plain(other))
+
 
 def gymnasium() -> Any:
     try:
@@ -81,7 +98,11 @@ def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[SpaceField]:
         counts = space.n if isinstance(space, kinds.Discrete) else space.nvec
         yield SpaceField(path, _shape(space), "int64", _flat(counts), _flat(space.start))
     elif isinstance(space, kinds.Box | kinds.MultiBinary):
-        yield SpaceField(path, _shape(space), "uint8" if space.dtype == np.uint8 else "float32")
+        binary = isinstance(space, kinds.MultiBinary) or (
+            space.dtype.kind != "f" and bool((space.low >= 0).all() and (space.high <= 1).all())
+        )
+        dtype = "uint8" if space.dtype == np.uint8 else "float32"
+        yield SpaceField(path, _shape(space), dtype, binary=binary)
     else:
         raise UsageError(
             f"Cannot embed observations of {space!r}. The spaces that work are Box, Discrete, "
@@ -103,7 +124,22 @@ def action_of(space: Any) -> BestAction:
             f"No agent acts in {space!r}. The action spaces that work are Discrete, MultiDiscrete, "
             "MultiBinary and a Box of floats: convert it with an ActionWrapper."
         )
-    return BestAction(_flat(low), _flat(high), _shape(space), space.dtype.name)
+    return BestAction(_flat(low), _flat(high), _shape(space), space.dtype.name, scaled=True)
+
+
+def batch_of(fields: Sequence[SpaceField], observation: Any) -> tuple[list[Array], bool]:
+    """An array with rows for each field, and whether the observation was a batch already."""
+    is_list = isinstance(observation, list) and observation and isinstance(observation[0], Mapping)
+    parts = [list(map(x.pick, observation)) if is_list else x.pick(observation) for x in fields]
+    try:
+        shape = np.shape(parts[0])
+    except ValueError:
+        shape = ()
+    batch = shape[:1] if shape and shape[1:] == fields[0].shape else ()
+    if batch == (0,):
+        raise ShapeError("The batch of observations is empty.")
+    arrays = [checked(field, part, batch) for field, part in zip(fields, parts)]
+    return (arrays, True) if batch else ([x[None] for x in arrays], False)
 
 
 def checked(field: SpaceField, values: Any, batch: Sequence[int]) -> Array:

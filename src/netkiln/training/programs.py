@@ -34,7 +34,7 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.feeds import ModelFeed, TrainingFeed
 from netkiln.training.objective import CLASS, Statistics, membership, weighted_by_class
-from netkiln.training.sharing import Tracer, Variables, shared_traces
+from netkiln.training.sharing import Tracer, Variables, build_of, shared_traces
 from netkiln.training.state import MetricAccumulator, TrainState
 
 _ADVICE = "Look for NaN or infinity in the data, lower the rate, or clip the gradients."
@@ -141,7 +141,7 @@ class Programs:
         own |= {x.name: x for x in (state.steps, state.steps_in_epoch, self.binding.skipped)}
         cells = {name: x.cell for name, x in own.items()}
         variables = Variables(cells, {"training": state.scores, "test": self._test_scores})
-        return shared.trace(state, variables, (key, signature), make)
+        return shared.trace(lambda: build_of(state, variables, (key, signature)), variables, make)
 
     def evaluate(
         self, batches: Iterable[Batch], pool: Callable[[MetricAccumulator], None] | None = None

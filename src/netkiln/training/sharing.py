@@ -1,4 +1,4 @@
-"""Trainers of one build trace each step once, and run its program on their own variables."""
+"""Members of one build trace each step once, and run its program on their own variables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from netkiln import config
 from netkiln.engines.base import Cell, Guards
@@ -31,7 +31,7 @@ Tracer = Callable[..., Traced]
 
 
 class Variables(NamedTuple):
-    """Those of one trainer, by names that mean the same in every trainer of its build."""
+    """The `Cells` of a trainer."""
 
     cells: Mapping[str, Cell]
     sums: Mapping[str, MetricAccumulator]
@@ -47,6 +47,14 @@ class Variables(NamedTuple):
         return self.sums[name[0]].sum_variable(name[1], list(like.shape)).cell
 
 
+class Cells(Protocol):
+    """The variables of one member, by names that mean the same in every member of its build."""
+
+    def names(self) -> dict[Cell, Any]: ...
+
+    def cell(self, name: Any, like: Cell) -> Cell: ...
+
+
 class SharedTraces:
     """The traces that the members of a population have made, by all that they depend on."""
 
@@ -54,12 +62,12 @@ class SharedTraces:
         self._known: dict[Any, tuple[Traced, list[Any]]] = {}
         self._tracing = threading.RLock()
 
-    def trace(self, state: TrainState, variables: Variables, step: Any, make: Tracer) -> Traced:
-        """What `make` gives. `step` tells it from the other steps of the same trainer."""
+    def trace(self, build: Callable[[], Any], variables: Cells, make: Tracer) -> Traced:
+        """What `make` gives. `build` gives a key that is equal where the traces would be."""
         with self._tracing:  # the GIL would let none trace meanwhile, and they may need this one
             assumed = _circumstances()
             try:
-                key = step, _build(state), frozenset(variables.cells), assumed[1]
+                key = build(), assumed[1]
             except UsageError:  # it holds code, whose meaning cannot be compared
                 return make()
             if key in self._known:
@@ -76,7 +84,7 @@ shared_traces: ContextVar[SharedTraces | None] = ContextVar("netkiln.traces", de
 
 
 class _Borrowed(Traced):
-    """Another trainer's trace, on these cells. It holds until any guard may have changed."""
+    """Another member's trace, on these cells. It holds until any guard may have changed."""
 
     def __init__(self, source: Traced, cells: list[Cell], make: Tracer, assumed: Any) -> None:
         vars(self).update((key, x) for key, x in vars(source).items() if key != "fallback")
@@ -89,29 +97,33 @@ def _circumstances() -> tuple[int, bool]:
     return Guards.changes, config.current().debug_nans
 
 
-def _build(state: TrainState) -> Any:
-    """Equal for trainers that differ only in the values of their variables, and in their seeds."""
+def build_of(state: TrainState, variables: Variables, step: Any) -> Any:
+    """Equal for trainers that differ only in the values of their variables, and in their seeds.
+
+    `step` tells a trace from the other steps of the same trainer.
+    """
     encoder, objective, model = Encoder(), state.objective, state.model
     saved = _without_run_time_fields(encoder.encode((model, state.updater.optimizer)))
     own = [x for x in encoder.objects if not (is_built_in(type(x)) or isinstance(x, Model))]
     return (
+        (step, frozenset(variables.cells)),
         dumps([saved, network_of(model).provenance.as_json()["names"], [*objective.scores]]),
         tuple(map(type, encoder.objects)),  # classes of one name may differ
         tuple(x.frozen for x in model.variables.values()),
-        _contents([objective.loss_of, objective.metrics_of, own]),
+        contents([objective.loss_of, objective.metrics_of, own]),
     )
 
 
-def _contents(value: Any) -> Any:
+def contents(value: Any) -> Any:
     """As `comparable`, but with the attributes that a dataclass neither compares nor saves."""
     if isinstance(value, list | tuple):
-        return tuple(map(_contents, value))
+        return tuple(map(contents, value))
     if isinstance(value, Mapping):
-        return Mapping, _contents(list(value.items()))
+        return Mapping, contents(list(value.items()))
     if not is_dataclass(value) or isinstance(value, type | Model):
         return type(value), comparable(value)
     declared = {x.name: getattr(value, x.name, None) for x in fields(value)}
-    return type(value), _contents(declared | getattr(value, "__dict__", {}))
+    return type(value), contents(declared | getattr(value, "__dict__", {}))
 
 
 def _without_run_time_fields(saved: Json) -> Json:

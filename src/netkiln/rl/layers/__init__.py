@@ -4,9 +4,11 @@ from netkiln.rl.layers.embedders import ImageEmbedder, InputEmbedder, VectorEmbe
 from netkiln.rl.layers.ends import BestAction, Normalize
 from netkiln.rl.layers.heads import (
     CategoricalHead,
+    DeterministicHead,
     DuelingQHead,
     GaussianHead,
     QHead,
+    QuantileHead,
     SquashedGaussianHead,
     ValueHead,
 )
@@ -16,6 +18,7 @@ __all__ = [
     "BestAction",
     "CategoricalHead",
     "DenseMiddleware",
+    "DeterministicHead",
     "DuelingQHead",
     "GaussianHead",
     "ImageEmbedder",
@@ -23,6 +26,7 @@ __all__ = [
     "LSTMMiddleware",
     "Normalize",
     "QHead",
+    "QuantileHead",
     "SquashedGaussianHead",
     "ValueHead",
     "VectorEmbedder",

@@ -7,13 +7,16 @@ import numpy as np
 
 from netkiln import ops
 from netkiln.ir.dtypes import DTYPES
+from netkiln.ir.graph import Array
 from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Preprocessor, Scope
-from netkiln.rl.distributions import Categorical, Gaussian
+from netkiln.rl.distributions import Categorical
+from netkiln.rl.transitions import Observation
 from netkiln.support.arguments import NonNegative
 from netkiln.tensor.core import Tensor
 
 EPS, LIMIT = 1e-8, 10.0
+FARTHEST_BOUND = 1e9  # one beyond it, such as the largest float, stands for none
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class BestAction(Preprocessor):
     """The last layer of `agent.policy`: the likeliest or most valuable action, within its bounds.
 
     `low` and `high` bound each element of an action of this `shape`. For a whole `dtype` it takes
-    scores, and for floats the output of a Gaussian head, which is `squashed` or else clipped.
+    scores, and perhaps a mask of those allowed. For floats it takes an output that begins with the
+    means, which are `squashed` into the bounds, or else clipped after they are perhaps `scaled`.
     """
 
     low: tuple[float, ...]
@@ -43,15 +47,10 @@ class BestAction(Preprocessor):
     shape: tuple[int, ...]
     dtype: str
     squashed: bool = False
+    scaled: bool = False
 
-    def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        dtype = self.dtype if self.dtype in DTYPES else "int64" if self.is_discrete else "float32"
-        low, high = (ops.constant(bound, "C", dtype) for bound in (self.low, self.high))
-        action = self.distribution(x).mode().astype(dtype)
-        if self.squashed:
-            radius = high / 2 - low / 2  # the whole width may overflow
-            action = ops.tanh(action) * radius + (low + radius)
-        action = action + low if self.is_discrete else ops.clip(action, low, high)
+    def forward(self, scope: Scope, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        action = self.in_space(self.best(Observation((), mask).allowed(expected(x))))
         if len(self.shape) > 1:
             return action.split("C", **{f"C{axis}": size for axis, size in enumerate(self.shape)})
         return action if self.shape else action.squeeze("C")
@@ -64,5 +63,35 @@ class BestAction(Preprocessor):
     def counts(self) -> list[int]:
         return [int(high - low) + 1 for low, high in zip(self.low, self.high)]
 
-    def distribution(self, parameters: Tensor) -> Categorical | Gaussian:
-        return Categorical(parameters, self.counts) if self.is_discrete else Gaussian(parameters)
+    @functools.cached_property
+    def scale(self) -> tuple[Array, Array]:
+        """The action that an agent's 0 stands for, and the distance that its 1 does."""
+        if self.is_discrete:
+            return np.array(self.low, "int64"), np.ones(len(self.low), "int64")
+        low, high = np.array(self.low, self.dtype), np.array(self.high, self.dtype)
+        farthest = np.inf if self.squashed else FARTHEST_BOUND if self.scaled else 0
+        has_low, has_high = abs(np.array(self.low)) < farthest, abs(np.array(self.high)) < farthest
+        low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+        radius = np.where(has_low & has_high, high / 2 - low / 2, 1)  # the width may overflow
+        return np.where(has_low, low + radius, np.where(has_high, high - radius, 0)), radius
+
+    def best(self, output: Tensor) -> Tensor:
+        """The best action as agents hold it."""
+        if self.is_discrete:
+            return Categorical(output, self.counts).mode()
+        mean = ops.slice(output, "C", 0, len(self.low))
+        return ops.tanh(mean) if self.squashed else mean
+
+    def in_space(self, action: Tensor) -> Tensor:
+        """From there to the environment's own units, still along C."""
+        dtype = self.dtype if self.dtype in DTYPES else "int64" if self.is_discrete else "float32"
+        low, high = (ops.constant(bound, "C", dtype) for bound in (self.low, self.high))
+        if self.is_discrete:
+            return action.astype(dtype) + low
+        middle, radius = (ops.constant(x, "C", dtype) for x in self.scale)
+        return ops.clip(action.astype(dtype) * radius + middle, low, high)
+
+
+def expected(output: Tensor) -> Tensor:
+    """The mean of the quantiles of a `QuantileHead`. Any other output stays as it is."""
+    return output.mean("Quantile") if "Quantile" in output.axes else output

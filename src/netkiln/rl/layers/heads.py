@@ -42,6 +42,17 @@ class DuelingQHead(_Sized):
 
 
 @dataclass(frozen=True)
+class QuantileHead(_Sized):
+    """For each of `size` actions, so many `quantiles` of its return along the axis Quantile."""
+
+    quantiles: Count = 32
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        y = Dense(self.size * self.quantiles).forward(scope, x)
+        return y.split("C", C=self.size, Quantile=self.quantiles)
+
+
+@dataclass(frozen=True)
 class ValueHead(Layer):
     """One value for each example, without the axis C."""
 
@@ -76,3 +87,11 @@ class SquashedGaussianHead(_Sized):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         mean, log_std = (scope.layer(name, Dense(self.size))(x) for name in ("mean", "log_std"))
         return ops.concat([mean, ops.clip(log_std, *LOG_STD_BOUNDS)])
+
+
+@dataclass(frozen=True)
+class DeterministicHead(_Sized):
+    """`size` numbers, which tanh makes into an action."""
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return Dense(self.size, init=NEAR_ZERO).forward(scope, x)
