@@ -6,9 +6,8 @@ import contextvars
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,7 +20,7 @@ from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up, true_or_false, whole_number
 from netkiln.support.disk import PathLike, checked_path, explained, write_whole
 from netkiln.support.interrupts import holding_interrupts
-from netkiln.training.callbacks import Checkpoint, TensorBoard, has_saved_best, is_numbered
+from netkiln.training.callbacks import Checkpoint, destination, for_member, has_saved_best
 from netkiln.training.feeds import TrainingFeed
 from netkiln.training.history import REFRESH_SECONDS, History, ProgressBar
 from netkiln.training.hooks import Observer, Writer, in_running_order
@@ -105,14 +104,14 @@ class Population(Sequence[Any]):
             if call.get("parallel"):
                 raise UsageError("A population runs in one process. Leave out parallel.")
             own = in_running_order(call["callbacks"])
-            own += [_for_member(checkpoint, number) for checkpoint in checkpoints]
+            own += [for_member(checkpoint, number) for checkpoint in checkpoints]
             call |= {"parallel": False, "callbacks": own}
         _check_independent(self._members, calls)
         for trainer in self if checkpoints else ():
             check_savable(state_of(trainer))
         self._begin(calls, "epochs", resume)
         for checkpoint in checkpoints:  # so that the folder is whole before every member has run
-            kept = [i for i, x in enumerate(self) if has_saved_best(_for_member(checkpoint, i), x)]
+            kept = [i for i, x in enumerate(self) if has_saved_best(for_member(checkpoint, i), x)]
             self._write(checkpoint.path, kept)
         halt = _Halt()
 
@@ -136,21 +135,32 @@ class Population(Sequence[Any]):
         """Let every agent learn, and give a list of their curves, whose `plot` shows them together.
 
         Args:
-            steps, **arguments: Those of `agent.learn`.
+            steps, **arguments: Those of `agent.learn`. A `Checkpoint` here saves the population,
+                and the logs and best agents of the other callbacks get the members' numbers.
             each, resume, progress: As for `fit`.
         """
         if self._has_trainers:
             raise UsageError("This is a population of trainers. Write population.fit(x, y).")
+        from netkiln.rl.callbacks import exclusive_to, for_agent
         from netkiln.rl.curve import LearningCurves
 
-        if isinstance(arguments.get("callbacks"), Iterator):
-            arguments["callbacks"] = list(arguments["callbacks"])
+        common = _listed(arguments.pop("callbacks", ()))
+        checkpoints = [x for x in common if isinstance(x, Checkpoint)]
         calls = self._calls(self[0].learn, {"steps": steps} | arguments, each)
         _refuse_shared(
             [[agent.env] if hasattr(agent.env, "close") else [] for agent in self],
             "have the same environment. Pass its id, or a function that makes one.",
         )
+        for number, call in enumerate(calls):
+            given = [for_agent(x, number) for x in (checkpoints if "callbacks" in call else common)]
+            call["callbacks"] = _listed(call.get("callbacks", ())) + given
+        _refuse_shared(
+            [[x for own in call["callbacks"] for x in exclusive_to(own)] for call in calls],
+            "would share a callback's file, log or environment. Give each its own through each=.",
+        )
         self._begin(calls, "steps", resume)
+        for checkpoint in checkpoints:  # so that the folder is whole before every member has run
+            self._write(checkpoint.path, replay=checkpoint.replay)
         self._run(lambda x, call: x.learn(**call), calls, "steps", progress, threading.Event())
         return LearningCurves(agent.curve for agent in self)
 
@@ -202,7 +212,7 @@ class Population(Sequence[Any]):
     def _counts(self) -> list[int]:
         return [x.epochs if self._has_trainers else x.steps for x in self._members]
 
-    def _write(self, path: PathLike, kept: Container[int] = ()) -> None:
+    def _write(self, path: PathLike, kept: Container[int] = (), **options: Any) -> None:
         folder = checked_path(path)
         with explained(f"Cannot make the folder {str(folder)!r}"):
             folder.mkdir(parents=True, exist_ok=True)
@@ -211,7 +221,7 @@ class Population(Sequence[Any]):
         with holding_interrupts() as hold, hold:
             for number, member in enumerate(self):
                 if number not in kept:
-                    member.save(folder / f"{number}.nk")
+                    member.save(folder / f"{number}.nk", **options)
             write_whole(folder / INDEX, dumps(index).encode())
 
     def _calls(
@@ -344,6 +354,10 @@ class _Halt(Observer):
             raise _Halted
 
 
+def _listed(callbacks: Any) -> list[Any]:
+    return list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+
+
 def _are_agents(members: Sequence[Any]) -> bool:
     from netkiln.rl.agent import Agent
 
@@ -354,15 +368,6 @@ def _load_agent(path: Path, **arguments: Any) -> Any:
     from netkiln.rl.loading import load
 
     return load(path, **arguments)
-
-
-def _for_member(checkpoint: Checkpoint, number: int) -> Checkpoint:
-    if is_numbered(checkpoint.path):
-        raise UsageError(
-            "The Checkpoint of a population is one folder, as its members do not keep in step. "
-            "For numbered files, give each member a Checkpoint of its own through each=."
-        )
-    return replace(checkpoint, path=checked_path(checkpoint.path) / f"{number}.nk")
 
 
 def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str, Any]]) -> None:
@@ -384,7 +389,7 @@ def _check_independent(trainers: Sequence[Trainer], calls: Sequence[Mapping[str,
     )
     writers = [[x for x in call["callbacks"] if isinstance(x, Writer)] for call in calls]
     _refuse_shared(
-        [list(map(_destination, own)) for own in writers],
+        [list(map(destination, own)) for own in writers],
         "would write to the same file or log. Give each its own through each=.",
     )
 
@@ -393,12 +398,6 @@ def _loaders(call: Mapping[str, Any]) -> list[object]:
     """The sources of batches that may change as they are read."""
     given = [(call["x"], call["y"]), (call.get("validation"), None)]
     return [x for x, y in given if is_loader(x, y) and not isinstance(x, Sequence)]
-
-
-def _destination(callback: Writer) -> object:
-    if isinstance(callback, Checkpoint):
-        return checked_path(callback.path).resolve()
-    return callback.writer if isinstance(callback, TensorBoard) else callback
 
 
 def _refuse_shared(things: Sequence[Sequence[object]], fault: str) -> None:

@@ -29,6 +29,10 @@ _MODULES = {
     "Agent": "agent",
     "Environment": "envs",
     "LearningCurve": "curve",
+    "CSVLog": "callbacks",
+    "Checkpoint": "callbacks",
+    "Evaluate": "callbacks",
+    "TensorBoard": "callbacks",
     "TD3": "td3",
     "QRDQN": "qrdqn",
     "OnPolicy": "on_policy",
@@ -53,6 +57,7 @@ if TYPE_CHECKING:
     from netkiln.rl.a2c import A2C
     from netkiln.rl.a3c import A3C
     from netkiln.rl.agent import Agent
+    from netkiln.rl.callbacks import Checkpoint, CSVLog, Evaluate, TensorBoard
     from netkiln.rl.curve import LearningCurve, Signal
     from netkiln.rl.distributions import Categorical, Gaussian, chosen
     from netkiln.rl.dqn import DQN
@@ -92,12 +97,15 @@ __all__ = [
     "SAC",
     "TD3",
     "Agent",
+    "CSVLog",
     "Categorical",
     "CategoricalHead",
+    "Checkpoint",
     "DenseMiddleware",
     "DeterministicHead",
     "DuelingQHead",
     "Environment",
+    "Evaluate",
     "Gaussian",
     "GaussianHead",
     "ImageEmbedder",
@@ -115,6 +123,7 @@ __all__ = [
     "Sample",
     "Signal",
     "SquashedGaussianHead",
+    "TensorBoard",
     "Transition",
     "ValueHead",
     "VectorEmbedder",
