@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest pytest-jax test-jax wheel bench bench-gpu
+.PHONY: demo test lint pytest pytest-jax test-jax wheel bench bench-gpu bench-rl
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
 demo: $(VENV)/sklearn.installed
@@ -41,6 +41,10 @@ bench: $(VENV)/bench.installed
 
 bench-gpu: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# RLtools compiles C++, so it needs g++ or clang++, and Python's headers.
+bench-rl: $(VENV)/bench-rl.installed
+	$(BIN)/python -m benchmarks.reinforcement.speed $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
