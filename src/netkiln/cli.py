@@ -1,17 +1,25 @@
-"""The command line: `netkiln summary FILE` and `netkiln convert IN OUT`."""
+"""The command line: `netkiln summary FILE`, `netkiln convert IN OUT` and `netkiln train ENV`."""
 
 from __future__ import annotations
 
 import argparse
+import ast
 import importlib
 import io
+import json
 import os
+import statistics
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from netkiln.errors import Error, UsageError
 from netkiln.files import FORMATS, load, save
 from netkiln.graph.model import Model
+from netkiln.support.disk import checked_path
+
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,21 +28,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a pipe may not take the table's rule
     try:
-        model = _loaded(options)
-        if options.command == "summary":
-            print(model.summary())
+        _import(options.modules)
+        if options.command == "train":
+            _train(options)
+        elif options.command == "summary":
+            print(_loaded(options).summary())
         else:
+            model = _loaded(options)
             save(
                 model, options.target, format=options.to, masks=options.masks, states=options.states
             )
     except Error as error:
-        print(f"netkiln: {error}", file=sys.stderr)
+        print(f"netkiln: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
-    reading = argparse.ArgumentParser(add_help=False)
+    importing = argparse.ArgumentParser(add_help=False)
+    importing.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that defines layers, agents or environments of your own",
+    )
+    reading = argparse.ArgumentParser(add_help=False, parents=[importing])
     reading.add_argument("source", metavar="FILE", help="a .nk, ONNX, DL4J or BigDL model")
     reading.add_argument("--format", choices=FORMATS, help="its format, if its name does not tell")
     reading.add_argument(
@@ -44,15 +66,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar=("NAME", "AXES"),
         help='the axes of an input, with any sizes: --input x "N C H=28 W=28"; once for each',
     )
-    reading.add_argument(
-        "--import",
-        dest="modules",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module that defines layers of your own which the file needs",
+    parser = argparse.ArgumentParser(
+        "netkiln", description="Inspect and convert model files, and train agents."
     )
-    parser = argparse.ArgumentParser("netkiln", description="Inspect and convert model files.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("summary", parents=[reading], help="print the layers of a model")
     convert = commands.add_parser("convert", parents=[reading], help="write it as .nk or ONNX")
@@ -63,14 +79,89 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--states", action="store_true", help="have an ONNX file take and give recurrent states"
     )
+    _describe_train(commands.add_parser("train", parents=[importing], help="train agents"))
     return parser
 
 
-def _loaded(options: argparse.Namespace) -> Model:
-    for name in options.modules:
+def _describe_train(train: argparse.ArgumentParser) -> None:
+    train.description = "Train an agent for each seed. Run it again to go on where it was stopped."
+    add = train.add_argument
+    add("env", metavar="ENV", help="a Gymnasium id, or a compiled environment such as CartPole")
+    add("--agent", default="ppo", help="ppo (the default), a2c, a3c, dqn, qrdqn, sac or td3")
+    add("--steps", type=_count, required=True, metavar="N", help="those of each whole run")
+    add(
+        "--seeds",
+        type=int,
+        default=1,
+        metavar="K",
+        help="how many runs, from the seed 0; default 1",
+    )
+    add("--out", required=True, metavar="DIR", help="the folder for the agents, a CSV and a plot")
+    pairs: dict[str, Any] = {
+        "nargs": "+",
+        "action": "extend",
+        "type": _pairs,
+        "metavar": "NAME=VALUE",
+    }
+    add("--set", default=[], help="settings of the agent, as in rate=3e-4", **pairs)
+    add("--env-kwargs", default=[], help="arguments of the environment, also as JSON", **pairs)
+    add("--episodes", type=int, default=10, metavar="E", help="of the final evaluation; default 10")
+    add("--save-every", type=float, default=30, metavar="SECONDS", help="default 30")
+
+
+def _count(text: str) -> int:
+    """A whole number, which may be written as 1e6."""
+    with suppress(ValueError):
+        if float(text).is_integer():
+            return int(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def _pairs(text: str) -> dict[str, Any]:
+    name, equals, value = text.partition("=")
+    found = {name: _value(value)} if equals and name.isidentifier() else _value(text)
+    if not (isinstance(found, dict) and all(isinstance(x, str) for x in found)):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither NAME=VALUE nor a JSON object")
+    return found
+
+
+def _value(text: str) -> Any:
+    """What Python or JSON would read, or else the text."""
+    for read in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    return text
+
+
+def _import(modules: Sequence[str]) -> None:
+    for name in modules:
         sys.path.append(os.getcwd())  # an installed script does not look there by itself
         try:
             importlib.import_module(name)
         except (ImportError, TypeError, ValueError) as error:
             raise UsageError(f"Cannot import the module {name!r}: {error}.") from None
+
+
+def _loaded(options: argparse.Namespace) -> Model:
     return load(options.source, format=options.format, inputs=options.input and dict(options.input))
+
+
+def _train(options: argparse.Namespace) -> None:
+    from netkiln.experiments import EVALUATION, Experiment  # the agents are slow to import
+
+    settings, env_kwargs = (
+        {name: x for pairs in given for name, x in pairs.items()}
+        for given in (options.set, options.env_kwargs)
+    )
+    experiment = Experiment(
+        checked_path(options.out), options.env, options.agent, settings, env_kwargs
+    )
+    agents = experiment.run(
+        options.steps, options.seeds, episodes=options.episodes, seconds=options.save_every
+    )
+    scores = {seed: x.curve.signals[EVALUATION].values[-1] for seed, x in agents.items()}
+    for seed, score in scores.items():
+        print(f"seed {seed}: {score:.5g} after {agents[seed].steps:,} steps")
+    if len(scores) > 1:
+        print(f"median: {statistics.median(scores.values()):.5g}")
+    experiment.report(agents)

@@ -43,12 +43,8 @@ class Signal:
         return self.steps == other.steps and np.array_equal(self.values, other.values, True)
 
 
-class _Signals:
-    __slots__ = ("signals",)  # agents save what `vars` gives
-
-
 @dataclass(eq=False, repr=False)
-class LearningCurve(_Signals):
+class LearningCurve:
     """The episodes of training, and its signals: losses, entropy and so on.
 
     Two curves are equal if all but their "steps_per_second" is.
@@ -165,7 +161,7 @@ def _lists(arrays: Mapping[str, Any], keys: str) -> list[Any]:
     """The arrays under some keys, as lists of one length."""
     lists = []
     for key in keys.split():
-        x = arrays.get(key)
+        x: Any = arrays.get(key)
         is_vector = isinstance(x, np.ndarray) and x.ndim == 1
         if not is_vector or (x.size and not np.can_cast(x.dtype, _dtype(key))):
             raise FormatError(f"The curve's {key!r} must be a list of {_dtype(key).__name__}.")
@@ -204,7 +200,7 @@ def _panels(has_returns: bool, names: Sequence[str]) -> tuple[Any, Any, dict[str
     figure = new_figure(3 * max(columns, 2), sum(heights))
     grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     top = figure.add_subplot(grid[0, :], xlabel="step", ylabel="return") if has_returns else None
-    panels = {}
+    panels: dict[str, Any] = {}
     for place, name in enumerate(names, columns * has_returns):
         panel = panels[name] = figure.add_subplot(
             grid[place], sharex=next(iter(panels.values()), None)
