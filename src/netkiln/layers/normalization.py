@@ -10,20 +10,14 @@ from netkiln.ir.graph import ordered
 from netkiln.layers.common import as_float, refuse_one_value, space_or_time, spatial_axes
 from netkiln.layers.convolution import GROUP, in_groups
 from netkiln.module.layer import Layer, Scope
+from netkiln.module.norms import FAR, MASS, UNSEEN
 from netkiln.support.arguments import Count, NonNegative
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
 from netkiln.tensor.variables import Weight
 
-MASS, UNSEEN = "mean#mass", 1e-30
-"""The total share of the batches in a batch norm's statistics, and that before the first batch.
-
-It is zero for statistics that a file or a user gave, which just move by the momentum.
-"""
 SETTLED = 0.95
 """From this mass on, the weights are known to move slowly enough for the momentum."""
-FAR = 5
-"""Means of so many standard deviations let the weights outrun the average."""
 _ONE_VALUE = (
     "It normalizes over one value for each channel, so nothing can be learned through it. Use a "
     "batch size above 1 (for each worker), freeze the layer, or use nk.LayerNorm."

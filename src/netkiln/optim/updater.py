@@ -18,9 +18,11 @@ from netkiln.ir.dtypes import INTEGERS
 from netkiln.ir.graph import Node, ordered
 from netkiln.ir.sizes import symbols_of
 from netkiln.jit.step import Step
+from netkiln.module.norms import norms_among
 from netkiln.optim.binding import Binding, Trainable
 from netkiln.optim.gating import AVERAGE_SLOT, Accumulate
 from netkiln.optim.guard import quoted
+from netkiln.optim.norms import catch_up
 from netkiln.optim.plugin import Plugin
 from netkiln.optim.settings import OUTSIDE, Settings
 from netkiln.optim.update import COUNT
@@ -71,7 +73,7 @@ class Updater(Guarded):
         """
         active("updater.minimize")
         gradients = self._binding.gradients(loss)
-        self._binding.update(gradients, _count_of_mean(loss.node) if examples is None else examples)
+        self._update_in_step(gradients, _count_of_mean(loss.node) if examples is None else examples)
 
     def flush(self) -> None:
         """Between steps, update by what `Accumulate` holds, if anything. `fit` ends epochs so."""
@@ -104,7 +106,7 @@ class Updater(Guarded):
                     f"Inside a step, the gradient of {name!r} must be a tensor {weight}, but is "
                     f"{gradient!r}."
                 )
-        self._binding.update(gradients)
+        self._update_in_step(gradients)
 
     def observe(self, scores: Mapping[str, float]) -> None:
         """Report scores such as {"val_loss": 0.3} between steps, to plugins such as `Plateau`.
@@ -196,6 +198,12 @@ class Updater(Guarded):
                 f"{len(rates)}.{keys if rates else ''}"
             )
         return rates[0]
+
+    def _update_in_step(self, gradients: Mapping[str, Tensor], examples: Operand = 1) -> None:
+        norms = norms_among(self._binding.statistics)
+        before = {x: x.node for k, x in self._weights.items() if norms and k in gradients}
+        is_made = self._binding.update(gradients, examples)
+        catch_up(norms, {old: x.node for x, old in before.items() if x.node is not old}, is_made)
 
     def _update_if_finite(self, gradients: Mapping[str, Tensor]) -> None:
         if not self._binding.skips:

@@ -21,40 +21,19 @@ from netkiln.data.batches import Source, Table
 from netkiln.data.feed import Batch
 from netkiln.errors import DataError
 from netkiln.ir.graph import Array, ordered
-from netkiln.layers.normalization import FAR, MASS, SETTLED, UNSEEN
+from netkiln.layers.normalization import SETTLED
+from netkiln.module.norms import OUTRUN, UNSEEN, NormStatistics, norms_among
 from netkiln.optim.gating import Average
 from netkiln.optim.guard import all_of, is_sound
 from netkiln.tensor.core import Tensor
-from netkiln.tensor.variables import Variable, Weight
+from netkiln.tensor.variables import Weight
 from netkiln.training.dispatch import Dispatcher
 from netkiln.training.programs import Programs, Tensors
 
 BATCHES, AMPLE = 32, 19
 """The most that are measured, and what a moving average with the default momentum is worth."""
-OUTRUN, FEWEST_ROWS = 0.5, 16
-"""Below this mass, one batch of so many rows knows more than the average."""
-
-
-class NormStatistics(NamedTuple):
-    mean: Variable
-    variance: Variable
-    mass: Variable
-
-    @property
-    def frozen(self) -> bool:
-        return self.mean.frozen or self.variance.frozen
-
-    @property
-    def is_new(self) -> bool:
-        """Whether it has yet to see a batch."""
-        return bool(0 < self.mass.cell.item() < 2 * UNSEEN)
-
-    @property
-    def is_outrun(self) -> bool:
-        """Whether one step of the weights may have left it far behind."""
-        if not 2 * UNSEEN < self.mass.cell.item() < OUTRUN:
-            return False
-        return bool((self.mean.numpy() ** 2).sum() > FAR**2 * self.variance.numpy().sum())
+FEWEST_ROWS = 16
+"""A batch of so many rows knows more than an average that was outrun."""
 
 
 class Measured(NamedTuple):
@@ -80,9 +59,7 @@ class Norms:
     """The batch norms of a model. `total` sums an array over the processes that train it."""
 
     def __init__(self, programs: Programs, total: Callable[[Array], Array] = np.asarray) -> None:
-        variables, names = programs.state.model.variables, ("mean", "variance", MASS)
-        paths = [name.removesuffix(MASS) for name in variables if name.endswith(MASS)]
-        self.all = [NormStatistics(*(variables[path + name] for name in names)) for path in paths]
+        self.all = norms_among(programs.state.model.variables)
         self._programs, self._total, self._lone_rows = programs, total, 0
 
     def refuse_lone_rows(self, batch: Batch) -> None:
