@@ -84,7 +84,7 @@ def test_evaluate_agrees_with_a_short_run_behind_weights_that_move(rng, way):
     assert trainer.evaluate(x, y)["loss"] == pytest.approx(in_training, abs=0.02)
 
 
-def test_a_step_of_ones_own_leaves_statistics_at_most_that_step_behind(rng):
+def test_a_step_of_ones_own_leaves_the_statistics_of_the_new_weights(rng):
     trainer, x, y = far_from_zero(rng)
     model, hidden = trainer.model, trainer.model.cut("dense")
 
@@ -93,8 +93,8 @@ def test_a_step_of_ones_own_leaves_statistics_at_most_that_step_behind(rng):
         trainer.updater.minimize(nk.losses.mse(model(x, training=True), y))
 
     for _ in range(10):
-        inputs = hidden.predict(x)
         step(x, y)
+    inputs = hidden.predict(x)
     assert (abs(statistics(model)["mean"] - inputs.mean(0)) < 0.2 * inputs.std(0)).all()
 
 

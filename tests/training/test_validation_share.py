@@ -266,7 +266,7 @@ def test_every_row_is_known_however_it_came(how, rng):
     old, new = x[: 4000 if how == "steps" else 10_000], x[10_000:]
     batches = [(rows, np.zeros(40)) for rows in old.reshape(-1, 40, 4)]
     if how == "steps":
-        for batch in 5 * batches:
+        for batch in batches:
             trainer.step(*batch)
     elif how == "arrays":
         trainer.fit(old, np.zeros(len(old)), batch_size=512)
@@ -285,13 +285,40 @@ def test_false_hits_do_not_change_the_share_of_the_next_fit(rng):
     assert first["val_loss"] == again["val_loss"]
 
 
-def test_a_long_run_of_steps_bars_its_data_and_no_other(rng):
-    x, trainer = rng.normal(size=(22_000, 4)), plain_trainer()
-    for rows in x[:20_000].reshape(-1, 40, 4):
+@pytest.mark.parametrize("distinct", [20_000, 400])
+def test_after_a_long_run_of_steps_no_row_passes_for_new(distinct, rng):
+    x, last, trainer = rng.normal(size=(distinct, 4)), rng.normal(size=(400, 4)), plain_trainer()
+    for rows in np.r_[np.resize(x, (20_000, 4)), last].reshape(-1, 40, 4):
         trainer.step(rows, np.zeros(40))
-    with pytest.raises(nk.UsageError, match="only a sample"):
-        share_loss(trainer.model, x[10_000:20_000], x[:0])
-    assert share_loss(trainer.model, x[:0], x[20_000:]) == 1
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        share_loss(saved_and_loaded(trainer.model), last, x[:0])
+
+
+class Passes:
+    def __init__(self, passes):
+        self.passes = iter(passes)
+
+    def __iter__(self):
+        return ((rows, np.zeros(40)) for rows in next(self.passes).reshape(-1, 40, 4))
+
+
+def test_an_iterable_with_new_rows_in_each_pass_has_all_recorded(rng):
+    (*passes, new), trainer = rng.normal(size=(5, 2000, 4)), plain_trainer()
+    trainer.fit(Passes(passes), epochs=4)
+    assert share_loss(trainer.model, passes[-1][-400:], new) == 1
+
+
+def test_an_iterable_that_drops_its_last_rows_has_those_recorded_too(rng):
+    (old, new), trainer = rng.normal(size=(2, 2020, 4)), plain_trainer()
+    trainer.fit(Passes([old[:2000], old[20:], old[10:2010]]), epochs=3)
+    assert share_loss(trainer.model, old[-200:], new[:30]) == 1
+
+
+def test_an_iterable_that_turns_to_new_rows_late_leaves_no_share(rng):
+    (old, late), trainer = rng.normal(size=(2, 2000, 4)), plain_trainer()
+    trainer.fit(Passes([old, old, old, late, late]), epochs=5)
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        share_loss(trainer.model, late, old[:0])
 
 
 def test_a_checkpoint_within_an_iterable_knows_the_rows_so_far():
@@ -324,6 +351,21 @@ def test_another_draw_of_categories_has_a_share_and_the_same_draw_has_none(width
         trainer.fit(first, first.sum(1) % 2, validation=0.2)
     scores = [trainer.fit(second, second.sum(1) % 2, batch_size=1, validation=0.2) for _ in "ab"]
     assert trainer.steps == 20 + 2 * 1600 and scores[0]["val_loss"] == scores[1]["val_loss"]
+
+
+@pytest.mark.parametrize(("width", "values"), [(1, 2), (6, 2), (1, 50), (2, 10)])
+@pytest.mark.parametrize("part", [slice(500), slice(1000), slice(1900), slice(None, None, 3)])
+def test_a_part_of_a_draw_of_categories_is_no_new_draw(width, values, part, rng):
+    x = rng.integers(values, size=(2000, width))
+    y = x.sum(1) % 2
+    trainer = nk.Trainer(plain_trainer(width).model, "mse", nk.optim.sgd(0))
+    trainer.fit(x, y, batch_size=100, validation=0.25)
+    steps, count = trainer.steps, len(x[part])
+    trainer.fit(x[part], y[part], batch_size=1, validation=0.5)
+    assert trainer.steps - steps > 0.65 * count  # it has only what was held out before
+    trainer.fit(x, y, batch_size=100)
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        trainer.fit(x[part], y[part], validation=0.2)
 
 
 def test_long_rows_have_keys_of_their_own_in_any_dtype(rng):
@@ -412,8 +454,14 @@ def test_a_run_of_the_first_release_that_knows_its_rows_by_heart_notices_that_th
         trainer.fit(x[rows], y[rows], batch_size=16, validation=0.2)
 
 
-def test_a_run_of_the_first_release_can_be_tuned_on_other_rows(rng):
-    for count in (20, 80, 400):
+@pytest.mark.parametrize("part", [slice(8), slice(20), slice(20, None), slice(None, None, 2)])
+def test_a_part_of_the_rows_of_a_run_of_the_first_release_is_not_taken_for_new(part):
+    with pytest.raises(nk.UsageError, match=REFUSED):
+        fit(nk.load(KEPT / "run-share-0.1.nk"), OLD[part], **OLD_ARGUMENTS)
+
+
+def test_a_run_of_the_first_release_can_be_tuned_on_many_other_rows(rng):
+    for count in (80, 400):
         x = rng.normal(size=(count, 40))
         assert np.isfinite(fit(nk.load(KEPT / "run-share-0.1.nk"), x / 9, **OLD_ARGUMENTS))
 

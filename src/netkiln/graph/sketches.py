@@ -21,7 +21,7 @@ from netkiln.serialization.kinds import checked
 MAX_FINGERPRINTS = 2**20
 """A full sketch keeps the lowest, as a split takes those, and answers "maybe" for all above."""
 ALL, SAMPLE, BY_INPUT = KINDS = "all", "sample", "by_input"
-"""Rows; a sample that stands for more rows; the keys of each of several inputs, for the cuts."""
+"""Rows; a mark that others went unrecorded; the keys of each of several inputs, for the cuts."""
 
 
 class LegacyRun(NamedTuple):

@@ -21,8 +21,10 @@ from netkiln.ir.graph import Array
 from netkiln.module.store import WeightStore
 from netkiln.training.state import TrainState
 
-FIRST_ROWS, FIRST_VALUES, FIRST_STEPS, MAX_STEPS_BETWEEN_SAMPLES = 4096, 2**21, 512, 8192
-"""Hashing a batch takes longer than a small step, so `step` does it only at first, then rarely."""
+FIRST_ROWS, FIRST_VALUES, FIRST_STEPS = 4096, 2**21, 512
+"""Hashing a batch takes longer than a small step, so `step` does it only at first."""
+MAX_STEPS_BETWEEN_SAMPLES = 8192
+"""Of the further passes over an iterable, ever fewer batches are looked at."""
 PENDING_BYTES = 2**17
 """The small batches of an iterable are hashed many at a time."""
 
@@ -72,9 +74,9 @@ class TrainingFeed(ModelFeed):
     def __init__(self, state: TrainState) -> None:
         super().__init__(state)
         self.state, self._steps = state, state.steps.cell.item
-        self._first: list[Array] = []
-        """The keys of the first batches of `step`."""
-        self._first_rows, self._gap, self._pending = 0, 0.0, list[Batch]()
+        self._first_steps, self._first_rows, self._gap, self._pending = 0, 0, 0.0, list[Batch]()
+        self._has_repeated = self._has_skipped = self._is_changing = False
+        """Of an iterable: a second pass has begun; batches have passed unseen; new rows came."""
         self.may_wait = True
         """Whether batches may wait to be recorded: nothing saves the model between two steps."""
         self._undo: tuple[int, Callable[[], None]] | None = None
@@ -129,24 +131,26 @@ class TrainingFeed(ModelFeed):
         self.provenance.record_rows(sketches)
 
     def sample(self, batch: Batch) -> None:
-        """Record a batch of `step`, and set how many may pass before the next."""
-        if self._first_rows >= FIRST_ROWS or len(self._first) >= FIRST_STEPS:
-            self._spot_check(batch)
+        """Record one of the first batches of `step`, or else that batches go unrecorded."""
+        if self._first_rows >= FIRST_ROWS or self._first_steps >= FIRST_STEPS:
+            self._record_gap()
+            self.until_sample = FIRST_STEPS  # a layer may be thawed or reset meanwhile
             return
-        found, by_input = self._keys(batch)
-        self.record(found, by_input)
-        self._first.append(found)
+        self.record(*self._keys(batch))
+        self._first_steps += 1
         self._first_rows += max(
             len(batch[0]), values_of(batch[0]).size * FIRST_ROWS // FIRST_VALUES
         )
 
     def watch(self, batches: Iterator[Batch], may_be_new: bool) -> Iterator[Batch]:
-        """Record the batches of an iterable as they pass: all, or some of a further pass."""
+        """Record the batches of an iterable as they pass: all, or some from the third pass on."""
         room, shapes = 0, None
+        if not (may_be_new or self._has_repeated):  # it has the rows that `drop_last` left out
+            may_be_new = self._has_repeated = True
         for batch in batches:
-            if not may_be_new:
+            if not (may_be_new or self._is_changing):
                 if self.until_sample:
-                    self.until_sample -= 1
+                    self.until_sample, self._has_skipped = self.until_sample - 1, True
                 else:
                     self._spot_check(batch)
             elif not self.may_wait or Padded in map(type, batch):
@@ -168,13 +172,18 @@ class TrainingFeed(ModelFeed):
             self.record(*self._keys(whole))
 
     def _spot_check(self, batch: Batch) -> None:
-        """A batch with unknown rows shows that those which pass unrecorded may have some too."""
+        """A batch with unknown rows shows that any other may have some too, before it or after."""
         found, by_input = self._keys(batch)
         if not may_hold(self.provenance.rows, found[: len(batch[0])]).all():
-            self.record(np.concatenate([found, *self._first]), by_input, SAMPLE)
-            self._first, self._first_rows = [], FIRST_ROWS
+            self.record(found, by_input)
+            self._is_changing = True
+            if self._has_skipped:
+                self._record_gap()
         self.until_sample = int(self._gap)
         self._gap = min(1.5 * self._gap + 0.5, MAX_STEPS_BETWEEN_SAMPLES)
+
+    def _record_gap(self) -> None:
+        self.record(np.zeros(1, "uint64"), [], SAMPLE)
 
     def _keys(self, batch: Batch) -> tuple[Array, list[Array]]:
         """The keys by inputs and then with targets, as one batch cannot tell which will count."""
@@ -188,6 +197,7 @@ class TrainingFeed(ModelFeed):
         """A fit that ends without a step, or that is taken back, has shown the model nothing."""
         first, rewind = self._steps(), self.provenance.snapshot()
         self._gap, self.until_sample, self._undo = 0.0, 0, (first, rewind)
+        self._has_repeated = self._has_skipped = self._is_changing = False
         try:
             yield
         finally:

@@ -22,6 +22,11 @@ from netkiln.training.legacy import ShareFinder
 ENOUGH_ROWS = 32
 """Where too few rows are unseen, a share may shrink to this many, or to a quarter of its size."""
 
+_WAYS = (
+    "Pass other rows as validation=(x, y), or start anew with model.reset() and hold out the share "
+    "from the first fit on."
+)
+
 Gather: TypeAlias = Callable[[Array], tuple[list[Array], int]]
 """From one worker's array to those of all, and its own place among them."""
 
@@ -42,8 +47,8 @@ class RowKeys:
         self.own = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
         self.inputs, self.by_input = keys.combined(hashes), keys.singly(hashes)
         self.keys, self.are_categories = self.inputs, False
-        self.tallies = self.inputs[:0]
-        """For each row that repeats by chance, a key of it and its count. They mark one draw."""
+        self.last_copies = self.next_copies = self.inputs[:0]
+        """For each row that repeats by chance, the keys of its last copy and of one more."""
         ordered = np.sort(marks := fingerprints_of(self.inputs))
         if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
             self.are_categories = len(repeats) > len(marks) / 2 and self._have_few_values()
@@ -55,7 +60,7 @@ class RowKeys:
             )
             numbered = self.pairs[(self.keys != self.inputs) & (self.keys != self.pairs)]
             groups, copies = np.unique(numbered, return_counts=True)
-            self.tallies = keys.salted(groups, -copies)  # unlike any running number
+            self.last_copies, self.next_copies = (keys.salted(groups, copies + x) for x in (0, 1))
 
     @property
     def pairs(self) -> Array:
@@ -78,8 +83,10 @@ class RowKeys:
 
     def record(self, feed: TrainingFeed, trained: Array | slice) -> None:
         found = self.keys[trained]
-        if len(self.tallies):
-            found = np.concatenate([found, self.in_draw[trained], self.tallies, self.digest])
+        if _is_own_draw(self, feed.provenance.rows):
+            found = np.concatenate([found, self.in_draw[trained], self.digest])
+        if len(self.last_copies):
+            found = np.concatenate([found, _as_held(np.delete(self.keys, trained))])
         feed.record(found, [x[trained] for x in self.by_input])
 
     def _hashes(self, place: int) -> tuple[list[Array], int]:
@@ -157,20 +164,21 @@ def _settle_old_runs(
 
 def _choose(rows: RowKeys, record: Sketches, fraction: float, wanted: int) -> Array:
     """Whether each row is held out: the unseen ones with the lowest keys are."""
-    own, is_sampled = rows.keys, _is_sampled(rows, record)
-    unseen = _unseen(rows, record) & (not is_sampled)
+    if any(x.kind == sketches.SAMPLE for x in record):
+        raise UsageError(
+            f"validation={fraction} needs rows that the model was never trained on, but it has "
+            f"taken steps on more batches than were recorded, so none is known to be such. {_WAYS}"
+        )
+    own, unseen = rows.keys, _unseen(rows, record)
     if unseen.sum() < 0.75 * wanted and _is_own_draw(rows, record):
         own = rows.in_draw
         unseen = np.where(own == rows.keys, unseen, ~may_hold(record, own))
     marks = fingerprints_of(own)  # equal ones stay together, so that the next fit has this share
     free = marks[unseen]
     if len(free) < min(wanted / 4, ENOUGH_ROWS):
-        cause = " It took steps on some, and knows only a sample of a long run's rows."
         raise UsageError(
             f"validation={fraction} needs {wanted} rows that the model was never trained on, but "
-            f"only {len(free)} of these {len(own)} are known to be such."
-            f"{cause if is_sampled else ''} Pass other rows as validation=(x, y), or start anew "
-            "with model.reset() and hold out the share from the first fit on."
+            f"only {len(free)} of these {len(own)} are known to be such. {_WAYS}"
         )
     last = min(wanted, len(free)) - 1
     held: Array = unseen & (marks <= np.partition(free, last)[last])
@@ -194,19 +202,22 @@ def _unseen(rows: RowKeys, record: Sketches) -> Array:
     return ~seen
 
 
-def _is_sampled(rows: RowKeys, record: Sketches) -> bool:
-    """Whether a sample has some of these rows, so that any other may have been trained on too."""
-    sample = sketches.merged(record, sketches.SAMPLE)
-    if not sample.fingerprints:
-        return False
-    own = np.unique(rows.pairs if rows.are_categories else rows.inputs)
-    chance = len(own) * len(sample.array) / 2**32
-    hits = np.isin(fingerprints_of(own), sample.array).sum()
-    return bool(hits > chance + 5 * math.sqrt(chance) + 1)
-
-
 def _is_own_draw(rows: RowKeys, record: Sketches) -> bool:
-    """Whether `in_draw` tells the truth: these rows are a known draw, or far from all of those."""
-    if not len(rows.tallies):
+    """Whether `in_draw` tells the truth: these rows are a new draw, or were found to be one.
+
+    A new one has more copies of many rows than the known ones had, and fewer of many others. A
+    part of an old draw, or one that has grown, has only either.
+    """
+    if not len(rows.last_copies):
         return False
-    return bool(may_hold(record, rows.digest)[0] or may_hold(record, rows.tallies).mean() < 0.5)
+    had_last, had_next = (
+        may_hold(record, x) | may_hold(record, _as_held(x))
+        for x in (rows.last_copies, rows.next_copies)
+    )
+    is_new = min(1 - had_last.mean(), had_next.mean()) >= 0.2
+    return bool(is_new or may_hold(record, rows.digest)[0])
+
+
+def _as_held(own: Array) -> Array:
+    """Keys which say that rows were there, and not that they were trained on."""
+    return keys.salted(own, np.full(1, -1))

@@ -155,7 +155,7 @@ class ShareFinder:
         return asked, before, order[:held]
 
     def _by_epoch_length(self, counts: Sequence[int]) -> OldShare:
-        """Without proof, only a resumed run is taken at its word, and rows that are unlike its."""
+        """Without proof, only a resumed run is taken at its word, and rows far beyond its own."""
         run, size, count = self._run, self._size, sum(counts)
         kept = count - sum(map(self._held, counts))
         is_resumed = self._state.seed == run.seed and self._state.steps.cell.item() > 0
@@ -167,10 +167,9 @@ class ShareFinder:
         if any(self._fits(count, x) and not self._fits(kept, x) for x in sizes):
             raise _unknown("it seems to have trained on all of these")
         most = run.rows or run.steps_per_epoch * size
-        if count >= 0.8 * (run.rows or most - size):
-            unseen[: math.ceil(most / (1 - self._fraction))] = False  # others may be appended ones
-            if unseen.sum() < self._held(count) / 8:
-                raise _unknown("these may be its rows, with some added, dropped or moved")
+        unseen[: math.ceil(most / (1 - self._fraction))] = False  # others may be appended ones
+        if unseen.sum() < self._held(count) / 8:
+            raise _unknown("these may be its rows, with some added, dropped or moved")
         return OldShare(unseen, False)
 
 
