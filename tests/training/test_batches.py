@@ -132,6 +132,18 @@ def test_accumulate_weighs_outputs_apart_in_plain_arrays_and_across_a_file(rng, 
         assert_close(small.model.weights[name], expected)
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_batch_whose_outputs_are_not_told_apart_counts_once(order, rng):
+    x, y = sequences(rng, [3])
+    large, small = (by_step_and_by_row(Optimizer(Accumulate(n), optim.sgd(0.1))) for n in (1, 2))
+    steps = (lambda: small.step(x, y)), (lambda: small.updater.apply(large.gradients(x, y)))
+    for index in order:
+        steps[index]()
+    large.step(x, y)
+    for name, expected in large.model.weights.items():
+        assert_close(small.model.weights[name], expected)
+
+
 def test_a_flush_is_an_update_like_any_other_and_with_nothing_held_it_is_none():
     chain = Optimizer(optim.Average(None), optim.Momentum(), Accumulate(4), optim.sgd(0.5))
     trainer = one_weight(chain)

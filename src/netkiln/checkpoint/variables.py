@@ -66,7 +66,7 @@ def with_later_slots(
     held = (key.removesuffix("held") for key in arrays if key.endswith(".held"))
     later = {key: np.zeros(()) for x in held if (key := x + "examples") in state}
     for key, x in state.items():
-        if re.search(rf"\.{TERM}\d+(_examples)?$", key):
+        if re.search(rf"\.{TERM}(\d+|\d+_examples|_held)$", key):
             later[key] = np.zeros(x.cell.shape, x.dtype)
         is_later = key.startswith(OUTSIDE) or key.endswith((".strength", ".limit"))
         if is_later and isinstance(x, Setting):

@@ -251,12 +251,13 @@ class Binding:
     ) -> dict[str, ChainState]:
         if (count := as_tensor(examples, "float64")).axes:
             raise ShapeError(f"examples is a number, or a tensor without axes, but is {examples}.")
-        updates, further = {}, further or [({}, ops.constant(0)) for _ in range(self.terms)]
+        updates, has_terms = {}, bool(further)
+        further = further or [({}, ops.constant(0)) for _ in range(self.terms)]
         for name, x in gradients.items():
             whole = MaskedRows(x, x.axes[0]) if is_sparse(self.weights[name]) else AllRows()
             rows = picked.get(name, whole)
             terms = [Term(own.get(name, 0), n.astype("float64")) for own, n in further]
-            chain = ChainState(self.weights, self.state, count, rows, terms, **start)
+            chain = ChainState(self.weights, self.state, count, rows, terms, has_terms, **start)
             updates[name] = Update(name, chain)
         chains = {name: chain_of(update) for name, update in updates.items()}
         with labelled("optimizer"):

@@ -10,7 +10,7 @@ from netkiln.optim.plugin import Plugin
 from netkiln.optim.rows import AllRows
 from netkiln.optim.statistics import bias_correction
 from netkiln.optim.update import Term, Update, chain_of
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Operand, Tensor
 
 TERM = "term"
 """How the names of the slots start in which `Accumulate` holds the means of further outputs."""
@@ -44,23 +44,12 @@ class Accumulate(Plugin):
             chain.terms = [Term(x, n * arrives) for x, n in chain.terms]
         due = count >= (1 if chain.is_flush else self.count)
         chain.examples = before + new
-        counts = [
-            update.slot(f"{TERM}{i}_examples", axes="", dtype="float64")
-            for i in range(len(chain.terms))
-        ]
-        first = new - sum(x.examples for x in chain.terms)
-        share = _share(first, before - sum(counts))
+        share, correction = _share(new, before), None
+        if chain.terms:
+            share, correction = _by_term(update, new, before, count - held, count, due)
         rest = (1 - share) / ops.maximum(held, 1)  # `total` is the mean so far, times `held`
         mean = total * rest.astype(delta.dtype) + delta * share.astype(delta.dtype)
-        terms, chain.terms = chain.terms, []
-        for i, (term, seen) in enumerate(zip(terms, counts)):  # each has a share of its own
-            slot, own = update.slot(f"{TERM}{i}"), _share(term.examples, seen)
-            gap = term.delta - slot.value
-            mean = mean + gap * (own - share).astype(delta.dtype)
-            term = Term(slot.value + gap * own.astype(delta.dtype), seen + term.examples)
-            slot.set(ops.where(due, 0, term.delta))
-            seen.set(ops.where(due, 0, term.examples))
-            chain.terms.append(term)
+        mean = mean if correction is None else mean + correction
         total.set(ops.where(due, 0, mean * count.astype(delta.dtype)))
         held.set(ops.where(due, 0, count))
         examples.set(ops.where(due, 0, chain.examples))
@@ -70,6 +59,35 @@ class Accumulate(Plugin):
 
     def largest_delta(self, largest: float) -> float:
         return largest * self.count
+
+
+def _by_term(
+    update: Update, new: Tensor, before: Tensor, arrived: Tensor, count: Tensor, due: Tensor
+) -> tuple[Tensor, Operand]:
+    """A batch's share in the first output's mean, and what the other outputs' shares change.
+
+    Once a batch has come without its terms, the rest of its group has one share for all.
+    """
+    chain, dtype, common = chain_of(update), update.weight.dtype, _share(new, before)
+    terms, chain.terms = chain.terms, []
+    held = update.slot(f"{TERM}_held", axes="", dtype="int64")
+    with_terms = held + arrived * chain.has_terms
+    chain.has_terms = are_whole = with_terms == count
+    held.set(ops.where(due, 0, with_terms))
+    counts = [
+        update.slot(f"{TERM}{i}_examples", axes="", dtype="float64") for i in range(len(terms))
+    ]
+    first = _share(new - sum(x.examples for x in terms), before - sum(counts))
+    first, changes = ops.where(are_whole, first, common), []
+    for i, (term, seen) in enumerate(zip(terms, counts)):
+        mean = update.slot(f"{TERM}{i}")
+        share = ops.where(are_whole, _share(term.examples, seen), common)
+        gap = term.delta - mean.value
+        changes.append(gap * (share - first).astype(dtype))
+        chain.terms.append(Term(mean.value + gap * share.astype(dtype), seen + term.examples))
+        for slot, value in zip((mean, seen), chain.terms[-1]):
+            slot.set(ops.where(due, 0, value))
+    return first, sum(changes)
 
 
 def _share(new: Tensor, before: Tensor) -> Tensor:

@@ -45,6 +45,8 @@ class ChainState:
     """Those of the weight and of its slots that the update may change."""
     terms: list[Term] = field(default_factory=list)
     """With several outputs, the parts of the delta and of `examples` from all but the first."""
+    has_terms: Operand = False
+    """Whether those are known. Otherwise they are zero."""
     is_flush: bool = False
     """Whether no gradient has come, and `Accumulate` is to pass on what it holds."""
     place: str = ""

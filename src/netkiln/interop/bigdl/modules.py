@@ -216,8 +216,8 @@ class Module:
         """Those of the L1 and the L2 penalty on its "bias", or on its weight of any other name."""
         key = "bRegularizer" if weight == "bias" else "wRegularizer"
         found = self.get(key, default=None)
-        l1, l2, *_ = *(found.strengths if found else ()), 0.0, 0.0
-        return l1, l2
+        given = [*found.strengths, 0.0, 0.0] if found else [0.0, 0.0]
+        return given[0], given[1]
 
     def branches(self) -> list[Module]:
         """The Keras-style layers that a Merge runs on its inputs before it joins them."""
