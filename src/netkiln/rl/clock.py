@@ -23,11 +23,14 @@ class Clock:
         self.steps, self.ticks = zeros("int64"), zeros("int64")
         self.horizon = zeros("int64")
         """The steps at which schedules end."""
+        self.lag = 0
+        """The steps that an update gathers. Schedules go by the first, so the last one counts."""
 
     @property
     def remaining(self) -> Tensor:
         """The share of the run that is still to come."""
-        return ops.relu(1 - self.steps.astype("float32") / ops.maximum(self.horizon, 1))
+        done = (self.steps - self.lag).astype("float32") / ops.maximum(self.horizon, 1)
+        return ops.clip(1 - done, 0, 1)
 
     @contextmanager
     def drawing(self, purpose: Purpose, *, timeless: bool = False) -> Iterator[None]:

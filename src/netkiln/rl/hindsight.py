@@ -58,7 +58,9 @@ class Hindsight:
         numbers = np.concatenate([self._waiting, np.arange(self._seen or 0, written)])
         numbers = numbers[numbers >= written - ring.capacity]
         # Following each link to its end, by doubling, gives the last step of each episode.
-        last = np.searchsorted(numbers, numbers + ring.gaps.cell.array[numbers % ring.capacity])
+        last = np.searchsorted(
+            numbers, numbers + abs(ring.gaps.cell.array[numbers % ring.capacity])
+        )
         for _ in range(len(numbers).bit_length()):
             last = last[last]
         assert ring.latest is not None

@@ -16,12 +16,13 @@ from netkiln import ops
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Compiled
 from netkiln.ops.operands import explaining_tensors
-from netkiln.rl.actors import Actor, arguments_for
+from netkiln.rl.actors import Actor, arguments_for, for_acting
 from netkiln.rl.batches import ENDED, REWARD, TERMINATED, VALID, EnvBatch, OnTensors
 from netkiln.rl.clock import Clock
 from netkiln.rl.noise import HeldNoise, Noise
 from netkiln.rl.transitions import Observation, Transition, mapped, named, variable_like, zeros
 from netkiln.support import trees
+from netkiln.support.interrupts import holding_interrupts
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable
 
@@ -62,17 +63,19 @@ class Collector:
         self.seen: Any = actor.variables(envs.count, envs.has_masks)
         self._first = zeros("bool", N=envs.count)
         self._action = zeros(self.actions.dtype, N=envs.count, C=self.actions.size)
+        outputs = for_acting(actor.network.outputs).type.sizes["C"]
+        self._output = zeros("float32", N=envs.count, C=outputs)
         self._next_memory = [variable_like(x, N=envs.count) for x in self.seen.memory]
 
     @property
     def variables(self) -> dict[str, Variable]:
-        return dict(named((self.seen, self._first, self._action, tuple(self._next_memory))))
+        return dict(named((self.seen, self._first)))
 
     def transition_like(self) -> Transition:
         """Tensors of the types that `observe` hands on."""
         number, flag = zeros("float32", N=self.count), self._first
-        valid = flag if self.may_idle else None
-        return Transition(self.seen, self._action, number, number, self.seen, flag, valid)
+        valid, seen = flag if self.may_idle else None, self.seen
+        return Transition(seen, self._action, number, number, seen, flag, valid, self._output)
 
     def begin(self, seen: Sequence[Array], memory: Sequence[Array]) -> None:
         for variable, array in zip(trees.leaves(self.seen), [*seen, *memory], strict=True):
@@ -82,8 +85,8 @@ class Collector:
     def act(self) -> Tensor:
         """The next action. Until it is taken, it may be chosen again by newer weights."""
         output, memory = self.actor.policy_output(mapped(lambda x: x.value, self.seen))
-        for variable, state in zip(self._next_memory, memory):
-            variable.set(state)
+        for variable, x in zip([self._output, *self._next_memory], [output, *memory]):
+            variable.set(x)
         persistence, clock = self.learner.persistence, self.clock
         with clock.drawing("act"):
             noise = HeldNoise(clock, self.count, persistence) if persistence > 1 else Noise()
@@ -105,6 +108,7 @@ class Collector:
             next_observation=self._with_a_choice([*reached, *memory]),
             first=self._first.value,
             valid=valid,
+            output=self._output.value,
         )
         first = self._first.set(outcome[ENDED] if valid is None else outcome[ENDED] | ~valid)
         seen = self._with_a_choice([*following, *(ops.where(first, 0, x) for x in memory)])
@@ -156,13 +160,15 @@ class PythonLoop:
         observe = self._observe.look_up([outcome, *envs.seen, *envs.seen])[1].run
         train, clock = self._train.look_up(())[1].run, self.collector.clock.steps.cell
         step, actions, rows = envs.step, self.collector.actions, self._act.run(())
-        for _ in range(min(math.ceil(steps / envs.count), TICKS_AT_A_TIME)):
-            reached, outcome, episodes = step(actions, rows)
-            rows, is_due = observe([outcome, *reached, *envs.seen])
-            for episode in episodes:
-                record(clock.item(), episode.score, episode.length)
-            if is_due:
-                (rows,) = train(())
+        with holding_interrupts() as hold:
+            for _ in range(min(math.ceil(steps / envs.count), TICKS_AT_A_TIME)):
+                reached, outcome, episodes = step(actions, rows)
+                with hold:
+                    rows, is_due = observe([outcome, *reached, *envs.seen])
+                    for episode in episodes:
+                        record(clock.item(), episode.score, episode.length)
+                    if is_due:
+                        (rows,) = train(())
 
 
 class NativeLoop:
@@ -182,10 +188,13 @@ class NativeLoop:
     def run(self, envs: EnvBatch, steps: int, record: Recorder) -> None:
         """Take about so many steps. With 0 it only compiles."""
         start, ticks = self.collector.clock.steps.cell.item(), math.ceil(steps / envs.count)
-        scores, lengths = self._run.run([np.array(min(ticks, self._most))])
-        ended = lengths.nonzero()
-        for tick, *episode in zip(*(x.tolist() for x in (ended[0], scores[ended], lengths[ended]))):
-            record(start + (tick + 1) * envs.count, *episode)
+        arrays, code = self._run.look_up([np.array(min(ticks, self._most))])
+        with holding_interrupts() as hold, hold:
+            scores, lengths = code.run(arrays)
+            ended = lengths.nonzero()
+            columns = (x.tolist() for x in (ended[0], scores[ended], lengths[ended]))
+            for tick, score, length in zip(*columns):
+                record(start + (tick + 1) * envs.count, score, length)
 
     def _ticks(self, count: Tensor) -> Any:
         """For each tick and instance, the return and length of any episode that ended there."""

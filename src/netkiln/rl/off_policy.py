@@ -97,8 +97,9 @@ class OffPolicy(Agent):
         if not np.isfinite([best.low, best.high]).all():
             raise UsageError(f"{name} needs actions with finite bounds. For others, use PPO.")
         self._update_count, self._owed, self.is_offline = zeros("int64"), zeros("int64"), False
+        self._clock.lag = self.train_every
         self._rows = self.replay_size * (1 + self.goals if self.hindsight else 1)
-        self.replay = self._new_replay(self._rows)
+        self.replay = self._new_replay(self._rows, self.n_steps)
         self._hindsight = None
         if self.hindsight:
             self._hindsight = Hindsight(self._spaces.fields, self.goals, self.gamma, self._seed)
@@ -124,9 +125,9 @@ class OffPolicy(Agent):
             each += size // field.shape[axes.index(axis)] if axis else 2 * size
         require_memory(self._rows * each, f"A replay of {self.replay_size:,} steps", SMALLER)
 
-    def _new_replay(self, rows: int) -> Replay:
+    def _new_replay(self, rows: int, n_steps: int) -> Replay:
         alpha = self.alpha if self.prioritized else 0
-        return Replay(rows, n_steps=self.n_steps, alpha=alpha, beta=self.beta)
+        return Replay(rows, n_steps=n_steps, alpha=alpha, beta=self.beta)
 
     def _new_loop(self, envs: EnvBatch) -> Loop:
         if self.replay_size < (least := envs.count * (self.n_steps + 1)):
@@ -152,7 +153,7 @@ class OffPolicy(Agent):
         recording = Recording(data, self._plan, self._actions, self.gamma, self._heeds())
         form, clock = (recording.size, recording.has_masks), self._clock
         if not self._recording or self._recording[0] != form:
-            replay = self._new_replay(recording.size)
+            replay = self._new_replay(recording.size, 1)  # longer returns would be another policy's
 
             def update(*_: object) -> None:
                 with clock.drawing("train"):

@@ -23,9 +23,10 @@ from netkiln.rl.loops import Loop
 from netkiln.rl.normalization import RewardScale, absorb
 from netkiln.rl.rollouts import Rollout, advantages, in_sequences
 from netkiln.rl.settings import Flag, Scheduled, Share
-from netkiln.rl.transitions import Records, Transition, mapped, masked, zeros
+from netkiln.rl.transitions import Observation, Records, Transition, mapped, masked, zeros
 from netkiln.support.arguments import Count, NonNegative
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.rows import gather
 from netkiln.tensor.variables import Variable
 
 
@@ -85,25 +86,25 @@ class OnPolicy(Agent):
 
     def train(self) -> None:
         steps: Transition = self._records.read()
-        assert steps.first is not None
-        now, later = (self._actor(x)[0] for x in (steps.observation, steps.next_observation))
-        policy = self.distribution(steps.observation.allowed(now["policy"]))
-        reward, discount, value, next_value, first, valid = mapped(
+        assert steps.first is not None and steps.output is not None
+        old_value = self._value(steps.observation)
+        reward, discount, value, first, valid = mapped(
             lambda x: x.split("N", N=None, T=self._length),
-            (steps.reward, steps.discount, now["value"], later["value"], steps.first, steps.valid),
+            (steps.reward, steps.discount, old_value, steps.first, steps.valid),
         )
         if self.normalize:
             reward = self._reward_scale(reward, first, valid, self._reward_sums)
+        next_value = self._next_values(value, discount, first)
         advantage = advantages(reward, discount, value, next_value, first, self.gae_lambda)
         advantage = advantage.merge(N="N T")
-        target = ops.stop_gradient(advantage + now["value"])
+        target = advantage + old_value
         spread = masked(target, steps.valid).var()
         explained = 1 - masked(advantage, steps.valid).var() / spread
         self.report(explained_variance=ops.mask(explained, spread > 0))
         rollout = Rollout(
             observation=steps.observation,
             action=steps.action,
-            old_log_probability=ops.stop_gradient(policy.log_probability(steps.action)),
+            old_log_probability=self.distribution(steps.output).log_probability(steps.action),
             advantage=advantage,
             value_target=target,
             first=steps.first,
@@ -112,6 +113,26 @@ class OnPolicy(Agent):
         )
         self.update(in_sequences(rollout, self.sequence_length))
         self._absorb(*(masked(x, steps.valid) for x in steps.observation.inputs))
+
+    def _value(self, observation: Observation) -> Tensor:
+        return ops.stop_gradient(self._actor(observation)[0]["value"])
+
+    def _next_values(self, value: Tensor, discount: Tensor, first: Tensor) -> Tensor:
+        """Those of the steps that follow. The network is asked only where an episode is cut."""
+        time, last = ops.arange("T", self._length), self._length - 1
+        following, starts_anew = (gather(x, time + 1, "T") for x in (value, first))
+        is_cut = (starts_anew & (discount > 0)) | (time == last)
+        has_cut, rows = is_cut.any("N"), ops.arange("N", value.size("N")) * self._length
+
+        def mend(t: Tensor, values: Tensor) -> Tensor:
+            def asked() -> Tensor:
+                own = self._value(self._records.read(rows + t).next_observation)
+                return ops.put(values, t, ops.mask(own, gather(is_cut, t, "T")), "T")
+
+            mended: Tensor = ops.cond(gather(has_cut, t, "T"), asked, lambda: values)
+            return mended
+
+        return ops.stop_gradient(ops.fori_loop(0, self._length, mend, following))
 
     def _usual_optimizer(self) -> Optimizer | None:
         return None
@@ -139,14 +160,16 @@ class OnPolicy(Agent):
         usual = math.ceil(self._usual_rollout * max(self._usual_envs / count, 1))
         self._length, self._taken = self.rollout or usual, zeros("int64")
         self._records = Records(loop.collector.transition_like(), count * self._length)
-        self._reward_sums = zeros("float64", N=count)
+        self._reward_sums, self._clock.lag = zeros("float64", N=count), count * self._length
         return loop
 
     def _running_variables(self) -> dict[str, dict[str, Variable]]:
         if not self._loop:
             return {}
-        own = self._records.variables | {"taken": self._taken, "sums": self._reward_sums}
-        return super()._running_variables() | {"rollout": own}
+        parts = super()._running_variables() | {"rewards": {"sums": self._reward_sums}}
+        if self._kept or self._taken.cell.item():
+            parts["rollout"] = self._records.variables | {"taken": self._taken}
+        return parts
 
     def _progress(self) -> dict[str, Any]:
         rewards = np.array([x.numpy() for x in self._reward_scale.moments])

@@ -10,9 +10,11 @@ import numpy as np
 from netkiln import ops
 from netkiln.checkpoint.variables import prefixed, under
 from netkiln.errors import FormatError, UsageError
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Step
 from netkiln.rl.actors import arguments_for
+from netkiln.rl.distributions import chosen
 from netkiln.rl.frames import Frames, frame_axis
 from netkiln.rl.priorities import Priorities
 from netkiln.rl.transitions import (
@@ -57,7 +59,8 @@ class Replay:
     """The latest transitions, for use inside compiled steps. The first `add` fixes their form.
 
     Args:
-        capacity, n_steps: How many it keeps, and over how many steps a drawn one goes.
+        capacity, n_steps: How many it keeps, and over how many steps a drawn one goes. As in
+            Watkins's Q(lambda), it ends before a discrete action that is known not to be the best.
         alpha, beta: Draw by |error| ** alpha, and weight by probability ** -beta. 0 is uniform.
 
     >>> replay = nk.rl.Replay(100)
@@ -100,7 +103,7 @@ class Replay:
 
         def one_more(_: Tensor, so_far: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             last, reward, discount = so_far
-            gap = read(ring.gaps, last)
+            gap = ops.relu(read(ring.gaps, last))
             last = (last + gap) % ring.capacity
             step = ring.read(last)
             reward = ops.where(gap > 0, reward + discount * step.reward, reward)
@@ -129,7 +132,8 @@ def ring_of(replay: Replay) -> Ring:
 class Ring:
     """The rows of a replay. The transition numbered n from the start lies in row n % capacity.
 
-    A row's gap says how many rows on its episode continues, or is 0. Images are numbers of frames.
+    A row's gap says how many rows on its episode continues, or is 0. It is negative if that is by
+    a discrete action other than the best. Images are numbers of frames.
     """
 
     def __init__(self, capacity: int, prioritized: bool) -> None:
@@ -147,8 +151,8 @@ class Ring:
 
     def add(self, transition: Transition, gaps: Tensor | int = 0) -> None:
         """With `first`, a step goes on from its environment's last. Without, `gaps` link them."""
-        first, valid = transition.first, transition.valid
-        records, transition = self.allocate(transition), transition._replace(first=None, valid=None)
+        first, valid, records = transition.first, transition.valid, self.allocate(transition)
+        sign, transition = _sign_of_gap(transition), _stored(transition)
         count = transition.reward.count("N")
         message = f"A replay of {self.capacity} cannot take {{count}} transitions at once."
         ops.check(count <= self.capacity, message, UsageError, count=count)
@@ -160,7 +164,7 @@ class Ring:
                 raise UsageError("A replay links the steps of the environments that it began with.")
             latest = self.latest.value
             goes_on = ~first & (latest >= self.written - self.capacity)
-            write(self.gaps, ops.mask(latest % self.capacity, goes_on), numbers - latest)
+            write(self.gaps, ops.mask(latest % self.capacity, goes_on), sign * (numbers - latest))
             self.latest.set(masked(numbers, valid))
         if self.frames:
             transition = self._in_frames(transition, numbers, latest, valid)
@@ -222,7 +226,7 @@ class Ring:
             return self.records
         if like.first is not None:
             self.latest = Variable(np.full(like.first.size("N"), -self.capacity - 1), "N")
-        like = like._replace(first=None, valid=None)
+        like = _stored(like)
         self._axes = [" ".join(x.axes) for x in trees.leaves(like)]
         inputs = enumerate(like.observation.inputs)
         self.frames = {i: Frames(x, self.capacity) for i, x in inputs if frame_axis(x.axes[1:])}
@@ -276,6 +280,17 @@ class Ring:
                 frames.release(old, is_replaced if valid is None else is_replaced & valid)
             frames.check_room(ops.minimum(self.written, self.capacity))
         return _with_inputs(transition, stored)
+
+
+def _stored(transition: Transition) -> Transition:
+    return transition._replace(first=None, valid=None, output=None)
+
+
+def _sign_of_gap(transition: Transition) -> Tensor | int:
+    output, action = transition.output, transition.action
+    if output is None or action.dtype in FLOATS or action.size("C") > 1:
+        return 1
+    return ops.where(chosen(output, action) == output.max("C"), 1, -1)
 
 
 def _inputs_at(transition: Transition, place: int) -> tuple[Tensor, Tensor]:

@@ -103,6 +103,8 @@ class Run:
         So a second call ends the schedules, and a loop of calls keeps them near their middle.
         """
         if total is not None:
+            if total != self._goal and whole_number("total", total) <= start < end:
+                raise UsageError(f"total counts the whole run, which has {start:,} steps already.")
             if whole_number("total", total) < end - start:
                 raise UsageError(
                     f"total counts the whole run, so it cannot be below {end - start}."
@@ -121,7 +123,8 @@ class Run:
         before, start = self.steps, time.perf_counter()
         advance(min(most, SIGNAL_STEPS - before % SIGNAL_STEPS))
         self._seconds += time.perf_counter() - start
-        if (now := self.steps) // SIGNAL_STEPS > before // SIGNAL_STEPS or self._is_over():
-            speed = (now - self._timed_from) / self._seconds
-            self.curve.record(now, self.signals.take_means() | {SPEED: speed})
+        now = self.steps
+        is_due = now // SIGNAL_STEPS > before // SIGNAL_STEPS or now >= self._end
+        if is_due and (means := self.signals.take_means()):  # the speed must include an update
+            self.curve.record(now, means | {SPEED: (now - self._timed_from) / self._seconds})
             self._seconds, self._timed_from = 0.0, now

@@ -47,6 +47,7 @@ class Transition(NamedTuple):
             discount is 0 after termination, but not at a time limit.
         first: Whether it begins an episode. None says that each step stands alone.
         valid: False where an environment only reset. None where that cannot happen.
+        output: The policy's or the Q values, by which the action was chosen, if they are known.
     """
 
     observation: Observation
@@ -56,6 +57,7 @@ class Transition(NamedTuple):
     next_observation: Observation
     first: Tensor | None = None
     valid: Tensor | None = None
+    output: Tensor | None = None
 
 
 def mapped(function: Any, tree: Any) -> Any:
