@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from generated_programs import generated, generated_with_control
+from generated_programs import Generator, generated, generated_with_control
 from small_limits import shrink_limits
 
 import netkiln as nk
@@ -82,6 +82,20 @@ def test_on_the_vectors_and_tiles_of_every_target(seed, name, monkeypatch):
 def test_on_the_paths_of_large_programs(seed, monkeypatch):
     shrink_limits(monkeypatch)
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generated_programs_with_many_distances(seed, monkeypatch):
+    shrink_limits(monkeypatch)
+    steps = [Generator.distance] * 4 + [Generator.transpose, Generator.unary, Generator.scan]
+    check(seed, generate=lambda seed: generated(seed, steps))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32", "int64"])
+def test_a_large_transposition_goes_through_registers(dtype):
+    step = nk.compile(x="N H W")(lambda x: x.transpose("N W H"))
+    x = np.random.default_rng(0).integers(-2, 3, (5, 83, 150)).astype(dtype)
+    np.testing.assert_array_equal(step(x), x.swapaxes(1, 2))
 
 
 @pytest.mark.parametrize("seed", range(300, 308))

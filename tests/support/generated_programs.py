@@ -249,10 +249,10 @@ STEPS = [
 ]
 
 
-def generated(seed):
+def generated(seed, steps=STEPS):
     """A simplified program, its arguments, its state and its sizes."""
     generator = Generator(seed)
-    seen = generator.chain(generator.start(), 6, STEPS)
+    seen = generator.chain(generator.start(), 6, steps)
     last = seen[-1]
     cotangent = generator.fresh(last.shape)
     sources = [x for x in (*generator.arguments, *generator.state) if x is not cotangent]

@@ -6,6 +6,9 @@ from netkiln.engines.native import runner, target, tuning
 
 LIMITS = {
     "MAX_TERMS": 200,
+    "TERMS_A_PAIR": 0,
+    "PAIRS_A_POINT": 0,
+    "WORTH_EXPANDING": 0,
     "MAX_SCATTERED_TERMS": 8,
     "CHUNK_TERMS": 90,
     "OUTER_PRODUCT_TERMS": 70,

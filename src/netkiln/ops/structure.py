@@ -12,7 +12,7 @@ from netkiln.data.axes import BATCH, Axes, axis_names, checked_size
 from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
-from netkiln.ir.dtypes import DTYPE_TABLE, INTEGERS, dtype_name, itemsize
+from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS, INTEGERS, dtype_name, itemsize
 from netkiln.ir.sizes import Size, ceil_div, evaluate, substitute, symbol, symbols_of
 from netkiln.ops import elementwise as functions
 from netkiln.ops.operands import check_fill, on_tensors
@@ -216,6 +216,8 @@ def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     )  # as `sum` counts bytes
     for axis in summed:
         a.index(axis), b.index(axis)
+    if a is b and summed and a.dtype in FLOATS:  # the form in which engines know distances
+        return (a * a).sum(*summed)
     a, b = lined_up([a, b])
     labels = list(joint_extents(a, b))
     axes = [axis for axis in labels if axis not in summed]

@@ -17,6 +17,9 @@ from netkiln.ir.sizes import Shape, Size
 
 Home: TypeAlias = Literal["arena", "array", "state", "constant"]
 
+RARELY = "rarely"
+"""The function `where(flag, x, 0)`, of a flag that seldom holds."""
+
 
 @dataclass(eq=False)
 class Buffer:

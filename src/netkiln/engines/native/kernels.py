@@ -305,6 +305,10 @@ class Tiling:
     """Terms in one turn of the innermost loop."""
     interleave: int = 1
     """Vectors that the epilogue works on at once."""
+    flag: Expr | None = None
+    """Only where it holds is a term, or the result of a column, worked out."""
+    turned: Expr | None = None
+    """With no reduction: a load that runs along the rows, and is transposed a tile at a time."""
 
     @property
     def offsets(self) -> list[int]:
@@ -319,10 +323,10 @@ class Tiling:
         blocks = {"block": ceil_div(kernel.axes[self.column], self.block) if self.column else 1}
         if not self.rows:
             return outer | blocks
-        assert kernel.reduction
+        reduced = kernel.reduction.axes if kernel.reduction else {}
         free = {axis: size for axis, size in outer.items() if axis not in kernel.control_axes}
         moving = [x.symbols for x in self.panels] or [frozenset(free)]
-        slow = symbols_of(*kernel.reduction.axes.values()).union(*moving)
+        slow = symbols_of(*reduced.values()).union(*moving)
         tiles = ceil_div(product(kernel.axes[axis] for axis in self.rows), self.tile_rows)
         first = {axis: size for axis, size in outer.items() if axis in slow}
         first["group"] = self.groups

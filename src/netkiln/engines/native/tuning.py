@@ -16,6 +16,11 @@ MAX_UNROLLED_TAPS = 9  # pooling up to 3x3 becomes one expression, which can fus
 MAX_SCATTERED_TERMS = 2**16  # added one by one in float32, more could be off by a thousandth
 MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and compile slowly
 
+# Distances as products. What a pair and a point cost besides must not eat up the gain.
+CANCELLATION = 1 / 8  # a squared distance below this share of the squared norms would lose 3 bits
+TERMS_A_PAIR, PAIRS_A_POINT, WORTH_EXPANDING = 40, 48, 2**20
+RARE_SHARE = 1 / 8  # of the dense work, as a guess at that of a sum whose terms seldom count
+
 # Splitting reductions, in terms
 MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
 OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own

@@ -9,6 +9,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS
@@ -385,6 +386,30 @@ class IndexBuilder(FunctionBuilder):
             return self.strip_mined(length, width, body(width), body(1), carried)
         carried = self.count_if_any(0, length - rest, body(width), carried, width)
         return (body(rest)(length - rest, carried) or ()) if rest else carried
+
+    def where_set(
+        self, length: Size, flags: Callable[[Size, int], Value], body: Body, carried: Values = ()
+    ) -> Values:
+        """A loop over just the indices whose flag is set. `flags(first, width)` gives a vector."""
+
+        def some(width: int, first: Size, values: Values) -> Values:
+            mask = self.splat(flags(first, width), width)
+            word = self.pure(f"bitcast {mask} to i{width}", "int64", 1, mask)
+            word = self.pure(f"zext i{width} {word.text} to i64", "int64", 1, word)
+
+            def one(_: Value, values: Values) -> Values:
+                bits, *others = values
+                index = self.named(self.intrinsic("cttz", bits, constant(1, "bool")))
+                rest = self.binary("and", bits, self.binary("sub", bits, constant(1)))
+                return [rest, *(body(first + index, others) or ())]
+
+            def each() -> Values:
+                count = self.intrinsic("ctpop", word)
+                return self.loop(constant(0), count, one, [word, *values])[1:]
+
+            return self.when(self.binary("icmp ne", word, constant(0)), each, values)
+
+        return self.in_vectors(length, 32, lambda width: partial(some, width), carried)
 
 
 def never_negative(size: Size) -> bool:

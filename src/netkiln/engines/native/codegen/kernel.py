@@ -10,7 +10,7 @@ from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import arithmetic
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
-from netkiln.engines.native.codegen.packing import Panel, Strip
+from netkiln.engines.native.codegen.packing import Panel, Strip, transposed_square
 from netkiln.engines.native.codegen.routines import generate_routine
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
@@ -52,9 +52,9 @@ class _Generator:
         self.b = b = KernelBuilder(target, bucket, kernel.writes if kernel.scatters else ())
         self.grid = tiling.grid(kernel)
         self.columns = kernel.axes[tiling.column] if tiling.column else 1
-        if kernel.reduction:
-            self.tiles = TileGenerator(b, kernel, tiling)
-            self.reduced = Expr("reduced", kernel.reduction.term.dtype)
+        if kernel.reduction or tiling.turned:
+            self.tiles = (TileGenerator if kernel.reduction else SquareGenerator)(b, kernel, tiling)
+            self.reduced = tiling.turned or Expr("reduced", kernel.terms[0].dtype)
             # A shifted tile may start before its block, so each row of results has a margin.
             self.margin = -(-tiling.span // 16) * 16
             self.pitch = self.margin + -(-tiling.block // 16) * 16
@@ -90,7 +90,7 @@ class _Generator:
                 panel = Panel(self.b, x, self.kernel.terms_axes, self.tiling, place.buffer)
                 panel.move_to(ids["block"])
                 panel.fill(at, *self.column_tiles(first))
-        elif self.kernel.reduction:
+        elif self.kernel.reduction or self.tiling.turned:
             tile = ids.get("group", 0) * self.grid.get("tile", 1) + ids.get("tile", 0)
             row = self.b.fixed(tile) * self.tiling.tile_rows
             # The last group may have tiles to spare.
@@ -141,6 +141,10 @@ class _Generator:
                     total, place = next(totals), row * self.pitch + self.margin + offset
                     b.store(total, self.results, in_lanes(place + column - first), total.width)
 
+        def clear(width: int, start: Size, _: Values) -> None:
+            zero = constant(0, self.reduced.dtype)
+            b.store(zero, self.results, in_lanes(self.margin + start), width)
+
         def one_row(row: Size, _: Values) -> None:
             position = {**at, **row_position(first_row + row)}
             later = {**at, **row_position(first_row + row + tiling.tile_rows)}
@@ -152,7 +156,11 @@ class _Generator:
             b.when(self.panels_are_stale(ids), fill_panels)
         for strip in self.tiles.strips:
             strip.fill(at, first_row)
-        b.count(0, tiles, one_tile)
+        if tiling.flag and tiling.along_terms:
+            b.in_vectors(tiles, tiling.lanes, lambda width: partial(clear, width))
+            b.where_set(tiles, _flags(b, tiling, at, str(tiling.column), first), one_tile)
+        else:
+            b.count(0, tiles, one_tile)
         b.count(new_row - first_row, tiling.tile_rows, one_row)
 
     def prefetch_epilogue(self, rows: Sequence[Position], column: Size) -> None:
@@ -201,6 +209,28 @@ class _Generator:
         b.in_vectors(self.block_length(first), width, lambda w: partial(vector, w))
 
 
+def _flags(
+    b: KernelBuilder, tiling: Tiling, at: Position, axis: str, start: Size = 0
+) -> Callable[[Size, int], Value]:
+    flag = tiling.flag
+    assert flag
+    return lambda first, width: Point(b, {**at, axis: in_lanes(start + first)}, width).value(flag)
+
+
+class SquareGenerator:
+    """Stands in for a reduction, and gives the tiles of the load that is `turned`."""
+
+    def __init__(self, b: KernelBuilder, kernel: Kernel, tiling: Tiling) -> None:
+        self.b, self.tiling, self.panels, self.strips = b, tiling, list[Panel](), list[Strip]()
+
+    def reduce(self, at: Position, rows: Sequence[Position], column: Size, tile: Size) -> Values:
+        tiling, ((axis, row),) = self.tiling, rows[0].items()
+        assert tiling.column and tiling.turned
+        places = ({**at, axis: in_lanes(row), tiling.column: column + n} for n in range(len(rows)))
+        columns = [Point(self.b, place, len(rows)).value(tiling.turned) for place in places]
+        return transposed_square(self.b, columns)
+
+
 class TileGenerator:
     """The one generator of register-tiled reductions.
 
@@ -214,6 +244,7 @@ class TileGenerator:
         self.b, self.tiling = b, tiling
         self.function, self.axes = reduction.function, reduction.axes
         self.conditions, self.term = reduction.unguarded()
+        self.term = self.term.operands[1] if tiling.flag else self.term
         self.panels = [Panel(b, x, self.axes, tiling, kernel.packed.get(x)) for x in tiling.panels]
         self.strips = [Strip(b, x, self.axes, tiling) for x in tiling.strips]
         self.nothing = identity(self.function, self.term.dtype)
@@ -242,10 +273,13 @@ class TileGenerator:
             axis, extent = names[depth], substitute(self.axes[names[depth]], at)
             if tiling.along_terms and axis == names[-1]:
                 return b.in_vectors(extent, tiling.width, lambda w: partial(vector, at, w), totals)
-            unroll = tiling.unroll if axis == names[-1] else 1
-            return b.unrolled(
-                extent, unroll, lambda k, xs: nest(depth + 1, {**at, axis: k}, xs), totals
-            )
+
+            def deeper(index: Size, totals: Values) -> Values:
+                return nest(depth + 1, {**at, axis: index}, totals)
+
+            if tiling.flag and axis == names[-1]:
+                return b.where_set(extent, _flags(b, tiling, at, axis), deeper, totals)
+            return b.unrolled(extent, tiling.unroll if axis == names[-1] else 1, deeper, totals)
 
         def vector(at: Position, width: int, first: Size, totals: Values) -> Values:
             return step({**at, names[-1]: in_lanes(first)}, width, totals)

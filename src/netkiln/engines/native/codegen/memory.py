@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen import arithmetic
 from netkiln.engines.native.codegen.builder import IndexBuilder, Value, constant, type_text
-from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.expression import RARELY, Buffer, Expr
 from netkiln.engines.native.kernels import Bucket, Store
 from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
@@ -204,6 +204,10 @@ class Point:
             case "apply" if x.detail == "twice_sign" and x.operands[0].detail == "subtract":
                 left, right = map(self.value, x.operands[0].operands)
                 return arithmetic.twice_sign_between(b, left, right, b.target.has_avx2)
+            case "apply" if x.detail == RARELY:
+                return arithmetic.apply(
+                    b, "where", *map(self.value, x.operands), constant(0, x.dtype)
+                )
             case "apply":
                 return arithmetic.apply(b, x.detail, *map(self.value, x.operands))
             case "lookup":

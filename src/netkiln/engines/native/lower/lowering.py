@@ -11,6 +11,7 @@ from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr, Home
 from netkiln.engines.native.interface import array_constants
+from netkiln.engines.native.lower.distances import with_expanded_distances
 from netkiln.engines.native.lower.indexing import (
     Indexer,
     Reader,
@@ -118,7 +119,8 @@ class _Block:
         One of `updates` is computed into the arena, unless it arises in its buffer as changes to
         the `owned` parameter that lies there.
         """
-        cut = trimmed(with_wide_sums(roots, list(given), self.bucket))
+        expanded = with_expanded_distances(roots, list(given), self.bucket)
+        cut = trimmed(with_wide_sums(expanded, list(given), self.bucket))
         plain = with_plain_windows(cut, list(given))
         self.prepared = {x: plain[y] for x, y in zip(roots, cut)}
         roots = [self.prepared[x] for x in roots]

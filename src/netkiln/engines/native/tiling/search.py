@@ -14,6 +14,7 @@ from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import costs
 from netkiln.engines.native.tiling.costs import AccessAnalysis
+from netkiln.engines.native.tiling.sparse import sparse_tiling
 from netkiln.ir.sizes import ceil_div, product, symbols_of
 
 
@@ -84,7 +85,13 @@ def choose_tiling(
         for column in columns
     ]
     if kernel.reduction is None:
-        return unrolled(facts, min(bases, key=lambda tiling: tiling.cycles))
+        best = min(bases, key=lambda tiling: tiling.cycles)
+        turned = (tiling for base in bases for tiling in _transposing(facts, base))
+        return unrolled(
+            facts, next(turned, best) if best.cycles >= tuning.WORTH_UNROLLING else best
+        )
+    if sparse := sparse_tiling(facts, bases):
+        return sparse
     options = (
         best
         for base in bases
@@ -93,6 +100,23 @@ def choose_tiling(
         if (best := _best_tile(facts, form))
     )
     return unrolled(facts, blocked(facts, min(options, key=lambda tiling: tiling.cycles)))
+
+
+def _transposing(facts: AccessAnalysis, base: k.Tiling) -> Iterator[k.Tiling]:
+    """Where just one load runs across the columns, it is read in squares that lie in registers."""
+    kernel, lanes = facts.kernel, facts.lanes
+    across = [x for x in facts.in_epilogue if x.step(base.column) not in (0, 1)]
+    if len(across) != 1 or kernel.scatters or _least_columns(facts, base) < lanes:
+        return
+    (x,) = across
+    nested = [y for y in kernel.expressions if y.op in ("guard", "lookup")]
+    if x.load.buffer in kernel.writes or x.load in e.loads(nested):
+        return
+    for axis, size in kernel.axes.items():
+        if x.step(axis) == 1 and facts.bucket.least(size) >= lanes:
+            block = min(-(-base.block // lanes) * lanes, 4 * lanes)
+            square = replace(base, rows=(axis,), tile_rows=lanes, span=lanes, width=lanes)
+            yield replace(square, block=block, turned=x.load, cycles=base.cycles / 3)
 
 
 def _row_choices(
