@@ -213,11 +213,20 @@ class Transcendental:
         return self.op("fmul", self.fma(half, rest, self.op("fsub", half, 0.5)), 2)
 
     def tanh(self, x: Value) -> Value:
-        size = self.b.intrinsic("fabs", x)
-        power, rest = self.reduced(self.op("fmul", self.at_most(size, 20), 2))
-        scale = self.power_of_two(power)
-        grown = self.fma(scale, rest, self.op("fsub", scale, 1))
-        return self.b.intrinsic("copysign", self.op("fdiv", grown, self.op("fadd", grown, 2)), x)
+        """g / (g + 1) for g = expm1(2|x|) / 2. It flattens out, so ln 2 needs no second part."""
+        b, f = self.b, self.format
+        size = self.at_most(b.intrinsic("fabs", x), 20)
+        magic = 1.5 * 2**f.mantissa_bits + f.bias  # its low bits become a biased exponent
+        shifted = self.fma(size, 2 / math.log(2), magic)
+        r = self.fma(self.op("fsub", shifted, magic), -math.log(2) / 2, size)
+        taylor = [2 ** (k - 1) / math.factorial(k) for k in range(2, f.exp_degree + 1)]
+        rest = self.fma(self.op("fmul", r, r), self.polynomial(r, taylor), r)
+        bits = b.binary(
+            "shl", b.convert("bitcast", shifted, f.integer), self.integer(f.mantissa_bits)
+        )
+        scale = b.convert("bitcast", bits, self.dtype)
+        grown = self.fma(scale, rest, self.fma(scale, 0.5, -0.5))
+        return b.intrinsic("copysign", self.op("fdiv", grown, self.op("fadd", grown, 1)), x)
 
     def sigmoid(self, x: Value) -> Value:
         """0.5 / (0.5 + exp(-x) / 2). At the upper clamp that is denormal, and is flushed."""
