@@ -2,20 +2,23 @@
 
 import ctypes
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from generated_programs import generated_with_control
 from processes import in_a_process
 
 import netkiln as nk
 from netkiln import engines
 from netkiln.config import Settings
 from netkiln.engines.base import Cell, CheckFailed
-from netkiln.engines.native import target
+from netkiln.engines.native import target, tuning
 from netkiln.engines.native.compiler import compile_program
 from netkiln.engines.native.interface import in_binding_order
+from netkiln.engines.native.runner import bucket_of
 from netkiln.engines.native.runtime import jit
 from netkiln.ir import build
 from netkiln.ir import primitives as p
@@ -43,6 +46,27 @@ def test_batch_sizes_share_code(compilations):
         assert len(compilations) == 11
 
 
+def test_a_program_in_many_modules_has_the_same_code_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(tuning, "LINES_A_MODULE", 50)
+    program, _, _, sizes = generated_with_control(3)
+    codes = set()
+    for threads in (1, 4):
+        with nk.settings(threads=threads):
+            codes.add(compile_program(program, target.resolve("host"), bucket_of(sizes)).code)
+    (code,) = codes
+    assert code.count(jit.SEPARATOR) > 3
+
+
+def test_an_error_in_one_module_reaches_the_caller_and_leaves_no_thread():
+    def write(hand_over):
+        hand_over("nonsense")
+        return ""
+
+    with pytest.raises(RuntimeError, match="nonsense"):
+        jit.compile_parts(write, target.resolve("host"), 2)
+    assert not any(x.name.startswith("netkiln-llvm") for x in threading.enumerate())
+
+
 def test_repeated_kernels_are_compiled_once(compilations):
     @nk.compile(x="N C", w="C K")
     def deep(x, w):
@@ -51,7 +75,7 @@ def test_repeated_kernels_are_compiled_once(compilations):
         return x
 
     assert len(deep.explain(X, X[:200]).kernels) == 20
-    assert compilations[0].count("define internal void @kernel") == 1
+    assert "".join(compilations).count("define dso_local void @kernel") == 1
 
 
 def test_calls_from_many_threads_give_the_bits_of_one():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from netkiln.engines.native import runner, target, tuning
 
 LIMITS = {
+    "LINES_A_MODULE": 200,
     "MAX_TERMS": 200,
     "TERMS_A_PAIR": 0,
     "PAIRS_A_POINT": 0,

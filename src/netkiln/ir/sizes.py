@@ -56,16 +56,10 @@ class Formula:
         return hash(self.text)
 
     def __add__(self, other: Size) -> Size:
-        return self if other == 0 else _collect([*self.terms.items(), *terms_of(other).items()])
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        return _collect(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in terms_of(other).items()
-        )
+        return self if other == 1 else _times(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -164,6 +158,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
+@functools.lru_cache(4096)
 def coefficient(size: Size, name: str) -> Size | None:
     """How far `size` moves when the symbol grows by one; None where that is not a fixed step."""
     if not isinstance(size, Formula) or name not in size.symbols:
@@ -199,6 +194,20 @@ def _atom_bounds(atom: Atom, ranges: Mapping[str, Range]) -> Range:
         return max(a[0], b[0]), max(a[1], b[1])
     corners = [top // max(bottom, 1) for top in a for bottom in b]
     return min(corners), max(corners)
+
+
+@functools.lru_cache(4096, typed=True)
+def _sum(a: Formula, b: Size) -> Size:
+    return _collect([*a.terms.items(), *terms_of(b).items()])
+
+
+@functools.lru_cache(4096, typed=True)
+def _times(first: Formula, second: Size) -> Size:
+    return _collect(
+        (tuple(sorted(left + right)), a * b)
+        for left, a in first.terms.items()
+        for right, b in terms_of(second).items()
+    )
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 
+from netkiln import config
 from netkiln.engines.native.codegen.module import generate_module
 from netkiln.engines.native.interface import SMALLER
 from netkiln.engines.native.kernels import Bucket, Plan
@@ -44,7 +46,8 @@ def compile_program(program: Program, target: Target, ranges: Mapping[str, Range
     planned = plan(program, target, ranges)
     if sum(planned.bucket.most(place.size) for place in planned.arena.values()) > 2**62:
         raise UsageError(f"The workspace of this call is larger than any memory. {SMALLER}")
-    code = jit.compile_object(generate_module(planned, list(ranges)), target)
+    write = partial(generate_module, planned, list(ranges))
+    code = jit.compile_parts(write, target, config.current().threads)
     return CachedCode(code, {"buffers": len(planned.arena), "is_parallel": bool(planned.pieces)})
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
@@ -69,11 +70,11 @@ class Kernel:
     def terms(self) -> list[Expr]:
         return [self.reduction.term] if self.reduction else []
 
-    @property
+    @cached_property
     def expressions(self) -> list[Expr]:
         return walk([*self.terms, *(x for store in self.stores for x in store)])
 
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
         found = [*(x.buffer for x in loads(self.terms + self.epilogue)), *self.packed.values()]
         return found + self.writes if self.scatters else found  # it keeps the other rows

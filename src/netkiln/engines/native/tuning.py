@@ -45,6 +45,8 @@ WORTH_UNROLLING = 10_000  # cycles; a shorter kernel does not repay the compile 
 LONG_CHAIN = 24  # instructions that each wait for the last, as a polynomial's do
 LONG_LOOP = 32  # terms; a shorter loop is unrolled so that none is left over
 STRIP_UNROLL = 4  # copying one term is so little work that the loop's counter shows
+LONG_BODY = 100  # instructions; beside so many, the work on a loop's addresses does not show
+LINES_A_MODULE, MODULE_GROWTH = 1000, 16  # LLVM starts early, and its setup for each stays small
 ITEMS_A_DRIVER = 64  # allocating a function's registers takes quadratic time
 
 # Threads, in cycles. Handing out a kernel takes a microsecond, and moving its data some more.

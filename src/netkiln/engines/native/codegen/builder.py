@@ -5,13 +5,14 @@ No LLVM optimisation pass runs afterwards, which halves the compile time.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from netkiln.engines.native import tuning
 from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS
 from netkiln.ir.sizes import Atom, Formula, Monomial, Size, symbol, terms_of
 
@@ -26,6 +27,7 @@ METADATA = """
 """
 
 
+@functools.cache
 def type_text(dtype: str, width: int = 1) -> str:
     return TYPES[dtype] if width == 1 else f"<{width} x {TYPES[dtype]}>"
 
@@ -43,7 +45,7 @@ class Value(NamedTuple):
         return type_text(self.dtype, self.width)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{type_text(self.dtype, self.width)} {self.text}"
 
 
 Values: TypeAlias = Sequence[Value]
@@ -61,9 +63,15 @@ def constant(number: float, dtype: str = "int64", width: int = 1) -> Value:
     return Value(text if width == 1 else f"splat ({TYPES[dtype]} {text})", dtype, width)
 
 
+@functools.lru_cache(256)
+def _mask_text(picks: tuple[int, ...]) -> str:
+    return f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+
+
 @dataclass
 class _Scope:
-    is_conditional: bool = False
+    floor: int = 0
+    """The depth of the innermost condition, which no load may leave."""
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
 
@@ -99,17 +107,20 @@ class FunctionBuilder:
         self, instruction: str, dtype: str, width: int, *operands: Value, floor: int = 0
     ) -> Value:
         """An instruction that runs once, in the outermost scope that has its operands."""
-        depth = max([floor, *(x.depth for x in operands)])
+        depth = floor
+        for x in operands:
+            if x.depth > depth:
+                depth = x.depth
         scope = self.scopes[depth]
-        if instruction not in scope.known:
+        value = scope.known.get(instruction)
+        if value is None:
             value = scope.known[instruction] = Value(self.name(), dtype, width, depth)
             scope.lines.append(f"{value.text} = {instruction}")
-        return scope.known[instruction]
+        return value
 
     def read(self, instruction: str, dtype: str, width: int, *operands: Value) -> Value:
         """A load of memory that the function does not change. It leaves loops, but no condition."""
-        floor = max((d for d, scope in enumerate(self.scopes) if scope.is_conditional), default=0)
-        return self.pure(instruction, dtype, width, *operands, floor=floor)
+        return self.pure(instruction, dtype, width, *operands, floor=self.scopes[-1].floor)
 
     def binary(self, opcode: str, a: Value, b: Value) -> Value:
         dtype = "bool" if opcode[1:4] == "cmp" else a.dtype
@@ -135,7 +146,7 @@ class FunctionBuilder:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         if len(picks) == 1:
             return self.pure(f"extractelement {a}, i32 {picks[0]}", a.dtype, 1, a)
-        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        mask = _mask_text(tuple(picks))
         return self.pure(f"shufflevector {a}, {b}, {mask}", a.dtype, len(picks), a, b)
 
     def insert(self, vector: Value, x: Value, lane: int) -> Value:
@@ -174,13 +185,13 @@ class FunctionBuilder:
     ) -> Values:
         """Runs at least once. `body(index, carried)` gives the next carried values."""
         before, label = self.block, self.name("loop")
-        self.scopes.append(_Scope())
+        self.scopes.append(_Scope(self.scopes[-1].floor))
         self.block = label
         index, *phis = (Value(self.name(), x.dtype, x.width, self.depth) for x in (start, *carried))
         results = body(index, phis) or ()
         following = self.effect(f"add nsw {index}, {step}", "int64")
         is_hot = bool(carried) and self.block == label  # the innermost loop of a reduction
-        if not is_hot:
+        if not is_hot or len(self.scopes[-1].lines) > tuning.LONG_BODY:
             # This hides the counter from LLVM's strength reduction, which doubles the compile time.
             following = self.effect(f"xor {following}, 0", "int64")
         more = self.effect(f"icmp slt {following}, {stop.text}", "bool")
@@ -222,7 +233,7 @@ class FunctionBuilder:
     ) -> Values:
         """What `body()` gives if the condition holds, else `otherwise`."""
         before, label = self.block, self.name("then")
-        self.scopes.append(_Scope(is_conditional=True))
+        self.scopes.append(_Scope(self.depth + 1))
         self.block = label
         results = body() or ()
         inner, last = self.scopes.pop(), self.block
@@ -409,7 +420,7 @@ class IndexBuilder(FunctionBuilder):
 
             return self.when(self.binary("icmp ne", word, constant(0)), each, values)
 
-        return self.in_vectors(length, 32, lambda width: partial(some, width), carried)
+        return self.in_vectors(length, 32, lambda width: functools.partial(some, width), carried)
 
 
 def never_negative(size: Size) -> bool:

@@ -255,6 +255,8 @@ class TileGenerator:
     def reduce(self, at: Position, rows: Sequence[Position], column: Size, tile: Size) -> Values:
         """One result for each row and each of the tiling's offsets, from `column` on."""
         b, tiling, names = self.b, self.tiling, list(self.axes)
+        first = column if tiling.along_terms else in_lanes(column)
+        starts = [{tiling.column: first + x} if tiling.column else {} for x in tiling.offsets]
 
         def nest(depth: int, at: Position, totals: Values) -> Values:
             """Each condition is tested in the outermost loop that decides it."""
@@ -293,13 +295,14 @@ class TileGenerator:
             results, remaining = [], iter(totals)
             for number, row in enumerate(rows):
                 own = {strip.load: strip.value(at, number) for strip in self.strips}
-                for offset, given in zip(tiling.offsets, shared):
-                    here = {**at, **row}
-                    if tiling.column:
-                        start = column + offset
-                        here[tiling.column] = start if tiling.along_terms else in_lanes(start)
-                    point = Point(b, here, width, given | own)
+                for start, given in zip(starts, shared):
+                    point = Point(b, {**at, **row, **start}, width, given | own)
                     results.append(self.add_term(point, next(remaining)))
+                    for x, value in point.known.items():  # so the other cells need not ask
+                        if tiling.column not in x.symbols:
+                            own[x] = value
+                        elif x.symbols.isdisjoint(tiling.rows):
+                            given[x] = value
             return results
 
         totals = nest(0, at, [self.start] * (len(rows) * len(tiling.offsets)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.base import CACHE_LINE
@@ -11,7 +11,7 @@ from netkiln.engines.native.codegen.builder import IndexBuilder, Value, constant
 from netkiln.engines.native.expression import RARELY, Buffer, Expr
 from netkiln.engines.native.kernels import Bucket, Store
 from netkiln.engines.native.target import Target
-from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of
+from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of, terms_of
 
 Position: TypeAlias = Mapping[str, Size]
 
@@ -39,16 +39,20 @@ class KernelBuilder(IndexBuilder):
         super().__init__()
         self.target, self.bucket = target, bucket
         self.arguments: list[Buffer | str] = []
+        self.known: dict[Hashable, Value] = {}
+        """Arguments, and addresses without their constant. Each symbol here has one meaning."""
         self.accumulated = accumulated
         self.journal: Buffer | None = None
         self.scratch_bytes = CACHE_LINE  # the first line says which panels the rest holds
 
     def argument(self, what: Buffer | str, dtype: str) -> Value:
-        if what not in self.arguments:
+        if what not in self.known:
+            slot = self.offset(
+                Value("%arguments", "pointer"), "int64", constant(len(self.arguments))
+            )
             self.arguments.append(what)
-        number = constant(self.arguments.index(what))
-        slot = self.offset(Value("%arguments", "pointer"), "int64", number)
-        return self.pure(f"load {type_text(dtype)}, {slot}", dtype, 1)
+            self.known[what] = self.pure(f"load {type_text(dtype)}, {slot}", dtype, 1)
+        return self.known[what]
 
     def unbound(self, name: str) -> Value:
         return self.argument(name, "int64")
@@ -138,7 +142,13 @@ class KernelBuilder(IndexBuilder):
 
     def pointer(self, region: Storage, offset: Size) -> Value:
         """To the first lane."""
-        return self.address(region.base, _in_memory(region.dtype), substitute(offset, {LANE: 0}))
+        dtype, terms = _in_memory(region.dtype), dict(terms_of(offset))
+        displacement = terms.pop((), 0)
+        key = region.base, dtype, *terms.items()
+        if key not in self.known:
+            moving = substitute(offset, {LANE: 0}) - displacement
+            self.known[key] = self.address(region.base, dtype, moving)
+        return self.offset(self.known[key], dtype, constant(displacement))
 
     def pointers(
         self, region: Storage, offset: Size, width: int, mask: Value | None

@@ -18,7 +18,7 @@ calls `run` for each of `count` tuples in `calls`; if call i fails, it gives sta
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from netkiln.engines.base import INTERRUPTED
 from netkiln.engines.native import kernels as k
@@ -26,6 +26,7 @@ from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import support
 from netkiln.engines.native.codegen.builder import METADATA, IndexBuilder, Value, Values, constant
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
+from netkiln.engines.native.codegen.parts import Part
 from netkiln.engines.native.codegen.support import mode_functions
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.interface import (
@@ -86,9 +87,12 @@ def generate_place(arena: k.Arena, slots: Slots) -> str:
     return f"define i64 @place(ptr %bindings) noinline optnone {{\n{b.text()}\nret {top}\n}}"
 
 
-def generate_module(plan: k.Plan, sizes: Sequence[str]) -> str:
+def generate_module(
+    plan: k.Plan, sizes: Sequence[str], hand_over: Callable[[str], None] | None = None
+) -> str:
+    """`hand_over` gets most kernels as modules of their own, each as soon as it is written."""
     slots = Slots(sizes, plan)
-    module = _Module(plan, slots)
+    module = _Module(plan, slots, hand_over)
     starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
     for start in starts:
         driver, end = _Driver(module, "%workspace"), start + tuning.ITEMS_A_DRIVER
@@ -99,7 +103,7 @@ def generate_module(plan: k.Plan, sizes: Sequence[str]) -> str:
     arrays = len(plan.program.arguments) + len(plan.program.results)
     entries = generate_place(plan.arena, slots), generate_run_tuple(arrays)
     journal = [support.JOURNAL] if plan.journals else []
-    return "\n".join([*journal, *module.definitions, *entries, *fixed])
+    return "\n".join([*journal, *module.part.remaining(), *module.definitions, *entries, *fixed])
 
 
 def generate_run(module: _Module) -> str:
@@ -145,8 +149,9 @@ def _drive(start: int) -> str:
 
 
 class _Module:
-    def __init__(self, plan: k.Plan, slots: Slots) -> None:
+    def __init__(self, plan: k.Plan, slots: Slots, hand_over: Callable[[str], None] | None) -> None:
         self.plan, self.slots = plan, slots
+        self.part = Part(hand_over, support.JOURNAL if plan.journals else "")
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
         self.codes: dict[k.Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
@@ -168,8 +173,7 @@ class _Module:
             name = self.names[code.body] = f"@kernel{len(self.names)}"
             bits = 8 * self.plan.target.vector_bytes
             widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-            text = f"define internal void {name}{SIGNATURE} nounwind {widths} {{\n{code.body}\n}}"
-            self.definitions |= dict.fromkeys([*sorted(code.declarations), text])
+            self.part.add(f"void {name}{SIGNATURE} nounwind {widths}", code)
         return self.names[code.body]
 
 

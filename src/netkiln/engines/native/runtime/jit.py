@@ -8,6 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -19,8 +20,11 @@ LOCK = forks.held_across_forks(threading.RLock())
 """Held while planning, and for every call of LLVM."""
 
 EXIT_SECONDS = 2
+SEPARATOR = b"\0the next object file\0"
 
 _working, _exiting = threading.Condition(), threading.Event()
+_helper = threading.local()
+"""Has `is_one` on the threads that compile for the holder of `LOCK`."""
 _unused: list[Any] = []
 """Engines whose library has gone, and that wait for a moment when `LOCK` is free."""
 
@@ -35,16 +39,37 @@ def _let_llvm_finish() -> None:
 
 @contextlib.contextmanager
 def _using_llvm() -> Iterator[None]:
+    if hasattr(_helper, "is_one"):
+        yield
+        return
     with LOCK, _working:
         if _exiting.is_set() and threading.current_thread().daemon:
             _working.wait(EXIT_SECONDS)  # and no longer, since an exit handler may wait for it
         yield
 
 
+class _ExceptForHelpers:
+    """llvmlite's one lock, which our helpers pass: each has a context and a machine of its own."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+
+    def __enter__(self) -> None:
+        if not hasattr(_helper, "is_one"):
+            self.lock.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if not hasattr(_helper, "is_one"):
+            self.lock.__exit__(*error)
+
+
 @functools.cache
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    with contextlib.suppress(AttributeError):  # with another llvmlite, helpers just take turns
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        emit._lock = _ExceptForHelpers(emit._lock)  # noqa: SLF001
 
 
 def _machine(target: Target) -> Any:
@@ -55,6 +80,34 @@ def _machine(target: Target) -> Any:
 
 def compile_object(text: str, target: Target) -> bytes:
     return bytes(_emit(text, target, llvm.TargetMachine.emit_object))
+
+
+def compile_parts(
+    write: Callable[[Callable[[str], None]], str], target: Target, threads: int
+) -> bytes:
+    """Modules that link to each other, compiled on threads while `write` goes on.
+
+    It gives each but the last to the function that it gets, and returns the last.
+    """
+    parts: list[Future[bytes] | bytes] = []
+
+    def start(text: str) -> None:
+        with contextlib.suppress(RuntimeError):  # no thread starts once the interpreter is ending
+            if threads > 1:
+                return parts.append(helpers.submit(compile_object, text, target))
+        return parts.append(compile_object(text, target))
+
+    with _using_llvm():
+        _initialise()
+        helpers = ThreadPoolExecutor(threads, "netkiln-llvm", setattr, (_helper, "is_one", True))
+        try:
+            last = write(start)
+            if not parts:
+                return compile_object(last, target)
+            start(last)
+            return SEPARATOR.join(x.result() if isinstance(x, Future) else x for x in parts)
+        finally:
+            helpers.shutdown(cancel_futures=True)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -81,7 +134,8 @@ class Library:
         with _using_llvm():
             _unload()
             self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
-            self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            for part in code.split(SEPARATOR):
+                self.engine.add_object_file(llvm.ObjectFileRef.from_data(part))
             self.engine.finalize_object()
         # At exit it stays, since daemon threads may still be in it.
         weakref.finalize(self, _unload, self.engine).atexit = False

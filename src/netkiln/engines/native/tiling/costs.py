@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from enum import IntFlag
 from typing import NamedTuple
 
 from netkiln.engines.native import expression as e
@@ -117,7 +116,7 @@ def epilogue_cycles(facts: AccessAnalysis, column: str | None) -> float:
     return facts.points / extent * (6 + -(-extent // width) * (slots + arithmetic))
 
 
-class Each(IntFlag):
+class Each:
     """How often one step of a tile does something."""
 
     ONCE = 0
@@ -178,10 +177,10 @@ class TileCosts:
         facts, form = self.facts, self.form
         vectors = span if form.along_terms else -(-span // form.width)
         cells, vector_bytes = rows * vectors, form.width * facts.itemsize
-        slots, held, arithmetic = (
-            sum(n * count for n, count in zip(tally, (1, rows, vectors, cells)))
-            for tally in (self.slots, self.held, self.arithmetic)
-        )
+        slots, held, arithmetic = [
+            once + by_row * rows + by_column * vectors + by_cell * cells
+            for once, by_row, by_column, by_cell in (self.slots, self.held, self.arithmetic)
+        ]
         if rows == 1:  # the columns' operand goes straight from memory into the arithmetic
             held -= vectors * min(self.held[Each.COLUMN], 1)
         held -= min(self.held[Each.CELL], 1)  # one invariant may come from the stack likewise
