@@ -54,7 +54,7 @@ class OnPolicy(Agent):
     rollout: Count | None = None
     gae_lambda: Share = 0.95
     value_weight: NonNegative = 0.5
-    entropy_weight: Scheduled = 0.0
+    entropy_weight: Scheduled | None = 0.0
     normalize: Flag = False
     shared: Flag | None = None
     sequence_length: Count = 32

@@ -20,6 +20,7 @@ class PPO(OnPolicy):
         epochs, batch_size: The passes over each rollout, and their batches.
         clip: An action's probability gains nothing from moving by more than this factor. It may
             be a pair (first, last), which spans the run.
+        entropy_weight: None is 0 for a Box, and else 0.01, lest the policy settle too soon.
         target_kl: The updates on a rollout end once the policy has moved 1.5 times so far.
 
     >>> agent = nk.rl.PPO(nk.rl.envs.CartPole(), seed=0)
@@ -32,6 +33,7 @@ class PPO(OnPolicy):
     batch_size: Count = 256
     clip: Scheduled = 0.2
     target_kl: NonNegative | None = None
+    entropy_weight: Scheduled | None = None
     normalize: Flag = True
 
     def update(self, rollout: Rollout) -> None:
@@ -75,6 +77,8 @@ class PPO(OnPolicy):
     def _prepare(self) -> None:
         super()._prepare()
         self._is_near = zeros("bool")
+        if self.entropy_weight is None:
+            self.entropy_weight = 0.01 if self._actions.is_discrete else 0.0
 
     def _usual_optimizer(self) -> optim.Optimizer:
         return optim.Optimizer(optim.ClipGlobalNorm(0.5), optim.adam(eps=1e-5))
