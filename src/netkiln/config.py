@@ -17,7 +17,7 @@ ENGINES = ("native", "numpy", "jax")
 TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
 DEVICES = ("auto", "cpu", "gpu")
 PRECISIONS = ("float32", "tf32")
-PASSES = "lower fuse parallelize layout split overwrite tile partition journal allocate"
+PASSES = "lower fuse parallelize layout split overwrite tile partition fork journal allocate"
 STAGES = ("ir", *PASSES.split(), "llvm", "asm", "hlo")
 MAX_THREADS = 256
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from generated_networks import towers
 from generated_programs import Generator, generated, generated_with_control
 from small_limits import shrink_limits
 
@@ -96,6 +97,12 @@ def test_a_large_transposition_goes_through_registers(dtype):
     step = nk.compile(x="N H W")(lambda x: x.transpose("N W H"))
     x = np.random.default_rng(0).integers(-2, 3, (5, 83, 150)).astype(dtype)
     np.testing.assert_array_equal(step(x), x.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_on_networks_that_threads_divide_among_them(seed, monkeypatch):
+    shrink_limits(monkeypatch)
+    check(seed, generate=towers)
 
 
 @pytest.mark.parametrize("seed", range(300, 308))

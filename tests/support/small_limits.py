@@ -28,6 +28,8 @@ LIMITS = {
     "PARALLEL_KERNEL": 100,
     "PARALLEL_LOOP_STEP": 100,
     "PIECE_CYCLES": 30,
+    "FORK_CYCLES": 40,
+    "FORK_MARGIN": 2,
 }
 
 

@@ -13,7 +13,7 @@ from netkiln.engines.native.lower import lowering
 from netkiln.engines.native.report import schedule_text
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode
-from netkiln.engines.native.schedule import fusion, layout, memory, parallel, splitting
+from netkiln.engines.native.schedule import forks, fusion, layout, memory, parallel, splitting
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import search
 from netkiln.errors import UsageError
@@ -30,6 +30,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("overwrite", memory.overwrite_inputs),
     ("tile", search.tile),
     ("partition", parallel.partition),
+    ("fork", forks.fork),
     ("journal", memory.journal),
     ("allocate", memory.allocate),
 ]

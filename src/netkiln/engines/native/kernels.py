@@ -176,6 +176,16 @@ class ParallelFor(Nest):
 
 
 @dataclass(frozen=True, eq=False)
+class Fork(Nest):
+    """The body is two plain nests, which two threads run side by side.
+
+    With `enough_threads` or more, they run in turn instead, and all threads share each kernel.
+    """
+
+    enough_threads: int | None
+
+
+@dataclass(frozen=True, eq=False)
 class CriticalSection(Nest):
     """Run the body while holding a lock."""
 

@@ -58,6 +58,8 @@ def schedule_text(plan: k.Plan) -> str:
                     yield f"parallel for {first}, {rows} in split({batch}, unit={unit}):"
                 case k.CriticalSection(_, lock):
                     yield f"with lock({name(lock)}):"
+                case k.Nest():
+                    yield "side by side:" if isinstance(item, k.Fork) else "on one thread:"
             yield from _indented(lines(item.body) if isinstance(item, k.Nest) else ())
 
     text = list(lines(plan.items))

@@ -55,6 +55,12 @@ PARALLEL_STREAM = 20_000  # but a product with one row moves almost nothing, and
 PARALLEL_KERNEL, PARALLEL_LOOP_STEP = 8_000, 20_000  # a loop hands out its kernels at each step
 PIECE_CYCLES, LEAST_PIECE_CYCLES = 15_000, 3_000  # claiming a piece waits for all loads under way
 MAX_PIECES = 64  # more add claims, and little balance
+FORK_CYCLES, SHARING_CYCLES = 2_000, 6_000  # to hand out a job; and to spread its operands too
+SCALING = 0.8  # n threads that share a small kernel are about n**0.8 times as fast
+FORKED_KERNEL = 1_000_000  # threads share a longer kernel well
+CROSS_CORE_LATENCY, CROSS_CORE_BYTES = 200, 3  # another core's first line; then bytes in a cycle
+FORK_MARGIN = 0.95  # forks keep more memory alive, so they must gain more than a guess is off by
+MAX_STRANDS = 6  # the longest are tried on either side of a fork, in all combinations
 PAUSES_BEFORE_YIELDING = 200  # a spinning worker may hold the core of the thread that it waits for
 IDLE_ROUNDS_BEFORE_SLEEP = 2_000  # it outlasts the Python between two steps, since waking is slow
 

@@ -178,7 +178,7 @@ class _Module:
 
 
 class _Driver(BoundBuilder):
-    """A function that calls kernels: the program's, or one thread's in a parallel-for."""
+    """A function that calls kernels: the program's, or one thread's in a job of the pool."""
 
     def __init__(self, module: _Module, scratch: str) -> None:
         super().__init__(module.slots)
@@ -206,6 +206,8 @@ class _Driver(BoundBuilder):
                 self.branch(item)
             elif isinstance(item, k.ParallelFor):
                 self.parallel(item)
+            elif isinstance(item, k.Fork):
+                self.fork(item)
             elif isinstance(item, k.CriticalSection):
                 self.locked(item)
             elif isinstance(item, k.Gate):
@@ -280,8 +282,22 @@ class _Driver(BoundBuilder):
         inner.symbols[parallel.first] = inner.integer(begin * parallel.unit)
         inner.symbols[parallel.rows] = inner.binary("sub", stop, inner.symbols[parallel.first])
         inner.sequence(parallel.body)
-        name = f"@parallel.{parallel.first}"
-        definition = inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK)
+        self.hand_out(parallel, inner, units, 2 * units, support.CALLERS_TICKS)
+
+    def fork(self, fork: k.Fork) -> None:
+        inner = _Driver(self.module, "%scratch")
+        begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
+        for side, is_mine in zip(fork.body, (-begin, end - 2)):
+            assert isinstance(side, k.Nest)
+            inner.only_if([is_mine], functools.partial(inner.sequence, side.body))
+        self.hand_out(fork, inner, 2, fork.enough_threads or 2**31, support.ALL_TICKS)
+
+    def hand_out(
+        self, nest: k.Nest, inner: _Driver, units: Size, enough_threads: Size, ticks: str
+    ) -> None:
+        """With enough threads, the caller runs all units of `inner` and they share its kernels."""
+        name = f"@job{len(self.module.definitions)}"
+        definition = inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK + ticks)
         self.module.definitions[definition] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
         pool = Value("%pool", "pointer")
@@ -289,11 +305,10 @@ class _Driver(BoundBuilder):
         threads = self.when(
             has_pool, lambda: [self.field(pool, 8 * THREADS, "int64")], [constant(1)]
         )
-        # With many more threads than units, the caller runs the loop and they share its kernels.
-        by_kernel = self.binary("icmp sge", threads[0], self.integer(2 * units))
+        by_kernel = self.binary("icmp sge", threads[0], self.integer(enough_threads))
         handed.append(self.select(by_kernel, pool, NULL))
-        by_example = self.select(by_kernel, NULL, pool)
-        self.dispatch(parallel, name, handed, units, by_example, "ptr null, i64 0")
+        by_unit = self.select(by_kernel, NULL, pool)
+        self.dispatch(nest, name, handed, units, by_unit, "ptr null, i64 0")
 
     def dispatch(
         self, item: k.Item, name: str, arguments: Values, units: Size, pool: Value, ticks: str

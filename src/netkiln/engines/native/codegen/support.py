@@ -68,7 +68,6 @@ leave:
 }
 """
 
-# Only the calling thread, whose scratch memory is the workspace's, times a parallel-for.
 UNPACK = """
 %handed = load [5 x ptr], ptr %arguments
 %arrays = extractvalue [5 x ptr] %handed, 0
@@ -76,9 +75,13 @@ UNPACK = """
 %workspace = extractvalue [5 x ptr] %handed, 2
 %all.ticks = extractvalue [5 x ptr] %handed, 3
 %pool = extractvalue [5 x ptr] %handed, 4
+"""
+# Where all threads run the same kernels, only the caller times them. Its scratch is the workspace.
+CALLERS_TICKS = """
 %is.caller = icmp eq ptr %scratch, %workspace
 %ticks = select i1 %is.caller, ptr %all.ticks, ptr null
 """
+ALL_TICKS = "%ticks = getelementptr i64, ptr %all.ticks, i64 0"
 
 # `open` starts the journals, and `undo` puts back what they have saved.
 RUN = """

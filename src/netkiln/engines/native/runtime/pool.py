@@ -63,6 +63,7 @@ look:
   %any = icmp sgt i64 %seen, 0
   br i1 %any, label %claim, label %move.on
 claim:
+  call void @llvm.prefetch(ptr %job.at, i32 0, i32 3, i32 1)
   %left = atomicrmw sub ptr %left.at, i64 1 acquire
   %got = icmp sgt i64 %left, 0
   br i1 %got, label %run, label %move.on

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -86,9 +86,19 @@ class _Block(NamedTuple):
 
 
 def allocate(plan: k.Plan) -> None:
-    """First fit at the bucket's largest sizes, in order of birth."""
-    spans, bucket = lifetimes(plan.items, itertools.count()), plan.bucket
+    """What a fork's second thread writes lies apart, so that its lines stay in that one's cache."""
+    spans = lifetimes(plan.items, itertools.count())
     spans |= dict.fromkeys(plan.journals.values(), (-1, sys.maxsize))
+    theirs = [b for x in k.nests(plan.items) if isinstance(x, k.Fork) for b in x.body[1].writes]
+    apart = {buffer: spans.pop(buffer) for buffer in theirs if buffer in spans}
+    lower, upper = _first_fit(spans, plan.bucket), _first_fit(apart, plan.bucket)
+    covered = {other for _, below in lower.values() for other in below}
+    tops = [buffer for buffer in lower if buffer not in covered]
+    plan.arena = lower | {b: x._replace(below=x.below or tops) for b, x in upper.items()}
+
+
+def _first_fit(spans: Mapping[Buffer, tuple[int, int]], bucket: k.Bucket) -> k.Arena:
+    """At the bucket's largest sizes, in order of birth."""
     arena: k.Arena = {}
     starts: dict[Buffer, int] = {}
     live: list[_Block] = []  # lowest first
@@ -103,7 +113,7 @@ def allocate(plan: k.Plan) -> None:
             arena[live[rank].buffer].below.append(buffer)
         starts[buffer] = gaps[rank]
         live.insert(rank, _Block(gaps[rank], gaps[rank] + needed, death, buffer))
-    plan.arena = {buffer: arena[buffer] for buffer in sorted(arena, key=starts.__getitem__)}
+    return {buffer: arena[buffer] for buffer in sorted(arena, key=starts.__getitem__)}
 
 
 def lifetimes(items: Sequence[k.Item], clock: Iterator[int]) -> dict[Buffer, tuple[int, int]]:
@@ -119,8 +129,8 @@ def lifetimes(items: Sequence[k.Item], clock: Iterator[int]) -> dict[Buffer, tup
         if isinstance(item, k.Branch) and item.flag.home == "arena":
             spans[item.flag] = whole
         for buffer, span in spans.items():
-            # The threads of a parallel-for are at different kernels at one time.
-            own = whole if isinstance(item, k.ParallelFor) else span
+            # Its threads are at different kernels at one time.
+            own = whole if isinstance(item, k.ParallelFor | k.Fork) else span
             uses.setdefault(buffer, []).append((own, whole))
     return {
         buffer: found[0][0] if len(found) == 1 else (found[0][1][0], found[-1][1][1])

@@ -77,10 +77,14 @@ def _narrowed(parallel: k.ParallelFor) -> k.ParallelFor:
 
 def partition(plan: k.Plan) -> None:
     """Choose the kernels that repay the thread pool, and into how many pieces each is cut."""
+    if repays_the_pool(plan):
+        plan.pieces = dict(_pieces(plan.items, plan, tuning.PARALLEL_KERNEL))
+
+
+def repays_the_pool(plan: k.Plan) -> bool:
     streaming = (t.cycles for kernel, t in plan.tilings.items() if kernel.reduction and not t.rows)
     is_long = _cycles(plan.items, plan) >= tuning.PARALLEL_PROGRAM
-    if is_long or max(streaming, default=0) >= tuning.PARALLEL_STREAM:
-        plan.pieces = dict(_pieces(plan.items, plan, tuning.PARALLEL_KERNEL))
+    return is_long or max(streaming, default=0) >= tuning.PARALLEL_STREAM
 
 
 def _cycles(items: Sequence[k.Item], plan: k.Plan) -> float:
