@@ -14,11 +14,11 @@ class Noise:
     """Fresh draws in every step."""
 
     def uniform(self, like: Tensor) -> Tensor:
-        """Draws between 0 and 1, with the axes of a tensor."""
+        """Draws between 0 and 1, with the axes of the tensor `like`."""
         return ops.uniform(like)
 
     def normal(self, like: Tensor) -> Tensor:
-        """Standard normal draws, with the axes of a tensor."""
+        """Standard normal draws, with the axes of the tensor `like`."""
         return gaussian(self.uniform(like), self.uniform(like))
 
 

@@ -84,11 +84,11 @@ class Replay:
         return len(self._ring)
 
     def add(self, transition: Transition) -> None:
-        """Keep one step of each environment, or any batch of transitions whose `first` is None."""
+        """Keep a `transition` of each environment, or any batch of them whose `first` is None."""
         self._ring.add(transition)
 
     def sample(self, size: int) -> Sample:
-        """So many transitions, drawn with replacement."""
+        """A batch of this `size`, drawn with replacement."""
         ring = self._ring
         if ring.records is None:
             raise UsageError("The replay has no transitions yet. Add some before you sample.")
@@ -119,7 +119,7 @@ class Replay:
         return Sample(start.observation, start.action, reward, discount, reached, weight, rows)
 
     def prioritize(self, sample: Sample, error: Tensor) -> None:
-        """Set the priorities of a sample's transitions by their errors, if `alpha` is not 0."""
+        """Set the priority of each transition of a `sample` by its `error`, if `alpha` is not 0."""
         if self._ring.priorities:
             priorities = (abs(ops.stop_gradient(error)) + LEAST_ERROR) ** self._alpha
             self._ring.priorities.update(sample.rows, priorities)
