@@ -454,3 +454,22 @@ def test_recurrent_state_is_remembered_from_turn_to_turn():
     x = np.ones((2, 2, 2), "float32")
     (state,) = thrice(x).values()
     close(state, model.predict(np.tile(x, (1, 3, 1)))[:, -1])
+
+
+def test_nested_loops_that_write_are_traced_once_more_for_each_level():
+    count, other, tracings = nk.Weight(np.int64(0)), nk.Weight(np.int64(0)), []
+
+    def nest(depth):
+        if depth:
+            return ops.fori_loop(0, 2, lambda i, _: nest(depth - 1))
+        tracings.append(depth)
+        if len(tracings) == 2:  # what one tracing wrote is only a guess for the next
+            other.set(other)
+        return count.set(count + 1)
+
+    @nk.compile()
+    def step():
+        nest(5)
+        return count + other
+
+    assert step() == 32 and len(tracings) < 16  # and not 2 ** 5

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from netkiln.ir.dtypes import DTYPES, FLOATS, INTEGERS, extreme
@@ -328,12 +329,16 @@ class MultiResult(Primitive):
     def result_types(self) -> list[Type]:
         raise NotImplementedError
 
+    @cached_property
+    def types(self) -> list[Type]:
+        return self.result_types()
+
     def infer(self, *operands: Node) -> Type:
         return Type((), "results")
 
     def results(self, *operands: Node) -> list[Node]:
         node = self(*operands)
-        return [Result(index)(node) for index in range(len(self.result_types()))]
+        return [Result(index)(node) for index in range(len(self.types))]
 
 
 @dataclass(frozen=True)
@@ -342,7 +347,7 @@ class Result(Primitive):
 
     def infer(self, *operands: Node) -> Type:
         assert isinstance(operands[0].op, MultiResult)
-        return operands[0].op.result_types()[self.index]
+        return operands[0].op.types[self.index]
 
 
 @dataclass(frozen=True)

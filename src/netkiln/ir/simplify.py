@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, Primitive, Program, Region, ordered, origin, rewrite
@@ -150,8 +151,7 @@ def _prune_regions(roots: list[Node], parameters: Mapping[Node, Node]) -> list[N
     live = set(roots)
     for node in reversed(nodes):
         if node in picks:
-            prune = _pruned_cond if isinstance(node.op, p.Cond) else _pruned_loop
-            loops[node] = prune(node, picks[node])
+            loops[node] = _pruned(node, picks[node])
             live.update(loops[node].operands)
         elif node in live and isinstance(node.op, p.Result):
             picks[leaders[node.operands[0]]].append(node)
@@ -183,6 +183,21 @@ class _Pruned(NamedTuple):
     op: p.MultiResult
     operands: list[Node]
     indices: dict[Node, int]
+
+
+_pruned_for: WeakKeyDictionary[Region, set[int]] = WeakKeyDictionary()
+"""The results that a body was pruned for. The loop around it asks again, and so does the next."""
+
+
+def _pruned(node: Node, picks: list[Node]) -> _Pruned:
+    op = node.op
+    assert isinstance(op, p.MultiResult)
+    places = {pick: pick.op.index for pick in picks if isinstance(pick.op, p.Result)}
+    if not isinstance(op, p.Scan) and _pruned_for.get(op.body) == {*places.values()}:
+        return _Pruned(op, list(node.operands), places)
+    pruned = (_pruned_cond if isinstance(op, p.Cond) else _pruned_loop)(node, picks)
+    _pruned_for[pruned.op.body] = {*pruned.indices.values()}
+    return pruned
 
 
 def _pruned_loop(node: Node, picks: list[Node]) -> _Pruned:

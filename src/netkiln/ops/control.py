@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from netkiln.engines.base import Cell
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build, control
 from netkiln.ir import primitives as p
@@ -217,9 +216,11 @@ def _loop(
     """The body is traced again until its carries have their types and its writes are all known."""
     trace, given = active(f"nk.ops.{name}"), trees.leaves(snapshot(initial))
     places, carries = _places(initial, "carry"), trees.leaves(_tensors(given))
-    cells, draws = dict[Cell, Node](), trace.draws
+    draws, place = trace.draws, trace.loops
+    # When an outer body is traced again, this one likely writes what it did the last time.
+    cells = guessed = trace.loop_writes.get(place, [])
     while True:
-        trace.draws = draws
+        trace.draws, trace.loops = draws, place + 1
         body, number = Body(trace), build.parameter((), "int64")
         inner = [Tensor(build.parameter(*x.node.type), x.axes, x.factors) for x in carries]
         with body.turn(step_key(trace.key, number), cells):
@@ -228,9 +229,11 @@ def _loop(
             new = [lined_up(pair)[1] for pair in zip(inner, new)]
         varying = [number, *(x.node for x in inner), *body.carried.values()]
         fitted = [_first_carry(name, *x, varying) for x in zip(places, given, carries, new)]
-        if list(map(form, fitted)) == list(map(form, carries)) and len(body.written) == len(cells):
+        written = body.changed() if cells is guessed else list(body.written)
+        if list(map(form, fitted)) == list(map(form, carries)) and {*written} == {*cells}:
             break
-        carries, cells = fitted, body.written
+        carries, cells = fitted, written
+        trace.loop_writes[place] = cells
         body.close()
     nexts = []
     for old, x in zip(inner, new):

@@ -80,6 +80,10 @@ class Body:
             finally:
                 trace.key, trace.in_loop, trace.in_scan, trace.turn_start = outer
 
+    def changed(self) -> list[Cell]:
+        """The variables that it has written, without those that it only carries."""
+        return [c for c, x in self.written.items() if x.operands[0] is not self.carried.get(c)]
+
     def close(self) -> None:
         """Refuse any further use of its tensors, but for those that the trace itself keeps."""
         kept = set(map(id, self.trace.remembered.values()))

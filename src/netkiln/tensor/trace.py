@@ -63,6 +63,9 @@ class Trace:
     key: Node = field(default_factory=lambda: build.parameter((2,), "uint32"))
     """The random key of one call."""
     draws: int = 0
+    loops: int = 0
+    loop_writes: dict[int, list[Cell]] = field(default_factory=dict)
+    """For the number of a loop, the variables that it wrote when it was last traced."""
     in_loop: bool = False
     in_scan: bool = False
     """Whether the loop may go on after a failed check, so that no check may rely on another."""
