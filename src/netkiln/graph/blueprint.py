@@ -15,7 +15,9 @@ from netkiln.graph.graph import Graph, graph_of
 from netkiln.graph.inputs import Input, table_arguments
 from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store, rebind
 from netkiln.graph.provenance import model_stores
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
+from netkiln.ir.quantization import channel_axes
 from netkiln.jit.step import checked_seed
 from netkiln.module.layer import (
     Call,
@@ -27,7 +29,9 @@ from netkiln.module.layer import (
     own_store,
     unwrapped,
 )
+from netkiln.module.quantized import SCALE, Levels, refuse_to_draw, scale_axes, with_levels
 from netkiln.module.store import (
+    Declared,
     Key,
     WeightStore,
     abstract_init,
@@ -38,9 +42,11 @@ from netkiln.module.store import (
 )
 from netkiln.module.tables import is_sparse, set_sparse
 from netkiln.serialization.kinds import checked
-from netkiln.support.arguments import look_up
+from netkiln.support.arguments import look_up, matching
 from netkiln.support.trees import map_members, members
-from netkiln.tensor.variables import Variable
+from netkiln.tensor.core import placeholder
+from netkiln.tensor.trace import tracing
+from netkiln.tensor.variables import Variable, Weight
 
 _TEXT = str | None
 _FORM = {
@@ -89,11 +95,12 @@ def blueprint(model: ModelBase) -> dict[str, Any]:
         ),
         "outputs": map_members(place, graph.outputs),
         "tied": {path: name for path, name in names.items() if path != name},
-    }
+    } | ({"quantized": axes} if (axes := scale_axes(network_of(model).variables)) else {})
 
 
 def built(cls: type[M], /, **graph: Any) -> M:
     """The inverse of `blueprint`, with fresh weights."""
+    quantized = checked("The quantized weights", graph.pop("quantized", {}), dict[str, int])
     tied = checked("The model", graph, _FORM)["tied"]
     if unknown := graph.keys() - _FORM.keys():
         raise FormatError(f"A model has no field {min(unknown)!r}. A newer netkiln may have it.")
@@ -114,13 +121,27 @@ def built(cls: type[M], /, **graph: Any) -> M:
         if name not in tied:
             variables[name] = _twin(x) if x in taken else x
             taken.add(x)
-    model = _on_variables(model, variables | {name: variables[x] for name, x in tied.items()})
+    variables |= {name: variables[x] for name, x in tied.items()}
+    model = _on_variables(model, with_levels(variables, quantized))
     stores = dict.fromkeys(store for _, store in network_of(model).store.walk())
     for store in stores:  # a nested model may be a field of any layer, so it cannot be replaced
         own = own_store(store.layer)
         if own and own not in stores and live.isdisjoint(x for _, x in _by_every_name(own)):
             rebind(store.layer, store)
     return model
+
+
+def quantize(model: M, keep: str | None) -> M:
+    """A copy whose products and look-ups read int8 weights, but for those that fit a pattern."""
+    model = on_store(model, network_of(model).store.copy())
+    network = network_of(model)
+    kept = () if keep is None else matching(keep, network.variables)
+    with tracing():
+        outputs = members(network.infer(*(placeholder(port.type) for port in network.ports)))
+        weights = (x for x in network.variables.items() if isinstance(x[1], Weight))
+        names = {x.node: name for name, x in weights if name not in kept and x.dtype in FLOATS}
+    axes = {names[x]: axis for x, axis in channel_axes([y.node for y in outputs], names).items()}
+    return _on_variables(model, with_levels(dict(_by_every_name(network.store)), axes))
 
 
 def fill(model: ModelBase, arrays: Mapping[str, Array]) -> None:
@@ -145,6 +166,7 @@ def pickled(model: ModelBase) -> tuple[Any, ...]:
     A graph of any length needs no recursion, and what `forward` makes need not be picklable.
     """
     graph = {key: value for key, value in blueprint(model).items() if key != "tied"}
+    graph.pop("quantized", None)  # the variables say so themselves
     variables = dict(_by_every_name(network_of(model).store))
     names = [(x.columns, x.targets) for x in model_stores(network_of(model).store)]
     settings = network_of(model).store.settings_by_name()
@@ -160,7 +182,8 @@ def _unpickled(
 ) -> M:
     with abstract_init():
         model = _wired(cls, **graph)
-    if variables.keys() != dict(_by_every_name(network_of(model).store)).keys():
+    scales = {name + SCALE for name in scale_axes(variables)}
+    if variables.keys() - scales != dict(_by_every_name(network_of(model).store)).keys():
         raise FormatError("A layer has other weights now than it had when it was pickled.")
     model = _on_variables(model, variables)
     for store, (columns, targets) in zip(model_stores(network_of(model).store), names):
@@ -214,6 +237,9 @@ def _on_variables(model: M, variables: Mapping[str, Variable]) -> M:
             key: x._replace(variable=_like(x.variable, variables, joined(path, key)))
             for key, x in old.declared.items()
         }
+        for key in [key for key, (x, _) in declared.items() if isinstance(x, Levels)]:
+            declared[key] = Declared(declared[key].variable, refuse_to_draw)
+            declared[key + SCALE] = Declared(variables[joined(path, key) + SCALE], refuse_to_draw)
         new = old.twin()
         new.declared = declared
         new.children = {key: rebound(x, joined(path, key)) for key, x in old.children.items()}
@@ -231,6 +257,8 @@ def _contents(store: WeightStore) -> tuple[int, ...]:
 
 def _like(old: Variable, variables: Mapping[str, Variable], name: str) -> Variable:
     new = variables[name]
+    if isinstance(new, Levels) and new.extents == old.extents:
+        return new
     if type(new) is not type(old) or new.type != old.type:
         raise FormatError(
             f"Its layer needs {name!r} as {old.type}, but it was saved as {new.type}."

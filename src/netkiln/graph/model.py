@@ -214,6 +214,18 @@ class Model(MigrationHints, ModelBase):
         """The same model on weights of its own, with the same values."""
         return on_store(self, self._store.copy())
 
+    def quantized(self, *, keep: str | None = None) -> Self:
+        """A copy for prediction, with int8 weights in its products and tables. It cannot be trained.
+
+        Args:
+            keep: A pattern, as for `freeze`, of the weights or layers that keep their floats.
+
+        >>> small = nk.Sequential(nk.Input(C=64), nk.Dense(8)).quantized()
+        >>> small.weights["dense.kernel"].dtype, small.predict(np.ones((5, 64))).dtype
+        (dtype('int8'), dtype('float32'))
+        """
+        return blueprint.quantize(self, keep)
+
     def __reduce__(self) -> tuple[Any, ...]:
         added = {key: x for key, x in vars(self).items() if key not in _own_attributes()}
         return *blueprint.pickled(self), added or None

@@ -11,6 +11,7 @@ from netkiln.data.arrays import clean, numeric
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
+from netkiln.module.quantized import as_floats_for
 from netkiln.module.store import is_private
 from netkiln.support.arguments import listing, look_up, real_number
 from netkiln.tensor.core import Tensor
@@ -86,7 +87,7 @@ class Transfer(NamedTuple):
 
 def load_by_name(own: Mapping[str, Variable], source: Mapping[str, Any], strict: bool) -> Transfer:
     """Set the variables whose names and shapes fit those of the source's variables or arrays."""
-    weights = Weights(own)
+    weights, source = Weights(own), as_floats_for(own, source)
     values: dict[str, Array] = {}
     skipped: dict[str, str] = {}
     for name, variable in own.items():

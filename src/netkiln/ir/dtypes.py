@@ -34,11 +34,13 @@ DTYPE_TABLE = {
     "int64": DType("signed", 8, llvm="i64", onnx=7, accumulator="int64"),
     "float32": DType("float", 4, llvm="float", onnx=1, accumulator="float32"),
     "float64": DType("float", 8, llvm="double", onnx=11, accumulator="float64"),
+    "int8": DType("signed", 1, llvm="i8", onnx=3, accumulator="int64"),
 }
-DTYPES = tuple(DTYPE_TABLE)
+DTYPES = tuple(name for name in DTYPE_TABLE if name != "int8")
+"""int8 only stores quantized weights, and nothing but a cast reads it."""
 FLOATS = tuple(name for name, x in DTYPE_TABLE.items() if x.kind == "float")
 SIGNED = tuple(name for name, x in DTYPE_TABLE.items() if x.kind == "signed")
-INTEGERS = tuple(name for name, x in DTYPE_TABLE.items() if x.kind in ("signed", "unsigned"))
+INTEGERS = tuple(name for name in DTYPES if DTYPE_TABLE[name].kind in ("signed", "unsigned"))
 
 
 def itemsize(dtype: str) -> int:

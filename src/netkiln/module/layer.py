@@ -25,6 +25,7 @@ from netkiln.ir.dtypes import dtype_name
 from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
 from netkiln.module.offsets import large_offsets
+from netkiln.module.quantized import dequantized
 from netkiln.module.settings import Setting
 from netkiln.module.store import (
     Declared,
@@ -278,6 +279,8 @@ class Scope:
         """
         if "shape" in sizes or (isinstance(init, tuple) and not sizes):
             raise UsageError(f"A weight takes its sizes by axis name: weight({name!r}, C=3, K=8).")
+        if (quantized := dequantized(self._context.store, name, sizes)) is not None:
+            return quantized
         weight = self._context.declare(Weight, name, init, self.dtype, sizes)
         return self._context.run.stand_ins.get(weight.cell, weight)
 

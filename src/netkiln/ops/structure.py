@@ -13,6 +13,7 @@ from netkiln.errors import ShapeError
 from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS, INTEGERS, dtype_name, itemsize
+from netkiln.ir.quantization import contract
 from netkiln.ir.sizes import Size, ceil_div, evaluate, substitute, symbol, symbols_of
 from netkiln.ops import elementwise as functions
 from netkiln.ops.operands import check_fill, on_tensors
@@ -224,7 +225,7 @@ def dot(a: Tensor, b: Tensor, over: Axes) -> Tensor:
     op = p.Contract(*(tuple(map(labels.index, names)) for names in (a.axes, b.axes, axes)))
     left, right = (_zeroed(x.astype(dtype), y, summed).node for x, y in ((a, b), (b, a)))
     factors = eliminated(union([*a.factors, *b.factors]), summed)
-    return masked_by(Tensor(op(left, right), axes), factors)
+    return masked_by(Tensor(contract(op, left, right), axes), factors)
 
 
 def _zeroed(x: Tensor, other: Tensor, summed: Sequence[str]) -> Tensor:

@@ -14,6 +14,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.sizes import symbol
 from netkiln.module.layer import Layer, own_store
+from netkiln.module.quantized import refuse_to_train
 from netkiln.module.regularizers import Regularizer
 from netkiln.module.settings import Setting
 from netkiln.module.store import WeightStore, joined
@@ -221,6 +222,7 @@ class Binding:
         **start: Any,
     ) -> Tensor | None:
         trace = active("An update")
+        refuse_to_train(self.statistics)
         before = {cell: versions[-1] for cell, versions in trace.versions.items()}
         for x in self.statistics.values():  # back to before the forward pass
             before.pop(x.cell, None)

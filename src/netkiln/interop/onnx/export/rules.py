@@ -17,6 +17,7 @@ from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.convolutions import Convolution, Labels, as_convolution, as_pooling
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Primitive, Region, Type, ordered
+from netkiln.ir.quantization import ByteContract
 from netkiln.ir.sizes import Size, evaluate, maximum, product, symbols_of
 
 _LARGE_SIZE = 2**20
@@ -501,6 +502,7 @@ RULES: dict[type[Primitive], Callable[..., Any]] = {
     p.OverlapAdd: _overlap_add,
     p.Reduce: _reduce,
     p.Contract: _contract,
+    ByteContract: _contract,
     Argsort: _argsort,
     Cumsum: _cumsum,
     p.Gather: _gather,
