@@ -54,6 +54,8 @@ class Cell:
     def __init__(self, value: Array) -> None:
         self.dtype: str = value.dtype.name
         self.replica: Replica | None = None
+        self.version = object()
+        """Replaced after each write to the host's memory, so that what was made of it is made anew."""
         # Zeros from the system cost nothing until they are used.
         is_zero = not any(value.strides) and not any(value.flat[:1].tobytes())
         self._memory, self._is_lent = aligned_empty(value.shape, self.dtype, zeroed=is_zero), False
@@ -72,12 +74,12 @@ class Cell:
         """
         with RESIDENCE:
             memory = self._fresh()
-            self.replica, self._is_lent = None, True
+            self.replica, self._is_lent, self.version = None, True, object()
             return memory
 
     @array.setter
     def array(self, memory: Array) -> None:
-        self.replica, self._memory = None, memory
+        self.replica, self._memory, self.version = None, memory, object()
 
     def read(self) -> Array:
         return self._fresh().copy()
@@ -87,7 +89,7 @@ class Cell:
 
     def write(self, value: Array) -> None:
         with RESIDENCE:
-            self._memory[...], self.replica = value, None
+            self._memory[...], self.replica, self.version = value, None, object()
 
     def remember(self) -> Callable[[], Array]:
         """A function that gives the value of this moment. Until then a copy stays where it is."""

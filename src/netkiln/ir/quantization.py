@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from netkiln.ir import primitives as p
 from netkiln.ir.build import apply
 from netkiln.ir.graph import Array, Node, ordered
 from netkiln.ir.sizes import Size, maximum, product
+
+Viewed: TypeAlias = tuple[Node, list[Node]]
+"""What a node is a view of, and the views that lead from there to it."""
 
 TOP = 127
 """The highest level, of weights and of what they are multiplied by."""
@@ -48,16 +52,26 @@ def from_levels(levels: Node, scale: Node) -> Node:
     return apply("multiply", p.Cast(scale.dtype)(levels), p.Broadcast(levels.shape, (*axes,))(short))
 
 
+def is_quantized(x: Node) -> bool:
+    """Whether it is a result of `from_levels`."""
+    if x.op != p.FUNCTIONS["multiply"]:
+        return False
+    return is_levels(x.operands[0]) and isinstance(x.operands[1].op, p.Broadcast)
+
+
+def is_levels(x: Node) -> bool:
+    return isinstance(x.op, p.Cast) and x.operands[0].dtype == "int8"
+
+
 def contract(op: p.Contract, left: Node, right: Node) -> Node:
     """The product, in integers if one side is a weight in int8. Its gradient is that of floats."""
     exact = op(left, right)
     for own, x, weight in ((op, left, right), (_swapped(op), right, left)):
         root, views = _viewed(weight)
-        if root.op != p.FUNCTIONS["multiply"] or not isinstance(root.operands[0].op, p.Cast):
+        if not is_quantized(root):
             continue
         (levels,), scale = root.operands[0].operands, root.operands[1]
-        if levels.dtype != "int8" or not isinstance(scale.op, p.Broadcast):
-            continue
+        assert isinstance(scale.op, p.Broadcast)
         sizes = own.sizes(x, weight)
         terms = product(size for label, size in sizes.items() if label not in own.result)
         columns = product(size for label, size in sizes.items() if label not in own.left)
@@ -73,35 +87,38 @@ def contract(op: p.Contract, left: Node, right: Node) -> Node:
 def channel_axes(roots: Sequence[Node], weights: Collection[Node]) -> dict[Node, int]:
     """The weights that products and look-ups read, each with the axis that gets the scales."""
     found: dict[Node, int] = {}
-    for weight, axis in _uses(roots, {x: x for x in weights if x.rank > 1}, set()):
+    for weight, axis in _uses(roots, {x: (x, []) for x in weights if x.rank > 1}, set()):
         found.setdefault(weight, axis)
     return found
 
 
 def _uses(
-    roots: Sequence[Node], weights: Mapping[Node, Node], mixed: set[Node]
+    roots: Sequence[Node], weights: Mapping[Node, Viewed], mixed: set[Node]
 ) -> Iterator[tuple[Node, int]]:
-    """`weights` maps a region's names for them. `mixed` gains what a weight has gone into."""
+    """`weights` has the parameters that are views of one. `mixed` gains what follows from any."""
+
+    def weight_in(x: Node) -> Viewed | None:
+        root, views = _viewed(x)
+        return (weights[root][0], weights[root][1] + views) if root in weights else None
+
     for node in ordered(roots):
         if node in weights or not mixed.isdisjoint(node.operands):
             mixed.add(node)
         match node.op:
             case p.Contract() as op:
                 for own, (x, y) in ((op, node.operands), (_swapped(op), node.operands[::-1])):
-                    root, views = _viewed(y)
                     summed = _summed(own.right, own)
                     terms = product(y.shape[axis] for axis in summed)
                     is_raw = x not in mixed and isinstance(terms, int) and terms < MIN_RAW_TERMS
-                    free = [a for a in range(root.rank) if _followed([a], views).isdisjoint(summed)]
-                    if root in weights and free and not is_raw:
-                        yield weights[root], max(free, key=lambda a: (root.shape[a] != 1, a))
-            case p.Gather(0):
-                root, views = _viewed(node.operands[0])
-                if root in weights and not views:
-                    yield weights[root], 0
+                    if (found := weight_in(y)) and not is_raw:
+                        root, views = found
+                        axes = sorted(range(root.rank), key=lambda a: (root.shape[a] == 1, -a))
+                        yield from ((root, a) for a in axes if not _followed([a], views) & {*summed})
+            case p.Gather(0) if (found := weight_in(node.operands[0])) and not found[1]:
+                yield found[0], 0
             case p.MultiResult(body=body):
                 pairs = list(zip(body.parameters, node.operands))
-                inner = {a: weights[b] for a, b in pairs if b in weights and a.type == b.type}
+                inner = {a: found for a, b in pairs if a.type == b.type and (found := weight_in(b))}
                 mixed.update(a for a, b in pairs if b in mixed)
                 mixed.update(body.parameters[: getattr(node.op, "carries", 0)])
                 yield from _uses(body.results, inner, mixed)
@@ -115,8 +132,7 @@ def _summed(labels: Sequence[int], op: p.Contract) -> list[int]:
     return [axis for axis, label in enumerate(labels) if label not in op.result]
 
 
-def _viewed(x: Node) -> tuple[Node, list[Node]]:
-    """What x is a view of, and the views that lead from there to x."""
+def _viewed(x: Node) -> Viewed:
     views: list[Node] = []
     while isinstance(x.op, p.Broadcast | p.Reshape | p.Slice):
         views.insert(0, x)
@@ -230,6 +246,8 @@ def _is_never_negative(x: Node) -> bool:
             return True
         case p.Broadcast() | p.Reshape() | p.Reduce():
             return _is_never_negative(x.operands[0])
-        case p.Windows(_, fill):
-            return fill >= 0 and _is_never_negative(x.operands[0])
+        case p.Windows(windows, fill):
+            spare = [x.length - x.reach if x.before == 0 else -1 for x in windows]
+            is_inside = all(isinstance(size, int) and size >= 0 for size in spare)
+            return (is_inside or fill >= 0) and _is_never_negative(x.operands[0])
     return False

@@ -13,7 +13,7 @@ from netkiln.engines.native.lower import lowering
 from netkiln.engines.native.report import schedule_text
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode
-from netkiln.engines.native.schedule import forks, fusion, layout, memory, parallel, splitting
+from netkiln.engines.native.schedule import forks, fusion, hoisting, layout, memory, parallel, splitting
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import search
 from netkiln.errors import UsageError
@@ -29,6 +29,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("split", splitting.split_reductions),
     ("overwrite", memory.overwrite_inputs),
     ("tile", search.tile),
+    ("keep", hoisting.keep),
     ("partition", parallel.partition),
     ("fork", forks.fork),
     ("journal", memory.journal),
@@ -49,7 +50,9 @@ def compile_program(program: Program, target: Target, ranges: Mapping[str, Range
         raise UsageError(f"The workspace of this call is larger than any memory. {SMALLER}")
     write = partial(generate_module, planned, list(ranges))
     code = jit.compile_parts(write, target, config.current().threads)
-    return CachedCode(code, {"buffers": len(planned.arena), "is_parallel": bool(planned.pieces)})
+    facts = {"buffers": len(planned.arena), "is_parallel": bool(planned.pieces)}
+    stale = planned.stale and list(planned.arena).index(planned.stale)
+    return CachedCode(code, facts | {"stale": stale})
 
 
 def stage_texts(

@@ -373,4 +373,8 @@ class Plan:
     """The kernels that write state while the call may still fail, and so save what was there."""
     journals: dict[Buffer, Buffer] = field(default_factory=dict)
     """Where each state's old contents are saved."""
+    kept: list[Buffer] = field(default_factory=list)
+    """The buffers that depend on the state alone, and stay in a workspace from call to call."""
+    stale: Buffer | None = None
+    """The one among them in which the caller says that they must be made again."""
     arena: Arena = field(default_factory=dict)

@@ -16,6 +16,7 @@ import numpy as np
 from netkiln.config import Settings
 from netkiln.engines.base import INTERRUPTED, Cell, CheckFailed, Profile, aligned_empty, repeatedly
 from netkiln.engines.native import tuning
+from netkiln.engines.native.instructions import with_instructions
 from netkiln.engines.native.interface import (
     SCRATCH_BYTES,
     SMALLER,
@@ -70,6 +71,13 @@ def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]
         return known[key]
 
 
+class Workspace(np.ndarray):
+    """The memory of one call at a time."""
+
+    made_from: object = None
+    """The cells, and their versions, that its kept buffers were made from."""
+
+
 class LoadedCode:
     """A program's code for one target and one bucket of sizes, with its workspaces."""
 
@@ -80,12 +88,14 @@ class LoadedCode:
         self.place = _PLACE(self.library.address("place"))
         self.buffers: int = entry.facts["buffers"]
         self.is_parallel: bool = entry.facts["is_parallel"]
+        self.stale: int | None = entry.facts["stale"]
+        """The number of the buffer that asks for the kept ones to be made again, if any are kept."""
         self.constants = [op.value.copy() for op in array_constants(program.roots)]
         self.conditions = size_conditions(program.roots)
-        self.idle: list[Array] = []
+        self.idle: list[Workspace] = []
         """Each running call holds one."""
 
-    def take_workspace(self, size: int) -> Array:
+    def take_workspace(self, size: int) -> Workspace:
         try:
             workspace = self.idle.pop()
             if len(workspace) >= size:
@@ -94,16 +104,23 @@ class LoadedCode:
         except IndexError:
             pass
         with limits.room_for(size, "The workspace of this call", SMALLER):
-            return aligned_empty((size,), "uint8")
+            return aligned_empty((size,), "uint8").view(Workspace)
 
 
 class NativeRunner:
     def __init__(
-        self, program: Program, state: Sequence[Cell], sizes: Mapping[str, int], settings: Settings
+        self,
+        program: Program,
+        state: Sequence[Cell],
+        sizes: Mapping[str, int],
+        settings: Settings,
+        target: Target | None = None,
     ) -> None:
         self.program, self.state, self.sizes, self.settings = program, state, sizes, settings
         with jit.LOCK:
-            self.target = resolve(settings.target)
+            self.target = target or with_instructions(
+                resolve(settings.target), program, settings.precision, run_once
+            )
         self.bucket = bucket_of(sizes)
         self.executable = executable_for(program, self.target, self.bucket)
         check_sizes(self.executable.conditions, sizes)
@@ -124,6 +141,10 @@ class NativeRunner:
         )
         self.bindings = np.array(words, "uint64")
         self.workspace_bytes: int = self.executable.place(self.bindings.ctypes.data)
+        self.written = [cell for x, cell in zip(program.state, state) if x in program.updates]
+        self.only_read = [cell for x, cell in zip(program.state, state) if x not in program.updates]
+        stale = self.executable.stale
+        self.stale_at = stale is not None and int(self.bindings[1 + len(self.bucket) + stale])
 
     def __call__(self, arguments: Sequence[Array], ticks: Array | None = None) -> list[Array]:
         results = []
@@ -145,16 +166,25 @@ class NativeRunner:
         executable, bindings = self.executable, self.bindings
         entry = calls.run if type(calls) is Sweep else executable.run
         workspace = executable.take_workspace(self.workspace_bytes)
+        if self.stale_at:
+            made_from = self.only_read, [cell.version for cell in self.only_read]
+            if workspace.made_from != made_from:
+                workspace[self.stale_at], workspace.made_from = True, made_from
         pool = pool_of(self.threads) if self.threads > 1 else None
-        if pool and pool.lock.acquire(False):
-            try:
-                pool.wake()
-                status = entry((None, bindings, workspace, pool.memory, ticks, calls))
-            finally:
-                pool.rest()
-                pool.lock.release()
-        else:
-            status = entry((None, bindings, workspace, None, ticks, calls))
+        try:
+            if pool and pool.lock.acquire(False):
+                try:
+                    pool.wake()
+                    status = entry((None, bindings, workspace, pool.memory, ticks, calls))
+                finally:
+                    pool.rest()
+                    pool.lock.release()
+            else:
+                status = entry((None, bindings, workspace, None, ticks, calls))
+        finally:  # Ctrl-C may come between the call and this
+            version = object()
+            for cell in self.written:
+                cell.version = version
         executable.idle.append(workspace)
         if status:
             self.after_failure(status, calls, ticks)
@@ -178,7 +208,7 @@ class NativeRunner:
         copies = [Cell(cell.read()) for cell in self.state]
         for lock in self.program.locks:  # another thread may have held it just now
             copies[self.program.state.index(lock)].write(np.zeros((), "int64"))
-        runner = NativeRunner(self.program, copies, self.sizes, self.settings)
+        runner = NativeRunner(self.program, copies, self.sizes, self.settings, self.target)
         changed = [i for i, x in enumerate(self.program.state) if x in self.program.updates]
         with jit.LOCK:
             kernels = report(plan(self.program, self.target, self.bucket), self.sizes)
@@ -204,3 +234,8 @@ class NativeRunner:
             texts = dict(stage_texts(self.program, self.target, self.bucket, stages))
         ranges = (f"{name} from {low} to {high}" for name, (low, high) in self.bucket.items())
         return ", ".join(["native", *ranges]), texts
+
+
+def run_once(program: Program, target: Target, arguments: Sequence[Array]) -> list[Array]:
+    """The results of a program without state or sizes, on this thread."""
+    return NativeRunner(program, [], {}, Settings("native", 1, "host"), target)(arguments)

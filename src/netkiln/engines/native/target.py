@@ -23,6 +23,16 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
+    instructions: tuple[str, ...] = ()
+    """Those for narrow products that code may use, as `instructions.py` names them."""
+
+    def has(self, *instructions: str) -> bool:
+        return any(name in self.instructions for name in instructions)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether large products take bfloat16 factors."""
+        return self.has("avx512bf16", "bf16")
 
     @property
     def has_avx2(self) -> bool:

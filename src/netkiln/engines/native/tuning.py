@@ -15,6 +15,7 @@ MAX_INLINE_DEPTH = 24  # a deeper value gets a buffer, as expressions are built 
 MAX_UNROLLED_TAPS = 9  # pooling up to 3x3 becomes one expression, which can fuse
 MAX_SCATTERED_TERMS = 2**16  # added one by one in float32, more could be off by a thousandth
 MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and compile slowly
+WORTH_ROUNDING, MIN_ROUNDED_SIDE = 2**21, 32  # a smaller product does not repay making bfloat16
 
 # Distances as products. What a pair and a point cost besides must not eat up the gain.
 CANCELLATION = 1 / 8  # a squared distance below this share of the squared norms would lose 3 bits

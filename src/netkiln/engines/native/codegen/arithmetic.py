@@ -124,6 +124,12 @@ def cast(b: FunctionBuilder, x: Value, dtype: str) -> Value:
     old, new = (0 if name == "bool" else itemsize(name) for name in (x.dtype, dtype))
     if x.dtype in FLOATS and dtype in FLOATS:
         return b.convert("fpext" if new > old else "fptrunc", x, dtype)
+    if (x.dtype, dtype) == ("float32", "int32"):  # LLVM would saturate one lane at a time
+        lowest = constant(-(2**31), x.dtype, x.width)
+        whole = b.convert("fptosi", b.select(apply(b, "less", lowest, x), x, lowest), dtype)
+        fits = apply(b, "less", x, constant(2**31, x.dtype))
+        whole = b.select(fits, whole, constant(2**31 - 1, dtype, x.width))
+        return b.select(apply(b, "equal", x, x), whole, constant(0, dtype, x.width))
     if x.dtype in FLOATS:
         return b.intrinsic("fptosi.sat" if dtype in SIGNED else "fptoui.sat", x, dtype=dtype)
     if dtype in FLOATS:

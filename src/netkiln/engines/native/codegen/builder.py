@@ -17,6 +17,7 @@ from netkiln.ir.dtypes import DTYPE_TABLE, FLOATS
 from netkiln.ir.sizes import Atom, Formula, Monomial, Size, symbol, terms_of
 
 TYPES = {name: x.llvm for name, x in DTYPE_TABLE.items()} | {"pointer": "ptr"}
+TYPES |= {name: name for name in ("i8", "i16", "bfloat")}  # the parts of words
 
 # Without the weights, LLVM would take a more deeply nested epilogue for hotter, and spill
 # accumulators for its sake.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from netkiln.engines.native import tuning
-from netkiln.engines.native.codegen import arithmetic
+from netkiln.engines.native.codegen import arithmetic, dots
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
 from netkiln.engines.native.codegen.packing import Panel, Strip, transposed_square
@@ -17,6 +17,7 @@ from netkiln.engines.native.interface import SCRATCH_BYTES
 from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Plan, Tiling
 from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.lower.routines import Routine
+from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
 from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.primitives import identity
@@ -312,6 +313,9 @@ class TileGenerator:
 
     def add_term(self, point: Point, total: Value) -> Value:
         b = self.b
+        if point.width == total.width and self.term.detail in PARTS:
+            words = map(point.value, self.term.operands)
+            return dots.add_dot(b, b.target, self.term.detail, total, *words)
         if point.width == total.width:
             return arithmetic.accumulate(b, self.function, total, *self.factors(point))
         # The end of a dot product fills only some lanes.

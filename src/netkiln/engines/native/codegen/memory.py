@@ -6,10 +6,11 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from netkiln.engines.base import CACHE_LINE
-from netkiln.engines.native.codegen import arithmetic
+from netkiln.engines.native.codegen import arithmetic, dots
 from netkiln.engines.native.codegen.builder import IndexBuilder, Value, constant, type_text
 from netkiln.engines.native.expression import RARELY, Buffer, Expr
 from netkiln.engines.native.kernels import Bucket, Store
+from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
 from netkiln.ir.sizes import Size, coefficient, substitute, symbol, symbols_of, terms_of
 
@@ -218,6 +219,11 @@ class Point:
                 return arithmetic.apply(
                     b, "where", *map(self.value, x.operands), constant(0, x.dtype)
                 )
+            case "apply" if x.detail == "bfloat16":
+                return dots.bfloat16_bits(b, self.value(x.operands[0]))
+            case "apply" if x.detail in PARTS:
+                zero = constant(0, x.dtype, self.width)
+                return dots.add_dot(b, b.target, x.detail, zero, *map(self.value, x.operands))
             case "apply":
                 return arithmetic.apply(b, x.detail, *map(self.value, x.operands))
             case "lookup":

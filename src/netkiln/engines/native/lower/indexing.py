@@ -10,6 +10,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.kernels import Kernel, Reduction
 from netkiln.engines.native.lower.storage import reshape_groups
+from netkiln.engines.native.lower.words import WordContract, Words
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
 from netkiln.ir.sizes import Shape, Size, coefficient, row_major, substitute, symbol, total
@@ -76,6 +77,8 @@ class Indexer:
                 for window, tap in zip(windows, at[x.rank :]):
                     position[window.axis] = at[window.axis] * window.stride + tap * window.dilation
                 return self.read(x, tuple(position))
+            case Words() as op:
+                return op.element(node, at, self.read)
             case p.Gather(batch):
                 end = node.operands[1].rank
                 found = self.read(node.operands[1], at[:end])
@@ -103,7 +106,8 @@ class Indexer:
                 index = dict(zip((*result, *summed), at + inner))
                 a = self.read(x, tuple(index[label] for label in left))
                 b = self.read(node.operands[1], tuple(index[label] for label in right))
-                return Reduction("add", axes, e.apply("multiply", a, b))
+                function = op.function if isinstance(op, WordContract) else "multiply"
+                return Reduction("add", axes, Expr("apply", node.dtype, function, (), a, b))
             case p.OverlapAdd(windows):
                 return self.overlap_add(x, windows, at)
         raise NotImplementedError(node.op)

@@ -25,6 +25,8 @@ from netkiln.engines.native.lower.routines import routine_kernels
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.sums import with_wide_sums
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
+from netkiln.engines.native.lower.words import in_words, with_rounding
+from netkiln.engines.native.schedule.hoisting import leave_loops
 from netkiln.ir import primitives as p
 from netkiln.ir.along import AlongAxis
 from netkiln.ir.control import overwritten
@@ -46,7 +48,7 @@ def lower(plan: k.Plan) -> None:
     state = {x: _outside(x, "state", slot) for slot, x in enumerate(program.state)}
     given = dict(zip(program.arguments, arrays)) | state
 
-    block = _Block(constants, itertools.count(), plan.bucket)
+    block = _Block(constants, itertools.count(), plan.bucket, plan.target.rounds)
     readers: dict[Node, Reader] = {x: partial(e.load, buffer) for x, buffer in given.items()}
     locks = {x: lock for lock, guarded in program.locks.items() for x in guarded}
     updates = {state[old]: new for old, new in program.updates.items()}
@@ -61,7 +63,8 @@ def lower(plan: k.Plan) -> None:
     for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
         block.emit(x, partial(e.load, buffer))
     block.update(updates)
-    plan.items = in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
+    items = leave_loops(block.items, plan.bucket)
+    plan.items = in_sections(items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
 def _checks_first(items: Sequence[k.Item]) -> list[k.Item]:
@@ -97,9 +100,13 @@ class _Block:
     """The kernels of a program, or of one loop body."""
 
     def __init__(
-        self, constants: Mapping[p.Constant, Buffer], names: Iterator[int], bucket: k.Bucket
+        self,
+        constants: Mapping[p.Constant, Buffer],
+        names: Iterator[int],
+        bucket: k.Bucket,
+        rounds: bool,
     ) -> None:
-        self.constants, self.names, self.bucket = constants, names, bucket
+        self.constants, self.names, self.bucket, self.rounds = constants, names, bucket, rounds
         self.indexer = Indexer(names)
         self.items: list[k.Item] = []
         self.buffers: dict[Node, Buffer] = {}
@@ -119,10 +126,11 @@ class _Block:
         One of `updates` is computed into the arena, unless it arises in its buffer as changes to
         the `owned` parameter that lies there.
         """
-        expanded = with_expanded_distances(roots, list(given), self.bucket)
+        marked = with_rounding(roots, list(given), self.bucket) if self.rounds else roots
+        expanded = with_expanded_distances(marked, list(given), self.bucket)
         cut = trimmed(with_wide_sums(expanded, list(given), self.bucket))
         plain = with_plain_windows(cut, list(given))
-        self.prepared = {x: plain[y] for x, y in zip(roots, cut)}
+        self.prepared = dict(zip(roots, in_words([plain[x] for x in cut], list(given), self.bucket)))
         roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
         copied = section_inputs(nodes, guarded)
@@ -272,7 +280,7 @@ class _Block:
             for inner, x in zip(body.parameters, node.operands)
         }
         block, updates = (
-            _Block(self.constants, self.names, self.bucket),
+            _Block(self.constants, self.names, self.bucket, self.rounds),
             dict(zip(results, body.results)),
         )
         block.lower(body.results, given, {}, updates, owned)
@@ -330,7 +338,7 @@ class _Block:
                 stacks[x] = partial(e.load, Buffer((op.length, *x.shape), x.dtype))
                 homes[x] = _at_step(stacks[x], step)
 
-        body = _Block(self.constants, self.names, self.bucket)
+        body = _Block(self.constants, self.names, self.bucket, self.rounds)
         roots = [*op.body.results[: op.carries], *homes]
         body.lower(roots, dict(zip(op.body.parameters, readers)), homes, {}, {})
         for x, place in zip(op.body.results, nexts):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from netkiln.engines.native import tuning
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
+from netkiln.ir.quantization import is_levels, is_quantized
 from netkiln.ir.simplify import literal
 from netkiln.ir.sizes import Shape, Size, product
 
@@ -33,6 +34,7 @@ def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[
     for node in reversed(nodes):
         if isinstance(node.op, POINTWISE):
             shared = uses[node] > 1 and node not in inflated and not _is_rescaled(node)
+            shared &= not (is_levels(node) or is_quantized(node))  # bytes are faster to read
             if shared or node in reread or depths[node] > tuning.MAX_INLINE_DEPTH:
                 stored.add(node)
         elif not isinstance(node.op, FREE):
@@ -105,7 +107,9 @@ def _rereads(node: Node, x: Node) -> bool:
             return any(sizes[label] != 1 for labels in others for label in labels)
         case p.Scan(carries=carries) | p.While(carries=carries):
             return x in node.operands[carries:]
-        case p.Gather() | p.Cond():
+        case p.Gather():
+            return not is_quantized(x)  # a table stays in bytes
+        case p.Cond():
             return True
         case p.Scatter():
             return x in node.operands[1::2]

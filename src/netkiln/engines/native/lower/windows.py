@@ -158,7 +158,7 @@ def _lies_inside(window: p.Window) -> bool:
 
 def _as_contraction(x: Node) -> Node:
     match x.op, *(y.op for y in x.operands):
-        case p.Broadcast(_, axes), p.Contract(left, right, result) if len(axes) == x.rank:
+        case p.Broadcast(_, axes), p.Contract(result=result) as op if len(axes) == x.rank:
             moved = tuple(label for _, label in sorted(zip(axes, result)))
-            return p.Contract(left, right, moved)(*x.operands[0].operands)
+            return replace(op, result=moved)(*x.operands[0].operands)
     return x

@@ -88,7 +88,7 @@ class _Block(NamedTuple):
 def allocate(plan: k.Plan) -> None:
     """What a fork's second thread writes lies apart, so that its lines stay in that one's cache."""
     spans = lifetimes(plan.items, itertools.count())
-    spans |= dict.fromkeys(plan.journals.values(), (-1, sys.maxsize))
+    spans |= dict.fromkeys([*plan.kept, *plan.journals.values()], (-1, sys.maxsize))
     theirs = [b for x in k.nests(plan.items) if isinstance(x, k.Fork) for b in x.body[1].writes]
     apart = {buffer: spans.pop(buffer) for buffer in theirs if buffer in spans}
     lower, upper = _first_fit(spans, plan.bucket), _first_fit(apart, plan.bucket)

@@ -10,6 +10,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.kernels import Bucket, Kernel, Tiling
+from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
 from netkiln.ir.dtypes import itemsize
 from netkiln.ir.sizes import Size, coefficient, symbols_of
@@ -140,7 +141,7 @@ class TileCosts:
         for x in nodes:
             self.arithmetic[self.how_often(x.symbols)] += instructions(x)
         is_sum = facts.kernel.reduction.function == "add"
-        if not (is_sum and facts.term.detail == "multiply"):  # that one is a single instruction
+        if not (is_sum and facts.term.detail in ("multiply", *PARTS)):  # each is one instruction
             self.arithmetic[Each.CELL] += 1 if is_sum else 3
         functions = [x.detail for x in nodes if x.op == "apply"]
         self.temporaries = min(4, len(functions) + functions.count("abs")) or 1  # abs has a mask

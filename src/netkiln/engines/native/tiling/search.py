@@ -11,6 +11,8 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.lower.words import word_function
+from netkiln.engines.native.schedule.hoisting import constant_buffers
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import costs
 from netkiln.engines.native.tiling.costs import AccessAnalysis
@@ -21,6 +23,7 @@ from netkiln.ir.sizes import ceil_div, product, symbols_of
 def tile(plan: k.Plan) -> None:
     """Kernels of one structure share a tiling, and a loop's weights are packed once, before it."""
     by_structure: dict[Hashable, k.Kernel] = {}
+    constant = constant_buffers(plan)
 
     def block(items: Sequence[k.Item]) -> list[k.Item]:
         result: list[k.Item] = []
@@ -29,6 +32,8 @@ def tile(plan: k.Plan) -> None:
                 item = replace(item, body=block(item.body))
             elif isinstance(item, k.Nest):
                 item = _tile_loop(item, plan, result)
+            elif isinstance(item, k.Kernel) and _packs_once(item, constant):
+                (item,) = _tile_loop(k.Nest([item]), plan, result, constant).body
             elif isinstance(item, k.Kernel):
                 original = plan.originals[item] = by_structure.setdefault(item.structure(), item)
                 known = plan.tilings.get(original)
@@ -40,9 +45,16 @@ def tile(plan: k.Plan) -> None:
     plan.tilings = {kernel: plan.tilings[kernel] for kernel in k.kernels(plan.items)}
 
 
-def _tile_loop(loop: k.Nest, plan: k.Plan, before: list[k.Item]) -> k.Nest:
-    """The kernels that pack its weights are added to `before`."""
-    written = set(loop.writes)
+def _packs_once(kernel: k.Kernel, constant: Collection[Buffer]) -> bool:
+    import os
+    return bool(word_function(kernel) or os.environ.get("PACK")) and any(x.buffer in constant for x in e.loads(kernel.terms))
+
+
+def _tile_loop(
+    loop: k.Nest, plan: k.Plan, before: list[k.Item], weights: set[Buffer] | None = None
+) -> k.Nest:
+    """The kernels that pack its weights, by default all that it only reads, go into `before`."""
+    written = set(loop.writes) if weights is None else set(loop.reads) - weights
 
     def tiled(kernel: k.Kernel) -> list[k.Item]:
         reduced = kernel.reduction.axes if kernel.reduction else {}
