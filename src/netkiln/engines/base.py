@@ -55,7 +55,7 @@ class Cell:
         self.dtype: str = value.dtype.name
         self.replica: Replica | None = None
         self.version = object()
-        """Replaced after each write to the host's memory, so that what was made of it is made anew."""
+        """Replaced at each write to the host's memory, so that packed copies are made anew."""
         # Zeros from the system cost nothing until they are used.
         is_zero = not any(value.strides) and not any(value.flat[:1].tobytes())
         self._memory, self._is_lent = aligned_empty(value.shape, self.dtype, zeroed=is_zero), False

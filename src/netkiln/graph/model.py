@@ -215,7 +215,7 @@ class Model(MigrationHints, ModelBase):
         return on_store(self, self._store.copy())
 
     def quantized(self, *, keep: str | None = None) -> Self:
-        """A copy for prediction, with int8 weights in its products and tables. It cannot be trained.
+        """A copy for prediction, whose products and tables have int8 weights. It cannot train.
 
         Args:
             keep: A pattern, as for `freeze`, of the weights or layers that keep their floats.

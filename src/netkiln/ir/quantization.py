@@ -49,7 +49,9 @@ def from_levels(levels: Node, scale: Node) -> Node:
     """The weight as floats, in the form in which `contract` knows it."""
     axes = [axis for axis, size in enumerate(scale.shape) if size != 1]
     short = build.reshape(scale, tuple(scale.shape[axis] for axis in axes))
-    return apply("multiply", p.Cast(scale.dtype)(levels), p.Broadcast(levels.shape, (*axes,))(short))
+    return apply(
+        "multiply", p.Cast(scale.dtype)(levels), p.Broadcast(levels.shape, (*axes,))(short)
+    )
 
 
 def is_quantized(x: Node) -> bool:
@@ -113,7 +115,9 @@ def _uses(
                     if (found := weight_in(y)) and not is_raw:
                         root, views = found
                         axes = sorted(range(root.rank), key=lambda a: (root.shape[a] == 1, -a))
-                        yield from ((root, a) for a in axes if not _followed([a], views) & {*summed})
+                        yield from (
+                            (root, a) for a in axes if not _followed([a], views) & {*summed}
+                        )
             case p.Gather(0) if (found := weight_in(node.operands[0])) and not found[1]:
                 yield found[0], 0
             case p.MultiResult(body=body):
@@ -182,7 +186,9 @@ def _in_integers(op: p.Contract, x: Node, levels: Node, scale: Node) -> Node:
     if sliding:
         source, sliding = _padded(source, sliding)
 
-    scaled = apply("multiply", source, build.broadcast(apply("divide", 1, step), source.shape, kept))
+    scaled = apply(
+        "multiply", source, build.broadcast(apply("divide", 1, step), source.shape, kept)
+    )
     shift = build.broadcast(apply("add", zero, 0.5), source.shape, kept) if zero else 0.5
     rounded = build.cast(apply("add", scaled, shift), "int32")
     rounded = apply("minimum", apply("maximum", rounded, 0), TOP)

@@ -95,7 +95,8 @@ class Kernel:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(x.buffer for x in self.expressions if x.op == "load"))
+        found = dict.fromkeys(x.buffer for x in self.expressions if x.op == "load")
+        return [*found, *self.packed.values()]
 
     def structure(self) -> Hashable:
         """Equal for kernels that differ only in their buffers."""

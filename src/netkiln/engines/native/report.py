@@ -16,6 +16,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.lower.routines import Routine
+from netkiln.engines.native.lower.words import PARTS, word_function
 from netkiln.engines.native.schedule.splitting import CHUNK
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
 
@@ -172,6 +173,7 @@ def _flops(kernel: k.Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]
     each: float = _functions(kernel.epilogue).total()
     if kernel.reduction:
         operations = 1 + _functions([kernel.reduction.unguarded()[1]]).total()
+        operations *= PARTS.get(word_function(kernel) or "", 1)
         each += operations * _mean_terms(kernel.reduction, {**loops, **kernel.axes}, sizes)
     return round(each * evaluate(product(kernel.axes.values()), sizes))
 

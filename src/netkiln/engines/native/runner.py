@@ -14,7 +14,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from netkiln.config import Settings
-from netkiln.engines.base import INTERRUPTED, Cell, CheckFailed, Profile, aligned_empty, repeatedly
+from netkiln.engines.base import (
+    INTERRUPTED,
+    Cell,
+    CheckFailed,
+    KernelProfile,
+    Profile,
+    aligned_empty,
+    repeatedly,
+)
 from netkiln.engines.native import tuning
 from netkiln.engines.native.instructions import with_instructions
 from netkiln.engines.native.interface import (
@@ -89,7 +97,7 @@ class LoadedCode:
         self.buffers: int = entry.facts["buffers"]
         self.is_parallel: bool = entry.facts["is_parallel"]
         self.stale: int | None = entry.facts["stale"]
-        """The number of the buffer that asks for the kept ones to be made again, if any are kept."""
+        """If buffers are kept, the number of the one that asks for them to be made again."""
         self.constants = [op.value.copy() for op in array_constants(program.roots)]
         self.conditions = size_conditions(program.roots)
         self.idle: list[Workspace] = []
@@ -224,7 +232,9 @@ class NativeRunner:
         shares = ticks / max(ticks.sum(), 1)
         profiles = (x._replace(seconds=seconds * float(share)) for x, share in zip(kernels, shares))
         threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
-        engine = f"native, {self.target.name}, {threads}"
+        engine = ", ".join(["native", self.target.name, *self.target.instructions, threads])
+        if self.settings.precision == "bfloat16":
+            engine += f" ({_rounding(kernels, self.target)})"
         return Profile(engine, self.workspace_bytes - SCRATCH_BYTES, tuple(profiles), seconds)
 
     def stage_texts(self, stages: Sequence[str]) -> tuple[str, dict[str, str]]:
@@ -234,6 +244,14 @@ class NativeRunner:
             texts = dict(stage_texts(self.program, self.target, self.bucket, stages))
         ranges = (f"{name} from {low} to {high}" for name, (low, high) in self.bucket.items())
         return ", ".join(["native", *ranges]), texts
+
+
+def _rounding(kernels: Sequence[KernelProfile], target: Target) -> str:
+    if not target.rounds:
+        return "all in float32, as it has no instructions for bfloat16"
+    if count := sum("dot_bfloat16" in kernel.work for kernel in kernels):
+        return f"bfloat16 in {count} of its kernels, and float32 where that would not gain"
+    return "all in float32, as no product is large enough to gain by bfloat16"
 
 
 def run_once(program: Program, target: Target, arguments: Sequence[Array]) -> list[Array]:

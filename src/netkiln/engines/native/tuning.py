@@ -15,7 +15,6 @@ MAX_INLINE_DEPTH = 24  # a deeper value gets a buffer, as expressions are built 
 MAX_UNROLLED_TAPS = 9  # pooling up to 3x3 becomes one expression, which can fuse
 MAX_SCATTERED_TERMS = 2**16  # added one by one in float32, more could be off by a thousandth
 MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and compile slowly
-WORTH_ROUNDING, MIN_ROUNDED_SIDE = 2**21, 32  # a smaller product does not repay making bfloat16
 
 # Distances as products. What a pair and a point cost besides must not eat up the gain.
 CANCELLATION = 1 / 8  # a squared distance below this share of the squared norms would lose 3 bits
@@ -40,6 +39,7 @@ LARGE_CYCLES, ENOUGH_UNITS = 100_000, 16  # a large kernel has units enough to b
 MIN_STRIP_TERMS, STRIP_BYTES = 64, 96 * KIB  # fewer terms stay in cache; larger copies would not
 MIN_PREFETCH_TERMS = 16  # a shorter reduction ends before a prefetch for its epilogue arrives
 PREFETCH_TERMS, PREFETCH_BYTES = 8, 256  # how far packing and tiles look ahead, to hide latency
+MAX_KEPT_BYTES = 16 * KIB * KIB  # more weights come from memory however they lie, so get no copy
 
 # Unrolling
 WORTH_UNROLLING = 10_000  # cycles; a shorter kernel does not repay the compile time
@@ -68,5 +68,6 @@ IDLE_ROUNDS_BEFORE_SLEEP = 2_000  # it outlasts the Python between two steps, si
 # The core that the cost model assumes
 ARITHMETIC_PORTS = LOAD_PORTS = 2  # vector instructions of each kind in a cycle
 LATENCY = 4.4  # of one accumulation, with slack: eight accumulators only just keep the ports busy
+MATRIX_WORDS = 200  # pairs of words that a matrix unit multiplies in a cycle; 256 at best
 L2_BYTES = 18  # what the second-level cache delivers in a cycle
 FAR_LINE = 5  # cycles for a line from beyond that cache, where no hardware prefetcher follows

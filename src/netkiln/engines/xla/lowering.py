@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from netkiln.engines.base import INTERRUPTED
+from netkiln.engines.rounding import gains_by_rounding
 from netkiln.engines.xla import interrupts, windows
 from netkiln.engines.xla.functions import FUNCTIONS
 from netkiln.engines.xla.interrupts import Pace
@@ -25,8 +26,6 @@ from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Program, Region, ordered
 from netkiln.ir.sizes import Size, evaluate
 
-PRECISIONS = {"float32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
-
 Arrays = Sequence[Array]
 
 
@@ -37,7 +36,8 @@ def scope_of(origin: str) -> str:
 
 class Lowering:
     def __init__(self, sizes: Mapping[str, int], precision: str, on_cpu: bool) -> None:
-        self.sizes, self.precision, self.on_cpu = sizes, PRECISIONS[precision], on_cpu
+        self.sizes, self.on_cpu, self.rounds = sizes, on_cpu, precision == "bfloat16"
+        self.precision = lax.Precision.HIGH if precision == "tf32" else lax.Precision.HIGHEST
         self.pace: Pace | None = None
         """It passes through every loop and branch of a program that has a `While`."""
 
@@ -148,7 +148,9 @@ class Lowering:
                 start = x.dtype.type(p.identity(function, node.dtype))
                 return lax.reduce(x, start, FUNCTIONS[function], axes)
             case p.Contract() as product:
-                return self.contract(product, *operands)
+                if self.rounds and gains_by_rounding(node, self.size):
+                    operands = [lax.convert_element_type(y, jnp.bfloat16) for y in operands]
+                return self.contract(product, node.dtype, *operands)
             case Argsort(axis, reverse):
                 return jnp.argsort(x, axis, stable=True, descending=reverse).astype(node.dtype)
             case Cumsum(axis, reverse):
@@ -182,13 +184,20 @@ class Lowering:
         self, node: Node, found: Convolution | Pooling, values: Mapping[Node, Array]
     ) -> Array:
         if isinstance(found, Convolution):
-            return windows.convolution(found, values, self.type(node), self.sizes, self.precision)
+            product, precision = node, self.precision
+            while not isinstance(product.op, p.Contract):
+                (product,) = product.operands
+            if self.rounds and gains_by_rounding(product, self.size):
+                # JAX cannot transpose a convolution from bfloat16 to float32, but TF32 holds those.
+                values = {x: lax.reduce_precision(values[x], 8, 7) for x in found.operands}
+                precision = lax.Precision.HIGH
+            return windows.convolution(found, values, self.type(node), self.sizes, precision)
         assert isinstance(node.op, p.Reduce)
         sliding = windows.slides(found.sliding.windows, self.sizes)
         pooled = windows.pool(values[found.image], node.op.function, sliding, found.sliding.fill)
         return lax.transpose(pooled, found.order)
 
-    def contract(self, op: p.Contract, a: Array, b: Array) -> Array:
+    def contract(self, op: p.Contract, dtype: str, a: Array, b: Array) -> Array:
         left, right = op.left, op.right
         if op.result and op.result[0] not in left:  # so that the result needs no transposition
             a, b, left, right = b, a, right, left
@@ -198,7 +207,7 @@ class Lowering:
             [[side.index(x) for x in own] for side in (left, right)] for own in (summed, paired)
         ]
         labels = paired + [x for x in (*left, *right) if x not in (*paired, *summed)]
-        product = lax.dot_general(a, b, axes, self.precision)
+        product = lax.dot_general(a, b, axes, self.precision, dtype)
         return lax.transpose(product, [labels.index(x) for x in op.result])
 
     def scatter(self, op: p.Scatter, base: Array, *others: Array) -> Array:

@@ -7,7 +7,9 @@ from netkiln.engines.native.lower.words import BYTES
 from netkiln.engines.native.target import Target
 
 
-def add_dot(b: FunctionBuilder, target: Target, function: str, total: Value, *words: Value) -> Value:
+def add_dot(
+    b: FunctionBuilder, target: Target, function: str, total: Value, *words: Value
+) -> Value:
     """`total` plus the function of two words, at any width."""
     lanes, width = target.vector_bytes // 4, total.width
     if width == lanes:
@@ -25,7 +27,7 @@ def add_dot(b: FunctionBuilder, target: Target, function: str, total: Value, *wo
 
 
 def _add_bytes(b: FunctionBuilder, target: Target, total: Value, x: Value, y: Value) -> Value:
-    """The bytes of x have seven bits, so they count as signed or unsigned, and nothing saturates."""
+    """The bytes of x have seven bits, so they are signed or unsigned alike, and none saturates."""
     lanes, bits = total.width, 32 * total.width
     if target.has("avx512vnni", "avxvnni"):
         return _call(b, f"x86.avx512.vpdpbusd.{bits}", total, total, *_as(b, "i8", 4, x, y))

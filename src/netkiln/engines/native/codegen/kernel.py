@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import arithmetic, dots
 from netkiln.engines.native.codegen.builder import Value, Values, constant
+from netkiln.engines.native.codegen.matrices import MatrixGenerator
 from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
 from netkiln.engines.native.codegen.packing import Panel, Strip, transposed_square
 from netkiln.engines.native.codegen.routines import generate_routine
@@ -19,6 +20,7 @@ from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
+from netkiln.engines.native.tiling.matrices import MatrixTiling
 from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute, symbols_of
@@ -42,6 +44,8 @@ def generate_kernel(kernel: Kernel, plan: Plan, journal: Buffer | None = None) -
     generator.b.journal = journal
     generator.all_units()
     b = generator.b
+    if kernel.reduction and isinstance(generator.tiles, MatrixGenerator):
+        generator.tiles.release()
     assert b.scratch_bytes <= SCRATCH_BYTES, generator.tiling
     units = product(generator.grid.values())
     return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, units)
@@ -54,7 +58,9 @@ class _Generator:
         self.grid = tiling.grid(kernel)
         self.columns = kernel.axes[tiling.column] if tiling.column else 1
         if kernel.reduction or tiling.turned:
-            self.tiles = (TileGenerator if kernel.reduction else SquareGenerator)(b, kernel, tiling)
+            kind = TileGenerator if kernel.reduction else SquareGenerator
+            is_matrix = isinstance(tiling, MatrixTiling)
+            self.tiles: Any = (MatrixGenerator if is_matrix else kind)(b, kernel, tiling)
             self.reduced = tiling.turned or Expr("reduced", kernel.terms[0].dtype)
             # A shifted tile may start before its block, so each row of results has a margin.
             self.margin = -(-tiling.span // 16) * 16

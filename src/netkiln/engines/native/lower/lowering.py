@@ -130,7 +130,9 @@ class _Block:
         expanded = with_expanded_distances(marked, list(given), self.bucket)
         cut = trimmed(with_wide_sums(expanded, list(given), self.bucket))
         plain = with_plain_windows(cut, list(given))
-        self.prepared = dict(zip(roots, in_words([plain[x] for x in cut], list(given), self.bucket)))
+        self.prepared = dict(
+            zip(roots, in_words([plain[x] for x in cut], list(given), self.bucket))
+        )
         roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
         copied = section_inputs(nodes, guarded)

@@ -8,14 +8,13 @@ which any layout reads in whole vectors.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from netkiln.engines.native import expression as e
-from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Expr
 from netkiln.engines.native.kernels import Bucket, Kernel
+from netkiln.engines.rounding import gains_by_rounding
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Make, Node, Primitive, Type, ordered, rewrite
 from netkiln.ir.quantization import ByteContract
@@ -38,7 +37,9 @@ class WordContract(p.Contract):
     function: str
 
     def infer(self, *operands: Node) -> Type:
-        return Type(super().infer(*operands).shape, "int32" if self.function == BYTES else "float32")
+        return Type(
+            super().infer(*operands).shape, "int32" if self.function == BYTES else "float32"
+        )
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,10 @@ def with_rounding(roots: Sequence[Node], given: Sequence[Node], bucket: Bucket) 
     """Mark the products that gain from bfloat16. Those that later rewrites make stay exact."""
 
     def make(op: Primitive, operands: tuple[Node, ...]) -> Node:
-        if type(op) is p.Contract and operands[0].dtype == "float32":
-            sizes = {label: bucket.most(x) for label, x in op.sizes(*operands).items()}
-            sides = [
-                math.prod(size for label, size in sizes.items() if label not in others)
-                for others in (op.left, op.right, op.result)
-            ]
-            is_large = math.prod(sizes.values()) >= tuning.WORTH_ROUNDING
-            if is_large and min(sides) >= tuning.MIN_ROUNDED_SIDE:
-                op = Rounded(op.left, op.right, op.result)
-        return Node(op, operands)
+        node = Node(op, operands)
+        if isinstance(op, p.Contract) and gains_by_rounding(node, bucket.most):
+            return Rounded(op.left, op.right, op.result)(*operands)
+        return node
 
     return _rewritten(roots, given, make)
 

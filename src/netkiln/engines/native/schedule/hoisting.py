@@ -10,6 +10,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.sizes import symbols_of
 
 
@@ -36,10 +37,20 @@ def constant_buffers(plan: k.Plan) -> set[Buffer]:
     return found.union(*(x.writes for x in _invariant(plan.items, found, ())))
 
 
+def packable_weights(plan: k.Plan) -> set[Buffer]:
+    """Those of them that are worth a copy in the order in which tiles read them."""
+    found = constant_buffers(plan)
+    size = sum(plan.bucket.most_bytes(x) for x in found if x.home != "arena")
+    if plan.program.updates or size > tuning.MAX_KEPT_BYTES:
+        return {x for x in found if x.home == "arena" and x.dtype not in FLOATS}
+    return found
+
+
 def keep(plan: k.Plan) -> None:
     """Make those buffers only when `plan.stale` says so, and keep them in the workspace."""
     constant = constant_buffers(plan)
-    once = [x for x in plan.items if x.writes and constant.issuperset(x.writes)]
+    kernels = (x for x in plan.items if isinstance(x, k.Kernel))
+    once = [x for x in kernels if constant.issuperset(x.writes)]
     others = [x for x in plan.items if x not in once]
     made = {x for item in once for x in item.writes}
     kept = list(dict.fromkeys(x for item in others for x in item.reads if x in made))

@@ -15,6 +15,7 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.schedule.hoisting import packable_weights
 from netkiln.ir import sizes
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Shape, Size, ceil_div, row_major, substitute, symbol, total
@@ -25,12 +26,13 @@ Axes: TypeAlias = dict[str, Size]
 
 
 def split_reductions(plan: k.Plan) -> None:
-    plan.items = _Splitter(plan.bucket).block(plan.items)
+    plan.items = _Splitter(plan.bucket, packable_weights(plan)).block(plan.items)
 
 
 @dataclass(frozen=True)
 class _Splitter:
     bucket: k.Bucket
+    weights: set[Buffer]
     is_in_loop: bool = False
     parallel: k.ParallelFor | None = None
 
@@ -48,7 +50,11 @@ class _Splitter:
         return result
 
     def split(self, kernel: k.Kernel) -> list[k.Item]:
-        wanted = chunk_terms(kernel, self.bucket, self.is_in_loop)
+        is_whole = (
+            kernel.reduction and self.bucket.points(kernel.reduction.axes) <= tuning.MAX_TERMS
+        )
+        is_kept = is_whole and any(x.buffer in self.weights for x in e.loads(kernel.terms))
+        wanted = chunk_terms(kernel, self.bucket, self.is_in_loop or bool(is_kept))
         if kernel.reduction is None or wanted is None:
             return [kernel]
         has_many_outputs = self.bucket.points(kernel.axes) >= tuning.MANY_OUTPUTS
@@ -121,7 +127,7 @@ def _cut(reduction: k.Reduction, wanted: int, bucket: k.Bucket) -> tuple[Axes, k
     return outer | {CHUNK: ceil_div(extent, length)}, k.Reduction(reduction.function, inner, term)
 
 
-def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, is_in_loop: bool) -> int | None:
+def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, packs_once: bool) -> int | None:
     """How many terms go into one chunk. None leaves the reduction whole."""
     reduction = kernel.reduction
     if reduction is None:
@@ -135,8 +141,8 @@ def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, is_in_loop: bool) -> int | N
         lengths.append(tuning.OUTER_PRODUCT_TERMS * (2 if has_enough else 1))
     if outputs < tuning.FEW_OUTPUTS and terms * outputs >= tuning.WORTH_SPLITTING:
         lengths.append(max(tuning.MIN_CHUNK_TERMS, terms // tuning.ENOUGH_CHUNKS))
-    # A loop packs its matrix once instead, into the order in which it is read.
-    if not is_in_loop and terms > 2 * tuning.MIN_CHUNK_TERMS:
+    # A loop, or a prediction, packs its matrix once instead, in the order of reading.
+    if not packs_once and terms > 2 * tuning.MIN_CHUNK_TERMS:
         for pitch in _streamed_pitches(kernel, reduction, bucket):
             # A line that two tiles share must stay in the first-level cache between them.
             lengths.append(tuning.MIN_CHUNK_TERMS // (2 if pitch % CACHE_LINE else 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from netkiln.engines.base import CACHE_LINE
@@ -12,18 +12,27 @@ from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.lower.words import word_function
-from netkiln.engines.native.schedule.hoisting import constant_buffers
+from netkiln.engines.native.schedule.hoisting import packable_weights
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import costs
 from netkiln.engines.native.tiling.costs import AccessAnalysis
+from netkiln.engines.native.tiling.matrices import matrix_tiling
 from netkiln.engines.native.tiling.sparse import sparse_tiling
 from netkiln.ir.sizes import ceil_div, product, symbols_of
 
 
 def tile(plan: k.Plan) -> None:
-    """Kernels of one structure share a tiling, and a loop's weights are packed once, before it."""
-    by_structure: dict[Hashable, k.Kernel] = {}
-    constant = constant_buffers(plan)
+    """Kernels of one structure share a tiling. Weights are packed once, before a loop or a call."""
+    by_structure: dict[Hashable, list[k.Kernel]] = {}
+    weights = packable_weights(plan)
+
+    def tiled(kernel: k.Kernel) -> list[k.Kernel]:
+        invariant = _invariant_loads(kernel, plan, weights.__contains__)
+        key = kernel.structure(), *(x in invariant for x in e.loads(kernel.terms))
+        known = plan.tilings[by_structure[key][-1]] if key in by_structure else None
+        parts = _with_packer(kernel, known or _tiling_on_weights(kernel, plan, invariant), plan)
+        plan.originals.update(zip(parts, by_structure.setdefault(key, parts)))
+        return parts
 
     def block(items: Sequence[k.Item]) -> list[k.Item]:
         result: list[k.Item] = []
@@ -32,52 +41,59 @@ def tile(plan: k.Plan) -> None:
                 item = replace(item, body=block(item.body))
             elif isinstance(item, k.Nest):
                 item = _tile_loop(item, plan, result)
-            elif isinstance(item, k.Kernel) and _packs_once(item, constant):
-                (item,) = _tile_loop(k.Nest([item]), plan, result, constant).body
-            elif isinstance(item, k.Kernel):
-                original = plan.originals[item] = by_structure.setdefault(item.structure(), item)
-                known = plan.tilings.get(original)
-                plan.tilings[item] = known or choose_tiling(item, plan.target, plan.bucket)
-            result.append(item)
+            result += tiled(item) if isinstance(item, k.Kernel) else [item]
         return result
 
     plan.items = block(plan.items)
     plan.tilings = {kernel: plan.tilings[kernel] for kernel in k.kernels(plan.items)}
 
 
-def _packs_once(kernel: k.Kernel, constant: Collection[Buffer]) -> bool:
-    import os
-    return bool(word_function(kernel) or os.environ.get("PACK")) and any(x.buffer in constant for x in e.loads(kernel.terms))
-
-
-def _tile_loop(
-    loop: k.Nest, plan: k.Plan, before: list[k.Item], weights: set[Buffer] | None = None
-) -> k.Nest:
-    """The kernels that pack its weights, by default all that it only reads, go into `before`."""
-    written = set(loop.writes) if weights is None else set(loop.reads) - weights
+def _tile_loop(loop: k.Nest, plan: k.Plan, before: list[k.Item]) -> k.Nest:
+    """The kernels that pack its weights are added to `before`."""
+    written = set(loop.writes)
 
     def tiled(kernel: k.Kernel) -> list[k.Item]:
-        reduced = kernel.reduction.axes if kernel.reduction else {}
-        known, extents = {*kernel.axes, *reduced, *plan.bucket}, symbols_of(*reduced.values())
-        unwritten = (x for x in e.loads(kernel.terms) if x.buffer not in written)
-        invariant = [x for x in unwritten if x.symbols | extents <= known]
+        invariant = _invariant_loads(kernel, plan, lambda buffer: buffer not in written)
         tiling = choose_tiling(kernel, plan.target, plan.bucket, invariant)
-        if tiling.packs_once:
-            assert tiling.column
-            columns = kernel.axes[tiling.column]
-            vectors = ceil_div(columns, tiling.span), *reduced.values(), len(tiling.offsets)
-            count = math.prod(map(plan.bucket.most, vectors))
-            shape = (count * tiling.width,)
-            packed = {x: Buffer(shape, x.dtype, strides=(1,)) for x in tiling.panels}
-            stores = tuple(k.Store(e.load(buffer, [0]), x) for x, buffer in packed.items())
-            packer = k.Packer({tiling.column: columns}, stores, None, kernel.origins, {}, reduced)
-            plan.tilings[packer] = replace(tiling, rows=(), cycles=4 * count * len(packed))
-            before.append(packer)
-            kernel = replace(kernel, packed=packed)
-        plan.tilings[kernel] = tiling
+        *packers, kernel = _with_packer(kernel, tiling, plan)
+        before.extend(packers)
         return [kernel]
 
     return replace(loop, body=k.map_kernels(loop.body, tiled))
+
+
+def _invariant_loads(kernel: k.Kernel, plan: k.Plan, stays: Callable[[Buffer], bool]) -> list[Expr]:
+    reduced = kernel.reduction.axes if kernel.reduction else {}
+    known, extents = {*kernel.axes, *reduced, *plan.bucket}, symbols_of(*reduced.values())
+    return [x for x in e.loads(kernel.terms) if stays(x.buffer) and x.symbols | extents <= known]
+
+
+def _tiling_on_weights(kernel: k.Kernel, plan: k.Plan, weights: Collection[Expr]) -> k.Tiling:
+    """Small matrices of floats get a lasting copy only where each call would make one."""
+    is_large = any(plan.bucket.most_bytes(x.buffer) > tuning.STREAMED_BYTES for x in weights)
+    offered = weights if is_large or word_function(kernel) else ()
+    tiling = choose_tiling(kernel, plan.target, plan.bucket, offered)
+    others = kernel.axes.keys() - {tiling.column}
+    once = [x in weights and others.isdisjoint(x.symbols) for x in tiling.panels]
+    return replace(tiling, packs_once=bool(once) and all(once) and not kernel.control_axes)
+
+
+def _with_packer(kernel: k.Kernel, tiling: k.Tiling, plan: k.Plan) -> list[k.Kernel]:
+    """The kernel, after the one that packs its panels if it `packs_once`. Each gets its tiling."""
+    if not tiling.packs_once:
+        plan.tilings[kernel] = tiling
+        return [kernel]
+    assert tiling.column and kernel.reduction
+    columns, reduced = kernel.axes[tiling.column], kernel.reduction.axes
+    vectors = ceil_div(columns, tiling.span), *reduced.values(), len(tiling.offsets)
+    count = math.prod(map(plan.bucket.most, vectors))
+    packed = {x: Buffer((count * tiling.width,), x.dtype, strides=(1,)) for x in tiling.panels}
+    stores = tuple(k.Store(e.load(buffer, [0]), x) for x, buffer in packed.items())
+    packer = k.Packer({tiling.column: columns}, stores, None, kernel.origins, {}, reduced)
+    kernel = replace(kernel, packed=packed)
+    plan.tilings[packer] = replace(tiling, rows=(), cycles=4 * count * len(packed))
+    plan.tilings[kernel] = tiling
+    return [packer, kernel]
 
 
 def choose_tiling(
@@ -104,6 +120,8 @@ def choose_tiling(
         )
     if sparse := sparse_tiling(facts, bases):
         return sparse
+    if matrices := matrix_tiling(facts, bases, invariant):
+        return unrolled(facts, blocked(facts, matrices))
     options = (
         best
         for base in bases

@@ -1,0 +1,91 @@
+"""A prediction packs its weights once, and again whenever they have changed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import netkiln as nk
+from netkiln.engines.native import runner, tuning
+
+X = np.random.default_rng(0).standard_normal((8, 400), "float32")
+
+
+def build(seed=0):
+    return nk.Sequential(nk.Input(C=400), nk.Dense(400, bias=False), seed=seed)
+
+
+def check(model, x=X):
+    assert_allclose(model.predict(x), x @ model.weights["dense.kernel"], atol=1e-5)
+
+
+def on_another_thread(model):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(nk.Trainer(model, "mse").step, X, X).result()
+
+
+def on_the_engine(name):
+    def train(model):
+        with nk.settings(engine=name):
+            nk.Trainer(model, "mse").step(X, X)
+
+    return train
+
+
+def test_packing_is_left_out_of_later_calls():
+    kernels = build().explain(X).kernels
+    (packing,) = (x for x in kernels if x.work == "pack")
+    assert packing.seconds == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.weights.update({"dense.kernel": np.eye(400)}),
+        lambda model: model.load_weights(build(1)),
+        lambda model: model.move_toward(build(1), 0.5),
+        lambda model: model.reset(1),
+        lambda model: nk.Trainer(model, "mse").fit(X, X, batch_size=2, epochs=2),
+        on_another_thread,
+        on_the_engine("numpy"),
+        on_the_engine("jax"),
+    ],
+)
+def test_a_change_by_any_route_is_seen(change):
+    model = build()
+    before = model.predict(X)
+    change(model)
+    check(model)
+    assert abs(model.predict(X) - before).max() > 1e-3
+
+
+def test_steps_predictions_and_sizes_may_alternate():
+    model = build()
+    trainer = nk.Trainer(model, "mse")
+    for size in (5, 8, 6, 5):
+        trainer.step(X, X)
+        check(model, X[:size])
+        check(model, X[:7])
+
+
+def test_models_that_share_code_keep_their_own_weights():
+    token = runner.shared_code.set({})
+    try:
+        for model in [build(0), build(1)] * 2:
+            check(model)
+    finally:
+        runner.shared_code.reset(token)
+
+
+def test_each_thread_sees_the_last_assignment():
+    model = build()
+    with ThreadPoolExecutor(4) as pool:
+        for seed in range(3):
+            model.reset(seed)
+            list(pool.map(check, [model] * 20))
+
+
+def test_large_weights_are_not_held_twice(monkeypatch, compilations):
+    monkeypatch.setattr(tuning, "MAX_KEPT_BYTES", 400 * 400)
+    assert build().explain(X).workspace_bytes < 400 * 400
