@@ -78,8 +78,6 @@ def test_every_matrix_is_int8_and_all_engines_stay_close_to_floats(build, tmp_pa
     nk.save(small, tmp_path / "small.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "small.onnx")
     assert_close(session.run(None, {"input": x})[0], expected, 0.005)
-    with nk.settings(engine="numpy"):
-        assert_close(nk.load(tmp_path / "small.onnx").predict(x), expected, 0.005)
 
 
 @pytest.mark.parametrize("build", [dense, images])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from netkiln.errors import FormatError
-from netkiln.ir.dtypes import DTYPE_TABLE
+from netkiln.ir.dtypes import DTYPE_TABLE, DTYPES
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Shape
 from netkiln.module.layer import Node
@@ -22,7 +22,7 @@ _WIDENED = {"float16": "float32", "bfloat16": "float32"}
 def dtype_of(code: int) -> str:
     """The dtype in which values of this type are computed."""
     names = dict(enumerate(_NAMES.split())) | {x.onnx: name for name, x in DTYPE_TABLE.items()}
-    if (name := names.get(code, f"number {code}")) not in (*DTYPE_TABLE, *_WIDENED):
+    if (name := names.get(code, f"number {code}")) not in (*DTYPES, *_WIDENED):
         raise FormatError(f"The element type {name} is not supported.")
     return _WIDENED.get(name, name)
 
