@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import BenchmarkError, chart, machine, measure, report
@@ -15,8 +16,12 @@ from benchmarks.workloads import WORKLOADS
 TITLES = {
     "train": "Median time of a train step.",
     "inference": "Median time of one example's inference.",
+    "batch": "Median time of a batch's inference.",
+    "int8": "Median time of inference with int8 weights, for one example and for a batch.",
+    "bfloat16": "Median time of a train step with bfloat16 products, in PyTorch under autocast.",
     "startup": "Median time from building the model to the end of the first train step.",
 }
+TASKS = {mode: mode for mode in TITLES} | {"batch": "inference", "startup": "train"}
 RANDOM_NETWORKS = 30
 AVX2_LIBRARIES = ["netkiln", "pytorch", "compile"]
 
@@ -29,7 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
         if options.mode == "startup":
             results = measure.startup(plan)
         else:
-            results = measure.steady(plan, options.mode)
+            results = measure.steady(plan, TASKS[options.mode])
     except BenchmarkError as error:
         sys.exit(str(error))
     report.show(TITLES[options.mode], results, markdown=options.markdown)
@@ -75,8 +80,7 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> measu
     possible = [
         name
         for name, library in LIBRARIES.items()
-        if (library.trains or options.mode == "inference")
-        and (name in AVX2_LIBRARIES or not options.avx2)
+        if TASKS[options.mode] in library.tasks and (name in AVX2_LIBRARIES or not options.avx2)
     ]
     chosen = options.libraries or [name for name in possible if name != "compile" or not is_startup]
     rounds = (3 if is_startup else 7) if options.rounds is None else options.rounds
@@ -86,9 +90,20 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> measu
         parser.error(f"--rounds and --seconds must be positive, not {rounds} and {options.seconds}")
     if options.avx2 and not machine.widest_vectors().name.startswith("AVX"):
         parser.error(f"--avx2 needs a CPU with AVX2; this one has {machine.widest_vectors().name}")
+    if options.mode == "bfloat16" and (options.avx2 or not machine.has_bfloat16()):
+        parser.error("--mode bfloat16 needs a CPU with bfloat16 products, and no --avx2")
     if options.chart and chosen == ["netkiln"]:
         parser.error("--chart draws speeds relative to a peer; name one with --libraries")
     workloads = [WORKLOADS[name] for name in options.workloads]
+    if options.mode == "inference":
+        workloads = [replace(x, batch=1) for x in workloads]
+    elif options.mode in ("batch", "int8"):
+        sizes = (
+            (x, n)
+            for x in workloads
+            for n in ((1, x.batch) if options.mode == "int8" else (x.batch,))
+        )
+        workloads = [replace(x, name=f"{x.name}, {n}", batch=n) for x, n in sizes]
     if options.random is not None:
         if options.mode != "train" or options.libraries:
             parser.error("--random times train steps beside PyTorch; drop --mode and --libraries")

@@ -12,7 +12,7 @@ from benchmarks import BenchmarkError, measure, report
 from benchmarks.libraries import DEVICE_VARIABLE, LIBRARIES
 from benchmarks.workloads import WORKLOADS
 
-TRAINING = [name for name, library in LIBRARIES.items() if library.trains]
+TRAINING = [name for name, library in LIBRARIES.items() if "train" in library.tasks]
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 """Else the first process that uses JAX takes most of the GPU's memory."""
 TRUE_FLOAT32 = {"NETKILN_PRECISION": "float32", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}

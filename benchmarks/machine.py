@@ -41,6 +41,12 @@ def widest_vectors() -> Vectors:
     return Vectors("SSE2", lanes=4, chains=12)
 
 
+def has_bfloat16() -> bool:
+    """Whether the CPU has instructions for products of bfloat16."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not {"avx512_bf16", "bf16"}.isdisjoint(info.read_text().split())
+
+
 def description() -> str:
     info = Path("/proc/cpuinfo")
     brand = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None

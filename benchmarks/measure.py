@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 PAUSE = 0.25
 """Seconds for the last library's threads to stop spinning; OpenMP's may take 0.2."""
+TOLERANCES = {"train": 1e-4, "inference": 1e-4, "bfloat16": 0.02, "int8": 0.1}
+"""For each task, how far two libraries' results may differ, as a share of the largest."""
 AVX2_ENVIRONMENT = {
     "NETKILN_TARGET": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -70,7 +72,7 @@ def steady(plan: Plan, task: str) -> Results:
             print(f"{workload.name}: building", file=sys.stderr)
             for worker in workers:  # Building is not timed here, so all may compile at once.
                 worker.send("load", task, workload)
-            check_agreement(workload, {worker.label: worker.receive()[1] for worker in workers})
+            check_agreement(workload, {x.label: x.receive()[1] for x in workers}, task)
 
             print(f"{workload.name}: timing", file=sys.stderr)
             samples = defaultdict(list)
@@ -81,10 +83,12 @@ def steady(plan: Plan, task: str) -> Results:
             for worker, times in samples.items():
                 median = statistics.median(times)
                 seconds[worker.library] = min(median, seconds.get(worker.library, median))
-            flops = workload.train_flops() if task == "train" else workload.inference_flops()
+            flops = workload.batch * workload.inference_flops()
+            flops = workload.train_flops() if task in ("train", "bfloat16") else flops
             results.rows.append(Row(workload.name, seconds, flops))
-            time.sleep(PAUSE)
-            results.peak = max(results.peak, loop.peak())
+            if task in ("train", "inference"):  # the peak is that of float32
+                time.sleep(PAUSE)
+                results.peak = max(results.peak, loop.peak())
     return results
 
 
@@ -113,10 +117,10 @@ def startup(plan: Plan) -> Results:
     return results
 
 
-def check_agreement(workload: Workload, results: Mapping[str, Array]) -> None:
+def check_agreement(workload: Workload, results: Mapping[str, Array], task: str = "train") -> None:
     """Fail unless all got the same losses, before and after updates, or the same logits."""
     for pair in itertools.combinations_with_replacement(results, 2):
-        if not _agree(results[pair[0]], results[pair[1]]):
+        if not _agree(results[pair[0]], results[pair[1]], TOLERANCES[task]):
             listing = "".join(
                 f"\n  {label}: {np.array2string(results[label], threshold=12)}"
                 for label in dict.fromkeys(pair)
@@ -127,12 +131,12 @@ def check_agreement(workload: Workload, results: Mapping[str, Array]) -> None:
             )
 
 
-def _agree(expected: Array, found: Array) -> bool:
+def _agree(expected: Array, found: Array, tolerance: float) -> bool:
     if expected.shape != found.shape or not np.isfinite([expected, found]).all():
         return False
     # Rounding can tip a ReLU or a maximum, and Adam makes a full step of the smallest gradient.
     # So later losses may also differ by a small share of what the updates have gained.
-    allowed = 1e-4 * np.abs(expected[0]).max() + 0.02 * np.abs(expected - expected[0])
+    allowed = tolerance * np.abs(expected[0]).max() + 0.02 * np.abs(expected - expected[0])
     return bool((np.abs(found - expected) <= allowed).all())
 
 

@@ -44,6 +44,8 @@ LOSSES = np.array([2.30, 2.20, 2.12, 2.05])
     [
         ("train", ["netkiln", "pytorch", "jax"]),
         ("inference", ["netkiln", "pytorch", "jax", "onnxruntime"]),
+        ("int8", ["netkiln", "onnxruntime"]),
+        ("bfloat16", ["netkiln", "pytorch"]),
     ],
 )
 def test_the_libraries_agree_on_every_kind_of_layer(task, libraries, monkeypatch):

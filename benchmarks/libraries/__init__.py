@@ -1,8 +1,9 @@
 """One module for each library, imported only in that library's process.
 
-A module has `version()`, and `train(problem)` or `inference(problem)` or both. These build the
-network and return the `Call` that is timed: a train step gives the loss before its update, and an
-inference gives the logits of the batch's first example, NumPy in and NumPy out.
+A module has `version()`, and a function of a problem for each of its tasks. These build the network
+and return the `Call` that is timed. `train`, and `bfloat16` with rounded products, give a step's
+loss before its update. `inference`, and `int8` with quantized weights, give the batch's logits,
+NumPy in and NumPy out.
 """
 
 from __future__ import annotations
@@ -25,15 +26,21 @@ class Library(NamedTuple):
 
     title: str
     module: str
-    trains: bool = True
+    tasks: tuple[str, ...]
     tries_one_thread: bool = False
     """It runs on one thread and on all, through the module's `use_threads`; the better counts."""
 
 
+_BOTH = ("train", "inference")
 LIBRARIES = {
-    "netkiln": Library("netkiln", "netkiln"),
-    "pytorch": Library("PyTorch", "pytorch", tries_one_thread=True),
-    "compile": Library("torch.compile", "pytorch_compiled", tries_one_thread=True),
-    "jax": Library("JAX", "jax"),
-    "onnxruntime": Library("ONNX Runtime", "onnxruntime", trains=False, tries_one_thread=True),
+    "netkiln": Library("netkiln", "netkiln", (*_BOTH, "bfloat16", "int8")),
+    "pytorch": Library("PyTorch", "pytorch", (*_BOTH, "bfloat16"), tries_one_thread=True),
+    "compile": Library(
+        "torch.compile", "pytorch_compiled", (*_BOTH, "bfloat16"), tries_one_thread=True
+    ),
+    "jax": Library("JAX", "jax", _BOTH),
+    "onnxruntime": Library(
+        "ONNX Runtime", "onnxruntime", ("inference", "int8"), tries_one_thread=True
+    ),
+    "openvino": Library("OpenVINO", "openvino", ("inference",), tries_one_thread=True),
 }

@@ -61,8 +61,7 @@ def train(problem: Problem) -> Call:
 def inference(problem: Problem) -> Call:
     network, initial = zip(*pool_before_relu(problem.stages))
     forward = jax.jit(functools.partial(_forward, network, jax.device_put(initial)))
-    example = problem.x[:1]
-    return lambda: np.asarray(forward(example))
+    return lambda: np.asarray(forward(problem.x))
 
 
 def _forward(network: Sequence[layers.Layer], weights: list[Weights], x: jax.Array) -> jax.Array:

@@ -70,7 +70,21 @@ def train(problem: Problem) -> Call:
 
 
 def inference(problem: Problem) -> Call:
-    return functools.partial(model_of(problem).predict, problem.x[:1])
+    return functools.partial(model_of(problem).predict, problem.x)
+
+
+def int8(problem: Problem) -> Call:
+    return functools.partial(model_of(problem).quantized().predict, problem.x)
+
+
+def bfloat16(problem: Problem) -> Call:
+    step = train(problem)
+
+    def rounded() -> Any:
+        with nk.settings(precision="bfloat16"):
+            return step()
+
+    return rounded
 
 
 def model_of(problem: Problem) -> nk.Model:

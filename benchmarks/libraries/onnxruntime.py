@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from benchmarks import layers
 from benchmarks.libraries import Call
@@ -26,9 +29,21 @@ def use_threads(count: int) -> None:
 
 
 def inference(problem: Problem) -> Call:
-    model = _model(problem).SerializeToString()
+    return _session(model_of(problem).SerializeToString(), problem)
+
+
+def int8(problem: Problem) -> Call:
+    """Dynamic quantization. Its convolutions are faster in floats, and so stay."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, kinds = Path(folder, "model.onnx"), ["MatMul", "LSTM", "Gather"]
+        # Without VNNI, weights of the whole range would saturate its sums.
+        quantize_dynamic(model_of(problem), path, kinds, reduce_range=True)
+        return _session(path.read_bytes(), problem)
+
+
+def _session(model: bytes, problem: Problem) -> Call:
     session = onnxruntime.InferenceSession(model, _OPTIONS, providers=["CPUExecutionProvider"])
-    outputs, feed = [session.get_outputs()[0].name], {"x": problem.x[:1]}
+    outputs, feed = [session.get_outputs()[0].name], {"x": problem.x}
     return lambda: session.run(outputs, feed)[0]
 
 
@@ -51,8 +66,8 @@ class _Graph:
         return name
 
 
-def _model(problem: Problem) -> onnx.ModelProto:
-    node, example = _Graph(), problem.x[:1]
+def model_of(problem: Problem) -> onnx.ModelProto:
+    node, example = _Graph(), problem.x
     x = node("Transpose", "x", perm=[0, 3, 1, 2]) if "H" in problem.axes else "x"
     for stage in problem.stages:
         x = _apply(node, stage, x)
@@ -110,7 +125,7 @@ def _lstm(node: _Graph, units: int, weights: Weights, x: str) -> str:
     biases = np.hstack([bias, np.zeros_like(bias)])
     steps = node("Transpose", x, perm=[1, 0, 2])
     states = node("LSTM", steps, kernel, recurrent, biases, hidden_size=units)
-    return node("Reshape", states, np.array([1, -1, units]))
+    return node("Transpose", node("Squeeze", states, np.array([1])), perm=[1, 0, 2])
 
 
 def _transformer_block(node: _Graph, heads: int, weights: Weights, x: str) -> str:

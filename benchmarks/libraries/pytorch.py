@@ -54,13 +54,16 @@ def train(problem: Problem, prepare: Prepare = lambda function: function) -> Cal
     return step
 
 
+def bfloat16(problem: Problem, prepare: Prepare = lambda function: function) -> Call:
+    return train(problem, lambda forward: torch.autocast(DEVICE, torch.bfloat16)(prepare(forward)))
+
+
 def inference(problem: Problem, prepare: Prepare = lambda function: function) -> Call:
     forward = prepare(_model(problem).eval())
-    example = problem.x[:1]
 
     def predict() -> Array:
         with torch.inference_mode():
-            return forward(torch.from_numpy(example)).numpy()
+            return forward(torch.from_numpy(problem.x)).numpy()
 
     return predict
 

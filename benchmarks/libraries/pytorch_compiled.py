@@ -15,6 +15,10 @@ def train(problem: Problem) -> Call:
     return pytorch.train(problem, _compile)
 
 
+def bfloat16(problem: Problem) -> Call:
+    return pytorch.bfloat16(problem, _compile)
+
+
 def inference(problem: Problem) -> Call:
     return pytorch.inference(problem, _compile)
 

@@ -310,7 +310,7 @@ def test_a_gpu_that_is_asked_for_is_used_or_named_as_missing():
     [
         ({"engine": "native", "device": "gpu"}, 'needs the engine "jax"'),
         ({"device": "cuda"}, "Unknown device 'cuda'. Choose from auto, cpu, gpu"),
-        ({"precision": "half"}, "Unknown precision 'half'. Choose from float32, tf32"),
+        ({"precision": "half"}, "Unknown precision 'half'. Choose from float32, bfloat16, tf32"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
@@ -344,3 +344,18 @@ def test_a_call_too_large_for_the_device_is_named_and_loses_nothing():
     with pytest.raises(nk.UsageError, match=r"GiB.* smaller batch"):
         step(np.ones(2**16, "float32"))  # a petabyte
     assert total.numpy() == 3
+
+
+@pytest.mark.parametrize("sizes", [{"C": 256}, {"H": 8, "W": 8, "C": 32}])
+def test_bfloat16_rounds_the_factors_of_large_products_and_no_sum(sizes):
+    layer = nk.Conv(64, 3) if "H" in sizes else nk.Dense(256)
+    model = nk.Sequential(nk.Input(**sizes), layer, seed=0)
+    x, rounded = np.random.default_rng(0).random((64, *sizes.values()), "float32"), model.copy()
+    rounded.weights.update({k: w.astype(jax.numpy.bfloat16) for k, w in model.weights.items()})
+    with nk.settings(engine="numpy"):
+        expected, exact = rounded.predict(x.astype(jax.numpy.bfloat16)), model.predict(x)
+    with nk.settings(engine="jax", precision="bfloat16"):
+        np.testing.assert_allclose(model.predict(x), expected, atol=1e-5)
+        np.testing.assert_allclose(model.predict(x[:1]), exact[:1], atol=1e-5)
+        loss = nk.Trainer(model, "mse").step(x, exact + 1)
+    assert loss == pytest.approx(1, abs=1e-3) and abs(expected - exact).max() > 1e-3
