@@ -225,8 +225,8 @@ result: .zero {size}
 def test_arm_passes_the_proof_in_an_emulator(names, dtype, tmp_path):
     def run(program, chosen, arrays):
         (result,) = program.results
-        with jit.LOCK:
-            (tmp_path / "code.o").write_bytes(compiler.compile_program(program, chosen, {}).code)
+        text = dict(compiler.stage_texts(program, chosen, {}, ["llvm"]))["llvm"]
+        (tmp_path / "code.o").write_bytes(jit.compile_object(text, chosen))
         (tmp_path / "start.s").write_text(START.format(size=4 * np.prod(result.shape)))
         for name, array in zip(["left", "right"], arrays):
             array.tofile(tmp_path / name)

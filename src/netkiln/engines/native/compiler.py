@@ -13,7 +13,15 @@ from netkiln.engines.native.lower import lowering
 from netkiln.engines.native.report import schedule_text
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode
-from netkiln.engines.native.schedule import forks, fusion, hoisting, layout, memory, parallel, splitting
+from netkiln.engines.native.schedule import (
+    forks,
+    fusion,
+    hoisting,
+    layout,
+    memory,
+    parallel,
+    splitting,
+)
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import search
 from netkiln.errors import UsageError

@@ -90,6 +90,7 @@ def allocate(plan: k.Plan) -> None:
     spans = lifetimes(plan.items, itertools.count())
     spans |= dict.fromkeys([*plan.kept, *plan.journals.values()], (-1, sys.maxsize))
     theirs = [b for x in k.nests(plan.items) if isinstance(x, k.Fork) for b in x.body[1].writes]
+    theirs = [buffer for buffer in theirs if buffer not in plan.kept]  # those lie at fixed offsets
     apart = {buffer: spans.pop(buffer) for buffer in theirs if buffer in spans}
     lower, upper = _first_fit(spans, plan.bucket), _first_fit(apart, plan.bucket)
     covered = {other for _, below in lower.values() for other in below}
