@@ -148,7 +148,7 @@ class Population(Sequence[Any]):
         checkpoints = [x for x in common if isinstance(x, Checkpoint)]
         calls = self._calls(self[0].learn, {"steps": steps} | arguments, each)
         _refuse_shared(
-            [[agent.env] if hasattr(agent.env, "close") else [] for agent in self],
+            [[x.env] if hasattr(x.env, "close") and not callable(x.env) else [] for x in self],
             "have the same environment. Pass its id, or a function that makes one.",
         )
         for number, call in enumerate(calls):

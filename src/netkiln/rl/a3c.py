@@ -12,6 +12,7 @@ from netkiln.rl.batches import EnvBatch
 from netkiln.rl.clock import Clock
 from netkiln.rl.loops import Loop
 from netkiln.support.arguments import Count
+from netkiln.support.interrupts import holding_interrupts
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -48,17 +49,22 @@ class A3C(A2C):
             with settings(threads=1):  # the workers are the threads
                 loop.run(envs, math.ceil(most / self.workers), lambda *x: episodes.append(x))
 
-        with ThreadPoolExecutor(self.workers, "netkiln-worker") as pool:
-            context = contextvars.copy_context
-            jobs = [pool.submit(context().run, work, x, envs) for x, envs in zip(loops, batches)]
-        clocks = [loop.collector.clock for loop in loops]
-        taken = sum(x.steps.cell.item() - start for x in clocks)
-        clock.steps.assign(start + taken)
-        clock.ticks.assign(max(x.ticks.cell.item() for x in clocks))
-        for steps, score, length in sorted(episodes):
-            self._run.add_episode(start + min((steps - start) * self.workers, taken), score, length)
+        with holding_interrupts() as hold, hold:
+            with ThreadPoolExecutor(self.workers, "netkiln-worker") as pool:
+                context = contextvars.copy_context
+                jobs = [pool.submit(context().run, work, *own) for own in zip(loops, batches)]
+            self._count([loop.collector.clock for loop in loops], episodes)
         for job in jobs:
             job.result()
+
+    def _count(self, clocks: list[Clock], episodes: list[tuple[int, float, int]]) -> None:
+        """Add up what the workers did. Each counted on from the agent's steps."""
+        start = self.steps
+        taken = sum(x.steps.cell.item() - start for x in clocks)
+        self._clock.steps.assign(start + taken)
+        self._clock.ticks.assign(max(x.ticks.cell.item() for x in clocks))
+        for steps, score, length in sorted(episodes):
+            self._run.add_episode(start + min((steps - start) * self.workers, taken), score, length)
 
     def _worker(self, number: int) -> "A3C":
         """The agent again, on the same weights, with a clock and a rollout of its own."""

@@ -9,6 +9,7 @@ import numpy as np
 from netkiln.errors import DataError, ShapeError
 from netkiln.ir.graph import Array
 from netkiln.rl.layers import BestAction
+from netkiln.rl.spaces import as_array
 
 
 class Actions:
@@ -40,7 +41,7 @@ class Actions:
 
     def as_rows(self, actions: Any, count: int) -> Array:
         """The inverse of `in_space`, for so many recorded actions."""
-        given = np.asarray(actions)
+        given = as_array(actions)
         if given.dtype.kind not in "biuf" or given.shape[:1] != (count,):
             raise ShapeError(
                 f"There must be {count} actions of real numbers, one for each observation, but "
@@ -53,9 +54,8 @@ class Actions:
             )
         given = given.reshape(count, self.size)
         with np.errstate(invalid="ignore"):
-            rows: Array = ((given - self._middle) / np.where(self._radius, self._radius, 1)).astype(
-                self.dtype
-            )
+            scaled = (given - self._middle) / np.where(self._radius, self._radius, 1)
+            rows: Array = scaled.astype(self.dtype)
             back = self.in_space(rows).reshape(given.shape)
             slack = 0 if self.is_discrete else 1e-5 * (self._radius + abs(given))
             fits = (abs(back - given.astype("float64")) <= slack) & (back >= self._low)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -34,18 +34,22 @@ from netkiln.rl.loops import Collector, Loop, NativeLoop, PythonLoop
 from netkiln.rl.networks import Embedders, Heads, Layouts, Trunk, is_small_image
 from netkiln.rl.noise import Noise
 from netkiln.rl.players import Player
+from netkiln.rl.replay import Replay, ring_of
 from netkiln.rl.run import Advance, Run
-from netkiln.rl.saving import KnownSpaces, recipe_of, restored
+from netkiln.rl.saving import KnownSpaces, parts_in, recipe_of, restored
 from netkiln.rl.settings import Flag, Scheduled, Share
 from netkiln.rl.task import EnvPool
 from netkiln.rl.transitions import Transition, put_back
 from netkiln.support.arguments import Count, NonNegative, check_rules, look_up, whole_number
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable
 from netkiln.training.history import History
 
 EVALUATION_SEED = 2**31  # training draws its seeds below it
 LONGEST_EPISODE = 10_000
+USUAL_PARTS = {"network", "target", "critics", "targets", "log_temperature"}
+"""In a file, what else `build` makes has "own." before its name, so that any name will do."""
 
 
 @dataclass(eq=False, repr=False)
@@ -59,7 +63,7 @@ class Agent:
         env_kwargs: The arguments for the id or the function.
         seed: Fixes the weights, the environments and all draws. None draws one.
         envs: How many copies of the environment run side by side. None is the agent's usual number.
-        gamma, rate: The discount, and the learning rate. None is the optimizer's, or the usual one.
+        gamma, rate: The discount, and the learning rate. None is that of the optimizer.
         anneal: Whether the rate falls to zero over the run.
         persistence: The most steps for which a draw of exploration lasts. 1 is white noise.
         masks: Whether to heed masks of allowed actions. With None it does if there are any.
@@ -68,7 +72,7 @@ class Agent:
     """
 
     _usual_envs: ClassVar[int] = 1
-    _usual_rate: ClassVar[float] = 1e-3
+    _usual_rate: ClassVar[float | None] = None
     _usual_middleware: ClassVar[Layer] = DenseMiddleware([64, 64])
     _squashes: ClassVar[bool] = False
     _is_concurrent: ClassVar[bool] = False
@@ -94,29 +98,18 @@ class Agent:
     def __post_init__(self) -> None:
         self.seed = checked_seed(None) if self.seed is None else whole_number("seed", self.seed, 0)
         self._check_settings()
-        self._seed, self._rng, self._run = (
-            self.seed,
-            np.random.default_rng(self.seed),
-            Run(self.seed),
-        )
-        self._clock, self._heads = self._run.clock, Heads(self.heads)
+        self._seed, self._rng = self.seed, np.random.default_rng(self.seed)
+        self._run, self._heads = Run(self.seed), Heads(self.heads)
+        self._clock = self._run.clock
         spaces, self.env = self.env if isinstance(self.env, KnownSpaces) else (None, self.env)
         self._task = EnvPool(self.env, self.env_kwargs, self.envs, self._usual_envs, spaces)
         self._spaces, best = self._task.spaces, self._task.spaces.action
         self._actions = Actions(replace(best, squashed=self._squashes and not best.is_discrete))
-        images = [field for field in self._spaces.fields if field.is_image]
-        is_small = self.embedders is None and all(map(is_small_image, images))
-        self._has_images = bool(images)
-        middleware = DenseMiddleware([128] if is_small else "medium") if images else None
-        self._plan = Trunk.of(
-            self._spaces.fields,
-            self.embedders,
-            lambda: VectorEmbedder("empty"),
-            self.merge,
-            next(x for x in (self.middleware, middleware, self._usual_middleware) if x is not None),
-            self.layout,
-        )
+        self._has_images = any(field.is_image for field in self._spaces.fields)
+        self._plan = self._trunk()
         self._updaters: dict[str, Updater] = {}
+        self._full_rates: dict[str, Variable] = {}
+        """They are variables, so that agents of any rate share their code."""
         self._targets: list[tuple[Model, Model]] = []
         self._has_masks = self.masks if best.is_discrete else False
         self._loop: Loop | None = None
@@ -124,23 +117,19 @@ class Agent:
         """Saved arrays of the loop, which wait until the environments are open."""
         self.network: Model
         self._prepare()
-        self.build()
-        if not isinstance(getattr(self, "network", None), Model):
-            raise UsageError(f"{type(self).__name__}.build must set self.network, which acts.")
-        self._heads.check_names()
-        self._full_rate = Variable(self.rate or 0.0)  # so that agents of any rate share their code
+        self._build()
         self._actor = Actor(self.network, self._plan, self._actions)
         self._player = Player(self._actor, self.explore, self._next_seed())
-        self._digest = self._weights_digest()
+        self._note_weights()
         built_in = next(x for x in type(self).__mro__ if x.__module__.startswith("netkiln."))
         self._fixed = frozenset(x.name for x in fields(built_in))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = "rate" if name in ("lr", "learning_rate") else name
-        if name in self._fixed:
+        is_rate = name in ("lr", "learning_rate") and name not in self.__dataclass_fields__
+        if (setting := "rate" if is_rate else name) in self._fixed:
             raise UsageError(
-                f"{name} is fixed once the agent is made, as its steps are compiled with their "
-                f"settings. Pass {name}= to {type(self).__name__}, or to nk.rl.load."
+                f"{setting} is fixed once the agent is made, as its steps are compiled with their "
+                f"settings. Pass {setting}= to {type(self).__name__}, or to nk.rl.load."
             )
         object.__setattr__(self, name, value)
 
@@ -157,8 +146,8 @@ class Agent:
 
     @property
     def steps(self) -> int:
-        """The steps of training so far, counted over all environments."""
-        return self._run.steps
+        """The steps of training so far, over all environments. In a traced method, a tensor."""
+        return cast(int, self._clock.steps.value) if is_tracing() else self._run.steps
 
     @property
     def curve(self) -> LearningCurve:
@@ -194,7 +183,7 @@ class Agent:
             self._task.abandon()  # environments may have stopped halfway through a step
             raise
         finally:
-            self._digest = self._weights_digest()
+            self._note_weights()
         return self.curve
 
     def imitate(
@@ -295,7 +284,7 @@ class Agent:
 
     def save(self, path: str | os.PathLike[str], *, replay: bool = False) -> None:
         """Write the agent to a path for `nk.rl.load`, on request with its replay."""
-        if replay and not hasattr(self, "replay"):
+        if replay and self._replay is None:
             raise UsageError(f"{type(self).__name__} has no replay. Leave out replay=True.")
         self._write(path, self._replay_arrays() if replay else {})
 
@@ -363,16 +352,18 @@ class Agent:
             name, weights: Any name, and a model or a weight.
             optimizer: The chain, unless the setting `optimizer` replaces it. None is Adam.
         """
-        chain = self.optimizer or optimizer or adam(self._usual_rate)
+        chain = self.optimizer or optimizer or adam()
         updater = self._updaters[name] = chain.bind(weights, concurrent=self._is_concurrent)
-        if self.rate is not None or self.anneal:
-            try:
-                self.rate = updater.rate = updater.rate if self.rate is None else self.rate
-            except UsageError:
+        try:
+            updater.rate = rate = updater.rate if self.rate is None else self.rate
+        except UsageError:
+            if self.rate is not None or self.anneal:
                 raise UsageError(
                     f"rate and anneal need one LearningRate in the chain {chain}. Pass "
                     "anneal=False, and leave out rate."
                 ) from None
+        else:
+            self._full_rates[name] = Variable(rate, dtype="float64")
 
     def minimize(self, name: str, loss: Tensor) -> None:
         """Update the weights that are bound under a `name`, by the gradient of a `loss`."""
@@ -380,8 +371,8 @@ class Agent:
         message = "The loss is {loss}, so the update was dropped. Lower the rate, or scale down "
         ops.check(ops.isfinite(loss), message + "the rewards and observations.", loss=loss)
         if self.anneal:
-            updater.rate = rate = self._full_rate * self._clock.remaining
-            self.report(rate=rate)
+            updater.rate = rate = self._full_rates[name] * self._clock.remaining
+            self.report(**{"rate" if self.rate is not None else f"{name}_rate": rate})
         binding = binding_of(updater)
         gradients = binding.gradients(loss)
         if any(x.axes for x in gradients.values()):
@@ -414,9 +405,7 @@ class Agent:
         pass
 
     def _adopt_weights(self) -> None:
-        """The weights were set from outside."""
-        for model, target in self._targets:
-            target.load_weights(model)
+        """The network's weights were trained elsewhere."""
 
     def _offline(self, data: Mapping[str, Any]) -> Advance:
         raise UsageError(
@@ -442,15 +431,15 @@ class Agent:
         return {"loop": self._loop.variables} if self._loop else {}
 
     def _replay_arrays(self) -> Mapping[str, Array]:
-        return {}
+        return {} if self._replay is None else ring_of(self._replay).arrays()
 
     def _objects(self) -> dict[str, Any]:
         """What `nk.restore` sets in place."""
-        settings = {x.name for x in fields(self)}
+        public = {name for name in vars(self) if name[0] != "_"} - self.__dataclass_fields__.keys()
         own = {
-            name: x
-            for name, x in vars(self).items()
-            if isinstance(x, Model | Variable) and name not in settings and name[0] != "_"
+            path if path in USUAL_PARTS else f"own.{path}": x
+            for name in sorted(public | self._built)
+            for path, x in parts_in(getattr(self, name), name)
         }
         updaters = {f"optimizer.{name}": x for name, x in self._updaters.items()}
         return own | updaters | {"generator": self._rng, "step.any": self._player.exploring}
@@ -464,11 +453,14 @@ class Agent:
 
     def _resume(self, values: Mapping[str, Any]) -> None:
         self._run.resume(values)
-        self._has_masks = values["has_masks"] if self._has_masks is None else self._has_masks
-        self._kept, self._digest = under("running.", values), self._weights_digest()
-        if self.rate is not None:
-            for updater in self._updaters.values():
-                updater.rate = self.rate
+        if self._has_masks is None and values["has_masks"]:  # else a new environment may bring some
+            self._has_masks = True
+        self._kept = under("running.", values)
+        self._note_weights()
+        for name, rate in self._full_rates.items():
+            self._updaters[name].rate = float(rate.numpy())
+        if self._replay is not None:
+            ring_of(self._replay).keep(under("replay.", values))
 
     # The rest.
 
@@ -480,6 +472,30 @@ class Agent:
             )
         if self.rate is None and self.optimizer is None:
             self.rate = self._usual_rate
+
+    def _trunk(self) -> Trunk:
+        fields, middleware = self._spaces.fields, self.middleware
+        if middleware is None and self._has_images:
+            are_small = all(is_small_image(field) for field in fields if field.is_image)
+            middleware = DenseMiddleware([128] if are_small and not self.embedders else "medium")
+        middleware = self._usual_middleware if middleware is None else middleware
+        for_vectors = functools.partial(VectorEmbedder, "empty")
+        return Trunk.of(fields, self.embedders, for_vectors, self.merge, middleware, self.layout)
+
+    def _build(self) -> None:
+        before = set(vars(self))
+        self.build()
+        self._built = vars(self).keys() - before
+        if not isinstance(getattr(self, "network", None), Model):
+            raise UsageError(f"{type(self).__name__}.build must set self.network, which acts.")
+        self._heads.check_names()
+        rates = {float(x.numpy()) for x in self._full_rates.values()}
+        if self.rate is None and len(rates) == 1:
+            (self.rate,) = rates
+
+    @property
+    def _replay(self) -> Replay | None:
+        return next((x for x in vars(self).values() if isinstance(x, Replay)), None)
 
     def _heeds(self) -> bool | None:
         """Whether to use the masks of an environment outside training. None is if there are any."""
@@ -510,21 +526,31 @@ class Agent:
         self._kept = {}
         return self._loop
 
-    def _weights_digest(self) -> int:
-        """Of the matrices and kernels: a bias that is set by hand makes no policy a trained one."""
-        models = [self.network, *(model for model, _ in self._targets)]
-        cells = (x.cell for model in models for x in model.variables.values() if x.axes[1:])
-        return functools.reduce(lambda digest, x: zlib.crc32(x.read().data, digest), cells, 0)
+    def _note_weights(self) -> None:
+        """Remember them, to tell later whether they were set from outside."""
+        # A bias that is set by hand makes no policy a trained one.
+        self._kernels = _digest(x for x in self.network.variables.values() if x.axes[1:])
+        self._sources = [_digest(model.variables.values()) for model, _ in self._targets]
 
     def _notice_new_weights(self) -> None:
-        if not self._run.is_going and self._digest != (digest := self._weights_digest()):
+        if self._run.is_going:
+            return
+        kernels, sources = self._kernels, self._sources
+        self._note_weights()
+        if kernels != self._kernels:
             self._adopt_weights()
-            self._digest = digest
+        for (model, target), before, now in zip(self._targets, sources, self._sources):
+            if before != now:
+                target.load_weights(model)
 
     def _write(self, path: str | os.PathLike[str], replay: Mapping[str, Array]) -> None:
         self._notice_new_weights()
         parts = {"agent": recipe_of(self, self._spaces)} | self._objects() | self._progress()
         save(parts | prefixed("replay.", replay), path, format="nk")
+
+
+def _digest(variables: Iterable[Variable]) -> int:
+    return functools.reduce(lambda crc, x: zlib.crc32(x.cell.read().data, crc), variables, 0)
 
 
 def _unpickled(kind: type[Agent], data: bytes, env: Any, env_kwargs: Any) -> Agent:

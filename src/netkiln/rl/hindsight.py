@@ -65,7 +65,6 @@ class Hindsight:
             last = last[last]
         assert ring.latest is not None
         has_ended = ~np.isin(numbers[last], ring.latest.numpy())
-        self._waiting = numbers[~has_ended]
         order = np.argsort(last[has_ended], kind="stable")
         rows, episode = numbers[has_ended][order] % ring.capacity, last[has_ended][order]
         if len(rows):
@@ -73,7 +72,7 @@ class Hindsight:
             ends = np.searchsorted(episode, episode[steps], "right")
             later = np.random.default_rng([self._seed, written]).integers(steps, ends)
             ring.extend(self._with_goals(self._read(rows), steps, later))
-        self._seen = ring.written.cell.item()
+        self._waiting, self._seen = numbers[~has_ended], ring.written.cell.item()
 
     def arrays(self) -> dict[str, Array]:
         return {} if self._seen is None else {"waiting": np.append(self._waiting, self._seen)}
@@ -115,7 +114,7 @@ def _computed(function: Any, achieved: Array, desired: Array) -> Array:
     """One number for each pair of goals, from a function that takes batches or only one pair."""
     try:
         found = np.asarray(function(achieved, desired, np.array([{}] * len(achieved))), "float32")
-    except (TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         found = np.empty(0)
     try:
         if found.shape != (len(achieved),) or len(achieved) in achieved.shape[1:]:

@@ -64,6 +64,9 @@ class Demonstrations:
 
     def _loss(self, output: Tensor, action: Tensor) -> Tensor:
         best, size = self._actor.actions.best, self._actor.actions.size
+        # The trainer names a target's axes after the output's, and takes one number as a class.
+        parts = [axis for axis in action.axes if axis not in ("N", "T")]
+        action = action.merge(C=parts) if parts else action.expand(C=1)
         if best.is_discrete:
             return -Categorical(expected(output), best.counts).log_probability(action)
         squares = (best.best(output) - action) ** 2

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from netkiln import ops
+from netkiln.errors import UsageError
 from netkiln.ir.graph import Array
 from netkiln.jit.step import Compiled
 from netkiln.ops.operands import explaining_tensors
@@ -117,7 +118,10 @@ class Collector:
         clock = self.clock
         clock.steps.set(clock.steps + (self.count if valid is None else valid.sum()))
         clock.ticks.set(clock.ticks + 1)
-        return self.learner.remember(transition)
+        is_due = self.learner.remember(transition)
+        if not isinstance(is_due, Tensor | bool):
+            raise UsageError(f"remember must give whether to train now, but gave {is_due!r}.")
+        return is_due if isinstance(is_due, Tensor) else ops.constant(is_due)
 
     def train(self) -> None:
         with self.clock.drawing("train"):

@@ -33,6 +33,7 @@ def migrated(values: dict[str, Any]) -> dict[str, Any]:
         "has_masks": False,
         "is_pretrained": False,
         "signals": {},
+        "lacks": ["own."],  # it kept none of a subclass's own models
         **prefixed("replay.", _replay(replay, len(recipe["spaces"][0])) if replay else {}),
     }
 

@@ -80,10 +80,8 @@ class Player:
 
     def play(self, envs: EnvBatch, seed: int, explore: bool) -> Iterator[Played]:
         """Without end, from environments that have just been reset."""
-        step, memory = (
-            self._playing if explore else self._best,
-            self._actor.first_memory(envs.count),
-        )
+        step = self._playing if explore else self._best
+        memory = self._actor.first_memory(envs.count)
         for number in itertools.count():
             seen, step.seed = envs.seen, seed % 2**64
             rows, *memory = compiled_of(step).run([*self._with_mask(seen), *memory], number)
@@ -103,20 +101,23 @@ class Player:
     ) -> Array:
         """Each environment has its quota, since the first episodes to end are the short ones.
 
-        Once an episode is `longest` steps long it counts as it is, and all environments restart.
+        An episode of `longest` steps counts as it is, and its environment waits for all to restart.
         """
-        quotas = [len(range(place, episodes, envs.count)) for place in range(envs.count)]
-        found: list[list[float]] = [[] for _ in quotas]
-        missing, cut = episodes, 0
-        while missing:
+        found: list[list[float]] = [[] for _ in range(envs.count)]
+        owed = [len(range(place, episodes, envs.count)) for place in range(envs.count)]
+        cut = 0
+        while playing := set(np.flatnonzero(owed)):
             envs.reset(seed, use_masks)
             for played in self.play(envs, seed, explore):
                 too_long = envs.cut_at(longest)
                 for episode in played.episodes + too_long:
-                    if len(found[episode.place]) < quotas[episode.place]:
-                        found[episode.place].append(episode.score)
-                        missing, cut = missing - 1, cut + (episode in too_long)
-                if too_long or not missing:
+                    if (place := episode.place) in playing:
+                        found[place].append(episode.score)
+                        owed[place] -= 1
+                        cut += episode in too_long
+                        if episode in too_long or not owed[place]:
+                            playing.remove(place)
+                if not playing:
                     break
             seed += envs.count
         if cut:

@@ -16,7 +16,7 @@ from netkiln.rl.masks import checked_masks
 from netkiln.rl.networks import Trunk
 from netkiln.rl.players import Played
 from netkiln.rl.replay import Ring
-from netkiln.rl.spaces import SpaceField, batch_of
+from netkiln.rl.spaces import SpaceField, as_array, batch_of
 from netkiln.rl.transitions import Observation, Transition, mapped, zeros
 from netkiln.support.arguments import listing
 from netkiln.tensor.trace import tracing
@@ -61,7 +61,7 @@ def _nested(fields: Sequence[SpaceField], arrays: Sequence[Array]) -> Any:
 
 
 class Recording:
-    """Checked transitions. A row goes on in the next only if that starts where it led."""
+    """Checked transitions. Without next observations, each row leads to the one below it."""
 
     def __init__(
         self, data: Any, plan: Trunk, actions: Actions, gamma: float, use_masks: bool | None
@@ -77,26 +77,18 @@ class Recording:
         rows, reward = actions.as_rows(found["actions"], size), _column(found, "rewards", size)
         terminated = _column(found, "terminations", size) != 0
         ended = terminated | (_column(found, "truncations", size) != 0)
-        self.has_masks = "masks" in found and actions.is_discrete and use_masks is not False
-        if self.has_masks:
-            now.append(checked_masks(found["masks"], actions.choices, size))
+        ended[-1] = True
         later, is_known = [np.roll(x, -1, 0) for x in now], terminated | ~ended
-        is_known[-1] = terminated[-1]
         if "next_observations" in found:
-            given = rows_of(plan.fields, found["next_observations"], size)
-            ended |= np.any([(x != y).reshape(size, -1).any(1) for x, y in zip(given, later)], 0)
-            if self.has_masks:
-                own = found.get("next_masks", later[-1] | ended[:, None])
-                given.append(checked_masks(own, actions.choices, size))
-            later, is_known = given, np.ones(size, bool)
-        if self.has_masks:
-            later[-1] = later[-1] | ~later[-1].any(1, keepdims=True)
-        gaps = np.append(~ended[:-1] & is_known[1:], False).astype("int64")
-        discount = np.where(terminated, 0, gamma).astype("float32")
-        seen: Any = [(tuple(x[: len(plan.fields)]), *x[len(plan.fields) :]) for x in (now, later)]
-        parts: Any = Observation(*seen[0]), rows, reward, discount, Observation(*seen[1])
-        transitions = Transition(*parts)
-        self._transitions, self._gaps = mapped(lambda x: x[is_known], (transitions, gaps))
+            below, later = later, rows_of(plan.fields, found["next_observations"], size)
+            ended |= np.any([(x != y).reshape(size, -1).any(1) for x, y in zip(later, below)], 0)
+            is_known[:] = True
+        self.has_masks = "masks" in found and actions.is_discrete and use_masks is not False
+        masks = _masks(found, actions.choices, ended) if self.has_masks else (None, None)
+        inputs: Any = tuple(now), tuple(later)
+        seen, reached = map(Observation, inputs, masks)
+        parts: Any = seen, rows, reward, np.where(terminated, 0, np.float32(gamma)), reached
+        self._transitions = mapped(lambda x: x[is_known], Transition(*parts))
         self.size = int(is_known.sum())
         if not self.size:
             raise DataError("No step of the data is known to lead anywhere. Add next_observations.")
@@ -107,7 +99,15 @@ class Recording:
         action = zeros(actor.actions.dtype, N=1, C=actor.actions.size)
         with tracing():
             ring.allocate(Transition(seen, action, number, number, seen))
-        ring.extend(self._transitions, self._gaps)
+        ring.extend(self._transitions)
+
+
+def _masks(data: Mapping[str, Any], choices: int, ended: Array) -> tuple[Any, Any]:
+    """Those before and after each step. One that is unknown, or allows nothing, allows all."""
+    now = checked_masks(as_array(data["masks"]), choices, len(ended))
+    given = data.get("next_masks", np.roll(now, -1, 0) | ended[:, None])
+    later = checked_masks(as_array(given), choices, len(ended))
+    return now, later | ~later.any(1, keepdims=True)
 
 
 def rows_of(
@@ -120,7 +120,7 @@ def rows_of(
 
 
 def _column(data: Mapping[str, Any], name: str, count: int) -> Array:
-    values = np.asarray(data.get(name, np.zeros(count)))
+    values = as_array(data.get(name, np.zeros(count)))
     if values.dtype.kind not in "biuf" or values.size != count:
         raise ShapeError(
             f"{name} must hold {count} numbers, one for each observation, but is {values.dtype} "

@@ -149,8 +149,8 @@ class Ring:
         written = self.kept["written"] if self.kept else self.written.cell.item()
         return min(int(written), len(self.kept["gaps"]) if self.kept else self.capacity)
 
-    def add(self, transition: Transition, gaps: Tensor | int = 0) -> None:
-        """With `first`, a step goes on from its environment's last. Without, `gaps` link them."""
+    def add(self, transition: Transition) -> None:
+        """With `first`, a step goes on from its environment's last. Without, it stands alone."""
         first, valid, records = transition.first, transition.valid, self.allocate(transition)
         sign, transition = _sign_of_gap(transition), _stored(transition)
         count = transition.reward.count("N")
@@ -170,21 +170,20 @@ class Ring:
             transition = self._in_frames(transition, numbers, latest, valid)
         rows = masked(rows, valid)
         records.write(rows, transition)
-        write(self.gaps, rows, gaps)
+        write(self.gaps, rows, 0)
         if self.priorities:
             self.priorities.update(rows, ops.full_like(rows, 0) + self.priorities.highest)
         self.written.set(self.written + (count if valid is None else valid.sum()))
 
-    def extend(self, arrays: Transition, gaps: Array | None = None) -> None:
+    def extend(self, arrays: Transition) -> None:
         """Add transitions that NumPy holds, outside a step."""
         leaves = trees.leaves(arrays)
         if self._extend is None:
 
-            def add(gaps: Tensor, *leaves: Tensor) -> None:
-                self.add(trees.like(arrays, leaves), gaps)
+            def add(*leaves: Tensor) -> None:
+                self.add(trees.like(arrays, leaves))
 
-            self._extend = Step(add, arguments_for(["N", *self._axes], any_count=True))
-        leaves.insert(0, np.zeros(len(leaves[0]), "int64") if gaps is None else gaps)
+            self._extend = Step(add, arguments_for(self._axes, any_count=True))
         size = 1 if self.frames else min(ROWS_AT_A_TIME, self.capacity)
         for start in range(0, len(leaves[0]), size):  # images one by one, to share their frames
             self._extend(*(x[start : start + size] for x in leaves))

@@ -13,8 +13,10 @@ import numpy as np
 from netkiln.checkpoint.loops import restore
 from netkiln.checkpoint.models import decoded
 from netkiln.errors import Error, FormatError, UsageError
+from netkiln.graph.model import Model
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer
+from netkiln.optim import Updater
 from netkiln.rl.envs.base import Environment
 from netkiln.rl.migration import migrated
 from netkiln.rl.spaces import SpaceField, Spaces
@@ -22,6 +24,7 @@ from netkiln.serialization import Encoder, dumps, loads
 from netkiln.support.arguments import look_up
 from netkiln.support.disk import PathLike
 from netkiln.support.trees import members
+from netkiln.tensor.variables import Variable
 
 LAYER = "$layer"
 _RENEWED = {"optimizer": ["optimizer."], "seed": ["generator", "step."]}
@@ -58,6 +61,15 @@ def recipe_of(agent: Any, spaces: Spaces) -> dict[str, Any]:
     }
 
 
+def parts_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The models, weights and updaters in an attribute, through any lists, tuples and dicts."""
+    if isinstance(value, Model | Variable | Updater):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from parts_in(part, f"{path}.{key}")
+
+
 def restored(path: PathLike, base: type, env: Any, overrides: Mapping[str, Any]) -> Any:
     """The agent of a file, of a class that is derived from `base` and already defined."""
     values = restore({}, path)
@@ -78,6 +90,7 @@ def restored(path: PathLike, base: type, env: Any, overrides: Mapping[str, Any])
         agent = kind(KnownSpaces(spaces, source), **{**saved, "env_kwargs": kwargs, **overrides})
     objects = agent._objects()  # noqa: SLF001
     renewed = [part for name, parts in _RENEWED.items() if name in overrides for part in parts]
+    renewed += values.get("lacks", [])
     restore({name: x for name, x in objects.items() if not name.startswith((*renewed,))}, path)
     with _loading(path):
         if env is not None and env != _task(recipe["task"])[0]:
@@ -85,8 +98,8 @@ def restored(path: PathLike, base: type, env: Any, overrides: Mapping[str, Any])
         for name in {"replay.discount", "running.rollout.discount"} & values.keys():
             values[name] = values[name] * np.float32(agent.gamma / (saved["gamma"] or 1))
         agent._resume(values)  # noqa: SLF001
-    if env is not None:
-        agent._task.training()  # noqa: SLF001 - so that other spaces are refused now
+    if env is not None and (task := agent._task).has_source:  # noqa: SLF001
+        task.training()  # so that other spaces are refused now
     return agent
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,9 +65,8 @@ class Spaces(NamedTuple):
         """Whether they take the same values. How an agent scales those is up to it."""
 
         def plain(x: Spaces) -> Any:
-            return [field._replace(binary=False) for field in x.fields], replace(
-                x.action, scaled=False
-            )
+            fields = [field._replace(binary=False) for field in x.fields]
+            return fields, replace(x.action, scaled=False)
 
         return bool(plain(self) == plain(other))
 
@@ -129,8 +128,9 @@ def action_of(space: Any) -> BestAction:
 
 def batch_of(fields: Sequence[SpaceField], observation: Any) -> tuple[list[Array], bool]:
     """An array with rows for each field, and whether the observation was a batch already."""
-    is_list = isinstance(observation, list) and observation and isinstance(observation[0], Mapping)
-    parts = [list(map(x.pick, observation)) if is_list else x.pick(observation) for x in fields]
+    observation = _unboxed(observation)
+    has_rows = _has_rows(fields[0], observation)
+    parts = [list(map(x.pick, observation)) if has_rows else x.pick(observation) for x in fields]
     try:
         shape = np.shape(parts[0])
     except ValueError:
@@ -140,6 +140,30 @@ def batch_of(fields: Sequence[SpaceField], observation: Any) -> tuple[list[Array
         raise ShapeError("The batch of observations is empty.")
     arrays = [checked(field, part, batch) for field, part in zip(fields, parts)]
     return (arrays, True) if batch else ([x[None] for x in arrays], False)
+
+
+def as_array(values: Any) -> Array:
+    """Parts that differ in size give an array that holds no numbers."""
+    try:
+        return np.asarray(_unboxed(values))
+    except ValueError:
+        return np.empty(len(values), object)
+
+
+def _unboxed(values: Any) -> Any:
+    """A list in place of an array of objects, such as a column of a data frame."""
+    is_boxed = hasattr(values, "tolist") and getattr(values, "dtype", None) == np.dtype(object)
+    return values.tolist() if is_boxed else values
+
+
+def _has_rows(field: SpaceField, observation: Any) -> bool:
+    """Whether it lists whole dicts or tuples. Else it is one of them, perhaps of batches."""
+    if not field.path or not isinstance(observation, list | np.ndarray):
+        return False
+    try:
+        return np.shape(field.pick(observation[0])) == field.shape
+    except (DataError, IndexError, ValueError):
+        return False
 
 
 def checked(field: SpaceField, values: Any, batch: Sequence[int]) -> Array:

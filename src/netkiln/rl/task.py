@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from netkiln.errors import ShapeError, UsageError
-from netkiln.rl.batches import EnvBatch, OnTensors, Separate, Vector
+from netkiln.rl.batches import EnvBatch, OnTensors
 from netkiln.rl.envs.base import Environment
+from netkiln.rl.gymnasium_batches import Separate, Vector
 from netkiln.rl.spaces import Spaces, gymnasium
 
 TESTED_AT_ONCE = 10
@@ -23,12 +24,16 @@ class EnvPool:
     ) -> None:
         if not isinstance(kwargs, Mapping | None):
             raise UsageError(f"env_kwargs is a dict of the environment's arguments: {kwargs!r}.")
-        if spaces is None and _is_pair_of_spaces(source):
-            source, spaces = None, Spaces.of(*source)
+        if _is_pair_of_spaces(source):
+            source, spaces = None, spaces or Spaces.of(*source)
         self._source, self._kwargs, self._count, self._usual = source, kwargs, count, count or usual
         self._training = [] if spaces else [_opened(source, kwargs, count, usual)]
         self._testing: EnvBatch | None = None
         self.spaces = spaces or self._training[0].spaces
+
+    @property
+    def has_source(self) -> bool:
+        return self._source is not None
 
     @property
     def is_open(self) -> bool:
