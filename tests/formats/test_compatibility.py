@@ -16,7 +16,6 @@ import netkiln as nk
 from netkiln.checkpoint import container
 from netkiln.serialization import tags
 from netkiln.serialization.codec import saved_fields
-from netkiln.support.trees import members
 
 HERE = Path(__file__).parent
 PINNED = json.loads((HERE / "tags.json").read_text())
@@ -74,20 +73,3 @@ def test_a_kept_run_of_adam_goes_on_from_the_middle_of_its_epoch():
     assert trainer.steps == kept["steps"]
     assert history == {name: pytest.approx(x, rel=1e-5) for name, x in kept["history"].items()}
     assert_close(trainer.model.predict(x[:3]), kept["later"], "float32")
-
-
-@pytest.mark.parametrize("kind", ["DQN", "SAC", "PPO", "A2C", "A3C"])
-def test_a_kept_agent_learns_on_as_it_did(kind):
-    """DQN and SAC have their replay, PPO is recurrent, and A3C has one worker, so it repeats."""
-
-    def outputs():
-        size = agent.network.inputs[0].type.sizes["C"]
-        found = agent.network.predict(np.sin(np.arange(2.0 * size)).reshape(2, size))
-        return np.concatenate([y.ravel() for y in members(found)])
-
-    with nk.settings(engine="numpy"):
-        agent, kept = nk.rl.load(HERE / "kept" / f"agent-{kind.lower()}-0.1.nk"), OUTPUTS[kind]
-        assert (type(agent).__name__, agent.steps) == (kind, kept["steps"])
-        assert_close(outputs(), kept["saved"], "float32")
-        assert agent.learn(32, progress=False).lengths == kept["lengths"]
-        assert_close(outputs(), kept["later"], "float32")

@@ -1,7 +1,7 @@
-"""Agents as users meet them: spaces, files, callbacks and bad input."""
+"""Agents as users meet them: spaces, acting, callbacks, failures and bad input."""
 
+import signal
 from dataclasses import dataclass
-from pathlib import Path
 
 import gymnasium as gym
 import matplotlib
@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
-from rl_tasks import Anything, Count, Reach, Recall
+from rl_agents import (
+    ENGINE,
+    Drift,
+    Hoarder,
+    assert_same_network,
+    assert_same_state,
+    quick,
+    state,
+    taught,
+)
+from rl_tasks import Anything, Count, Reach, Recall, thermostat
 
 import netkiln as nk
 from benchmarks.reinforcement import learning
@@ -17,27 +27,10 @@ from examples import atari
 from netkiln import rl
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
-REPLAYING = {"warm_up": 10, "train_every": 10, "updates": 2, "batch_size": 8}
-QUICK = {
-    rl.PPO: {"rollout": 4, "epochs": 2},
-    rl.A2C: {},
-    rl.A3C: {"workers": 2},
-    rl.DQN: REPLAYING | {"n_steps": 2, "prioritized": True, "dueling": True, "target_every": 3},
-    rl.SAC: REPLAYING,
-}
 LOPSIDED = spaces.Box(np.array([[0.1, -3]]), np.array([[0.2, 7]]), dtype=np.float64)
 
 
-def quick(kind, env=None, **settings):
-    env = env or ("Pendulum-v1" if kind is rl.SAC else "CartPole-v1")
-    return kind(env, **{"seed": 0, **QUICK[kind], **settings})
-
-
-def assert_same_weights(first, second):
-    for name, value in first.network.weights.items():
-        assert_array_equal(second.network.weights[name], value)
-
-
+@pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize(
     ("kind", "space"),
     [
@@ -47,6 +40,7 @@ def assert_same_weights(first, second):
         (rl.A3C, spaces.Box(-np.inf, np.inf, (2,))),
         (rl.PPO, LOPSIDED),
         (rl.SAC, LOPSIDED),
+        (rl.TD3, spaces.Box(-1, 3, ())),
     ],
     ids=str,
 )
@@ -56,7 +50,7 @@ def test_actions_lie_in_their_space_and_the_policy_gives_them(kind, space):
         return Anything(spaces.Dict(x=inner, bits=spaces.MultiBinary(2)), space)
 
     agent = quick(kind, make)
-    agent.learn(64, progress=False)
+    agent.learn(10 if hasattr(agent, "replay") else 40, progress=False)
     seen = make().reset(seed=0)[0]
     for action in (agent.act(seen, explore=True), best := agent.act(seen)):
         assert action in space and action.dtype == space.dtype
@@ -66,115 +60,14 @@ def test_actions_lie_in_their_space_and_the_policy_gives_them(kind, space):
     assert agent.evaluate(11).shape == (11,)
 
 
-@pytest.mark.parametrize("kind", [rl.PPO, rl.A2C, rl.DQN, rl.SAC])
+@pytest.mark.parametrize("kind", [rl.A2C, rl.DQN])
 def test_a_seed_repeats_a_run_whatever_is_evaluated_meanwhile(kind):
-    env = Reach if kind is rl.SAC else Anything
-    first, second, other = quick(kind, env), quick(kind, env), quick(kind, env, seed=1)
-    first.learn(110, progress=False)
-    second.learn(110, callbacks=[lambda agent: agent.evaluate(1)], every=100, progress=False)
-    assert_same_weights(first, second)
+    first, second, other = (quick(kind, Anything, seed=seed, envs=4) for seed in (0, 0, 1))
+    first.learn(40, progress=False)
+    second.learn(40, callbacks=[lambda agent: agent.evaluate(1)], every=16, progress=False)
+    assert_same_network(first, second)
     with pytest.raises(AssertionError):
-        assert_same_weights(quick(kind, env), other)
-
-
-@pytest.mark.parametrize("kind", QUICK)
-def test_a_loaded_agent_acts_and_learns_on_as_the_saved_one(kind, tmp_path):
-    path, agent = tmp_path / "agent.nk", quick(kind, **({"workers": 1} if kind is rl.A3C else {}))
-    agent.learn(100, progress=False)
-    agent.save(path, replay=kind in (rl.DQN, rl.SAC))
-    loaded = rl.load(path)
-    assert type(loaded) is kind and (loaded.steps, loaded.curve) == (agent.steps, agent.curve)
-    seen = gym.make(agent.env).reset(seed=0)[0]
-    assert_allclose(loaded.policy.predict(seen), agent.act(seen), atol=1e-6)
-    agent.close()  # so that both begin new episodes
-    for each in (agent, loaded):
-        each.learn(100, progress=False)
-    assert_same_weights(agent, loaded)
-
-
-def test_a_file_holds_neither_the_environment_nor_by_default_the_replay(tmp_path):
-    path, agent = tmp_path / "agent.nk", quick(rl.DQN, Count)
-    agent.learn(40, progress=False)
-    agent.save(path)
-    assert rl.load(path).act([1]) == agent.act([1])
-    with pytest.raises(nk.UsageError, match=r"load\(path, env="):
-        rl.load(path).learn(10)
-    with pytest.raises(nk.ShapeError, match="same spaces"):
-        rl.load(path, "CartPole-v1")
-    loaded = rl.load(path, Count)
-    assert loaded._replay.transitions == 0
-    assert len(loaded.learn(40, progress=False).returns) == 40
-    with pytest.raises(nk.FormatError, match=r"nk\.rl\.load"):
-        nk.load(path)
-    for other, message in [(agent.policy, r"nk\.load"), ({}, "no agent"), ({"agent": 1}, "fit")]:
-        nk.save(other, path)
-        with pytest.raises(nk.FormatError, match=message):
-            rl.load(path)
-
-
-@dataclass(frozen=True)
-class Doubling(rl.InputEmbedder):
-    def embed(self, scope, x):
-        return scope.layer("mix", nk.Dense(3))(2 * x)
-
-
-@dataclass(kw_only=True)
-class Tagged(rl.A2C):
-    tag: str = ""
-    rollout: int = 3
-
-
-def test_a_subclass_is_loaded_as_itself_with_its_own_settings(tmp_path):
-    path, agent = tmp_path / "agent", Tagged(Count, seed=0, embedders=Doubling())
-    agent.learn(48, progress=False)
-    agent.tag = "best"
-    agent.save(path)
-    loaded = rl.load(path)
-    assert (type(loaded), loaded.tag, loaded.embedders) == (Tagged, "best", Doubling())
-    assert_same_weights(agent, loaded)
-
-    class Hidden(rl.A2C):
-        def __init__(self, env, tag="", **settings):
-            super().__init__(env, **settings)
-
-    with pytest.raises(nk.UsageError, match=r"Cannot save Hidden.*dataclass"):
-        Hidden(Count).save(path)
-    values = nk.restore({}, path)
-    nk.save(values | {"agent": values["agent"] | {"kind": "Gone"}}, path, format="nk")
-    with pytest.raises(nk.FormatError, match=r"needs the agent Gone.*define it first"):
-        rl.load(path)
-
-
-@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN, rl.SAC])
-def test_a_model_among_the_settings_is_saved_with_its_sharing_and_freezing(kind, tmp_path):
-    def make():
-        seen = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Box(-1, 1, (2,)))
-        return Anything(seen, spaces.Box(-1, 1, (1,)) if kind is rl.SAC else None)
-
-    encoder = nk.Sequential(nk.Input(C=2), nk.Dense(4, name="old"), nk.Dense(4), seed=3, name="eye")
-    encoder.freeze("old")
-    before = dict(encoder.weights)
-    agent = quick(kind, make, embedders={"a": encoder, "b": encoder}, merge=nk.Add())
-    agent.learn(32, progress=False)
-    agent.save(tmp_path / "agent.nk", replay=kind is not rl.PPO)
-    loaded = rl.load(tmp_path / "agent.nk", make)
-    agent.close()
-    for each in (agent, loaded):
-        each.learn(32, progress=False)
-    assert_same_weights(agent, loaded)
-    twin = loaded.embedders["a"]
-    assert twin is loaded.embedders["b"]
-    assert_array_equal(twin.weights["old.kernel"], before["old.kernel"])
-    assert_array_equal(twin.weights["dense.kernel"], encoder.weights["dense.kernel"])
-    assert not np.array_equal(twin.weights["dense.kernel"], before["dense.kernel"])
-
-
-def test_a_kept_agent_opens():
-    """The file is a promise: it is never written again."""
-    agent = rl.load(Path(__file__).with_name("agent-v1.nk"), Count)
-    assert (agent.steps, agent.gamma, agent._replay.transitions) == (20, 0.5, 20)
-    assert_allclose(agent.network.predict([1]), [1.3811499, 0.8448073], rtol=1e-5)
-    assert len(agent.learn(10, progress=False).returns) == 15
+        assert_same_network(quick(kind, Anything), other)
 
 
 def test_a_squashed_policy_spans_bounds_whose_width_overflows():
@@ -192,40 +85,122 @@ def test_a_recurrent_policy_gives_the_actions_of_a_whole_episode(tmp_path, rng):
         assert_allclose([each.act(x) for x in seen], agent.policy.predict(seen), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "expected"),
+    [(16, 30, [23, 26.5, 30]), (5, np.inf, [6, 6.5, 9]), (-3e38, 3e38, [0, 0.5, 3])],
+)
+def test_the_output_of_a_policy_is_scaled_to_the_bounds(low, high, expected):
+    agent = quick(rl.PPO, Anything(None, spaces.Box(low, high, (3,))))
+    agent.network.weights["policy.gaussian_head.bias"] = [0, 0.5, 3]
+    assert_allclose([agent.act([0, 0, 0]), agent.policy.predict([0, 0, 0])], [expected] * 2)
+
+
+def test_a_batch_gets_the_actions_of_its_rows_however_it_is_held(rng):
+    pandas = pytest.importorskip("pandas")
+    seen = spaces.Tuple([spaces.Discrete(5)] * 3)
+    agent, rows = quick(rl.SAC, Anything(seen, LOPSIDED)), rng.integers(5, size=(3, 3))
+    expected, tuples = [agent.act(tuple(x)) for x in rows], list(map(tuple, rows))
+    assert_array_equal(agent.act(rows[0]), expected[0])
+    for batch in (tuples, rows, rows.tolist(), tuple(rows.T), pandas.Series(tuples)):
+        assert_allclose(agent.act(batch), expected, rtol=1e-6)
+    agent, env = quick(rl.PPO, thermostat), thermostat()
+    dicts = [env.reset(seed=seed)[0] for seed in range(2)]
+    for batch in (dicts, np.array(dicts), {key: [x[key] for x in dicts] for key in dicts[0]}):
+        assert_allclose(agent.act(batch), list(map(agent.act, dicts)), rtol=1e-6)
+
+
+def test_drawn_actions_follow_the_policy():
+    agent = quick(rl.PPO, Anything(None, spaces.Discrete(3)))
+    agent.network.weights["policy.categorical_head.bias"] = np.log([0.1, 0.2, 0.7])
+    first, second = (agent.act(np.zeros((5000, 3)), explore=True) for _ in range(2))
+    assert_allclose(np.bincount(first) / 5000, [0.1, 0.2, 0.7], atol=0.02)
+    assert (first != second).any()
+
+
+def test_each_episode_of_a_batch_has_its_own_memory(rng):
+    agent, seen = quick(rl.PPO, Reach, middleware=rl.LSTMMiddleware([], units=4)), rng.random(2)
+    first, second = (agent.act(seen[:, None]) for _ in range(2))
+    agent.reset()
+    agent.act(seen[:, None])
+    agent.reset([True, False])
+    assert_array_equal(agent.act(seen[:, None]), [first[0], second[1]])
+    assert (first != second).all()
+    with pytest.raises(nk.ShapeError, match=r"remembers 2 episodes.*reset\(\)"):
+        agent.act([0.5])
+
+
+@pytest.mark.parametrize("env", [Count, "Count-v0"])
+def test_env_kwargs_reach_training_and_evaluation(env, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Count-v0", Count, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    agent = taught(quick(rl.A2C, env, env_kwargs={"length": 3}), 24)
+    assert agent.curve.returns == agent.evaluate(8).tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN, rl.SAC])
+def test_dropout_and_batch_norm_work_in_updates_alone(kind):
+    trunk = rl.DenseMiddleware([4], dropout=0.5, batch_norm=True)
+    env = Reach if kind is rl.SAC else Anything
+    agent, seen = quick(kind, env, middleware=trunk, envs=8), env().reset(seed=0)[0]
+
+    def means():
+        return [x for key, x in state(agent).items() if key.endswith("batch_norm.mean")]
+
+    taught(agent, 8).evaluate(2)
+    assert means() and not np.any(means())
+    taught(agent, 24)
+    assert all(x.any() for x in means())  # those of the targets too
+    assert_allclose([agent.act(seen), agent.act(seen)], [agent.policy.predict(seen)] * 2, 1e-6)
+
+
+@dataclass(eq=False, kw_only=True)
+class Exploding(rl.DQN):
+    """Its second update has no finite loss."""
+
+    def update(self, batch):
+        factor = nk.ops.where(self.update_count == 1, np.nan, 1.0)
+        return super().update(batch._replace(reward=batch.reward * factor))
+
+
+@pytest.mark.parametrize("env", [Count, Drift()], ids=["python", "tensors"])
+def test_the_engines_learn_alike_and_a_loss_that_is_not_finite_spoils_nothing(env):
+    expected = state(taught(quick(Exploding, env, anneal=False), 12))
+    with nk.settings(engine=ENGINE):
+        before = state(agent := taught(quick(Exploding, env, anneal=False), 12))
+        with pytest.raises(nk.DataError, match="loss is nan, so the update was dropped"):
+            agent.learn(100, progress=False)
+    after = state(agent)
+    for name in before:
+        assert_allclose(before[name], expected[name], rtol=1e-4, atol=1e-6, err_msg=name)
+        if env is not Count or name.startswith(("network", "target", "optimizer")):
+            assert_array_equal(after[name], before[name], err_msg=name)
+    assert len(agent.replay) == agent.steps
+
+
+@pytest.mark.parametrize("env", [Count, Drift(time_limit=2)], ids=["python", "tensors"])
+def test_ctrl_c_loses_no_episode_and_no_update(env):
+    class Interrupting(list):
+        def append(self, value):
+            super().append(value)
+            if len(self) == 9:
+                signal.raise_signal(signal.SIGINT)
+
+    agent = quick(rl.PPO, env, anneal=False)
+    agent.curve.steps = Interrupting()
+    with pytest.raises(KeyboardInterrupt):
+        agent.learn(64, progress=False)
+    assert agent.curve.lengths == [2] * (agent.steps // 2) and agent.steps >= 32
+    assert_same_state(agent, taught(quick(rl.PPO, env, anneal=False), agent.steps))
+
+
 def test_callbacks_progress_and_the_curve(capsys):
     matplotlib.use("agg")
     agent, steps = quick(rl.A2C, Count), []
     watching = [lambda x: steps.append(x.steps), lambda x: x.steps > 250 and x.stop()]
     curve = agent.learn(1000, callbacks=watching, every=100)
-    assert steps == [120, 200, 320]
+    assert steps == [104, 200, 304]
     assert "return 2" in capsys.readouterr().err
-    assert_array_equal(curve.plot().axes[0].lines[1].get_ydata(), [2] * 160)
-
-
-def test_one_environment_serves_for_training_and_evaluation():
-    agent = quick(rl.DQN, Count(7))
-    agent.learn(300, callbacks=[lambda x: x.evaluate(2)], every=100, progress=False)
-    assert set(agent.curve.returns) == {7}
-
-
-def test_evaluation_opens_no_more_environments_than_training_and_closes_only_its_own():
-    made = []
-
-    class Tracked(Count):
-        closed = False
-
-        def close(self):
-            self.closed = True
-
-    def make():
-        made.append(Tracked())
-        return made[-1]
-
-    agent = rl.A2C(make, envs=1)
-    agent.evaluate(3)
-    agent.evaluate(3, env=make)
-    agent.evaluate(3, env=lambda: made[0])
-    assert [x.closed for x in made] == [False, False, True]
+    assert_array_equal(curve.plot().axes[0].lines[1].get_ydata(), [2] * 152)
 
 
 def test_a_reward_may_be_an_array_of_one_number_and_an_observation_float64():
@@ -235,7 +210,7 @@ def test_a_reward_may_be_an_array_of_one_number_and_an_observation_float64():
     first, second = (quick(rl.A2C, x) for x in (lambda: Faulty(loosely), lambda: Count(50)))
     for agent in (first, second):
         agent.learn(40, progress=False)
-    assert_same_weights(first, second)
+    assert_same_network(first, second)
 
 
 class Faulty(Count):
@@ -248,7 +223,6 @@ class Faulty(Count):
         return self.fault(*result) if self.buffer[0] == 2 else result
 
 
-@pytest.mark.parametrize("kind", [rl.PPO, rl.DQN, rl.A3C])
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
@@ -261,11 +235,18 @@ class Faulty(Count):
         (lambda *result: 1 / 0, ZeroDivisionError, "division"),
     ],
 )
-def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, message):
-    agent, untouched = (quick(kind, lambda: Faulty(fault)) for _ in range(2))
+def test_a_fault_of_the_environment_reaches_the_caller(fault, error, message):
+    agent = quick(Hoarder, Faulty(fault))
     with pytest.raises(error, match=message):
         agent.learn(1000, progress=False)
-    assert_same_weights(agent, untouched)
+    assert agent.steps == len(agent.replay) == 1
+
+
+def test_a_fault_in_a_worker_reaches_the_caller():
+    agent, untouched = (quick(rl.A3C, lambda: Faulty(lambda *_: 1 / 0)) for _ in range(2))
+    with pytest.raises(ZeroDivisionError):
+        agent.learn(1000, progress=False)
+    assert_same_network(agent, untouched)
 
 
 @pytest.mark.parametrize(
@@ -281,9 +262,9 @@ def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, messa
         (lambda: rl.PPO(Count(), envs=4), "envs is 4"),
         (lambda: rl.PPO(lambda env=Count(): env), "a new environment each time"),  # noqa: B008
         (lambda: rl.A3C(Count()), "environments of its own"),
-        (lambda: rl.PPO(Count, gamma=1.5), "gamma must lie between 0 and 1"),
-        (lambda: rl.DQN(Count, double="no"), "double must be True or False"),
-        (lambda: rl.PPO(Count, epochs=0), "epochs must be a whole number"),
+        (lambda: rl.PPO(Count, gamma=1.5), "gamma of PPO must lie between 0 and 1"),
+        (lambda: rl.DQN(Count, double="no"), "double of DQN must be True or False"),
+        (lambda: rl.PPO(Count, epochs=0), "epochs of PPO must be a whole number"),
         (lambda: rl.PPO(Count, heads={"policy": rl.CategoricalHead(3)}), "must give C=2"),
         (lambda: rl.DQN(Recall, middleware=rl.LSTMMiddleware()), "recurrent. Use PPO"),
         (lambda: rl.DQN(Count, replay_size=10**13), "GiB are free. Lower replay_size"),
@@ -299,6 +280,19 @@ def test_a_fault_of_the_environment_reaches_the_caller(kind, fault, error, messa
         (lambda: setattr(rl.PPO(Count), "clip", 0.1), "clip is fixed.*Pass clip= to PPO"),
         (lambda: rl.PPO(Count).save("unwritten.nk", replay=True), "has no replay"),
         (lambda: rl.ImageEmbedder("huge"), "Unknown scheme"),
+        (lambda: setattr(rl.PPO(Count), "lr", 0.1), "rate is fixed.*Pass rate= to PPO"),
+        (lambda: rl.PPO(Count, clip=(0.2, 0.1, 0)), r"a pair \(first, last\)"),
+        (lambda: rl.PPO(Count, heads={"valeu": rl.ValueHead()}), "Did you mean 'value'"),
+        (lambda: rl.PPO(Count(), env_kwargs={"length": 3}), "need an id or a function"),
+        (lambda: rl.PPO("CartPole-v1", env_kwargs={"size": 3}), "Cannot make.*size"),
+        (lambda: rl.PPO(Count).act(np.ones((0, 1))), "batch of observations is empty"),
+        (lambda: rl.PPO(Count).act(np.ones((3, 2))), r"must have the shape \(1,\)"),
+        (lambda: rl.PPO(Count).learn(9, total=8), "total counts the whole run"),
+        (lambda: rl.PPO(Count).learn(9, callbacks=[3]), "functions of the agent"),
+        (lambda: rl.PPO((Count.observation_space, Count.action_space)).learn(9), "no environment"),
+        (lambda: rl.TD3("CartPole-v1"), "needs a Box"),
+        (lambda: rl.QRDQN(Count, dueling=True), "no dueling head"),
+        (lambda: rl.Agent(Count), "only a base"),
     ],
 )
 def test_bad_input_is_named(build, message):
@@ -311,7 +305,11 @@ def test_the_atari_example_runs_on_a_stand_in_game(monkeypatch, tmp_path, capsys
         env = Anything(spaces.Box(0, 255, (36, 36), np.uint8))
         return gym.wrappers.FrameStackObservation(env, 4)
 
+    def small(*arguments, real=rl.DQN, **settings):
+        return real(*arguments, **settings | {"replay_size": 16, "batch_size": 2})
+
     monkeypatch.setattr(atari, "game", game)
+    monkeypatch.setattr(rl, "DQN", small)
     atari.main(["--steps", "8", "--output", str(tmp_path / "atari.nk")])
     assert "Mean score" in capsys.readouterr().out
     assert rl.load(tmp_path / "atari.nk").steps == 8

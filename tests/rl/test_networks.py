@@ -160,16 +160,17 @@ def test_distributions_match_pytorch(rng):
     assert_allclose(scores(x, choice, point), np.stack(expected), rtol=1e-9)
 
 
-def test_the_squashed_density_is_exact_where_tanh_saturates():
-    squashed = nk.compile(x="N C", noise="N C")(lambda x, noise: Gaussian(x).squashed(noise))
-    _, density = squashed(np.zeros((2, 2), "float32"), np.float32([[0.5], [10]]))
+def test_the_squashed_density_is_exact_where_tanh_saturates(monkeypatch):
+    monkeypatch.setattr(nk.ops, "normal", lambda like: nk.ops.constant([[0.5], [10.0]], "N C"))
+    _, density = nk.compile()(lambda: Gaussian(nk.ops.constant(0.0).expand(N=2, C=2)).squashed())()
     assert_allclose(density, [-0.803710, -32.305233], rtol=1e-6)
 
 
 def test_running_statistics_are_those_of_all_rows(rng):
     model, rows = nk.Sequential(nk.Input(C=2), Normalize(3)), rng.normal(50, 2, (99, 2))
+    step = nk.compile(x="N C")(lambda x: absorb(model, "normalize", x))
     for part in np.split(rows, [1, 30]):
-        absorb(model, "normalize", part)
+        step(part)
     assert_allclose(
         model.predict(rows), np.clip((rows - rows.mean(0)) / rows.std(0), -3, 3), atol=1e-4
     )

@@ -96,3 +96,37 @@ class Quadrant(gym.Env):
 
     def step(self, action):
         return self.image, float(action == self.answer), True, False, {}
+
+
+class Film(gym.Env):
+    """Episodes of 9 steps. An observation has 4 frames, one of them new. `shown` keeps all."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, axis=0, shown=None):
+        self.axis, self.shown = axis, {} if shown is None else shown
+        shape = (5, 6, 4) if axis else (4, 5, 6)
+        self.observation_space = spaces.Dict(
+            screen=spaces.Box(0, 255, shape, np.uint8), time=spaces.Box(0, 9, ())
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frames = [self.np_random.integers(256, size=(5, 6), dtype="uint8")] * 4
+        return self.seen(), {}
+
+    def step(self, action):
+        before = self.seen()["screen"].tobytes()
+        self.frames.append(self.np_random.integers(256, size=(5, 6), dtype="uint8"))
+        self.shown[before] = self.seen()["screen"].tobytes()
+        return self.seen(), float(action), False, len(self.frames) == 13, {}
+
+    def seen(self):
+        time = np.array(len(self.frames) - 4, "float32")
+        return {"screen": np.stack(self.frames[-4:], self.axis), "time": time}
+
+
+def thermostat():
+    """Flags among its observations, and actions far from [-1, 1]."""
+    seen = spaces.Dict(flags=spaces.MultiBinary(2), heat=spaces.Box(10, 40, (1,)))
+    return Anything(seen, spaces.Box(np.float32([16, -0.1]), np.float32([30, 3])))
