@@ -89,3 +89,13 @@ def test_each_thread_sees_the_last_assignment():
 def test_large_weights_are_not_held_twice(monkeypatch, compilations):
     monkeypatch.setattr(tuning, "MAX_KEPT_BYTES", 400 * 400)
     assert build().explain(X).workspace_bytes < 400 * 400
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_layers_of_one_shape_share_code_but_each_packs_its_own_weights(is_quantized):
+    layers = (nk.Dense(400, activation="relu") for _ in range(4))
+    model = nk.Sequential(nk.Input(C=400), *layers, seed=0)
+    model = model.quantized() if is_quantized else model
+    with nk.settings(engine="numpy"):
+        expected = model.predict(X)
+    assert_allclose(model.predict(X), expected, atol=1e-5)

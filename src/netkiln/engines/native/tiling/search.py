@@ -29,8 +29,16 @@ def tile(plan: k.Plan) -> None:
     def tiled(kernel: k.Kernel) -> list[k.Kernel]:
         invariant = _invariant_loads(kernel, plan, weights.__contains__)
         key = kernel.structure(), *(x in invariant for x in e.loads(kernel.terms))
-        known = plan.tilings[by_structure[key][-1]] if key in by_structure else None
-        parts = _with_packer(kernel, known or _tiling_on_weights(kernel, plan, invariant), plan)
+        if key in by_structure:
+            original = by_structure[key][-1]
+            own, tiling = (
+                dict(zip(original.expressions, kernel.expressions)),
+                plan.tilings[original],
+            )
+            tiling = replace(tiling, panels=tuple(own[x] for x in tiling.panels))
+        else:
+            tiling = _tiling_on_weights(kernel, plan, invariant)
+        parts = _with_packer(kernel, tiling, plan)
         plan.originals.update(zip(parts, by_structure.setdefault(key, parts)))
         return parts
 
