@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from generated_networks import towers
+from generated_networks import attention, towers
 from generated_programs import Generator, generated, generated_with_control
 from small_limits import shrink_limits
 
@@ -103,6 +103,12 @@ def test_a_large_transposition_goes_through_registers(dtype):
 def test_on_networks_that_threads_divide_among_them(seed, monkeypatch):
     shrink_limits(monkeypatch)
     check(seed, generate=towers)
+
+
+@pytest.mark.parametrize("seed", [0, 2, 3, 7, 9, 10, 12, 13, 20, 26, 34, 44])
+def test_on_attention_in_blocks(seed, monkeypatch):
+    shrink_limits(monkeypatch)
+    check(seed, generate=attention)
 
 
 @pytest.mark.parametrize("seed", range(300, 308))

@@ -28,6 +28,9 @@ LIMITS = {
     "PARALLEL_KERNEL": 100,
     "PARALLEL_LOOP_STEP": 100,
     "PIECE_CYCLES": 30,
+    "PAIRS_BYTES": 0,
+    "PAIRS_GROWTH": 1,
+    "PAIRS_ROWS": 8,
     "FORK_CYCLES": 40,
     "FORK_MARGIN": 2,
 }

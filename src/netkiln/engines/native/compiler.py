@@ -19,6 +19,7 @@ from netkiln.engines.native.schedule import (
     hoisting,
     layout,
     memory,
+    pairs,
     parallel,
     splitting,
 )
@@ -32,6 +33,7 @@ from netkiln.ir.sizes import Range
 PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("lower", lowering.lower),
     ("fuse", fusion.fuse),
+    ("block", pairs.block_pairs),
     ("parallelize", parallel.parallelize_loops),
     ("layout", layout.lay_out),
     ("split", splitting.split_reductions),

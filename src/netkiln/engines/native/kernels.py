@@ -148,6 +148,8 @@ class Loop(Nest):
 
     counter: str
     count: Size
+    derived: Mapping[str, Size] = field(default_factory=dict)
+    """Further symbols that each turn defines. The bucket knows their ranges."""
 
 
 @dataclass(frozen=True, eq=False)

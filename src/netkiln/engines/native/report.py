@@ -17,6 +17,7 @@ from netkiln.engines.native import kernels as k
 from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.lower.words import PARTS, word_function
+from netkiln.engines.native.schedule.pairs import BLOCK
 from netkiln.engines.native.schedule.splitting import CHUNK
 from netkiln.ir.sizes import Size, evaluate, product, symbols_of, terms_of
 
@@ -50,8 +51,9 @@ def schedule_text(plan: k.Plan) -> str:
                     yield from _indented(_statements(item, name))
                 case k.Gate(flag, check):
                     yield f"if not {name(flag)}[]: fail(check={check})"
-                case k.Loop(_, counter, count):
-                    yield f"loop {counter} < {count}:"
+                case k.Loop(_, counter, count, derived):
+                    values = "".join(f", {name} = {size}" for name, size in derived.items())
+                    yield f"loop {counter} < {count}{values}:"
                 case k.Branch(_, flag, wanted, repeats):
                     keyword = "while" if repeats else "if"
                     yield f"{keyword} {'' if wanted else 'not '}{name(flag)}[]:"
@@ -121,6 +123,10 @@ def report(plan: k.Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
         sizes = {**sizes, x.first: 0, x.rows: evaluate(x.batch, sizes)}
         for kernel in k.kernels(x.body) if x in plan.pieces else ():
             pieces[kernel] = max(sizes[x.rows] // x.unit, pieces.get(kernel, 1))
+    for loop in (item for item in k.nests(plan.items) if isinstance(item, k.Loop)):
+        if not symbols_of(loop.count) - sizes.keys():  # a turn in the middle stands for all
+            sizes = {**sizes, loop.counter: (evaluate(loop.count, sizes) - 1) // 2}
+            sizes |= {name: evaluate(size, sizes) for name, size in loop.derived.items()}
     exact = k.Bucket({name: (size, size) for name, size in sizes.items()})
 
     def profile(kernel: k.Kernel, loops: Mapping[str, Size]) -> KernelProfile:
@@ -165,6 +171,8 @@ def _schedule(kernel: k.Kernel, tiling: k.Tiling) -> str:
 def _extent(size: Size) -> str:
     if CHUNK in symbols_of(size):
         return CHUNK
+    if any(name.startswith(BLOCK) for name in symbols_of(size)):
+        return "past"
     text = re.sub(r"rows[\d_]+", "rows", str(size))
     return text if len(terms_of(size)) == 1 else f"({text})"
 

@@ -21,6 +21,12 @@ CANCELLATION = 1 / 8  # a squared distance below this share of the squared norms
 TERMS_A_PAIR, PAIRS_A_POINT, WORTH_EXPANDING = 40, 48, 2**20
 RARE_SHARE = 1 / 8  # of the dense work, as a guess at that of a sum whose terms seldom count
 
+# Tables of all pairs of rows
+PAIRS_BYTES = 128 * KIB  # a smaller table stays in cache whole
+PAIRS_GROWTH = 2  # times its operands' size; up to there, making it again costs what it saves
+PAIRS_ROWS = 64  # in a block, as four whole vectors; fewer would reread the columns too often
+MAX_REMAKINGS = 3  # loops that each make the table anew
+
 # Splitting reductions, in terms
 MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
 OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own

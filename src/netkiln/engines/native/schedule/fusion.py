@@ -34,10 +34,10 @@ class _Group:
 
 
 def fuse(plan: k.Plan) -> None:
-    plan.items = _without_dead_stores(_fuse_block(plan.items, plan.bucket))
+    plan.items = without_dead_stores(fused(plan.items, plan.bucket))
 
 
-def _fuse_block(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
+def fused(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
     groups: list[_Group] = []
     writers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
     readers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
@@ -46,7 +46,7 @@ def _fuse_block(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
     new_state = {b for x in items if any(b.home == "state" for b in x.writes) for b in x.reads}
     for position, item in enumerate(items):
         if isinstance(item, k.Nest):
-            item = replace(item, body=_fuse_block(item.body, bucket))
+            item = replace(item, body=fused(item.body, bucket))
         group = _Group(item, position, 1 << position)
         reads, writes = set(item.reads) - inherited, item.writes
         producers = [writer for buffer in reads for writer in writers[buffer]]
@@ -165,7 +165,7 @@ def _may_update_in_place(kernel: k.Kernel) -> bool:
     return all(places.get(x.buffer, x) is x for x in e.loads(kernel.terms + kernel.epilogue))
 
 
-def _without_dead_stores(items: Sequence[k.Item]) -> list[k.Item]:
+def without_dead_stores(items: Sequence[k.Item]) -> list[k.Item]:
     read = {buffer for item in items for buffer in item.reads}
 
     def pruned(kernel: k.Kernel) -> list[k.Item]:
@@ -174,7 +174,7 @@ def _without_dead_stores(items: Sequence[k.Item]) -> list[k.Item]:
 
     result = k.map_kernels(items, pruned)
     dropped = len(list(k.kernels(result))) < len(list(k.kernels(items)))
-    return _without_dead_stores(result) if dropped else result
+    return without_dead_stores(result) if dropped else result
 
 
 def in_running_order(needs: Mapping[k.Item, Collection[k.Item]], bucket: k.Bucket) -> list[k.Item]:

@@ -20,15 +20,21 @@ from netkiln.ir.sizes import ceil_div
 
 def overwrite_inputs(plan: k.Plan) -> None:
     """Store a result over an input that nothing reads later, whose lines are in cache already."""
-    plan.items = _overwriting(plan.items, plan.bucket)
+    plan.items = _overwriting(plan.items, plan.bucket, _uses(plan.items))
 
 
-def _overwriting(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
+def _uses(items: Sequence[k.Item]) -> Counter[Buffer]:
+    return Counter(buffer for item in items for buffer in item.reads + item.writes)
+
+
+def _overwriting(items: Sequence[k.Item], bucket: k.Bucket, uses: Counter[Buffer]) -> list[k.Item]:
+    """Only among the buffers that have all their `uses` in these items."""
+    own = {buffer for buffer, count in _uses(items).items() if count == uses[buffer]}
+    writers = Counter(buffer for item in items for buffer in item.writes if buffer in own)
     items = [
-        replace(x, body=_overwriting(x.body, bucket)) if isinstance(x, k.Branch) else x
+        replace(x, body=_overwriting(x.body, bucket, uses)) if isinstance(x, k.Nest) else x
         for x in items
     ]
-    writers = Counter(buffer for item in items for buffer in item.writes)
     last_user = {buffer: item for item in items for buffer in item.reads + item.writes}
     homes: dict[Buffer, Buffer] = {}
     for kernel in items:

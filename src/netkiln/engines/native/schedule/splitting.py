@@ -33,16 +33,18 @@ def split_reductions(plan: k.Plan) -> None:
 class _Splitter:
     bucket: k.Bucket
     weights: set[Buffer]
-    is_in_loop: bool = False
+    turning: tuple[str, ...] = ()
+    """The symbols that the loops around define."""
     parallel: k.ParallelFor | None = None
 
     def block(self, items: Sequence[k.Item]) -> list[k.Item]:
         result: list[k.Item] = []
         for item in items:
             if isinstance(item, k.Nest):
+                own = (item.counter, *item.derived) if isinstance(item, k.Loop) else ()
                 inner = replace(
                     self,
-                    is_in_loop=self.is_in_loop or isinstance(item, k.Loop),
+                    turning=self.turning + own,
                     parallel=item if isinstance(item, k.ParallelFor) else self.parallel,
                 )
                 item = replace(item, body=inner.block(item.body))
@@ -54,7 +56,7 @@ class _Splitter:
             kernel.reduction and self.bucket.points(kernel.reduction.axes) <= tuning.MAX_TERMS
         )
         is_kept = is_whole and any(x.buffer in self.weights for x in e.loads(kernel.terms))
-        wanted = chunk_terms(kernel, self.bucket, self.is_in_loop or bool(is_kept))
+        wanted = chunk_terms(kernel, self.bucket, bool(self.turning or is_kept))
         if kernel.reduction is None or wanted is None:
             return [kernel]
         has_many_outputs = self.bucket.points(kernel.axes) >= tuning.MANY_OUTPUTS
@@ -89,12 +91,23 @@ class _Splitter:
         return e.load(Buffer(shape, dtype, strides=row_major(shape)), [self.offset(axes)])
 
     def whole_shape(self, axes: Mapping[str, Size]) -> Shape:
-        """With room for all threads' examples."""
+        """With room for all threads' examples, and for the longest turn of a loop."""
         whole = {self.parallel.rows: self.parallel.batch} if self.parallel else {}
-        return tuple(substitute(size, whole) for size in axes.values())
+        shape = (substitute(size, whole) for size in self.with_thread(axes).values())
+        return tuple(
+            self.bucket.most(size) if sizes.symbols_of(size) & {*self.turning} else size
+            for size in shape
+        )
+
+    def with_thread(self, axes: Mapping[str, Size]) -> Mapping[str, Size]:
+        """A kernel that has no axis for its thread's examples uses the room of the first."""
+        nest = self.parallel
+        if nest is None or nest.rows in sizes.symbols_of(*axes.values()):
+            return axes
+        return {nest.first: nest.batch, **axes}
 
     def offset(self, axes: Mapping[str, Size]) -> Size:
-        position = list[Size](map(symbol, axes))
+        position = list[Size](map(symbol, self.with_thread(axes)))
         for index, size in enumerate(axes.values()):
             if (nest := self.parallel) and nest.rows in sizes.symbols_of(size):
                 position[index] += substitute(size, {nest.rows: symbol(nest.first)})

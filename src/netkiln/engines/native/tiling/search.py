@@ -72,7 +72,8 @@ def _tile_loop(loop: k.Nest, plan: k.Plan, before: list[k.Item]) -> k.Nest:
 
 def _invariant_loads(kernel: k.Kernel, plan: k.Plan, stays: Callable[[Buffer], bool]) -> list[Expr]:
     reduced = kernel.reduction.axes if kernel.reduction else {}
-    known, extents = {*kernel.axes, *reduced, *plan.bucket}, symbols_of(*reduced.values())
+    known = {*kernel.axes, *reduced, *plan.bucket}
+    extents = symbols_of(*reduced.values(), *kernel.axes.values())
     return [x for x in e.loads(kernel.terms) if stays(x.buffer) and x.symbols | extents <= known]
 
 
