@@ -232,6 +232,7 @@ class Faulty(Count):
         (lambda x, *rest: (np.array([1e39]), *rest), nk.DataError, "beyond float32"),
         (lambda x, *rest: ([None], *rest), nk.DataError, "real numbers"),
         (lambda x, *rest: ([1, [2]], *rest), nk.ShapeError, "differ in size"),
+        (lambda *result: result[:4], nk.UsageError, r"step must give \(observation, reward, term"),
         (lambda *result: 1 / 0, ZeroDivisionError, "division"),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
-from rl_agents import assert_same_network, quick, stored, taught, vector
+from rl_agents import Hoarder, assert_same_network, quick, stored, taught, vector
 from rl_tasks import Anything, Count, Film, Reach, Recall, thermostat
 
 import netkiln as nk
@@ -101,6 +101,13 @@ def test_offline_learning_goes_on_across_a_file_and_then_online(kind, tmp_path):
     assert_same_network(agent, taught(whole, 6, data=data))
     assert (agent.steps, agent.curve.returns, len(agent.replay)) == (6, [], 0)
     assert len(taught(agent, 14).replay) == 14 and not agent.is_offline
+
+
+def test_masks_in_a_recording_leave_an_environment_without_them_as_it_was():
+    agent = taught(quick(Hoarder, Count), 3)
+    agent.update = lambda batch: None
+    taught(agent, 1, data=DATA | {"masks": np.ones((6, 2))}).close()
+    assert len(taught(agent, 3).replay) == 6
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,13 @@ def test_a_file_holds_an_id_with_its_arguments(tmp_path):
     assert rl.load(tmp_path / "agent.nk").evaluate(2).tolist() == [3, 3]
     other = rl.load(tmp_path / "agent.nk", env_kwargs={"max_episode_steps": 4})
     assert other.evaluate(2).tolist() == [4, 4]
+    assert rl.load(tmp_path / "agent.nk", "CartPole-v1").evaluate(1) == 3
+
+
+def test_saved_arguments_go_only_to_the_function_that_had_them(tmp_path):
+    quick(rl.A2C, Count, env_kwargs={"length": 3}, envs=4).save(tmp_path / "agent.nk")
+    for env, length in [(Count, 3), (lambda: Count(4), 4), (Count(5), 5)]:
+        assert rl.load(tmp_path / "agent.nk", env).evaluate(1) == length
 
 
 def test_a_file_holds_neither_the_environment_nor_by_default_the_replay(tmp_path):

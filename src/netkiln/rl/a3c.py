@@ -52,7 +52,7 @@ class A3C(A2C):
         with holding_interrupts() as hold, hold:
             with ThreadPoolExecutor(self.workers, "netkiln-worker") as pool:
                 context = contextvars.copy_context
-                jobs = [pool.submit(context().run, work, *own) for own in zip(loops, batches)]
+                jobs = [pool.submit(context().run, work, x, y) for x, y in zip(loops, batches)]
             self._count([loop.collector.clock for loop in loops], episodes)
         for job in jobs:
             job.result()

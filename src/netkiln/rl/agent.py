@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
-from netkiln import ops
 from netkiln.checkpoint.variables import arrays_of, prefixed, under
 from netkiln.errors import UsageError
 from netkiln.files import save
@@ -20,19 +18,19 @@ from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.jit.step import checked_seed
 from netkiln.module.layer import Layer
-from netkiln.optim import Optimizer, Updater, adam
-from netkiln.optim.statistics import norm
-from netkiln.optim.updater import binding_of
+from netkiln.optim import Optimizer
 from netkiln.rl import imitation, recordings, sharing
 from netkiln.rl.actions import Actions
 from netkiln.rl.actors import Actor
 from netkiln.rl.batches import EnvBatch, OnTensors
+from netkiln.rl.changes import WeightWatch
 from netkiln.rl.curve import LearningCurve
 from netkiln.rl.distributions import Categorical, Gaussian
 from netkiln.rl.layers import DenseMiddleware, ValueHead, VectorEmbedder
 from netkiln.rl.loops import Collector, Loop, NativeLoop, PythonLoop
 from netkiln.rl.networks import Embedders, Heads, Layouts, Trunk, is_small_image
 from netkiln.rl.noise import Noise
+from netkiln.rl.optimizers import Optimizers
 from netkiln.rl.players import Player
 from netkiln.rl.replay import Replay, ring_of
 from netkiln.rl.run import Advance, Run
@@ -40,7 +38,7 @@ from netkiln.rl.saving import KnownSpaces, parts_in, recipe_of, restored
 from netkiln.rl.settings import Flag, Scheduled, Share
 from netkiln.rl.task import EnvPool
 from netkiln.rl.transitions import Transition, put_back
-from netkiln.support.arguments import Count, NonNegative, check_rules, look_up, whole_number
+from netkiln.support.arguments import Count, NonNegative, check_rules, whole_number
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable
@@ -97,7 +95,9 @@ class Agent:
 
     def __post_init__(self) -> None:
         self.seed = checked_seed(None) if self.seed is None else whole_number("seed", self.seed, 0)
-        self._check_settings()
+        check_rules(self)
+        rate = self._usual_rate if self.rate is None and self.optimizer is None else self.rate
+        self._optimizers = Optimizers(self.optimizer, rate, self.anneal, self._is_concurrent)
         self._seed, self._rng = self.seed, np.random.default_rng(self.seed)
         self._run, self._heads = Run(self.seed), Heads(self.heads)
         self._clock = self._run.clock
@@ -107,20 +107,16 @@ class Agent:
         self._actions = Actions(replace(best, squashed=self._squashes and not best.is_discrete))
         self._has_images = any(field.is_image for field in self._spaces.fields)
         self._plan = self._trunk()
-        self._updaters: dict[str, Updater] = {}
-        self._full_rates: dict[str, Variable] = {}
-        """They are variables, so that agents of any rate share their code."""
         self._targets: list[tuple[Model, Model]] = []
         self._has_masks = self.masks if best.is_discrete else False
         self._loop: Loop | None = None
         self._kept: dict[str, Array] = {}
         """Saved arrays of the loop, which wait until the environments are open."""
-        self.network: Model
         self._prepare()
         self._build()
         self._actor = Actor(self.network, self._plan, self._actions)
         self._player = Player(self._actor, self.explore, self._next_seed())
-        self._note_weights()
+        self._watch = WeightWatch(self.network, self._targets)
         built_in = next(x for x in type(self).__mro__ if x.__module__.startswith("netkiln."))
         self._fixed = frozenset(x.name for x in fields(built_in))
 
@@ -183,7 +179,7 @@ class Agent:
             self._task.abandon()  # environments may have stopped halfway through a step
             raise
         finally:
-            self._note_weights()
+            self._watch.accept()
         return self.curve
 
     def imitate(
@@ -352,33 +348,11 @@ class Agent:
             name, weights: Any name, and a model or a weight.
             optimizer: The chain, unless the setting `optimizer` replaces it. None is Adam.
         """
-        chain = self.optimizer or optimizer or adam()
-        updater = self._updaters[name] = chain.bind(weights, concurrent=self._is_concurrent)
-        try:
-            updater.rate = rate = updater.rate if self.rate is None else self.rate
-        except UsageError:
-            if self.rate is not None or self.anneal:
-                raise UsageError(
-                    f"rate and anneal need one LearningRate in the chain {chain}. Pass "
-                    "anneal=False, and leave out rate."
-                ) from None
-        else:
-            self._full_rates[name] = Variable(rate, dtype="float64")
+        self._optimizers.bind(name, weights, optimizer)
 
     def minimize(self, name: str, loss: Tensor) -> None:
         """Update the weights that are bound under a `name`, by the gradient of a `loss`."""
-        updater = look_up("optimizer", name, self._updaters)
-        message = "The loss is {loss}, so the update was dropped. Lower the rate, or scale down "
-        ops.check(ops.isfinite(loss), message + "the rewards and observations.", loss=loss)
-        if self.anneal:
-            updater.rate = rate = self._full_rates[name] * self._clock.remaining
-            self.report(**{"rate" if self.rate is not None else f"{name}_rate": rate})
-        binding = binding_of(updater)
-        gradients = binding.gradients(loss)
-        if any(x.axes for x in gradients.values()):
-            prefix = f"{name}_" if len(self._updaters) > 1 else ""
-            self.report(**{f"{prefix}gradient_norm": norm(*gradients.values())})
-        binding.update(gradients)
+        self.report(**self._optimizers.minimize(name, loss, self._clock.remaining))
 
     def distribution(self, output: Tensor) -> Categorical | Gaussian:
         """That of actions, from the `output` of a policy's head."""
@@ -441,7 +415,7 @@ class Agent:
             for name in sorted(public | self._built)
             for path, x in parts_in(getattr(self, name), name)
         }
-        updaters = {f"optimizer.{name}": x for name, x in self._updaters.items()}
+        updaters = {f"optimizer.{name}": x for name, x in self._optimizers.updaters.items()}
         return own | updaters | {"generator": self._rng, "step.any": self._player.exploring}
 
     def _progress(self) -> dict[str, Any]:
@@ -456,22 +430,12 @@ class Agent:
         if self._has_masks is None and values["has_masks"]:  # else a new environment may bring some
             self._has_masks = True
         self._kept = under("running.", values)
-        self._note_weights()
-        for name, rate in self._full_rates.items():
-            self._updaters[name].rate = float(rate.numpy())
+        self._watch.accept()
+        self._optimizers.reset_rates()
         if self._replay is not None:
             ring_of(self._replay).keep(under("replay.", values))
 
     # The rest.
-
-    def _check_settings(self) -> None:
-        check_rules(self)
-        if not isinstance(self.optimizer, Optimizer | None):
-            raise UsageError(
-                f"optimizer is a chain such as nk.optim.adam(1e-3), not {self.optimizer!r}."
-            )
-        if self.rate is None and self.optimizer is None:
-            self.rate = self._usual_rate
 
     def _trunk(self) -> Trunk:
         fields, middleware = self._spaces.fields, self.middleware
@@ -486,12 +450,11 @@ class Agent:
         before = set(vars(self))
         self.build()
         self._built = vars(self).keys() - before
-        if not isinstance(getattr(self, "network", None), Model):
+        if not isinstance(network := getattr(self, "network", None), Model):
             raise UsageError(f"{type(self).__name__}.build must set self.network, which acts.")
+        self.network: Model = network
         self._heads.check_names()
-        rates = {float(x.numpy()) for x in self._full_rates.values()}
-        if self.rate is None and len(rates) == 1:
-            (self.rate,) = rates
+        self.rate = self._optimizers.rate if self.rate is None else self.rate
 
     @property
     def _replay(self) -> Replay | None:
@@ -516,7 +479,7 @@ class Agent:
         # Environments on tensors draw no seed, as a loaded agent goes on with their saved states.
         is_saved = isinstance(envs, OnTensors) and not self._is_concurrent
         seed = (self._seed + self.steps) % 2**64 if is_saved else self._next_seed()
-        envs.reset(seed, self._has_masks)
+        envs.reset(seed, self._loop.collector.has_masks if self._loop else self._has_masks)
         self._has_masks = envs.has_masks
         self._loop = self._loop or self._new_loop(envs)
         memory = self._player.catch_up(envs, seed, self._longest(envs))
@@ -526,31 +489,14 @@ class Agent:
         self._kept = {}
         return self._loop
 
-    def _note_weights(self) -> None:
-        """Remember them, to tell later whether they were set from outside."""
-        # A bias that is set by hand makes no policy a trained one.
-        self._kernels = _digest(x for x in self.network.variables.values() if x.axes[1:])
-        self._sources = [_digest(model.variables.values()) for model, _ in self._targets]
-
     def _notice_new_weights(self) -> None:
-        if self._run.is_going:
-            return
-        kernels, sources = self._kernels, self._sources
-        self._note_weights()
-        if kernels != self._kernels:
+        if not self._run.is_going and self._watch.follow():
             self._adopt_weights()
-        for (model, target), before, now in zip(self._targets, sources, self._sources):
-            if before != now:
-                target.load_weights(model)
 
     def _write(self, path: str | os.PathLike[str], replay: Mapping[str, Array]) -> None:
         self._notice_new_weights()
         parts = {"agent": recipe_of(self, self._spaces)} | self._objects() | self._progress()
         save(parts | prefixed("replay.", replay), path, format="nk")
-
-
-def _digest(variables: Iterable[Variable]) -> int:
-    return functools.reduce(lambda crc, x: zlib.crc32(x.cell.read().data, crc), variables, 0)
 
 
 def _unpickled(kind: type[Agent], data: bytes, env: Any, env_kwargs: Any) -> Agent:

@@ -68,7 +68,8 @@ class EnvBatch:
         """The running episodes that have so many steps."""
         if self._ticks < longest:
             return []
-        return list(map(self._episode, np.flatnonzero(self._ticks - self._starts >= longest)))
+        places = np.flatnonzero(self._ticks - self._starts >= longest)
+        return list(map(self._episode, places.tolist()))
 
     def overlaps(self, other: EnvBatch) -> bool:
         return any(x.unwrapped is y.unwrapped for x in self.envs for y in other.envs)

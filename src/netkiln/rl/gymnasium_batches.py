@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from netkiln.rl.actions import Actions
 from netkiln.rl.batches import ENDED, EnvBatch, Episode, ended
 from netkiln.rl.spaces import Spaces, checked, gymnasium
 
+RESET = "observation", "info"
+STEP = "observation", "reward", "terminated", "truncated", "info"
 RECORDED_STEPS = "episode_lengths"
 """Where `RecordEpisodeStatistics` counts. It goes on over a reset that only costs a game a life."""
 
@@ -49,7 +52,7 @@ class Separate(GymnasiumBatch):
 
     def step(self, actions: Actions, rows: Array) -> tuple[list[Array], Array, list[Episode]]:
         results = [step(action) for step, action in zip(self._steps, actions.one_by_one(rows))]
-        observations, rewards, terminated, truncated, infos = zip(*results)
+        observations, rewards, terminated, truncated, infos = _columns(results, STEP)
         self.seen = reached = self._batched(observations, infos, self.envs)
         outcome, episodes = self._outcome(rewards, terminated, truncated), []
         if any(terminated) or any(truncated):
@@ -64,7 +67,8 @@ class Separate(GymnasiumBatch):
         return _attribute(self.envs[0], name)
 
     def _reset(self, seed: int) -> list[Array]:
-        observations, infos = zip(*(env.reset(seed=seed + i) for i, env in enumerate(self.envs)))
+        results = [env.reset(seed=seed + i) for i, env in enumerate(self.envs)]
+        observations, infos = _columns(results, RESET)
         self._find_masks(_mask_of(self.envs[0], infos[0]) is not None)
         return self._to_act_on(self._batched(observations, infos, self.envs))
 
@@ -102,6 +106,8 @@ class Vector(GymnasiumBatch):
         self._mode = gymnasium().vector.AutoresetMode(mode).value
         self.may_idle = self._mode == "NextStep"
         self.has_time_limit = bool(env.spec and env.spec.max_episode_steps)
+        self._resetting: list[int] = []
+        self._doubtful: list[Episode] = []
         self._has_recorder = self._members_have(RECORDED_STEPS)
         has_own_method = _attribute(env, masks.METHOD) is not None
         self._has_method = has_own_method or self._members_have(masks.METHOD)
@@ -142,7 +148,7 @@ class Vector(GymnasiumBatch):
         return hasattr(self._inner, "call") and all(self._inner.call("has_wrapper_attr", name))
 
     def _reset(self, seed: int) -> list[Array]:
-        self._resetting, self._doubtful = list[int](), list[Episode]()
+        self._resetting, self._doubtful = [], []
         observation, info = self._env.reset(seed=seed)
         self._find_masks(self._has_method or _entry(info, masks.KEY, 0) is not None)
         return self._to_act_on(self._batched(observation, info))
@@ -190,6 +196,15 @@ class Vector(GymnasiumBatch):
         return [*seen, self._masks(given)]
 
 
+def _columns(results: Sequence[Any], names: Sequence[str]) -> Iterator[Any]:
+    if not isinstance(results[0], (tuple, list)) or len(results[0]) != len(names):
+        raise UsageError(
+            f"An environment's {'step' if names is STEP else 'reset'} must give "
+            f"({', '.join(names)}), as in Gymnasium, but gave {reprlib.repr(results[0])}."
+        )
+    return zip(*results)
+
+
 def _plain_floats(observations: Any, shape: tuple[int, ...]) -> list[Array]:
     """The common case in a microsecond. In any doubt it gives nothing."""
     try:
@@ -222,7 +237,8 @@ def _entry(info: Any, key: str, place: int) -> Any:
         return None
     if isinstance(values := info[key], Mapping):
         return _info_at(values, place)
-    return values[place] if np.iterable(values) and place < len(values) else None
+    has_rows = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+    return values[place] if has_rows and place < len(values) else None
 
 
 def _layers(env: Any) -> Iterator[Any]:

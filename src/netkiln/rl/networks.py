@@ -253,7 +253,7 @@ def _axes(field: SpaceField, layout: str | None, embedder: Layer) -> tuple[str, 
 
 def _only_layout(field: SpaceField, embedder: Layer) -> tuple[str, ...]:
     """Sizes do not tell where the channels are, unless the embedder fits one reading alone."""
-    fitting, failures = [], []
+    fitting, failures = list[tuple[str, ...]](), []
     for axes in (("C", "H", "W"), ("H", "W", "C")) if len(field.shape) == 3 else ():
         try:
             embedder.output_type(_input(dict(zip(axes, field.shape)), field.dtype))

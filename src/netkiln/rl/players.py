@@ -106,7 +106,7 @@ class Player:
         found: list[list[float]] = [[] for _ in range(envs.count)]
         owed = [len(range(place, episodes, envs.count)) for place in range(envs.count)]
         cut = 0
-        while playing := set(np.flatnonzero(owed)):
+        while playing := {place for place, count in enumerate(owed) if count}:
             envs.reset(seed, use_masks)
             for played in self.play(envs, seed, explore):
                 too_long = envs.cut_at(longest)

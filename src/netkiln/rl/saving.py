@@ -38,6 +38,23 @@ class KnownSpaces(NamedTuple):
     source: Any
 
 
+class SavedTask(NamedTuple):
+    """An id or environments on tensors, or else just the name of what made them."""
+
+    env: Any = None
+    kwargs: Any = None
+    maker: str | None = None
+
+    def is_of(self, source: Any) -> bool:
+        return bool(self.maker == _name_of(source) if self.maker else self.env == source)
+
+    def settings_for(self, source: Any) -> dict[str, Any]:
+        """A Gymnasium environment that is made already brings its own number."""
+        is_made = hasattr(source, "unwrapped") and not callable(source)
+        kwargs = self.kwargs if self.is_of(source) else None
+        return {"env_kwargs": kwargs, **({"envs": None} if is_made else {})}
+
+
 def recipe_of(agent: Any, spaces: Spaces) -> dict[str, Any]:
     """What `restored` needs. One text holds all layers, so that those that are shared stay so."""
     kind, layers = type(agent), list[Layer]()
@@ -81,26 +98,31 @@ def restored(path: PathLike, base: type, env: Any, overrides: Mapping[str, Any])
         kind, saved = _kind(recipe["kind"], recipe["module"], base), _settings(recipe)
         fields, action = recipe["spaces"]
         spaces = Spaces(tuple(SpaceField(*field) for field in fields), action)
-        source, kwargs = _task(recipe["task"]) if env is None else (env, None)
-    for name in overrides:
-        look_up("setting", name, {x.name: x for x in dataclasses.fields(kind)[1:]})
-    if "optimizer" in overrides:
-        saved["rate"] = None
+        task = _task(recipe["task"])
+    source = task.env if env is None else env
+    settings = _replaced(kind, saved | task.settings_for(source), overrides)
     with contextlib.nullcontext() if overrides else _loading(path):
-        agent = kind(KnownSpaces(spaces, source), **{**saved, "env_kwargs": kwargs, **overrides})
+        agent = kind(KnownSpaces(spaces, source), **settings)
     objects = agent._objects()  # noqa: SLF001
     renewed = [part for name, parts in _RENEWED.items() if name in overrides for part in parts]
     renewed += values.get("lacks", [])
     restore({name: x for name, x in objects.items() if not name.startswith((*renewed,))}, path)
     with _loading(path):
-        if env is not None and env != _task(recipe["task"])[0]:
+        if task.env is not None and not task.is_of(source):
             values = {name: x for name, x in values.items() if not name.startswith("running.loop.")}
         for name in {"replay.discount", "running.rollout.discount"} & values.keys():
             values[name] = values[name] * np.float32(agent.gamma / (saved["gamma"] or 1))
         agent._resume(values)  # noqa: SLF001
-    if env is not None and (task := agent._task).has_source:  # noqa: SLF001
-        task.training()  # so that other spaces are refused now
+    if env is not None and (pool := agent._task).has_source:  # noqa: SLF001
+        pool.training()  # so that other spaces are refused now
     return agent
+
+
+def _replaced(kind: type, saved: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    for name in overrides:
+        look_up("setting", name, {x.name: x for x in dataclasses.fields(kind)[1:]})
+    own_rate = {"rate": None} if "optimizer" in overrides else {}
+    return {**saved, **own_rate, **overrides}
 
 
 @contextlib.contextmanager
@@ -128,19 +150,24 @@ def _settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def _task_text(env: Any, kwargs: Any) -> str:
     """A text of its own, so that an agent opens even if its environment's class is gone."""
     is_plain = all(isinstance(x, str | Environment) for x in members(env))
-    with contextlib.suppress(UsageError):
-        if is_plain:
-            return dumps(Encoder().encode([env, kwargs]))
-    return dumps([None, None])
+    try:
+        return dumps(Encoder().encode([env if is_plain else None, kwargs, _name_of(env)]))
+    except UsageError:
+        return dumps([])
 
 
-def _task(text: str) -> tuple[Any, Any]:
+def _task(text: str) -> SavedTask:
     """Gymnasium imports the module that an id names before a colon, and loading never imports."""
-    with contextlib.suppress(FormatError):
-        env, kwargs = decoded(loads(text), "Its environment")
-        if not isinstance(env, str) or ":" not in env:
-            return env, kwargs
-    return None, None
+    try:
+        task = SavedTask(*decoded(loads(text), "Its environment"))
+    except FormatError:
+        return SavedTask()
+    is_importing = isinstance(task.env, str) and ":" in task.env
+    return task._replace(env=None) if is_importing else task
+
+
+def _name_of(env: Any) -> str | None:
+    return env if isinstance(env, str) else getattr(env, "__qualname__", None)
 
 
 def _home(kind: type) -> str | None:

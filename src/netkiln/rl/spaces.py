@@ -161,7 +161,7 @@ def _has_rows(field: SpaceField, observation: Any) -> bool:
     if not field.path or not isinstance(observation, list | np.ndarray):
         return False
     try:
-        return np.shape(field.pick(observation[0])) == field.shape
+        return field.shape == tuple(np.shape(field.pick(observation[0])))
     except (DataError, IndexError, ValueError):
         return False
 
