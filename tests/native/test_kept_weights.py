@@ -4,16 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import netkiln as nk
 from netkiln.engines.native import runner, tuning
 
-X = np.random.default_rng(0).standard_normal((8, 400), "float32")
+X = np.random.default_rng(0).standard_normal((8, 512), "float32")
 
 
 def build(seed=0):
-    return nk.Sequential(nk.Input(C=400), nk.Dense(400, bias=False), seed=seed)
+    return nk.Sequential(nk.Input(C=512), nk.Dense(512, bias=False), seed=seed)
 
 
 def check(model, x=X):
@@ -42,7 +42,7 @@ def test_packing_is_left_out_of_later_calls():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: model.weights.update({"dense.kernel": np.eye(400)}),
+        lambda model: model.weights.update({"dense.kernel": np.eye(512)}),
         lambda model: model.load_weights(build(1)),
         lambda model: model.move_toward(build(1), 0.5),
         lambda model: model.reset(1),
@@ -87,15 +87,36 @@ def test_each_thread_sees_the_last_assignment():
 
 
 def test_large_weights_are_not_held_twice(monkeypatch, compilations):
-    monkeypatch.setattr(tuning, "MAX_KEPT_BYTES", 400 * 400)
-    assert build().explain(X).workspace_bytes < 400 * 400
+    monkeypatch.setattr(tuning, "MAX_KEPT_BYTES", 512 * 512)
+    assert build().explain(X).workspace_bytes < 512 * 512
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_layers_of_one_shape_share_code_but_each_packs_its_own_weights(is_quantized):
-    layers = (nk.Dense(400, activation="relu") for _ in range(4))
-    model = nk.Sequential(nk.Input(C=400), *layers, seed=0)
+    layers = (nk.Dense(512, activation="relu") for _ in range(4))
+    model = nk.Sequential(nk.Input(C=512), *layers, seed=0)
     model = model.quantized() if is_quantized else model
     with nk.settings(engine="numpy"):
         expected = model.predict(X)
     assert_allclose(model.predict(X), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("terms", "columns"), [(300, 530), (2101, 70)])
+def test_one_example_skips_zeros_but_no_row_that_is_not_finite(
+    terms, columns, monkeypatch, compilations, tmp_path
+):
+    layers = nk.Dense(terms, activation="relu"), nk.Dense(columns)
+    model, x = nk.Sequential(nk.Input(C=512), *layers, seed=0), X[:1]
+    work = [kernel.work for kernel in model.explain(x).kernels]
+    assert sum("unless_zero" in text for text in work) == 1
+    kernel = model.weights["dense_1.kernel"].copy()
+    first, second = np.flatnonzero(model.cut("dense").predict(x) == 0)[[0, -1]]
+    kernel[first, 3], kernel[second, 5] = np.inf, np.nan
+    model.predict(x)
+    model.weights["dense_1.kernel"] = kernel
+    found = model.predict(x)
+    assert np.flatnonzero(np.isnan(found)).tolist() == [3, 5]
+    assert np.isnan(model.predict(x * np.nan)).all()
+    monkeypatch.setattr(tuning, "WORTH_SKIPPING", np.inf)
+    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path / "other"))
+    assert_array_equal(found, model.copy().predict(x))

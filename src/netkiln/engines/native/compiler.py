@@ -22,6 +22,7 @@ from netkiln.engines.native.schedule import (
     pairs,
     parallel,
     splitting,
+    zeros,
 )
 from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling import search
@@ -34,6 +35,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("lower", lowering.lower),
     ("fuse", fusion.fuse),
     ("block", pairs.block_pairs),
+    ("skip", zeros.skip_zeros),
     ("parallelize", parallel.parallelize_loops),
     ("layout", layout.lay_out),
     ("split", splitting.split_reductions),

@@ -17,6 +17,8 @@ from netkiln.ir.sizes import Shape, Size
 
 Home: TypeAlias = Literal["arena", "array", "state", "constant"]
 
+UNLESS_ZERO = "unless_zero"
+"""A function of a flag and a product, which is zero where the flag is not set."""
 RARELY = "rarely"
 """The function `where(flag, x, 0)`, of a flag that seldom holds."""
 

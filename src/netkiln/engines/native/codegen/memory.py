@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native.codegen import arithmetic, dots
 from netkiln.engines.native.codegen.builder import IndexBuilder, Value, constant, type_text
-from netkiln.engines.native.expression import RARELY, Buffer, Expr
+from netkiln.engines.native.expression import RARELY, UNLESS_ZERO, Buffer, Expr
 from netkiln.engines.native.kernels import Bucket, Store
 from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
@@ -215,7 +215,7 @@ class Point:
             case "apply" if x.detail == "twice_sign" and x.operands[0].detail == "subtract":
                 left, right = map(self.value, x.operands[0].operands)
                 return arithmetic.twice_sign_between(b, left, right, b.target.has_avx2)
-            case "apply" if x.detail == RARELY:
+            case "apply" if x.detail in (RARELY, UNLESS_ZERO):
                 return arithmetic.apply(
                     b, "where", *map(self.value, x.operands), constant(0, x.dtype)
                 )

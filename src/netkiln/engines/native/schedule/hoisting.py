@@ -54,7 +54,7 @@ def keep(plan: k.Plan) -> None:
     others = [x for x in plan.items if x not in once]
     made = {x for item in once for x in item.writes}
     kept = list(dict.fromkeys(x for item in others for x in item.reads if x in made))
-    if sum(map(plan.bucket.most_bytes, kept)) <= tuning.NEGLIGIBLE_BYTES:
+    if sum(plan.tilings[kernel].cycles for kernel in once) < tuning.WORTH_KEEPING:
         return
     plan.stale = Buffer((), "bool", strides=())
     done = k.Kernel({}, (k.Store(e.load(plan.stale, [0]), e.literal(False, "bool")),))

@@ -55,6 +55,7 @@ class _Splitter:
         is_whole = (
             kernel.reduction and self.bucket.points(kernel.reduction.axes) <= tuning.MAX_TERMS
         )
+        is_whole = is_whole and self.bucket.points(kernel.axes) >= tuning.FEW_OUTPUTS
         is_kept = is_whole and any(x.buffer in self.weights for x in e.loads(kernel.terms))
         wanted = chunk_terms(kernel, self.bucket, bool(self.turning or is_kept))
         if kernel.reduction is None or wanted is None:

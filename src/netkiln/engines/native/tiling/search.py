@@ -10,7 +10,7 @@ from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
-from netkiln.engines.native.expression import Buffer, Expr
+from netkiln.engines.native.expression import UNLESS_ZERO, Buffer, Expr
 from netkiln.engines.native.lower.words import word_function
 from netkiln.engines.native.schedule.hoisting import packable_weights
 from netkiln.engines.native.target import Target
@@ -78,11 +78,14 @@ def _invariant_loads(kernel: k.Kernel, plan: k.Plan, stays: Callable[[Buffer], b
 
 
 def _tiling_on_weights(kernel: k.Kernel, plan: k.Plan, weights: Collection[Expr]) -> k.Tiling:
-    """Small matrices of floats get a lasting copy only where each call would make one."""
+    """Small matrices of floats get a lasting copy only where each call would make one for few rows."""
     is_large = any(plan.bucket.most_bytes(x.buffer) > tuning.STREAMED_BYTES for x in weights)
     offered = weights if is_large or word_function(kernel) else ()
     tiling = choose_tiling(kernel, plan.target, plan.bucket, offered)
     others = kernel.axes.keys() - {tiling.column}
+    rows = plan.bucket.points({axis: kernel.axes[axis] for axis in others})
+    if tiling.packs_once or rows > tuning.MIN_GROUP_ROWS:
+        return tiling
     once = [x in weights and others.isdisjoint(x.symbols) for x in tiling.panels]
     return replace(tiling, packs_once=bool(once) and all(once) and not kernel.control_axes)
 
@@ -109,6 +112,11 @@ def choose_tiling(
     kernel: k.Kernel, target: Target, bucket: k.Bucket, invariant: Collection[Expr] = ()
 ) -> k.Tiling:
     """`invariant` loads read the same values at each step of the loop that the kernel is in."""
+    if kernel.reduction and kernel.reduction.term.detail == UNLESS_ZERO:
+        flag, term = kernel.reduction.term.operands
+        plain = replace(kernel, reduction=kernel.reduction._replace(term=term))
+        tiling = choose_tiling(plain, target, bucket, invariant)
+        return tiling if tiling.along_terms else replace(tiling, flag=flag)
     facts = AccessAnalysis(kernel, target, bucket)
     free = [axis for axis in kernel.axes if axis not in kernel.control_axes]
     columns: list[str | None] = [*reversed(free)] or [None]
