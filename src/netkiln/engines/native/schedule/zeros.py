@@ -59,7 +59,7 @@ def _pays(kernel: k.Kernel, x: Expr, matrix: Expr, plan: k.Plan) -> bool:
 
 
 def _skipping(kernel: k.Kernel, x: Expr, matrix: Expr) -> list[k.Kernel]:
-    """The first kernel gives zero for each finite row, and NaN, which equals nothing, for others."""
+    """The first kernel gives zero for a finite row, and for others NaN, which equals nothing."""
     assert kernel.reduction
     _, terms, product = kernel.reduction
     shape = tuple(terms.values())

@@ -78,7 +78,7 @@ def _invariant_loads(kernel: k.Kernel, plan: k.Plan, stays: Callable[[Buffer], b
 
 
 def _tiling_on_weights(kernel: k.Kernel, plan: k.Plan, weights: Collection[Expr]) -> k.Tiling:
-    """Small matrices of floats get a lasting copy only where each call would make one for few rows."""
+    """A small matrix of floats keeps a copy only if each call would make one, for few rows."""
     is_large = any(plan.bucket.most_bytes(x.buffer) > tuning.STREAMED_BYTES for x in weights)
     offered = weights if is_large or word_function(kernel) else ()
     tiling = choose_tiling(kernel, plan.target, plan.bucket, offered)
