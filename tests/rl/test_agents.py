@@ -269,7 +269,7 @@ def test_a_fault_in_a_worker_reaches_the_caller():
         (lambda: rl.PPO(Count, heads={"policy": rl.CategoricalHead(3)}), "must give C=2"),
         (lambda: rl.DQN(Recall, middleware=rl.LSTMMiddleware()), "recurrent. Use PPO"),
         (lambda: rl.DQN(Count, replay_size=10**13), "GiB are free. Lower replay_size"),
-        (lambda: rl.DQN(Count, replay_size=5).learn(1), "replay_size must be at least"),
+        (lambda: rl.DQN(Count, replay_size=3).learn(1), "replay_size must be at least"),
         (lambda: rl.DQN(Count).act([np.inf]), "infinity"),
         (lambda: rl.DQN(Recall).act(3), "holds 3, which lies outside its space"),
         (lambda: rl.DQN(Recall).act(0.5), "holds 0.5, which lies outside its space"),

@@ -6,7 +6,7 @@ from typing import ClassVar
 from netkiln import losses, ops, optim
 from netkiln.module.layer import Layer
 from netkiln.rl.distributions import Categorical, chosen
-from netkiln.rl.layers import DuelingQHead, QHead
+from netkiln.rl.layers import DenseMiddleware, DuelingQHead, QHead
 from netkiln.rl.layers.ends import expected
 from netkiln.rl.noise import Noise
 from netkiln.rl.off_policy import OffPolicy
@@ -31,11 +31,13 @@ class DQN(OffPolicy):
     """
 
     _usual_rate: ClassVar[float] = 2.3e-3
+    # Without the norm, values run away unless returns are long, and long ones learn detours.
+    _usual_middleware: ClassVar[Layer] = DenseMiddleware([64, 64], layer_norm=True)
 
     persistence: Count = 64
     train_every: Count = 256
     updates: Count = 128
-    n_steps: Count = 10
+    n_steps: Count = 3
     target_every: Count = 128
     tau: Share = 1.0
     epsilon: Share = 0.04

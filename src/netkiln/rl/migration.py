@@ -10,6 +10,8 @@ import numpy as np
 from netkiln.checkpoint.variables import prefixed, under
 from netkiln.errors import FormatError
 from netkiln.ir.graph import Array
+from netkiln.rl.layers import DenseMiddleware
+from netkiln.rl.spaces import SpaceField
 from netkiln.serialization import dumps
 
 USUAL_ROLLOUTS = {"PPO": 128, "A2C": 5, "A3C": 10}
@@ -24,6 +26,9 @@ def migrated(values: dict[str, Any]) -> dict[str, Any]:
         settings["rate"] = None
     if settings.get("rollout", 0) == USUAL_ROLLOUTS.get(recipe["kind"]):
         settings["rollout"] = None
+    has_images = any(SpaceField(*field).is_image for field in recipe["spaces"][0])
+    if "epsilon" in settings and settings["middleware"] is None and not has_images:
+        settings["middleware"] = DenseMiddleware([64, 64])  # a DQN had no layer norm
     replay = under("replay.", values)
     kept = {name: x for name, x in values.items() if not name.startswith("replay.")}
     return kept | {

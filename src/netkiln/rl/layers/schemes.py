@@ -12,7 +12,7 @@ from netkiln.init import Init, resolve
 from netkiln.layers.activations import NAMED, Activation, check_activation
 from netkiln.layers.convolution import Conv
 from netkiln.layers.dense import Dense, Dropout
-from netkiln.layers.normalization import BatchNorm
+from netkiln.layers.normalization import BatchNorm, LayerNorm
 from netkiln.layers.values import Lambda
 from netkiln.module.composite import Compose
 from netkiln.module.layer import Layer, Scope, checked_layer
@@ -29,7 +29,7 @@ class Schemed(Layer):
 
     Args:
         scheme: A name, or a list of units, (filters, window, stride) and layers of your own.
-        batch_norm, activation, dropout: What follows each stage that is given as numbers.
+        batch_norm, layer_norm, activation, dropout: What follows each stage given as numbers.
         init, bias_init: The first values of its kernel and of its bias.
     """
 
@@ -39,6 +39,7 @@ class Schemed(Layer):
     _: KW_ONLY
     activation: Activation = "relu"
     batch_norm: bool = False
+    layer_norm: bool = False
     dropout: float = 0.0
     init: Init = "glorot_uniform"
     bias_init: Init = 0
@@ -63,9 +64,11 @@ class Schemed(Layer):
         return self.scheme
 
     def _layers(self) -> list[Layer]:
+        has_norm = self.batch_norm or self.layer_norm
+
         def own() -> dict[str, Any]:
             """A copy of an activation that has weights, such as PReLU, gets weights of its own."""
-            activation = None if self.batch_norm else copy.copy(self.activation)
+            activation = None if has_norm else copy.copy(self.activation)
             return {"activation": activation, "init": self.init, "bias_init": self.bias_init}
 
         layers: list[Layer] = []
@@ -78,7 +81,9 @@ class Schemed(Layer):
             else:
                 layers.append(checked_layer(stage))
                 continue
-            layers += [BatchNorm(), *_as_layers(self.activation)] if self.batch_norm else []
+            layers += [BatchNorm()] if self.batch_norm else []
+            layers += [LayerNorm()] if self.layer_norm else []
+            layers += _as_layers(self.activation) if has_norm else []
             layers += [Dropout(self.dropout)] if self.dropout else []
         return layers
 
