@@ -88,6 +88,24 @@ def test_goals_come_from_later_in_the_same_episode(way):
     assert 0.3 < is_reached[is_new].mean() < 0.7
 
 
+@pytest.mark.parametrize("terminates", [True, False])
+def test_without_compute_terminated_an_arrival_does_what_the_real_ones_did(terminates):
+    class Arriving(Walk):
+        compute_terminated = None
+
+        def step(self, action):
+            seen, *_ = super().step(action)
+            has_arrived = bool(self.place[1] == 3)
+            return seen, has_arrived - 1.0, has_arrived and terminates, has_arrived, {}
+
+        def seen(self):
+            return super().seen() | {"desired_goal": np.float32([self.place[0], 3])}
+
+    steps = stored(taught(learner(Arriving), 10).replay)
+    assert len(steps.reward) == 10 + 3 * 9
+    assert_allclose(steps.discount, 0.99 * ~(terminates & (steps.reward == 0)))
+
+
 def test_hindsight_on_tensors_is_right_in_a_wrapped_ring_and_across_a_file(tmp_path):
     settings = {"envs": 2, "replay_size": 12, "anneal": False}
     whole, agent = (learner(rl.envs.BitFlipping(3), **settings) for _ in range(2))

@@ -37,6 +37,8 @@ class Hindsight:
         """The numbers of the steps whose episodes are running."""
         self._seen: int | None = None
         """The number of the first step that is new."""
+        self._arrivals = np.zeros(2, "int64")
+        """How many steps that reached their real goal went on, and how many terminated."""
 
     def open(self, envs: EnvBatch, ring: Ring) -> None:
         self._reward, self._terminated = map(
@@ -75,11 +77,14 @@ class Hindsight:
         self._waiting, self._seen = numbers[~has_ended], ring.written.cell.item()
 
     def arrays(self) -> dict[str, Array]:
-        return {} if self._seen is None else {"waiting": np.append(self._waiting, self._seen)}
+        if self._seen is None:
+            return {}
+        return {"waiting": np.append(self._waiting, self._seen), "arrivals": self._arrivals}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
         if "waiting" in arrays:
             self._waiting, self._seen = arrays["waiting"][:-1], int(arrays["waiting"][-1])
+            self._arrivals = arrays["arrivals"]
 
     def _with_goals(self, played: Any, steps: Array, later: Array) -> Transition:
         achieved = played.next_observation.inputs[self._achieved]
@@ -92,22 +97,32 @@ class Hindsight:
                 "wrapper that changes rewards or goals, or give it a compute_reward of its own."
             )
         again = trees.like(played, (x[steps] for x in trees.leaves(played)))
-        goals, discount = achieved[later], again.discount
+        goals = achieved[later]
+        rewards = _computed(self._reward, achieved[steps], goals)
+        if self._terminated is None:
+            terminates = (rewards == 0) & self._ends_on_arrival(played, achieved)
+        else:
+            terminates = _computed(self._terminated, achieved[steps], goals) > 0
 
         def aiming(seen: Observation) -> Observation:
             inputs = (goals if i == self._desired else x for i, x in enumerate(seen.inputs))
             return seen._replace(inputs=tuple(inputs))
 
-        if self._terminated is not None:
-            is_reached = _computed(self._terminated, achieved[steps], goals) > 0
-            discount = np.where(is_reached, np.float32(0), discount)
         relabelled: Transition = again._replace(
             observation=aiming(again.observation),
             next_observation=aiming(again.next_observation),
-            reward=_computed(self._reward, achieved[steps], goals),
-            discount=discount,
+            reward=rewards,
+            discount=np.where(terminates, np.float32(0), again.discount),
         )
         return relabelled
+
+    def _ends_on_arrival(self, played: Any, achieved: Array) -> bool:
+        """Whether a goal is where steps cost nothing, and each real arrival so far terminated."""
+        if _computed(self._reward, achieved, achieved).any():
+            return False
+        has_ended = played.discount[played.reward == 0] == 0
+        went_on, ended = self._arrivals = self._arrivals + np.bincount(has_ended, minlength=2)
+        return bool(ended and not went_on)
 
 
 def _computed(function: Any, achieved: Array, desired: Array) -> Array:
