@@ -27,6 +27,11 @@ PAIRS_GROWTH = 2  # times its operands' size; up to there, making it again costs
 PAIRS_ROWS = 64  # in a block, as four whole vectors; fewer would reread the columns too often
 MAX_REMAKINGS = 3  # loops that each make the table anew
 
+# A kernel's gradient behind max pooling, by the elements of the patch that each winner multiplies
+MAX_SELECTED_PATCH = 32  # selecting saves no arithmetic, but an array that a first layer waits for
+MIN_GATHERED_PATCH = 128  # it must repay looking up the winner
+WORTH_GATHERING = 4  # places for each winner; fewer do not make up for a load in each term
+
 # Splitting reductions, in terms
 MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
 OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own
@@ -77,5 +82,6 @@ IDLE_ROUNDS_BEFORE_SLEEP = 2_000  # it outlasts the Python between two steps, si
 ARITHMETIC_PORTS = LOAD_PORTS = 2  # vector instructions of each kind in a cycle
 LATENCY = 4.4  # of one accumulation, with slack: eight accumulators only just keep the ports busy
 MATRIX_WORDS = 200  # pairs of words that a matrix unit multiplies in a cycle; 256 at best
+LOOKUP = 4  # vector instructions, for the scalar ones that clamp an index and make its address
 L2_BYTES = 18  # what the second-level cache delivers in a cycle
 FAR_LINE = 5  # cycles for a line from beyond that cache, where no hardware prefetcher follows

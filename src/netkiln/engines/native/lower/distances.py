@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import RARELY
 from netkiln.engines.native.kernels import Bucket
+from netkiln.engines.native.lower.storage import laid_out
 from netkiln.ir import build, control
 from netkiln.ir import primitives as p
 from netkiln.ir.build import apply
@@ -172,9 +173,7 @@ class _Expansion:
         if x.axes[-1] in self.features:
             return x
         axes = (*_without(x.axes, self.features), *self.features)
-        turned = x.on(axes, self.shape)
-        flat = build.reshape(turned, (product(turned.shape),))  # which needs a contiguous copy
-        return _Placed(build.reshape(flat, turned.shape), axes)
+        return _Placed(laid_out(x.on(axes, self.shape)), axes)
 
     def rare_sum(self, flags: Node, terms: Node, summed: Axes) -> Node:
         spread = _Placed(flags, self.pairs).on(self.everything, self.shape)

@@ -21,6 +21,7 @@ from netkiln.engines.native.lower.indexing import (
     without_idle_guards,
 )
 from netkiln.engines.native.lower.ownership import ownership
+from netkiln.engines.native.lower.pooling import without_pooled_zeros
 from netkiln.engines.native.lower.routines import routine_kernels
 from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.sums import with_wide_sums
@@ -130,9 +131,8 @@ class _Block:
         expanded = with_expanded_distances(marked, list(given), self.bucket)
         cut = trimmed(with_wide_sums(expanded, list(given), self.bucket))
         plain = with_plain_windows(cut, list(given))
-        self.prepared = dict(
-            zip(roots, in_words([plain[x] for x in cut], list(given), self.bucket))
-        )
+        dense = without_pooled_zeros([plain[x] for x in cut], list(given))
+        self.prepared = dict(zip(roots, in_words(dense, list(given), self.bucket)))
         roots = [self.prepared[x] for x in roots]
         nodes, readers = ordered(roots), self.indexer.readers
         copied = section_inputs(nodes, guarded)

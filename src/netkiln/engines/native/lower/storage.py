@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from netkiln.engines.native import tuning
+from netkiln.ir import build
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node
 from netkiln.ir.quantization import is_levels, is_quantized
@@ -17,6 +18,15 @@ VIEWS = (p.Broadcast, p.Reshape, p.Slice, p.Windows, p.Barrier)
 FREE = (*VIEWS, p.Parameter, p.Constant, p.SizeOf, p.Iota, p.MultiResult, p.Result)
 POINTWISE = (p.Elementwise, p.Cast, p.Pad, p.Gather)
 _ONE_INSTRUCTION = ("add", "subtract", "multiply", "negative")
+
+
+class Merge(p.Reshape):
+    """A reshape that divides its index, where another would make a contiguous copy."""
+
+
+def laid_out(x: Node) -> Node:
+    """x, read from a contiguous buffer in the order of its axes."""
+    return build.reshape(build.reshape(x, (product(x.shape),)), x.shape)
 
 
 def stored_nodes(nodes: Sequence[Node], roots: Iterable[Node], forced: Iterable[Node]) -> set[Node]:
@@ -59,7 +69,7 @@ def flattened(nodes: Iterable[Node]) -> set[Node]:
     return {
         node.operands[0]
         for node in nodes
-        if isinstance(node.op, p.Reshape)
+        if type(node.op) is p.Reshape
         and any(len(old) > 1 for old, _ in reshape_groups(node.operands[0].shape, node.shape))
     }
 

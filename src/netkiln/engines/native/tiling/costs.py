@@ -140,6 +140,8 @@ class TileCosts:
         nodes = e.walk([facts.term])
         for x in nodes:
             self.arithmetic[self.how_often(x.symbols)] += instructions(x)
+            if x.op == "lookup":
+                self.arithmetic[self.how_often(x.operands[0].symbols)] += tuning.LOOKUP
         is_sum = facts.kernel.reduction.function == "add"
         if not (is_sum and facts.term.detail in ("multiply", *PARTS)):  # each is one instruction
             self.arithmetic[Each.CELL] += 1 if is_sum else 3

@@ -173,7 +173,9 @@ def _row_choices(
     operands = facts.column_operands(column)
     choices = (tuple(axis for axis in free if not x.moves_with([axis])) for x in operands)
     rows = max(choices, key=facts.count, default=())
-    return dict.fromkeys([rows, rows[-1:]])
+    # An operand that is looked up anew for each term still gains accumulators from rows.
+    is_gathered = any(facts.innermost in x.indirect for x in operands)
+    return dict.fromkeys([rows, rows[-1:], *((x,) for x in free if is_gathered and x != column)])
 
 
 def _least_columns(facts: AccessAnalysis, tiling: k.Tiling) -> int:
