@@ -92,6 +92,13 @@ def test_generated_programs_with_many_distances(seed, monkeypatch):
     check(seed, generate=lambda seed: generated(seed, steps))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_generated_convolutions_with_pooling(seed, monkeypatch):
+    shrink_limits(monkeypatch)
+    steps = [Generator.image_block, Generator.keep]
+    check(seed, generate=lambda seed: generated(seed, steps))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float32", "int64"])
 def test_a_large_transposition_goes_through_registers(dtype):
     step = nk.compile(x="N H W")(lambda x: x.transpose("N W H"))

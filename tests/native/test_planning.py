@@ -158,7 +158,7 @@ def test_a_transposed_convolution_stores_no_taps():
 def test_margins_that_pooling_ignores_are_computed_in_neither_direction():
     x, w = tensor(N=1, H=13, W=13, C=16), tensor(KH=3, KW=3, C=16, O=32)
     y = ops.relu(ops.dot(ops.windows(x, {"H": 3, "W": 3}), w, "KH KW C"))
-    pooled = ops.windows(y, {"H": 2, "W": 2}, stride=2).max("KH KW")
+    pooled = ops.windows(y, {"H": 2, "W": 2}, stride=2).mean("KH KW")
     result = planned([nk.grad(ops.tanh(pooled).sum(), w)], [x, w])
     loops = [{**k.axes, **(k.reduction.axes if k.reduction else {})} for k in result.items]
     assert [size for axes in loops for size in axes.values() if size in (10, 11)] == [10] * 6

@@ -151,6 +151,33 @@ class Generator:
         y = self.windows(x)
         return y and build.reduce(self.pick(["add", "maximum"]), y, range(x.rank, y.rank))
 
+    def image_block(self, x, seen):
+        """A convolution, then mostly a ReLU and max pooling."""
+        if x.rank != 4 or min(map(self.value, x.shape[1:3])) < 4:
+            sides = [self.pick([6, 8, 9, 12]) for _ in range(2)]
+            batch = symbol("N") if self.sizes["N"] < 64 else 5
+            x = self.fresh([batch, *sides, self.pick([1, 3, 8, 17])])
+
+        def windows(x, taps, stride, before):
+            sizes = [
+                (a, x.shape[a], (x.shape[a] + 2 * before - taps) // stride + 1) for a in (1, 2)
+            ]
+            return p.Windows(tuple(p.Window(*w, taps, stride, 1, before) for w in sizes))(x)
+
+        x = build.apply("multiply", x, 0.1)
+        patches = windows(x, self.pick([3, 3, 3, 2]), 1, self.pick([0, 1]))
+        y = self.contract(patches, seen, [4, 5, 3], self.pick([2, 5, 16, 33]))
+        if y is None:
+            return None
+        y = self.pick([self.binary, self.keep, self.keep])(y.operands[0], [])  # without its scale
+        y = build.apply(self.pick(["relu", "relu", "tanh"]), y)
+        taps, stride = self.pick([(2, 2), (2, 2), (2, 2), (3, 3), (3, 2), (2, 3), (9, 1)])
+        if taps > min(map(self.value, y.shape[1:3])):
+            return y
+        return build.reduce(
+            self.pick(["maximum"] * 4 + ["add"]), windows(y, taps, stride, 0), [4, 5]
+        )
+
     def distance(self, x, seen):
         shape = (*x.shape, self.pick(SIZES))
         if not self.fits(shape):

@@ -6,6 +6,12 @@ from netkiln.engines.native import runner, target, tuning
 
 LIMITS = {
     "LINES_A_MODULE": 200,
+    "MAX_SELECTED_PATCH": 9,
+    "MIN_GATHERED_TERMS": 0,
+    "GATHERED_BYTES": 0,
+    "MIN_GATHERED_CHUNK": 6,
+    "WINOGRAD_EXTRAS": (0, 0, 0),
+    "WINOGRAD_BYTES": 20_000,
     "MAX_TERMS": 200,
     "TERMS_A_PAIR": 0,
     "PAIRS_A_POINT": 0,

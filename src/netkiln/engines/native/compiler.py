@@ -16,6 +16,7 @@ from netkiln.engines.native.runtime.cache import CachedCode
 from netkiln.engines.native.schedule import (
     forks,
     fusion,
+    grouping,
     hoisting,
     layout,
     memory,
@@ -36,6 +37,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("fuse", fusion.fuse),
     ("block", pairs.block_pairs),
     ("skip", zeros.skip_zeros),
+    ("group", grouping.group_points),
     ("parallelize", parallel.parallelize_loops),
     ("layout", layout.lay_out),
     ("split", splitting.split_reductions),

@@ -165,3 +165,7 @@ def substitution(values: Mapping[str, Size]) -> Callable[[Expr], Expr]:
         return guard(indices, *x.operands) if x.op == "guard" else x.rebuilt(indices, x.operands)
 
     return change
+
+
+def substituted(x: Expr, values: Mapping[str, Size]) -> Expr:
+    return transformed([x], substitution(values))[x]

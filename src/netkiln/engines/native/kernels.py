@@ -5,14 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
-from netkiln.engines.native.expression import Buffer, Expr, literal, loads, transformed, walk
+from netkiln.engines.native.expression import (
+    Buffer,
+    Expr,
+    literal,
+    loads,
+    substitution,
+    transformed,
+    walk,
+)
 from netkiln.engines.native.target import Target
 from netkiln.ir.graph import Program
 from netkiln.ir.primitives import identity
-from netkiln.ir.sizes import Range, Shape, Size, bounds, ceil_div, product, symbols_of
+from netkiln.ir.sizes import Range, Shape, Size, bounds, ceil_div, product, symbol, symbols_of
+
+APART = "apart"
+"""A reduction's first axis may have this name. Its steps are not combined: each gives a total."""
+
+
+def total_apart(step: int, dtype: str) -> Expr:
+    return Expr("reduced", dtype, None, (step,))
 
 
 class Store(NamedTuple):
@@ -118,6 +133,23 @@ class Kernel:
             stores=tuple(Store(new[place], new[value]) for place, value in self.stores),
             reduction=self.reduction and self.reduction._replace(term=new[self.reduction.term]),
         )
+
+    def in_groups(
+        self, steps: Mapping[str, int], totals: Mapping[tuple[int, ...], Expr], reduction: Reduction
+    ) -> Kernel:
+        """Each point does the stores of `steps` points, given the total at each offset."""
+        stores: list[Store] = []
+        for offsets, total in totals.items():
+            at = {axis: symbol(axis) * steps[axis] + x for axis, x in zip(steps, offsets)}
+            one = replace(self, reduction=None).changed(substitution(at))
+            own = {Expr("reduced", total.dtype): total}
+            stores += one.changed(partial(_replaced, own)).stores
+        axes = {axis: size // steps.get(axis, 1) for axis, size in self.axes.items()}
+        return Kernel(axes, tuple(stores), reduction, self.origins)
+
+
+def _replaced(new: Mapping[Expr, Expr], x: Expr) -> Expr:
+    return new.get(x, x)
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,8 +95,10 @@ def _statements(kernel: k.Kernel, name: Callable[[Buffer], str]) -> Iterator[str
                     texts[x] = f"({operands[1]} with {x.detail} = clamp({operands[0]}, {indices}))"
                 case "literal":
                     texts[x] = str(np.array(x.detail, x.dtype))
+                case "reduced":
+                    texts[x] = f"total{indices}"
                 case _:
-                    texts[x] = "total" if x.op == "reduced" else f"({indices})"
+                    texts[x] = f"({indices})"
             if x.operands and uses[x] > 1:
                 yield f"v{len(texts)} = {texts[x]}"
                 texts[x] = f"v{len(texts)}"
@@ -183,7 +185,8 @@ def _flops(kernel: k.Kernel, loops: Mapping[str, Size], sizes: Mapping[str, int]
         operations = 1 + _functions([kernel.reduction.unguarded()[1]]).total()
         operations *= PARTS.get(word_function(kernel) or "", 1)
         each += operations * _mean_terms(kernel.reduction, {**loops, **kernel.axes}, sizes)
-    return round(each * evaluate(product(kernel.axes.values()), sizes))
+    points, turns = product(kernel.axes.values()), range(evaluate(loops.get(CHUNK, 1), sizes))
+    return round(each * statistics.fmean(evaluate(points, {**sizes, CHUNK: n}) for n in turns))
 
 
 def _mean_terms(

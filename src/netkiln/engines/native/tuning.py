@@ -29,14 +29,23 @@ MAX_REMAKINGS = 3  # loops that each make the table anew
 
 # A kernel's gradient behind max pooling, by the elements of the patch that each winner multiplies
 MAX_SELECTED_PATCH = 32  # selecting saves no arithmetic, but an array that a first layer waits for
-MIN_GATHERED_PATCH = 128  # it must repay looking up the winner
+MIN_GATHERED_TERMS = 256  # those of a whole window must repay looking up its winner
 WORTH_GATHERING = 4  # places for each winner; fewer do not make up for a load in each term
+
+# Groups of points
+MAX_POOLED_TERMS = 200  # a longer sum gains nothing if a pooling joins it
+# Beside the direct work, Winograd's transforms cost these over the channels, filters and groups.
+WINOGRAD_EXTRAS, WORTH_WINOGRAD = (3, 14, 16), 0.85
+WINOGRAD_BYTES, MAX_WINOGRAD_BYTES = 2048 * KIB, 8192 * KIB  # at a time, and for one example
+MAX_WINOGRAD_CHANNELS = 256  # the panels of more would be too narrow
 
 # Splitting reductions, in terms
 MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
 OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own
 MIN_CHUNK_TERMS = 128  # shorter chunks cost too much to combine
 FEW_OUTPUTS, WORTH_SPLITTING = 512, 2**20  # much work for few outputs is parallel only by chunks
+GATHERED_BYTES = 128 * KIB  # of one row of each window that a chunk picks its terms from
+MIN_GATHERED_CHUNK = 32  # shorter ones cost more to add up than the cache saves
 ENOUGH_CHUNKS = 16  # to keep the threads busy
 MANY_OUTPUTS = 2**17  # one chunk then keeps all threads busy, and partial results would be large
 FEW_ROWS = 16  # so few examples wait for a large matrix to arrive, not for the arithmetic

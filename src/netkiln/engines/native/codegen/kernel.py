@@ -15,7 +15,7 @@ from netkiln.engines.native.codegen.packing import Panel, Strip, transposed_squa
 from netkiln.engines.native.codegen.routines import generate_routine
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
-from netkiln.engines.native.kernels import Bucket, Kernel, Packer, Plan, Tiling
+from netkiln.engines.native.kernels import APART, Bucket, Kernel, Packer, Plan, Tiling
 from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.lower.words import PARTS
@@ -65,7 +65,9 @@ class _Generator:
             # A shifted tile may start before its block, so each row of results has a margin.
             self.margin = -(-tiling.span // 16) * 16
             self.pitch = self.margin + -(-tiling.block // 16) * 16
-            size = tiling.tile_rows * self.pitch * itemsize(self.reduced.dtype)
+            self.apart = kernel.reduction.axes.get(APART, 1) if kernel.reduction else 1
+            self.plane = tiling.tile_rows * self.pitch
+            size = bucket.most(self.apart) * self.plane * itemsize(self.reduced.dtype)
             self.results = b.scratch(self.reduced.dtype, size)
 
     def all_units(self) -> None:
@@ -142,11 +144,16 @@ class _Generator:
             column = first_column(tile)
             rows = [row_position(first_row + row) for row in range(tiling.tile_rows)]
             self.prefetch_epilogue([{**at, **row} for row in rows], column)
-            totals = iter(self.tiles.reduce(at, rows, column, tile))
-            for row in range(tiling.tile_rows):
-                for offset in tiling.offsets:
-                    total, place = next(totals), row * self.pitch + self.margin + offset
-                    b.store(total, self.results, in_lanes(place + column - first), total.width)
+
+            def one_step(step: Size, _: Values) -> None:
+                totals = iter(self.tiles.reduce({**at, APART: step}, rows, column, tile))
+                start = step * self.plane + self.margin + column - first
+                for row in range(tiling.tile_rows):
+                    for offset in tiling.offsets:
+                        total, place = next(totals), start + (row * self.pitch + offset)
+                        b.store(total, self.results, in_lanes(place), total.width)
+
+            b.count(0, self.apart, one_step)
 
         def clear(width: int, start: Size, _: Values) -> None:
             zero = constant(0, self.reduced.dtype)
@@ -203,7 +210,11 @@ class _Generator:
             here = {**at, tiling.column: in_lanes(first + start)} if tiling.column else at
             given = {}
             if results is not None:
-                given[self.reduced] = b.load(self.results, in_lanes(results + start), width)
+                for x in self.kernel.expressions:
+                    if x is self.reduced or x.op == "reduced":
+                        step = x.indices[0] if x is not self.reduced else 0
+                        place = results + start + step * self.plane
+                        given[x] = b.load(self.results, in_lanes(place), width)
             if later is not None and tiling.column:
                 for x in tiling.prefetched_early:
                     b.prefetch(x, {**later, tiling.column: first + start}, tiling.column, width)
@@ -261,7 +272,7 @@ class TileGenerator:
 
     def reduce(self, at: Position, rows: Sequence[Position], column: Size, tile: Size) -> Values:
         """One result for each row and each of the tiling's offsets, from `column` on."""
-        b, tiling, names = self.b, self.tiling, list(self.axes)
+        b, tiling, names = self.b, self.tiling, [axis for axis in self.axes if axis != APART]
         first = column if tiling.along_terms else in_lanes(column)
         starts = [{tiling.column: first + x} if tiling.column else {} for x in tiling.offsets]
 

@@ -361,7 +361,8 @@ def _is_small_window(reduction: k.Reduction, axes: Mapping[str, Size]) -> bool:
     reads = e.loads([reduction.term])
     indices = [symbols_of(index) for x in reads for index in x.indices]
     slides = any(not (x.isdisjoint(axes) or x.isdisjoint(reduction.axes)) for x in indices)
-    return count == 1 or (slides and all(x.symbols >= axes.keys() for x in reads))
+    has_weights = reduction.function == "add" and any(not x.symbols >= axes.keys() for x in reads)
+    return count == 1 or (slides and not has_weights)
 
 
 def section_inputs(nodes: Sequence[Node], guarded: Sequence[Node]) -> set[Node]:

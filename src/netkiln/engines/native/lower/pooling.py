@@ -120,7 +120,7 @@ def _at_winners(
         return None
     spared = math.prod(window.stride for window in routed.windows)
     count = math.prod(window.taps for window in routed.windows)
-    gathers = patch >= tuning.MIN_GATHERED_PATCH and spared >= tuning.WORTH_GATHERING
+    gathers = patch * spared >= tuning.MIN_GATHERED_TERMS and spared >= tuning.WORTH_GATHERING
     selects = patch <= tuning.MAX_SELECTED_PATCH and count <= min(spared, tuning.MAX_UNROLLED_TAPS)
     if not (gathers or selects):
         return None
@@ -131,7 +131,7 @@ def _at_winners(
     axes = *map(labels.index, theirs), *range(rank, rank + len(taps))
     choices = build.broadcast(p.Windows(windows)(other), (*front, *taps, *rest), axes)
     merged = Merge((*front, count, *rest))(choices)
-    patches = (p.Gather(rank) if gathers else _selected)(merged, routed.winners)
+    patches = (_selected if selects else p.Gather(rank))(merged, routed.winners)
     values = build.broadcast(routed.values, patches.shape, range(rank))
     total = laid_out(build.reduce("add", build.apply("multiply", values, patches), summed))
     made = [label for label in ours if label in result] + own

@@ -9,7 +9,7 @@ from netkiln.engines.base import CACHE_LINE
 from netkiln.engines.native import expression as e
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer, Expr
-from netkiln.engines.native.kernels import Bucket, Kernel, Plan, Store, map_kernels
+from netkiln.engines.native.kernels import APART, Bucket, Kernel, Plan, Store, map_kernels
 from netkiln.ir.sizes import Size, coefficient, substitute, symbols_of, total
 
 
@@ -29,7 +29,11 @@ def _laid_out(kernel: Kernel, bucket: Bucket) -> Kernel:
         reads = e.loads(kernel.terms)
         inner = sorted(
             reduction.axes,
-            key=lambda axis: (axis not in guarded, -sum(_step(x, axis, bucket) for x in reads)),
+            key=lambda axis: (
+                axis != APART,
+                axis not in guarded,
+                -sum(_step(x, axis, bucket) for x in reads),
+            ),
         )
         reduction = reduction._replace(axes={axis: reduction.axes[axis] for axis in inner})
     ordered = replace(kernel, axes={axis: kernel.axes[axis] for axis in order}, reduction=reduction)
@@ -121,7 +125,7 @@ def _joined(axes: Mapping[str, Size], indices: Iterable[Size]) -> dict[str, Size
     """An axis takes over the one outside it if, in every index, that one just carries on."""
     joined: dict[str, Size] = {}
     for inner, extent in axes.items():
-        if joined:
+        if joined.keys() - {APART}:
             outer = next(reversed(joined))
             steps = ((coefficient(x, outer), coefficient(x, inner)) for x in indices)
             if all(near is not None and far == near * extent for far, near in steps):

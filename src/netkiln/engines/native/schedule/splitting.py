@@ -144,7 +144,7 @@ def _cut(reduction: k.Reduction, wanted: int, bucket: k.Bucket) -> tuple[Axes, k
 def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, packs_once: bool) -> int | None:
     """How many terms go into one chunk. None leaves the reduction whole."""
     reduction = kernel.reduction
-    if reduction is None:
+    if reduction is None or k.APART in reduction.axes:
         return None
     terms, outputs = bucket.points(reduction.axes), bucket.points(kernel.axes)
     lengths = [tuning.CHUNK_TERMS if terms > tuning.MAX_TERMS else terms]
@@ -155,6 +155,11 @@ def chunk_terms(kernel: k.Kernel, bucket: k.Bucket, packs_once: bool) -> int | N
         lengths.append(tuning.OUTER_PRODUCT_TERMS * (2 if has_enough else 1))
     if outputs < tuning.FEW_OUTPUTS and terms * outputs >= tuning.WORTH_SPLITTING:
         lengths.append(max(tuning.MIN_CHUNK_TERMS, terms // tuning.ENOUGH_CHUNKS))
+    looked_up = {x.detail for x in e.walk(kernel.terms) if x.op == "lookup"}
+    for x, stride in _term_strides(reduction, bucket).items():
+        if not looked_up.isdisjoint(x.symbols):  # no tile shares it, so the cache must
+            fitting = tuning.GATHERED_BYTES // (stride * x.buffer.itemsize)
+            lengths.append(max(fitting, tuning.MIN_GATHERED_CHUNK))
     # A loop, or a prediction, packs its matrix once instead, in the order of reading.
     if not packs_once and terms > 2 * tuning.MIN_CHUNK_TERMS:
         for pitch in _streamed_pitches(kernel, reduction, bucket):

@@ -130,11 +130,10 @@ def choose_tiling(
         for column in columns
     ]
     if kernel.reduction is None:
-        best = min(bases, key=lambda tiling: tiling.cycles)
+        plain = min(bases, key=lambda tiling: tiling.cycles)
         turned = (tiling for base in bases for tiling in _transposing(facts, base))
-        return unrolled(
-            facts, next(turned, best) if best.cycles >= tuning.WORTH_UNROLLING else best
-        )
+        is_long = plain.cycles >= tuning.WORTH_UNROLLING
+        return unrolled(facts, next(turned, plain) if is_long else plain)
     if sparse := sparse_tiling(facts, bases):
         return sparse
     if matrices := matrix_tiling(facts, bases, invariant):
@@ -231,6 +230,7 @@ def blocked(facts: AccessAnalysis, tiling: k.Tiling) -> k.Tiling:
     operands = max(1, len(facts.column_operands(tiling.column)))
     tile_bytes = operands * facts.terms * max(tiling.span, _stored_span(tiling)) * facts.itemsize
     widest = tuning.MAX_BLOCK if tiling.rows else 4 * facts.lanes
+    widest //= facts.reduced.get(k.APART, 1)
     fitting = min(facts.target.panel_bytes // tile_bytes, widest // tiling.span)
     blocks = -(-tiles // max(1, fitting))
 

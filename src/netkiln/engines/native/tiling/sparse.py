@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import RARELY
-from netkiln.engines.native.kernels import Tiling
+from netkiln.engines.native.kernels import APART, Tiling
 from netkiln.engines.native.tiling import costs
 
 
 def sparse_tiling(facts: costs.AccessAnalysis, bases: list[Tiling]) -> Tiling | None:
     """`bases` has one tiling for each axis that can be the columns."""
-    if facts.term.detail != RARELY or facts.conditions:
+    if facts.term.detail != RARELY or facts.conditions or APART in facts.reduced:
         return None
     flag = facts.term.operands[0]
     work = facts.points * facts.terms / facts.lanes * tuning.RARE_SHARE
