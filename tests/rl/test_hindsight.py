@@ -82,7 +82,7 @@ def test_goals_come_from_later_in_the_same_episode(way):
     assert (after - before == [0, 1]).all()
     assert (goal[is_new, 0] == after[is_new, 0]).all() and (goal[is_new] >= after[is_new]).all()
     assert_array_equal(steps.reward, is_reached - 1.0)
-    assert_allclose(steps.discount, 0.99 * ~is_reached)
+    assert_allclose(steps.discount, 0.95 * ~is_reached)
     assert set(np.unique(before[is_new], axis=0, return_counts=True)[1]) == {3}
     assert (~is_new).sum() == agent.steps and is_new.sum() >= 3 * 15
     assert 0.3 < is_reached[is_new].mean() < 0.7
@@ -103,7 +103,7 @@ def test_without_compute_terminated_an_arrival_does_what_the_real_ones_did(termi
 
     steps = stored(taught(learner(Arriving), 10).replay)
     assert len(steps.reward) == 10 + 3 * 9
-    assert_allclose(steps.discount, 0.99 * ~(terminates & (steps.reward == 0)))
+    assert_allclose(steps.discount, 0.95 * ~(terminates & (steps.reward == 0)))
 
 
 def test_hindsight_on_tensors_is_right_in_a_wrapped_ring_and_across_a_file(tmp_path):
@@ -115,7 +115,7 @@ def test_hindsight_on_tensors_is_right_in_a_wrapped_ring_and_across_a_file(tmp_p
     achieved, desired, _ = steps.next_observation.inputs
     is_reached = (achieved == desired).all(1)
     assert_array_equal(steps.reward, is_reached - 1.0)
-    assert_allclose(steps.discount, 0.99 * ~is_reached)
+    assert_allclose(steps.discount, 0.95 * ~is_reached)
     assert len(is_reached) == 48 and is_reached.sum() > 12
 
 

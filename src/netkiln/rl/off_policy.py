@@ -37,6 +37,7 @@ class OffPolicy(Agent):
     `update_count` is a tensor of the updates so far. `is_offline` says if they are on recordings.
 
     Args:
+        gamma: None is 0.99, or with `hindsight` 0.95, so that near goals stand out from far ones.
         replay_size, batch_size: The steps that the replay keeps, and that an update draws.
         warm_up, train_every, updates: After so many steps, and then every so many, so many updates.
         n_steps: How many rewards a return has before the target's estimate.
@@ -46,6 +47,7 @@ class OffPolicy(Agent):
 
     _squashes: ClassVar[bool] = True
 
+    gamma: Share = None  # type: ignore[assignment]
     replay_size: Count = 100_000
     batch_size: Count = 64
     warm_up: Whole = 1000
@@ -57,6 +59,11 @@ class OffPolicy(Agent):
     beta: Share = 0.5
     hindsight: Flag = False
     goals: Count = 4
+
+    def __post_init__(self) -> None:
+        if self.gamma is None:
+            self.gamma = 0.95 if self.hindsight else 0.99
+        super().__post_init__()
 
     def update(self, batch: Sample) -> Tensor | None:
         """Learn from a `batch`. For a prioritized replay, give each transition's error."""

@@ -29,6 +29,8 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.rows import gather
 from netkiln.tensor.variables import Variable
 
+LOG_STD = math.log(0.5)  # wider draws mostly meet the bounds, which biases the mean
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class OnPolicy(Agent):
@@ -46,7 +48,7 @@ class OnPolicy(Agent):
     """
 
     _usual_envs: ClassVar[int] = 8
-    _usual_rollout: ClassVar[int] = 128
+    _usual_rollout: ClassVar[int] = 125  # so that a round number of steps ends with an update
     _usual_middleware: ClassVar[Layer] = DenseMiddleware(
         [64, 64], activation="tanh", init=init.orthogonal(math.sqrt(2))
     )
@@ -71,7 +73,7 @@ class OnPolicy(Agent):
 
     def build(self) -> None:
         size = self.action_size
-        policy = CategoricalHead(size) if self._actions.is_discrete else GaussianHead(size)
+        policy = CategoricalHead(size) if self._actions.is_discrete else GaussianHead(size, LOG_STD)
         shared = self._has_images if self.shared is None else self.shared
         heads = {"policy": policy, "value": ValueHead()}
         self.network = self._heads.model(

@@ -14,7 +14,7 @@ from netkiln.support.arguments import Count, NonNegative
 class PPO(OnPolicy):
     """Proximal policy optimisation, for discrete and continuous actions. See also `OnPolicy`.
 
-    It usually has 8 environments, rollouts of 128 steps, and Adam at a rate of 0.001.
+    It usually has 8 environments, rollouts of 125 steps, and Adam at a rate of 0.001.
 
     Args:
         epochs, batch_size: The passes over each rollout, and their batches.
