@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_breast_cancer, load_digits
 
 import netkiln as nk
+from netkiln.interop.bigdl.layers import Penalized
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,13 @@ def test_a_step_depends_neither_on_padding_nor_on_later_steps():
         assert_allclose(small.predict(x)[0, :4], short, atol=1e-6)
 
 
+def test_a_stream_gives_what_the_whole_sequence_does():
+    small = nk.Sequential(nk.Input(T=None, C=40), nk.LSTM(64), seed=0).quantized()
+    x, stream = data(small), nk.Stream(small)
+    steps = [stream.step(x[:, t]) for t in range(x.shape[1])]
+    assert_allclose(np.stack(steps, 1), small.predict(x), atol=1e-6)
+
+
 def test_a_nan_among_the_weights_comes_through():
     model = dense()
     kernel = model.weights["dense_1.kernel"].copy()
@@ -140,13 +148,17 @@ def test_shared_and_nested_layers_stay_so(tmp_path):
         assert_array_equal(found, small.predict(data(small)))
 
 
-def test_training_it_is_an_error_but_scoring_is_not():
-    small = dense().quantized()
+@pytest.mark.parametrize("is_penalized", [False, True])
+def test_training_it_is_an_error_but_scoring_is_not(is_penalized):
+    layer = Penalized(nk.Dense(9), (("kernel", ((0.1, 0.1),)),)) if is_penalized else nk.Dense(9)
+    small = nk.Sequential(nk.Input(C=50), layer, seed=0).quantized()
     x, y, before = data(small), np.zeros(5, int), dict(small.weights)
     trainer = nk.Trainer(small, "cross_entropy")
     for train in (trainer.fit, trainer.step):
         with pytest.raises(nk.UsageError, match="quantized model cannot be trained"):
             train(x, y)
+    with pytest.raises(nk.UsageError, match="quantized model cannot be trained"):
+        small.move_toward(small.copy(), 0.5)
     with pytest.raises(nk.UsageError, match="quantized model cannot draw"):
         small.reset()
     assert np.isfinite(trainer.evaluate(x, y)["loss"])

@@ -11,7 +11,7 @@ from netkiln.data.arrays import clean, numeric
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
-from netkiln.module.quantized import as_floats_for
+from netkiln.module.quantized import as_floats_for, refuse_to_train
 from netkiln.module.store import is_private
 from netkiln.support.arguments import listing, look_up, real_number
 from netkiln.tensor.core import Tensor
@@ -128,6 +128,8 @@ def move_toward(
                 f"{ours.get(name, 'missing')} here and {theirs.get(name, 'missing')} in the "
                 "source. Make one with the other's copy()."
             )
+    if isinstance(rate, Tensor) or rate != 1:  # a blend would mix the scales, and copy the levels
+        refuse_to_train(own)
     read: Any = (lambda x: x.value) if is_tracing() else Variable.numpy
     for name, x in own.items():
         other = source[name]

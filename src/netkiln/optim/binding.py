@@ -14,7 +14,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import build
 from netkiln.ir.sizes import symbol
 from netkiln.module.layer import Layer, own_store
-from netkiln.module.quantized import refuse_to_train
+from netkiln.module.quantized import Levels, refuse_to_train
 from netkiln.module.regularizers import Regularizer
 from netkiln.module.settings import Setting
 from netkiln.module.store import WeightStore, joined
@@ -310,6 +310,7 @@ def _regularizers(
     return [
         (regularizer, {k: names[x] for k, (x, _) in store.by_name().items() if x in names})
         for store in dict.fromkeys(_stores(trainable))
+        if not any(isinstance(x, Levels) for x, _ in store.by_name().values())  # it never trains
         for regularizer in store.regularizers
     ]
 
