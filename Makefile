@@ -35,7 +35,7 @@ wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel
 
 # pip gave the peers their bytecode, but an editable install has none.
-bench: $(VENV)/bench.installed
+bench: $(VENV)/bench-all.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 

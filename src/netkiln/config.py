@@ -18,7 +18,7 @@ TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
 DEVICES = ("auto", "cpu", "gpu")
 PRECISIONS = ("float32", "bfloat16", "tf32")
 PASSES = (
-    "lower fuse block skip group parallelize layout "
+    "lower fuse hoist block skip group parallelize layout "
     "split overwrite tile keep partition fork journal allocate"
 )
 STAGES = ("ir", *PASSES.split(), "llvm", "asm", "hlo")
@@ -97,8 +97,8 @@ def settings(
         threads: How many the native engine may use; at first, all the cores of the process.
         target: "host" (the widest vectors of this CPU), "avx512", "avx2", "sse2" or "neon".
         device: For "jax": "auto" (a GPU if there is one), "gpu" or "cpu".
-        precision: "bfloat16" lets large float32 products round their factors to 8 bits, where the
-            hardware gains by it. For "jax", "tf32" lets a GPU round them to 11.
+        precision: "bfloat16" lets large float32 products round their factors to 7 bits, where the
+            hardware gains by it. For "jax", "tf32" lets a GPU round them to 10.
         debug_nans: Raise an error that names the first layer whose output or gradient is NaN.
         dump: Stages of the compiler to print for each program that runs, as in "ir,fuse,llvm,asm".
 

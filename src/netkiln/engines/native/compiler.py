@@ -35,6 +35,7 @@ from netkiln.ir.sizes import Range
 PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("lower", lowering.lower),
     ("fuse", fusion.fuse),
+    ("hoist", hoisting.hoist),
     ("block", pairs.block_pairs),
     ("skip", zeros.skip_zeros),
     ("group", grouping.group_points),

@@ -379,6 +379,18 @@ class Tiling:
         return first | blocks | free | {"tile": ceil_div(tiles, self.groups)} | outer
 
 
+SIDE = 16
+"""The rows of a register of Intel's matrix unit, and the words in each."""
+
+
+@dataclass(frozen=True)
+class MatrixTiling(Tiling):
+    """A tile is one or two of those registers high and wide. Both of its operands are copied."""
+
+    is_transposed: bool = False
+    """The operand of the rows runs along them, and is turned over as it is copied."""
+
+
 class Allocation(NamedTuple):
     """A buffer takes `size` bytes, from the end of the highest of those `below` it."""
 

@@ -15,12 +15,11 @@ from netkiln.engines.native.codegen.packing import Panel, Strip, transposed_squa
 from netkiln.engines.native.codegen.routines import generate_routine
 from netkiln.engines.native.expression import Buffer, Expr, walk
 from netkiln.engines.native.interface import SCRATCH_BYTES
-from netkiln.engines.native.kernels import APART, Bucket, Kernel, Packer, Plan, Tiling
+from netkiln.engines.native.kernels import APART, Bucket, Kernel, MatrixTiling, Packer, Plan, Tiling
 from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.lower.routines import Routine
 from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
-from netkiln.engines.native.tiling.matrices import MatrixTiling
 from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.primitives import identity
 from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, substitute, symbols_of

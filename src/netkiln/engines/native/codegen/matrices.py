@@ -13,10 +13,9 @@ from netkiln.engines.native import expression as e
 from netkiln.engines.native.codegen.builder import Value, Values, constant
 from netkiln.engines.native.codegen.memory import KernelBuilder, Point, Position, Storage, in_lanes
 from netkiln.engines.native.codegen.packing import Panel, transposed_square
-from netkiln.engines.native.kernels import Kernel, Tiling
+from netkiln.engines.native.kernels import SIDE, Kernel, MatrixTiling, Tiling
 from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.lower.words import BYTES
-from netkiln.engines.native.tiling.matrices import SIDE, MatrixTiling
 from netkiln.ir.sizes import Size, ceil_div, minimum, product, substitute
 
 _SHAPES = [1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, *[0x10101010] * 2, 0, 0]

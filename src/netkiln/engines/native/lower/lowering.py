@@ -27,7 +27,6 @@ from netkiln.engines.native.lower.storage import flattened, stored_nodes
 from netkiln.engines.native.lower.sums import with_wide_sums
 from netkiln.engines.native.lower.windows import trimmed, with_plain_windows
 from netkiln.engines.native.lower.words import in_words, with_rounding
-from netkiln.engines.native.schedule.hoisting import leave_loops
 from netkiln.ir import primitives as p
 from netkiln.ir.along import AlongAxis
 from netkiln.ir.control import overwritten
@@ -64,8 +63,7 @@ def lower(plan: k.Plan) -> None:
     for x, buffer in zip(program.results, arrays[len(program.arguments) :]):
         block.emit(x, partial(e.load, buffer))
     block.update(updates)
-    items = leave_loops(block.items, plan.bucket)
-    plan.items = in_sections(items, {state[x]: state[lock] for x, lock in locks.items()})
+    plan.items = in_sections(block.items, {state[x]: state[lock] for x, lock in locks.items()})
 
 
 def _checks_first(items: Sequence[k.Item]) -> list[k.Item]:

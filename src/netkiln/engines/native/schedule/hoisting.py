@@ -14,12 +14,16 @@ from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.sizes import symbols_of
 
 
-def leave_loops(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
+def hoist(plan: k.Plan) -> None:
     """A kernel that does the same at each step of a loop, as making words does, runs before it."""
+    plan.items = _hoisted(plan.items, plan.bucket)
+
+
+def _hoisted(items: Sequence[k.Item], bucket: k.Bucket) -> list[k.Item]:
     result: list[k.Item] = []
     for item in items:
         if isinstance(item, k.Nest):
-            item = replace(item, body=leave_loops(item.body, bucket))
+            item = replace(item, body=_hoisted(item.body, bucket))
         if isinstance(item, k.Loop):
             same = list(_invariant(item.body, set(item.reads) - set(item.writes), bucket))
             item = replace(item, body=[x for x in item.body if x not in same])

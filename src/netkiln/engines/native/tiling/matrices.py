@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import permutations
 
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.kernels import SIDE, MatrixTiling
 from netkiln.engines.native.lower.words import BYTES, word_function
 from netkiln.engines.native.tiling.costs import Access, AccessAnalysis
 from netkiln.ir.sizes import product, symbols_of
-
-SIDE = 16
-
-
-@dataclass(frozen=True)
-class MatrixTiling(k.Tiling):
-    """A tile is one or two of those registers high and wide. Both of its operands are copied."""
-
-    is_transposed: bool = False
-    """The operand of the rows runs along them, and is turned over as it is copied."""
 
 
 def matrix_tiling(

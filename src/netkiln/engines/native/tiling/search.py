@@ -114,9 +114,9 @@ def choose_tiling(
     """`invariant` loads read the same values at each step of the loop that the kernel is in."""
     if kernel.reduction and kernel.reduction.term.detail == UNLESS_ZERO:
         flag, term = kernel.reduction.term.operands
-        plain = replace(kernel, reduction=kernel.reduction._replace(term=term))
-        tiling = choose_tiling(plain, target, bucket, invariant)
-        return tiling if tiling.along_terms else replace(tiling, flag=flag)
+        product_alone = replace(kernel, reduction=kernel.reduction._replace(term=term))
+        dense = choose_tiling(product_alone, target, bucket, invariant)
+        return dense if dense.along_terms else replace(dense, flag=flag)
     facts = AccessAnalysis(kernel, target, bucket)
     free = [axis for axis in kernel.axes if axis not in kernel.control_axes]
     columns: list[str | None] = [*reversed(free)] or [None]
