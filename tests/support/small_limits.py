@@ -12,6 +12,7 @@ LIMITS = {
     "MIN_GATHERED_CHUNK": 6,
     "WINOGRAD_EXTRAS": (0, 0, 0),
     "WINOGRAD_BYTES": 20_000,
+    "ITEMS_A_DRIVER": 7,
     "MAX_TERMS": 200,
     "TERMS_A_PAIR": 0,
     "PAIRS_A_POINT": 0,

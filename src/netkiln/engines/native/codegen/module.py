@@ -18,15 +18,16 @@ calls `run` for each of `count` tuples in `calls`; if call i fails, it gives sta
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from netkiln.engines.base import INTERRUPTED
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen import support
-from netkiln.engines.native.codegen.builder import METADATA, IndexBuilder, Value, Values, constant
+from netkiln.engines.native.codegen.builder import IndexBuilder, Value, Values, constant
 from netkiln.engines.native.codegen.kernel import SIGNATURE, KernelCode, generate_kernel
-from netkiln.engines.native.codegen.parts import Part
+from netkiln.engines.native.codegen.parts import Parts
 from netkiln.engines.native.codegen.support import mode_functions
 from netkiln.engines.native.expression import Buffer
 from netkiln.engines.native.interface import (
@@ -95,15 +96,18 @@ def generate_module(
     module = _Module(plan, slots, hand_over)
     starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
     for start in starts:
+        module.parts.declare(_drive(start))
+    for start in starts:
         driver, end = _Driver(module, "%workspace"), start + tuning.ITEMS_A_DRIVER
         driver.sequence(plan.items[start:end])
         rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
-        module.definitions[driver.definition(_drive(start), f"ret {rest}")] = None
-    fixed = support.DISPATCH, mode_functions(plan.target), generate_run(module), METADATA
+        text = driver.definition(_drive(start), f"ret {rest}", linkage="dso_local")
+        module.parts.add([support.DISPATCH, *module.definitions, text])
+        module.definitions.clear()
+    fixed = mode_functions(plan.target), generate_run(module)
     arrays = len(plan.program.arguments) + len(plan.program.results)
     entries = generate_place(plan.arena, slots), generate_run_tuple(arrays)
-    journal = [support.JOURNAL] if plan.journals else []
-    return "\n".join([*journal, *module.part.remaining(), *module.definitions, *entries, *fixed])
+    return module.parts.module([*module.definitions, *entries, *fixed])
 
 
 def generate_run(module: _Module) -> str:
@@ -151,11 +155,13 @@ def _drive(start: int) -> str:
 class _Module:
     def __init__(self, plan: k.Plan, slots: Slots, hand_over: Callable[[str], None] | None) -> None:
         self.plan, self.slots = plan, slots
-        self.part = Part(hand_over, support.JOURNAL if plan.journals else "")
+        self.parts = Parts(hand_over, support.JOURNAL if plan.journals else "")
         self.numbers = {kernel: number for number, kernel in enumerate(plan.tilings)}
         self.codes: dict[k.Kernel, KernelCode] = {}
         self.names: dict[str, str] = {}
+        self.jobs = itertools.count()
         self.definitions: dict[str, None] = {}
+        """What the driver under way needs in its own module."""
 
     def code(self, kernel: k.Kernel) -> KernelCode:
         if kernel.scatters and kernel in self.plan.journaled:
@@ -173,7 +179,9 @@ class _Module:
             name = self.names[code.body] = f"@kernel{len(self.names)}"
             bits = 8 * self.plan.target.vector_bytes
             widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-            self.part.add(f"void {name}{SIGNATURE} nounwind {widths}", code)
+            self.parts.declare(head := f"void {name}{SIGNATURE} nounwind {widths}")
+            text = f"define dso_local {head} {{\n{code.body}\n}}"
+            self.parts.add([*sorted(code.declarations), text])
         return self.names[code.body]
 
 
@@ -186,12 +194,12 @@ class _Driver(BoundBuilder):
         self.most_arguments, self.listens = 1, False
         self.holds_lock = False
 
-    def definition(self, head: str, last: str, first: str = "") -> str:
+    def definition(self, head: str, last: str, first: str = "", linkage: str = "internal") -> str:
         if self.listens:
             first += "%since = alloca i64\nstore i64 0, ptr %since"
         # It only moves addresses, and compiles fastest without optimisation.
         return (
-            f"define internal {head} noinline optnone {{\ntop:\n"
+            f"define {linkage} {head} noinline optnone {{\ntop:\n"
             f"%list = alloca i64, i64 {self.most_arguments}, align 64\n{first}\n"
             f"br label %entry\n{self.text()}\n{last}\n}}"
         )
@@ -297,7 +305,7 @@ class _Driver(BoundBuilder):
         self, nest: k.Nest, inner: _Driver, units: Size, enough_threads: Size, ticks: str
     ) -> None:
         """With enough threads, the caller runs all units of `inner` and they share its kernels."""
-        name = f"@job{len(self.module.definitions)}"
+        name = f"@job{next(self.module.jobs)}"
         definition = inner.definition(f"void {name}{SIGNATURE}", "ret void", support.UNPACK + ticks)
         self.module.definitions[definition] = None
         handed = [Value(x, "pointer") for x in ("%arrays", "%bindings", "%workspace", "%ticks")]
@@ -325,8 +333,7 @@ class _Driver(BoundBuilder):
     def locate(self, buffer: Buffer) -> Value:
         if buffer.home == "array":
             return self.field(Value("%arrays", "pointer"), 8 * buffer.slot)
-        bound = self.field(BINDINGS, 8 * self.slots.of(buffer))
         if buffer.home != "arena":
-            return bound
-        offset = self.convert("ptrtoint", bound, "int64")
+            return self.field(BINDINGS, 8 * self.slots.of(buffer))
+        offset = self.field(BINDINGS, 8 * self.slots.of(buffer), "int64")
         return self.offset(Value("%workspace", "pointer"), "uint8", offset)

@@ -1,39 +1,41 @@
-"""A program's kernels, dealt out to modules that can be compiled side by side."""
+"""A program's functions, dealt out to modules that can be compiled side by side."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 
 from netkiln.engines.native import tuning
 from netkiln.engines.native.codegen.builder import METADATA
-from netkiln.engines.native.codegen.kernel import KernelCode
 
 
-class Part:
-    """The kernels since the last were handed over. Any of them may call what `support` defines."""
+class Parts:
+    """Each module gets its own copy of `support`, and declares what it uses of the others."""
 
     def __init__(self, hand_over: Callable[[str], None] | None, support: str) -> None:
         self.hand_over, self.support = hand_over, support
-        self.bodies: dict[str, str] = {}
-        self.declarations: set[str] = set()
-        self.elsewhere: list[str] = []
+        self.heads: dict[str, str] = {}
+        self.texts: dict[str, None] = {}
         self.lines = self.lines_before = 0
 
-    def add(self, head: str, code: KernelCode) -> None:
-        self.bodies[head] = code.body
-        self.declarations |= code.declarations
-        self.lines += code.body.count("\n")
+    def declare(self, head: str) -> None:
+        """A function that any module may call."""
+        self.heads[head[head.index("@") : head.index("(")]] = head
+
+    def add(self, texts: Iterable[str]) -> None:
+        """Definitions that belong in one module."""
+        for text in (x for x in texts if x not in self.texts):
+            self.texts[text] = None
+            self.lines += text.count("\n")
         enough = max(tuning.LINES_A_MODULE, self.lines_before // tuning.MODULE_GROWTH)
         if self.hand_over and self.lines >= enough:
-            self.hand_over("\n".join([self.support, *self.texts(), METADATA]))
-            self.elsewhere += [f"declare dso_local {x}" for x in self.bodies]
-            self.lines_before += self.lines
-            self.bodies, self.lines = {}, 0
+            self.hand_over(self.module())
+            self.texts, self.lines, self.lines_before = {}, 0, self.lines_before + self.lines
 
-    def texts(self) -> list[str]:
-        defined = (f"define dso_local {head} {{\n{body}\n}}" for head, body in self.bodies.items())
-        return [*sorted(self.declarations), *defined]
-
-    def remaining(self) -> list[str]:
-        """What the module that calls all the kernels must hold."""
-        return self.elsewhere + self.texts()
+    def module(self, last: Iterable[str] = ()) -> str:
+        """Of what has not been handed over yet."""
+        text = "\n".join([self.support, *dict.fromkeys([*self.texts, *last]), METADATA])
+        own = set(re.findall(r"^define dso_local [^@]*(@\w+)", text, re.MULTILINE))
+        used = dict.fromkeys(re.findall(r"@\w+", text))
+        others = (self.heads[name] for name in used if name in self.heads and name not in own)
+        return "".join(f"declare dso_local {head}\n" for head in others) + text
