@@ -18,7 +18,7 @@ TARGETS = ("host", "avx512", "avx2", "sse2", "neon")
 DEVICES = ("auto", "cpu", "gpu")
 PRECISIONS = ("float32", "bfloat16", "tf32")
 PASSES = (
-    "lower fuse hoist block skip group parallelize layout "
+    "lower fuse hoist block skip group chain parallelize layout "
     "split overwrite tile keep partition fork journal allocate"
 )
 STAGES = ("ir", *PASSES.split(), "llvm", "asm", "hlo")

@@ -199,7 +199,7 @@ def test_explain_times_each_kernel_and_changes_nothing():
         w.assign(w - nk.grad(nk.ops.tanh(nk.ops.dot(x, w, "C")).sum(), w))
 
     explanation = step.explain(X)
-    assert [kernel.seconds > 0 for kernel in explanation.kernels] == [True, True]
+    assert len(explanation.kernels) >= 2 and all(x.seconds > 0 for x in explanation.kernels)
     assert "tanh" in str(explanation) and "updates 1 in place" in str(explanation)
     np.testing.assert_array_equal(w.numpy(), X[:200])
 

@@ -41,6 +41,10 @@ LIMITS = {
     "PAIRS_BYTES": 0,
     "PAIRS_GROWTH": 1,
     "PAIRS_ROWS": 8,
+    "BLOCK_ROWS": 40,
+    "LEAST_CHAINED_ROWS": 16,
+    "LEAST_BLOCK_EXAMPLES": 3,
+    "CHAIN_CYCLES": 50,
     "FORK_CYCLES": 40,
     "FORK_MARGIN": 2,
 }

@@ -14,6 +14,7 @@ from netkiln.engines.native.report import schedule_text
 from netkiln.engines.native.runtime import jit
 from netkiln.engines.native.runtime.cache import CachedCode
 from netkiln.engines.native.schedule import (
+    chains,
     forks,
     fusion,
     grouping,
@@ -39,6 +40,7 @@ PASSES: list[tuple[str, Callable[[Plan], None]]] = [
     ("block", pairs.block_pairs),
     ("skip", zeros.skip_zeros),
     ("group", grouping.group_points),
+    ("chain", chains.chain),
     ("parallelize", parallel.parallelize_loops),
     ("layout", layout.lay_out),
     ("split", splitting.split_reductions),

@@ -180,8 +180,13 @@ class Loop(Nest):
 
     counter: str
     count: Size
-    derived: Mapping[str, Size] = field(default_factory=dict)
-    """Further symbols that each turn defines. The bucket knows their ranges."""
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks(Loop):
+    """A loop over blocks of rows. Each turn defines the symbols for its start and length."""
+
+    derived: Mapping[str, Size]
 
 
 @dataclass(frozen=True, eq=False)

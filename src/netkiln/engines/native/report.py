@@ -51,9 +51,11 @@ def schedule_text(plan: k.Plan) -> str:
                     yield from _indented(_statements(item, name))
                 case k.Gate(flag, check):
                     yield f"if not {name(flag)}[]: fail(check={check})"
-                case k.Loop(_, counter, count, derived):
+                case k.Blocks(_, counter, count, derived):
                     values = "".join(f", {name} = {size}" for name, size in derived.items())
                     yield f"loop {counter} < {count}{values}:"
+                case k.Loop(_, counter, count):
+                    yield f"loop {counter} < {count}:"
                 case k.Branch(_, flag, wanted, repeats):
                     keyword = "while" if repeats else "if"
                     yield f"{keyword} {'' if wanted else 'not '}{name(flag)}[]:"
@@ -128,7 +130,8 @@ def report(plan: k.Plan, sizes: Mapping[str, int]) -> list[KernelProfile]:
     for loop in (item for item in k.nests(plan.items) if isinstance(item, k.Loop)):
         if not symbols_of(loop.count) - sizes.keys():  # a turn in the middle stands for all
             sizes = {**sizes, loop.counter: (evaluate(loop.count, sizes) - 1) // 2}
-            sizes |= {name: evaluate(size, sizes) for name, size in loop.derived.items()}
+        if isinstance(loop, k.Blocks):
+            sizes = {**sizes, **{name: evaluate(x, sizes) for name, x in loop.derived.items()}}
     exact = k.Bucket({name: (size, size) for name, size in sizes.items()})
 
     def profile(kernel: k.Kernel, loops: Mapping[str, Size]) -> KernelProfile:

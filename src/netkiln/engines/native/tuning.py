@@ -39,6 +39,13 @@ WINOGRAD_EXTRAS, WORTH_WINOGRAD = (3, 14, 16), 0.85
 WINOGRAD_BYTES, MAX_WINOGRAD_BYTES = 2048 * KIB, 8192 * KIB  # at a time, and for one example
 MAX_WINOGRAD_CHANNELS = 256  # the panels of more would be too narrow
 
+# Chains of kernels
+BLOCK_ROWS = 256  # each block reads all the weights, and leaves its own gradients
+LEAST_CHAINED_ROWS = 128  # fewer gain less from a second core than their weights take to reach it
+LEAST_BLOCK_EXAMPLES = 8  # so that blocks differ little in size
+CHAIN_CYCLES = 30_000  # beside its longest kernel; less does not repay combining the blocks
+MAX_CHAIN_GAP = 16  # items to look through for its next kernel, which bounds the time to plan
+
 # Splitting reductions, in terms
 MAX_TERMS, CHUNK_TERMS = 2048, 768  # a longer sum outgrows the cache, and is cut to this length
 OUTER_PRODUCT_TERMS = 256  # in a weight's gradient each term takes cache lines of its own
@@ -80,7 +87,7 @@ PIECE_CYCLES, LEAST_PIECE_CYCLES = 15_000, 3_000  # claiming a piece waits for a
 MAX_PIECES = 64  # more add claims, and little balance
 FORK_CYCLES, SHARING_CYCLES = 2_000, 6_000  # to hand out a job; and to spread its operands too
 SCALING = 0.8  # n threads that share a small kernel are about n**0.8 times as fast
-FORKED_KERNEL = 1_000_000  # threads share a longer kernel well
+LONG_KERNEL = 1_000_000  # threads share a longer kernel well
 CROSS_CORE_LATENCY, CROSS_CORE_BYTES = 200, 3  # another core's first line; then bytes in a cycle
 FORK_MARGIN = 0.95  # forks keep more memory alive, so they must gain more than a guess is off by
 MAX_STRANDS = 6  # the longest are tried on either side of a fork, in all combinations

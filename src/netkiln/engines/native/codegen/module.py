@@ -234,7 +234,8 @@ class _Driver(BoundBuilder):
     def counted(self, loop: k.Loop) -> None:
         def body(index: Value, _: Values) -> None:
             self.symbols[loop.counter] = index
-            self.symbols |= {name: self.integer(size) for name, size in loop.derived.items()}
+            if isinstance(loop, k.Blocks):
+                self.symbols |= {name: self.integer(size) for name, size in loop.derived.items()}
             self.sequence(loop.body)
 
         self.loop(constant(0), self.integer(loop.count), body)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from netkiln.engines.native import kernels as k
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import Buffer
-from netkiln.engines.native.schedule.order import dependencies, followers
+from netkiln.engines.native.schedule import order
 from netkiln.engines.native.schedule.parallel import repays_the_pool
 
 SIDES = (0, 1)
@@ -29,7 +29,7 @@ def fork(plan: k.Plan) -> None:
 
 def _forked(items: Sequence[k.Item], plan: k.Plan) -> list[k.Item]:
     def is_small(item: k.Item) -> bool:
-        return isinstance(item, k.Kernel) and plan.tilings[item].cycles < tuning.FORKED_KERNEL
+        return isinstance(item, k.Kernel) and plan.tilings[item].cycles < tuning.LONG_KERNEL
 
     result: list[k.Item] = []
     for small, run in itertools.groupby(items, is_small):
@@ -49,8 +49,8 @@ class _Planner:
     def __init__(self, kernels: list[k.Kernel], plan: k.Plan) -> None:
         self.kernels, self.plan = kernels, plan
         self.cycles = {kernel: plan.tilings[kernel].cycles for kernel in kernels}
-        self.needs = dependencies(kernels)
-        self.followers = followers(self.needs)
+        self.needs = order.dependencies(kernels)
+        self.followers = order.followers(self.needs)
         writers = {buffer: kernel for kernel in kernels for buffer in kernel.writes}
         self.buffers = {x: [b for b in x.reads + x.writes if b in writers] for x in kernels}
         self.moving = {
@@ -75,16 +75,8 @@ class _Planner:
 
     def strands(self) -> list[list[k.Kernel]]:
         """The longest groups of kernels that large values tie to one core."""
-        groups = {kernel: [kernel] for kernel in self.kernels}
-        users: dict[Buffer, k.Kernel] = {}
-        for kernel in self.kernels:
-            for buffer in self.buffers[kernel]:
-                if self.moving[buffer] > tuning.FORK_CYCLES and not buffer.is_overwritten:
-                    first, second = groups[users.setdefault(buffer, kernel)], groups[kernel]
-                    if first is not second:
-                        first += second
-                        groups |= dict.fromkeys(second, first)
-        found = (x for kernel, x in groups.items() if x[0] is kernel)
+        large = (x for x, cycles in self.moving.items() if cycles > tuning.FORK_CYCLES)
+        found = order.strands(self.kernels, {x for x in large if not x.is_overwritten})
         least = max(2 * tuning.FORK_CYCLES, self.alone(self.kernels) / (4 * tuning.MAX_STRANDS))
         long = (x for x in found if self.alone(x) > least)
         return heapq.nlargest(tuning.MAX_STRANDS, long, key=self.alone)
@@ -153,7 +145,7 @@ class _Planner:
                 release(kernel)
             blocked, clocks, taken = [], [0.0, 0.0], dict[k.Kernel, int]()
             # A fork frees no memory until it ends, so none is very long.
-            while any(ready) and min(clocks) < tuning.FORKED_KERNEL:
+            while any(ready) and min(clocks) < tuning.LONG_KERNEL:
                 side = clocks.index(min(clocks))
                 if not ready[side]:
                     held_up = (self.urgency[x] for x in blocked if sides[x] == side)

@@ -117,6 +117,9 @@ def merge(first: k.Kernel, second: k.Kernel) -> k.Kernel | None:
     """One kernel that does the work of a producer and of its consumer, if there is one."""
     if (first.reduction and second.reduction) or first.scatters or second.scatters:
         return None
+    is_size = not (first.axes or first.reads) and any(x.op == "index" for x in first.expressions)
+    if is_size and not set(second.reads) <= set(first.writes):
+        return None  # else the gradient of a mean would wait for the mean
     if any(b.is_overwritten and b in second.reads + second.writes for b in first.writes):
         return None
     written = {b for b in first.writes if b.home == "arena" and not (b.carried or b.is_overwritten)}

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -23,7 +23,7 @@ from netkiln.engines.native.lower.indexing import unravel
 from netkiln.engines.native.schedule import fusion
 from netkiln.engines.native.schedule.order import dependencies
 from netkiln.ir.primitives import identity
-from netkiln.ir.sizes import Size, ceil_div, maximum, minimum, product, row_major, symbol
+from netkiln.ir.sizes import Shape, Size, ceil_div, maximum, minimum, product, row_major, symbol
 
 BLOCK = "block_"
 
@@ -32,18 +32,19 @@ Roles: TypeAlias = dict[str, str]
 
 
 def block_pairs(plan: k.Plan) -> None:
-    names = itertools.count()
+    names: dict[Shape, int] = {}  # equal kernels share their code only under equal names
 
     def block(given: Sequence[k.Item]) -> list[k.Item]:
         items = [replace(x, body=block(x.body)) if isinstance(x, k.Branch) else x for x in given]
         seeds = [x for x in items if isinstance(x, k.Kernel) and _compares_pairs(x, plan.bucket)]
         for seed in seeds:
             if seed in items and (table := _Table.around(seed, items, plan.bucket)):
-                items = table.blocked(items, names) or items
+                number = names.setdefault(tuple(seed.axes.values()), len(names))
+                items = table.blocked(items, number) or items
         return items
 
     plan.items = block(plan.items)
-    if next(names):
+    if names:
         plan.items = fusion.without_dead_stores(plan.items)
 
 
@@ -164,15 +165,15 @@ class _Table:
         visit(kernel)
         return found
 
-    def blocked(self, items: Sequence[k.Item], names: Iterator[int]) -> list[k.Item] | None:
+    def blocked(self, items: Sequence[k.Item], number: int) -> list[k.Item] | None:
         """A maker also stays where it is, if something else reads its values."""
-        stages = self.stages(items)
+        stages = self.stages([y for x in items for y in self.with_rest_apart(x)])
         loops = [x for x in stages if isinstance(x, list)]
         if len(loops) > tuning.MAX_REMAKINGS or not self.has_steady_operands(stages):
             return None
         result: list[k.Item] = []
         for x in stages:
-            result += _Loop(self, x, next(names)).items() if isinstance(x, list) else [x]
+            result += _Loop(self, x, number).items() if isinstance(x, list) else [x]
         makers, read = set(self.makers.values()), set[Buffer]()
         for item in result[::-1]:
             if item in makers and read.isdisjoint(item.writes):
@@ -180,6 +181,21 @@ class _Table:
             else:
                 read.update(item.reads)
         return result
+
+    def with_rest_apart(self, item: k.Item) -> list[k.Item]:
+        """The epilogue leaves a reducer that adds up all blocks, or that would write in place."""
+        if not (isinstance(item, k.Kernel) and item.reduction and item in self.reducers):
+            return [item]
+        reduced = Expr("reduced", item.reduction.term.dtype)
+        (first, *others), in_place = item.stores, any(x.is_overwritten for x in item.writes)
+        is_bare = not others and first.value is reduced and _is_temporary(first.buffer)
+        if is_bare or (self.keeps(item, self.row) and not in_place):
+            return [item]
+        totals = e.load(Buffer(tuple(item.axes.values()), reduced.dtype), map(symbol, item.axes))
+        bare = replace(item, stores=(k.Store(totals, reduced),))
+        self.reducers[self.reducers.index(item)], self.roles[bare] = bare, self.roles[item]
+        rest = replace(item, reduction=None).changed(lambda x: totals if x is reduced else x)
+        return [bare, rest]
 
     def stages(self, items: Sequence[k.Item]) -> list[k.Item | list[k.Kernel]]:
         """The items, with the reducers gathered into as few lists as their order allows."""
@@ -285,22 +301,21 @@ class _Loop:
 
     def items(self) -> list[k.Item]:
         table = self.table
-        before, body, after = list[k.Item](), list[k.Item](), list[k.Item]()
+        before, body = list[k.Item](), list[k.Item]()
         for kernel in self.kernels:
             roles = table.roles[kernel]
             if not table.keeps(kernel, table.row):
-                clear, kernel, rest = _accumulating(kernel)
+                clear, kernel = _accumulating(kernel)
                 before.append(self.narrowed(clear, roles, in_block=False))
-                after += rest
             body.append(self.narrowed(kernel, roles))
         body = fusion.fused(body, table.bucket)
-        items = [*before, k.Loop(body, self.counter, self.count, self.derived)]
+        items = [*before, k.Blocks(body, self.counter, self.count, self.derived)]
         if self.outer:
-            share = f"heads{self.number}"
+            share = f"heads{len(table.bucket)}"
             table.bucket[share] = 1, table.bucket.most(self.units)
             turns = k.Loop(items, self.turn, symbol(share))
             items = [k.ParallelFor([turns], self.units, self.unit, self.first, share)]
-        return items + after
+        return items
 
     def narrowed(self, kernel: k.Kernel, roles: Roles, in_block: bool = True) -> k.Kernel:
         row, column = roles[self.table.row], roles[self.table.column]
@@ -331,20 +346,13 @@ class _Loop:
         return replace(kernel, axes=remaining(kernel.axes), reduction=reduction).changed(change)
 
 
-def _accumulating(kernel: k.Kernel) -> tuple[k.Kernel, k.Kernel, list[k.Kernel]]:
-    """A reduction over the rows as kernels that clear its totals, add to them, and use them."""
+def _accumulating(kernel: k.Kernel) -> tuple[k.Kernel, k.Kernel]:
+    """A bare reduction as a kernel that clears its totals, and one that adds a block to them."""
     assert kernel.reduction
-    function, reduced = kernel.reduction.function, Expr("reduced", kernel.reduction.term.dtype)
-    (so_far, value), *others = kernel.stores
-    rest = []
-    if others or value is not reduced or not _is_temporary(so_far.buffer):
-        totals = Buffer(tuple(kernel.axes.values()), reduced.dtype)
-        so_far = e.load(totals, map(symbol, kernel.axes))
-        rest = [replace(kernel, reduction=None).changed(lambda x: so_far if x is reduced else x)]
+    function, ((so_far, reduced),) = kernel.reduction.function, kernel.stores
     nothing = e.literal(identity(function, reduced.dtype), reduced.dtype)
     clear = k.Kernel(kernel.axes, (k.Store(so_far, nothing),), None, kernel.origins)
-    add = replace(kernel, stores=(k.Store(so_far, e.apply(function, so_far, reduced)),))
-    return clear, add, rest
+    return clear, replace(kernel, stores=(k.Store(so_far, e.apply(function, so_far, reduced)),))
 
 
 def _is_causal(table: _Table, kernels: Sequence[k.Kernel], reducers: Sequence[k.Kernel]) -> bool:

@@ -97,7 +97,9 @@ def _pieces(items: Sequence[k.Item], plan: k.Plan, worth: int) -> Iterator[tuple
         if cycles < worth:
             continue
         if isinstance(item, k.ParallelFor):
-            yield item, ONE_PIECE_A_THREAD
+            # Blocks take the same time however they are dealt out, so an idle thread may steal one.
+            has_blocks = any(isinstance(x, k.Blocks) for x in k.nests(item.body))
+            yield item, tuning.MAX_PIECES if has_blocks else ONE_PIECE_A_THREAD
         if isinstance(item, k.Nest):
             inner = tuning.PARALLEL_LOOP_STEP if isinstance(item, k.Loop) else worth
             yield from _pieces(item.body, plan, inner)

@@ -41,10 +41,11 @@ class _Splitter:
         result: list[k.Item] = []
         for item in items:
             if isinstance(item, k.Nest):
-                own = (item.counter, *item.derived) if isinstance(item, k.Loop) else ()
+                own = [item.counter] if isinstance(item, k.Loop) else []
+                own += item.derived if isinstance(item, k.Blocks) else []
                 inner = replace(
                     self,
-                    turning=self.turning + own,
+                    turning=(*self.turning, *own),
                     parallel=item if isinstance(item, k.ParallelFor) else self.parallel,
                 )
                 item = replace(item, body=inner.block(item.body))

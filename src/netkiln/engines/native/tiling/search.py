@@ -47,6 +47,11 @@ def tile(plan: k.Plan) -> None:
         for item in items:
             if isinstance(item, k.CriticalSection | k.Branch):
                 item = replace(item, body=block(item.body))
+            elif isinstance(item, k.Nest) and any(isinstance(x, k.Blocks) for x in k.nests([item])):
+                # Weights that change are packed by each thread, or they would cross cores twice.
+                made = {kernel: tiled(kernel) for kernel in k.kernels(item.body)}
+                result += [packer for parts in made.values() for packer in parts[:-1]]
+                (item,) = k.map_kernels([item], {x: y[-1:] for x, y in made.items()}.__getitem__)
             elif isinstance(item, k.Nest):
                 item = _tile_loop(item, plan, result)
             result += tiled(item) if isinstance(item, k.Kernel) else [item]
