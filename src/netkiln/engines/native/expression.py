@@ -127,6 +127,19 @@ def guard(conditions: Iterable[Size], inside: Expr, outside: Expr) -> Expr:
     )
 
 
+_INSTRUCTIONS = {
+    **dict.fromkeys(["divide", "sqrt", "root"], 10),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p"], 24),
+    **dict.fromkeys(["tanh", "sigmoid", "erf"], 36),
+    **dict.fromkeys(["sin", "cos", "power", "fmod", "floor_divide"], 300),
+    **dict.fromkeys(["maximum", "minimum", "sign"], 3),
+}
+
+
+def instructions(x: Expr) -> int:
+    return _INSTRUCTIONS.get(x.detail, 1) if x.op == "apply" else 0
+
+
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Each expression once, operands first."""
     seen: dict[Expr, None] = {}

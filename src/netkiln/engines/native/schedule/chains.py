@@ -19,8 +19,7 @@ from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.lower.indexing import unrolled
 from netkiln.engines.native.schedule.hoisting import constant_buffers
 from netkiln.engines.native.schedule.order import Footprint, strands
-from netkiln.engines.native.tiling.costs import instructions
-from netkiln.ir.sizes import Size, ceil_div, symbol
+from netkiln.ir.sizes import Size, symbol
 
 
 def chain(plan: k.Plan) -> None:
@@ -103,7 +102,7 @@ class _Chain:
 
     def cycles(self, kernel: k.Kernel) -> float:
         terms = self.bucket.points(kernel.reduction.axes) if kernel.reduction else 0
-        each = terms + sum(map(instructions, e.walk(kernel.epilogue))) + 2
+        each = terms + sum(map(e.instructions, e.walk(kernel.epilogue))) + 2
         lanes = self.plan.target.vector_bytes // 4
         return self.bucket.points(kernel.axes) * each / lanes / tuning.ARITHMETIC_PORTS
 
@@ -189,7 +188,7 @@ class _Chain:
         derived = {f"start{name}": start, f"rows__{name}": stop - start}
         start, rows = map(symbol, derived)
         least, most = bucket.least(self.batch), bucket.most(self.batch)
-        bucket[str(rows)] = least // self.blocks, ceil_div(most, self.blocks)
+        bucket[str(rows)] = least // self.blocks, -(-most // self.blocks)
         bucket[f"turns{name}"] = 1, self.blocks
 
         def narrowed(kernel: k.Kernel, axis: str) -> k.Kernel:

@@ -125,7 +125,7 @@ class _Table:
 
     def dimensions(self, kernel: k.Kernel, x: Expr) -> dict[str, int]:
         """Those of a load that just follow an axis of the table."""
-        at = {symbol(axis): role for role, axis in self.roles[kernel].items()}
+        at: dict[Size, str] = {symbol(axis): role for role, axis in self.roles[kernel].items()}
         return {at[index]: number for number, index in enumerate(x.indices) if index in at}
 
     def learn_roles(self, other: k.Kernel, kernel: k.Kernel, x: Expr) -> bool:

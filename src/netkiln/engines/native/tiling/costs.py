@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native import tuning
-from netkiln.engines.native.expression import Expr
+from netkiln.engines.native.expression import Expr, instructions
 from netkiln.engines.native.kernels import Bucket, Kernel, Tiling
 from netkiln.engines.native.lower.words import PARTS
 from netkiln.engines.native.target import Target
@@ -89,19 +89,6 @@ class AccessAnalysis:
         protected = any(symbols_of(c) & loops <= access.load.symbols for c in self.conditions)
         nested = [x for x in e.walk([self.term]) if x.op in ("guard", "lookup")]
         return not protected and access.load not in e.loads(nested)
-
-
-_INSTRUCTIONS = {
-    **dict.fromkeys(["divide", "sqrt", "root"], 10),
-    **dict.fromkeys(["exp", "expm1", "log", "log1p"], 24),
-    **dict.fromkeys(["tanh", "sigmoid", "erf"], 36),
-    **dict.fromkeys(["sin", "cos", "power", "fmod", "floor_divide"], 300),
-    **dict.fromkeys(["maximum", "minimum", "sign"], 3),
-}
-
-
-def instructions(x: Expr) -> int:
-    return _INSTRUCTIONS.get(x.detail, 1) if x.op == "apply" else 0
 
 
 def load_slots(access: Access, axis: str | None, width: int) -> float:

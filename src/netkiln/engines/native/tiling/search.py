@@ -342,7 +342,5 @@ def _vectors_at_once(facts: AccessAnalysis, tiling: k.Tiling) -> int:
     """Two chains side by side hide each other's latency."""
     length = facts.kernel.axes[tiling.column] if tiling.column else 1
     is_long = facts.count([tiling.column]) >= 32 * tiling.lanes
-    has_chain = any(
-        costs.instructions(x) >= tuning.LONG_CHAIN for x in e.walk(facts.kernel.epilogue)
-    )
+    has_chain = any(e.instructions(x) >= tuning.LONG_CHAIN for x in e.walk(facts.kernel.epilogue))
     return 2 if has_chain and (is_long or length % (2 * tiling.lanes) == 0) else 1
