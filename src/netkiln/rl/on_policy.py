@@ -39,7 +39,8 @@ class OnPolicy(Agent):
     Args:
         rollout: The steps of each environment before an update. None is the agent's usual number,
             or for fewer environments than usual, as many more as make up for them.
-        gae_lambda: The decay of generalised advantages.
+        gae_lambda: The decay of generalised advantages. None is 0.95, but 0.8 where all
+            observations are categories and there is no memory: a table of values has little bias.
         value_weight, entropy_weight: Those of the value's loss and of the entropy bonus. The
             latter may be a pair (first, last), which spans the run.
         normalize: Scale rewards, and standardise observations but images, categories and flags.
@@ -54,7 +55,7 @@ class OnPolicy(Agent):
     )
 
     rollout: Count | None = None
-    gae_lambda: Share = 0.95
+    gae_lambda: Share | None = None
     value_weight: NonNegative = 0.5
     entropy_weight: Scheduled | None = 0.0
     normalize: Flag = False
@@ -88,7 +89,7 @@ class OnPolicy(Agent):
 
     def train(self) -> None:
         steps: Transition = self._records.read()
-        assert steps.first is not None and steps.output is not None
+        assert steps.first is not None and steps.output is not None and self.gae_lambda is not None
         old_value = self._value(steps.observation)
         reward, discount, value, first, valid = mapped(
             lambda x: x.split("N", N=None, T=self._length),
@@ -146,6 +147,9 @@ class OnPolicy(Agent):
                 absorb(self.network, layer, inputs[place])
 
     def _prepare(self) -> None:
+        if self.gae_lambda is None:
+            is_table = all(x.counts for x in self._plan.fields) and not self._plan.is_recurrent
+            self.gae_lambda = 0.8 if is_table else 0.95
         self._reward_scale = RewardScale(self.gamma)
         self._is_pretrained = Variable(any(isinstance(x, Model) for x in self._plan.layers()))
         """Weights from elsewhere were trained under the statistics as they are, which so stay."""
