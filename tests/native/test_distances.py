@@ -43,6 +43,15 @@ def test_the_distances_and_both_gradients_skip_the_pairs_that_are_far_apart():
     assert sum("rarely" in x.work for x in distances.explain(*drawn("plain")).kernels) == 3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_where_many_pairs_are_near_neither_products_nor_mending_run(kind):
+    kernels = distances.explain(*drawn(kind)).kernels
+    ran = [x for x in kernels if x.seconds > 0 and x.flops >= N * C * K]
+    is_plain = ["sum(subtract multiply)" in x.work for x in ran if "rarely" not in x.work]
+    assert is_plain == [kind in ("clusters", "outlier")] * 3
+    assert any("rarely" in x.work for x in ran) == (kind == "close")
+
+
 @pytest.mark.parametrize(
     "formula",
     [lambda x, c: ((c - x) * (c - x)).mean("C"), lambda x, c: nk.ops.dot(gap := x - c, gap, "C")],
@@ -64,9 +73,11 @@ def test_each_distance_and_each_points_gradient_keeps_its_digits(kind):
     assert (abs(by_center + terms.sum(0)) <= 2e-6 * abs(terms).sum(0).max(0)).all()
 
 
+@pytest.mark.parametrize("shift", [0, 20])
 @pytest.mark.parametrize("kind", ["huge", "not finite", "infinite weight"])
-def test_what_is_not_finite_stays_where_it_arises(kind):
-    _, _, weights = arguments = drawn(kind)
+def test_what_is_not_finite_stays_where_it_arises(kind, shift):
+    _, centers, weights = arguments = drawn(kind)
+    centers[:, ::2] += shift  # two clusters
     weights /= 1000
     with nk.settings(engine="numpy"):
         expected = distances(*arguments)
@@ -74,8 +85,9 @@ def test_what_is_not_finite_stays_where_it_arises(kind):
         np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
 
 
-def test_an_examples_bits_do_not_depend_on_the_others():
-    x, centers, weights = drawn("close")
+@pytest.mark.parametrize("kind", ["close", "clusters"])
+def test_an_examples_bits_do_not_depend_on_the_others(kind):
+    x, centers, weights = drawn(kind)
     before = distances(x, centers, weights)
     x[1::2] = np.nan
     for found, wanted in zip(distances(x, centers, weights)[:2], before):

@@ -19,6 +19,7 @@ MAX_EXPRESSIONS, MAX_DEPTH = 240, 100  # larger kernels spill registers and comp
 # Distances as products. What a pair and a point cost besides must not eat up the gain.
 CANCELLATION = 1 / 8  # a squared distance below this share of the squared norms would lose 3 bits
 TERMS_A_PAIR, PAIRS_A_POINT, WORTH_EXPANDING = 40, 48, 2**20
+SAMPLED_POINTS, CROWDED = 32, 1 / 40  # mending a larger share of the pairs eats up the gain
 RARE_SHARE = 1 / 8  # of the dense work, as a guess at that of a sum whose terms seldom count
 
 # Tables of all pairs of rows

@@ -2,7 +2,8 @@
 
 |a - b|^2 = |a|^2 + |b|^2 - 2 a.b takes half the instructions, but cancels where a is close to b. So
 both sets are moved to a common center, and the pairs that still cancel, or that are not finite, sum
-their true differences instead. Each pair decides that for itself.
+their true differences instead. Each pair decides that for itself. Mending a pair is slow, so where
+a sample of one set shows that many will be near, all pairs sum their differences at once.
 """
 
 from __future__ import annotations
@@ -14,13 +15,13 @@ from typing import NamedTuple, TypeAlias
 from netkiln.engines.native import tuning
 from netkiln.engines.native.expression import RARELY
 from netkiln.engines.native.kernels import Bucket
-from netkiln.engines.native.lower.storage import laid_out
+from netkiln.engines.native.lower.storage import Merge, laid_out
 from netkiln.ir import build, control
 from netkiln.ir import primitives as p
 from netkiln.ir.build import apply
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, Primitive, Type, next_serial, ordered, rewrite
-from netkiln.ir.sizes import Shape, product
+from netkiln.ir.sizes import Shape, Size, product
 
 Axes: TypeAlias = tuple[int, ...]
 """Axes of the array of all differences."""
@@ -31,6 +32,10 @@ class Rarely(p.Elementwise):
 
     def infer(self, *operands: Node) -> Type:
         return operands[1].type
+
+
+class _Gaps(p.Elementwise):
+    """Differences that stay so, when the branch that holds them is lowered in its turn."""
 
 
 class _Placed(NamedTuple):
@@ -88,7 +93,7 @@ def _large_distances(node: Node, bucket: Bucket) -> tuple[Node, Axes] | None:
     if gap.op != p.FUNCTIONS["subtract"] or len(views) < 2:
         return None
     left, right = views
-    if not {*features} <= {*left} & {*right} or len({*left, *right}) < gap.rank:
+    if {*features} != {*left} & {*right} or len({*left, *right}) < gap.rank:
         return None
     terms, *points = (
         bucket.most(product(gap.shape[axis] for axis in axes))
@@ -102,44 +107,76 @@ def _large_distances(node: Node, bucket: Bucket) -> tuple[Node, Axes] | None:
 class _Expansion:
     def __init__(self, gap: Node, features: Axes) -> None:
         self.shape, self.features = gap.shape, features
-        self.parts: dict[_Placed, list[Node]] = {}
+        self.sums: dict[_Placed, list[Node]] = {}
         self.everything = tuple(range(gap.rank))
         self.pairs = _without(self.everything, features)
         self.sides = left, right = [_source(x) for x in gap.operands]
         self.own = [_without(left.axes, right.axes), _without(right.axes, left.axes)]
+        self.counts = [product(self.shape[axis] for axis in own) for own in self.own]
         # A set of fixed size holds no examples, whose results so stay independent of each other.
-        fixed = [all(isinstance(self.shape[axis], int) for axis in own) for own in self.own]
-        center = self.mean(0 if fixed == [True, False] else 1)
+        steady = 0 if [isinstance(count, int) for count in self.counts] == [True, False] else 1
+        center = self.mean(steady)
 
         def moved(side: _Placed) -> _Placed:
             return self.applied("subtract", side.axes, side, center)
 
         self.moved = [_finite_or_zero(moved(side)) for side in self.sides]
-        norms = (self.dot(x, x, features) for x in map(moved, self.sides))
-        scale = self.applied("add", self.pairs, *norms).node
-        products = self.dot(self.moved[0], self.moved[1], features).node
-        expanded = apply("subtract", scale, apply("multiply", products, 2))
-        is_sound = apply("less", apply("multiply", scale, tuning.CANCELLATION), expanded)
-        self.is_near = apply("not", is_sound)
+        norms = [self.dot(x, x, features) for x in map(moved, self.sides)]
+        self.is_crowded = self.crowds(steady)
 
         start = next_serial()
-        gaps = self.applied("subtract", self.everything, *map(self.with_features_last, self.sides))
-        exact = self.rare_sum(self.is_near, apply("multiply", gaps.node, gaps.node), features)
-        mended = apply("where", self.is_near, exact, expanded)
-        (self.squares,) = control.cond(_any(self.is_near), [mended], [expanded], start)
+        products = self.dot(self.moved[0], self.moved[1], features).node
+        expanded = _from_products(self.applied("add", self.pairs, *norms).node, products)
+        gaps = self.gaps(self.sides)
+        plain = build.reduce("add", apply("multiply", gaps, gaps), features)
+        none_near = build.zeros_like(expanded[1])
+        squares, self.is_near = control.cond(self.is_crowded, [plain, none_near], expanded, start)
+
+        start = next_serial()
+        gaps = self.gaps([*map(self.with_features_last, self.sides)])
+        exact = self.rare_sum(self.is_near, apply("multiply", gaps, gaps), features)
+        mended = apply("where", self.is_near, exact, squares)
+        (self.squares,) = control.cond(_any(self.is_near), [mended], [squares], start)
+
+    def crowds(self, side: int) -> Node:
+        """Whether many pairs are near among some points from all over this set."""
+        size, rest = tuning.SAMPLED_POINTS, tuple(self.shape[axis] for axis in self.features)
+        rows = self.moved[side].on((*self.own[side], *self.features), self.shape)
+        picks = _scattered(size, self.counts[side])
+        points = p.Gather(0)(Merge((self.counts[side], *rest))(rows), picks)
+        inner = range(2, 2 + len(rest))
+        a, b = (build.broadcast(points, (size, size, *rest), (axis, *inner)) for axis in (0, 1))
+        products = build.reduce("add", apply("multiply", a, b), inner)
+        norms = build.reduce("add", apply("multiply", points, points), range(1, points.rank))
+
+        def for_pairs(function: str, x: Node) -> Node:
+            return apply(function, *(build.broadcast(x, (size, size), [axis]) for axis in (0, 1)))
+
+        _, is_near = _from_products(for_pairs("add", norms), products)
+        counts = build.cast(apply("and", is_near, for_pairs("not_equal", picks)), "float32")
+        return apply("less", tuning.CROWDED * size**2, build.reduce("add", counts, (0, 1)))
 
     def weighted_sum(self, weights: _Placed, summed: Axes) -> Node | None:
         """The differences times a weight for each pair, summed over one set: a gradient."""
         side = next((n for n, own in enumerate(self.own) if {*own} == {*summed}), None)
         if side is None or not {*weights.axes} <= {*self.pairs}:
             return None
-        if weights not in self.parts:
-            self.parts[weights] = self.parted(weights.on(self.pairs, self.shape))
+        if weights not in self.sums:  # one that nothing reads is dropped later
+            *near, far = self.parted(weights.on(self.pairs, self.shape))
+            start, spread = next_serial(), _Placed(far, self.pairs).on(self.everything, self.shape)
+            terms = (apply("multiply", spread, self.gaps(self.sides)) for _ in self.own)
+            plain = [build.reduce("add", x, own) for x, own in zip(terms, self.own)]
+            expanded = [self.far_sum(far, n) for n in (0, 1)]
+            sums = control.cond(self.is_crowded, plain, expanded, start)
+            self.sums[weights] = [apply("add", *parts) for parts in zip(sums, near)]
+        return self.sums[weights][side]
+
+    def far_sum(self, weights: Node, side: int) -> Node:
+        far, summed = _Placed(weights, self.pairs), self.own[side]
         kept = _without(self.everything, summed)
-        far = _Placed(self.parts[weights][-1], self.pairs)
         terms = [self.applied("multiply", kept, self.moved[1 - side], far.summed(summed))]
         terms.insert(side, self.dot(far, self.moved[side], summed))
-        return apply("add", self.applied("subtract", kept, *terms).node, self.parts[weights][side])
+        return self.applied("subtract", kept, *terms).node
 
     def parted(self, weights: Node) -> list[Node]:
         """What the near pairs add to the sum over each set, and the weights of the other pairs."""
@@ -147,17 +184,19 @@ class _Expansion:
         start, sums = next_serial(), []
         spread = _Placed(weights, self.pairs).on(self.everything, self.shape)
         sides = [*map(self.with_features_last, self.sides)]
-        for own in self.own:  # a sum that nothing reads is dropped later
+        for own in self.own:
             kept = _without(self.everything, own)
-            gaps = self.applied("subtract", self.everything, *sides).node
-            total = self.rare_sum(is_exact, apply("multiply", spread, gaps), own)
+            total = self.rare_sum(is_exact, apply("multiply", spread, self.gaps(sides)), own)
             sums.append(self.with_features_last(_Placed(total, kept)).on(kept, self.shape))
         then = [*sums, apply("where", is_exact, 0, weights)]
         return control.cond(_any(is_exact), then, [*map(build.zeros_like, sums), weights], start)
 
+    def gaps(self, sides: Sequence[_Placed]) -> Node:
+        return _Gaps("subtract")(*(x.on(self.everything, self.shape) for x in sides))
+
     def mean(self, side: int) -> _Placed:
         total, axes = self.sides[side].summed(self.own[side])
-        count = p.SizeOf(product(self.shape[axis] for axis in self.own[side]))()
+        count = p.SizeOf(self.counts[side])()
         divisor = build.broadcast(build.cast(count, total.dtype), total.shape, ())
         return _finite_or_zero(_Placed(apply("divide", total, divisor), axes))
 
@@ -178,6 +217,22 @@ class _Expansion:
     def rare_sum(self, flags: Node, terms: Node, summed: Axes) -> Node:
         spread = _Placed(flags, self.pairs).on(self.everything, self.shape)
         return build.reduce("add", Rarely(RARELY)(spread, terms), summed)
+
+
+def _scattered(size: int, count: Size) -> Node:
+    """Indices below `count`, by a hash: even strides might fall into step with the data's order."""
+    number = p.Iota(size, "int64")()
+    cubes = apply("multiply", apply("multiply", number, number), number)
+    fraction = apply("and", apply("multiply", cubes, 40503), 2**16 - 1)
+    counts = build.broadcast(p.SizeOf(count)(), (size,), ())
+    return apply("shift_right", apply("multiply", fraction, counts), 16)
+
+
+def _from_products(scale: Node, products: Node) -> tuple[Node, Node]:
+    """Squared distances from the sums of squared norms, and where they cannot be trusted."""
+    squares = apply("subtract", scale, apply("multiply", products, 2))
+    is_sound = apply("less", apply("multiply", scale, tuning.CANCELLATION), squares)
+    return squares, apply("not", is_sound)
 
 
 def _source(view: Node) -> _Placed:
