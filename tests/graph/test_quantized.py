@@ -173,8 +173,11 @@ def test_frozen_it_passes_the_gradient_of_floats_to_layers_before_it():
         model = nk.Sequential(nk.Input(C=3), nk.Dense(50, name="own"), middle, seed=0)
         before = model.weights["own.kernel"]
         with nk.settings(engine="numpy"):
-            nk.Trainer(model, "mse", nk.optim.sgd(1.0)).step(data(model), np.ones((5, 9)))
+            trainer = nk.Trainer(model, "mse", nk.optim.sgd(1.0))
+            gradient = trainer.gradients(data(model), np.ones((5, 9)))["own.kernel"]
+            trainer.step(data(model), np.ones((5, 9)))
         changes.append(model.weights["own.kernel"] - before)
+        assert_close(changes[-1], -gradient, 1e-4)
     assert_close(changes[1], changes[0], 0.2)
 
 

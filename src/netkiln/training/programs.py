@@ -256,7 +256,8 @@ class Programs:
             for (name, x), gradient in zip(trained.items(), found)
         }
         for variable, value in zip(variables.values(), before):
-            variable.set(value)  # takes back what layers wrote to their state
+            if variable.node is not value.node:
+                variable.set(value)  # takes back what a layer wrote to its state
         return gradients
 
     def _update(self, batch: Tensors) -> Tensor:
