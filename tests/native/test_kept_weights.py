@@ -1,5 +1,6 @@
 """A prediction packs its weights once, and again whenever they have changed."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -89,6 +90,22 @@ def test_each_thread_sees_the_last_assignment():
 def test_large_weights_are_not_held_twice(monkeypatch, compilations):
     monkeypatch.setattr(tuning, "MAX_KEPT_BYTES", 512 * 512)
     assert build().explain(X).workspace_bytes < 512 * 512
+
+
+def test_many_sizes_take_turns_in_a_few_copies(monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_IDLE_BYTES", 3 * 2**20)
+    made, allocate = [], runner.aligned_empty
+
+    def noted(*arguments):
+        array = allocate(*arguments)
+        made.append(weakref.ref(array.base))
+        return array
+
+    monkeypatch.setattr(runner, "aligned_empty", noted)
+    model, x = build(), np.tile(X, (4, 1))
+    for size in (32, 16, 8, 4, 3, 2, 32, 3, 16, 8):
+        check(model, x[:size])
+    assert 2 <= sum(array() is not None for array in made) <= 3
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])

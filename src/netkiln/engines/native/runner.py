@@ -76,6 +76,9 @@ def executable_for(program: Program, target: Target, bucket: Mapping[str, Range]
             shared = {} if shared is None else shared
             loaded = shared.get(text) or LoadedCode(program, target, cached(text, make))
             known[key] = shared[text] = loaded
+            family = [x.idle for x in known.values() if x.stale is not None]
+            for code in (x for x in known.values() if x.stale is not None):
+                code.family = family
         return known[key]
 
 
@@ -84,6 +87,8 @@ class Workspace(np.ndarray):
 
     made_from: object = None
     """The cells, and their versions, that its kept buffers were made from."""
+    used = 0.0
+    """When those last served a call."""
 
 
 class LoadedCode:
@@ -102,10 +107,12 @@ class LoadedCode:
         self.conditions = size_conditions(program.roots)
         self.idle: list[Workspace] = []
         """Each running call holds one."""
+        self.family: list[list[Workspace]] = []
+        """If buffers are kept, the idle workspaces of each of the program's buckets."""
 
     def take_workspace(self, size: int) -> Workspace:
         try:
-            workspace = self.idle.pop()
+            workspace = self.idle.pop() if self.idle else self.take_over()
             if len(workspace) >= size:
                 return workspace
             del workspace  # before a larger one is made
@@ -113,6 +120,14 @@ class LoadedCode:
             pass
         with limits.room_for(size, "The workspace of this call", SMALLER):
             return aligned_empty((size,), "uint8").view(Workspace)
+
+    def take_over(self) -> Workspace:
+        """Each holds a copy of the weights, so beyond a limit the longest unused changes hands."""
+        if sum(len(x) for idle in self.family for x in idle) < tuning.MAX_IDLE_BYTES:
+            raise IndexError  # as an empty list does
+        workspace = min(self.family, key=lambda idle: idle[0].used if idle else math.inf).pop(0)
+        workspace.made_from = None
+        return workspace
 
 
 class NativeRunner:
@@ -176,6 +191,7 @@ class NativeRunner:
         workspace = executable.take_workspace(self.workspace_bytes)
         if self.stale_at:
             made_from = self.only_read, [cell.version for cell in self.only_read]
+            workspace.used = time.monotonic()
             if workspace.made_from != made_from:
                 workspace[self.stale_at], workspace.made_from = True, made_from
         pool = pool_of(self.threads) if self.threads > 1 else None

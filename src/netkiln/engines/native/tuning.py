@@ -68,6 +68,7 @@ MIN_STRIP_TERMS, STRIP_BYTES = 64, 96 * KIB  # fewer terms stay in cache; larger
 MIN_PREFETCH_TERMS = 16  # a shorter reduction ends before a prefetch for its epilogue arrives
 PREFETCH_TERMS, PREFETCH_BYTES = 8, 256  # how far packing and tiles look ahead, to hide latency
 MAX_KEPT_BYTES = 16 * KIB * KIB  # more weights come from memory however they lie, so get no copy
+MAX_IDLE_BYTES = 128 * KIB * KIB  # of one program's workspaces that hold such copies
 WORTH_KEEPING = 1_500  # cycles of work on weights alone; asking whether they changed takes as long
 WORTH_SKIPPING, SKIPPED_ROW_BYTES = 128 * KIB, 256  # less is read faster than zeros are looked for
 
