@@ -22,6 +22,7 @@ class DQN(OffPolicy):
     """Deep Q-learning, for a Discrete action space, with Adam at 0.0023. See also `OffPolicy`.
 
     Args:
+        n_steps: None is 8, but 3 for images and categories, where long returns learn old detours.
         target_every, tau: Every so many updates, the target network moves so far to the trained.
         epsilon, exploration_steps: The share of random actions falls from 1 to it over so many.
         double: Whether the trained network picks the action that the target network values.
@@ -31,16 +32,15 @@ class DQN(OffPolicy):
     """
 
     _usual_rate: ClassVar[float] = 2.3e-3
-    # Without the norm, values run away unless returns are long, and long ones learn detours.
+    # Without the norm, values run away.
     _usual_middleware: ClassVar[Layer] = DenseMiddleware([64, 64], layer_norm=True)
 
     persistence: Count = 64
     train_every: Count = 256
     updates: Count = 128
-    n_steps: Count = 3
     target_every: Count = 128
     tau: Share = 1.0
-    epsilon: Share = 0.04
+    epsilon: Share = 0.02
     exploration_steps: Count = 16_000
     double: Flag = True
     dueling: Flag = False
@@ -78,6 +78,10 @@ class DQN(OffPolicy):
         is_due = (self.update_count + 1) % self.target_every == 0
         ops.cond(is_due, lambda: self.target.move_toward(self.network, self.tau))
         return expected(target - value)
+
+    def _usual_n_steps(self) -> int:
+        is_table = all(x.counts or x.binary for x in self._plan.fields)
+        return 3 if is_table or self._has_images else 8
 
     def _head(self) -> Layer:
         hidden = 512 if self._has_images else 64

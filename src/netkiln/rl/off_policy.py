@@ -40,7 +40,7 @@ class OffPolicy(Agent):
         gamma: None is 0.99, or with `hindsight` 0.95, so that near goals stand out from far ones.
         replay_size, batch_size: The steps that the replay keeps, and that an update draws.
         warm_up, train_every, updates: After so many steps, and then every so many, so many updates.
-        n_steps: How many rewards a return has before the target's estimate.
+        n_steps: How many rewards a return has before the target's estimate. None is usually 1.
         prioritized, alpha, beta: Draw by |error| ** alpha, and weight by probability ** -beta.
         hindsight, goals: Whether to replay each step for so many goals that its episode reached.
     """
@@ -53,7 +53,7 @@ class OffPolicy(Agent):
     warm_up: Whole = 1000
     train_every: Count = 1
     updates: Count = 1
-    n_steps: Count = 1
+    n_steps: Count | None = None
     prioritized: Flag = False
     alpha: Share = 0.6
     beta: Share = 0.5
@@ -106,6 +106,7 @@ class OffPolicy(Agent):
         self._update_count, self._owed, self.is_offline = zeros("int64"), zeros("int64"), False
         self._clock.lag = self.train_every
         self._rows = self.replay_size * (1 + self.goals if self.hindsight else 1)
+        self.n_steps = self.n_steps or self._usual_n_steps()
         self.replay = self._new_replay(self._rows, self.n_steps)
         self._hindsight = None
         if self.hindsight:
@@ -113,6 +114,9 @@ class OffPolicy(Agent):
         self._recording: tuple[Any, Replay, Any] | None = None
         if self._task.is_open:  # a loaded agent acts on a machine that has no room for a replay
             self._require_room()
+
+    def _usual_n_steps(self) -> int:
+        return 1
 
     def _require_actions(self, discrete: bool) -> None:
         name, actions = type(self).__name__, self._actions
@@ -137,7 +141,7 @@ class OffPolicy(Agent):
         return Replay(rows, n_steps=n_steps, alpha=alpha, beta=self.beta)
 
     def _new_loop(self, envs: EnvBatch) -> Loop:
-        if self.replay_size < (least := envs.count * (self.n_steps + 1)):
+        if self.replay_size < (least := envs.count * ((self.n_steps or 1) + 1)):
             raise UsageError(f"replay_size must be at least {least}, not {self.replay_size}.")
         self._require_room()
         loop = super()._new_loop(envs)
