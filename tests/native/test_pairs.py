@@ -65,6 +65,11 @@ def test_a_table_that_is_small_or_is_a_result_is_made_once():
     assert not loops(own_attention(32)) and not loops(own_attention(512, returns_weights=True))
 
 
+def test_uneven_blocks_need_a_large_table_or_a_causal_mask():
+    assert not loops(own_attention(200)) and not loops(own_attention(40, lambda t, s: t >= s))
+    assert loops(own_attention(1000)) and loops(own_attention(200, lambda t, s: t >= s))
+
+
 def test_a_wide_layer_is_no_table():
     x, up, down = tensor(N=1, C=8), tensor(C=8, K=2048), tensor(K=2048, O=8)
     with tracing():

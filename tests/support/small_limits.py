@@ -39,6 +39,7 @@ LIMITS = {
     "WORTH_SKIPPING": 0,
     "SKIPPED_ROW_BYTES": 0,
     "PAIRS_BYTES": 0,
+    "LARGE_PAIRS_BYTES": 0,
     "PAIRS_GROWTH": 1,
     "PAIRS_ROWS": 8,
     "BLOCK_ROWS": 40,

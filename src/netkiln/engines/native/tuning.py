@@ -24,6 +24,7 @@ RARE_SHARE = 1 / 8  # of the dense work, as a guess at that of a sum whose terms
 
 # Tables of all pairs of rows
 PAIRS_BYTES = 128 * KIB  # a smaller table stays in cache whole
+LARGE_PAIRS_BYTES = 4096 * KIB  # a larger one is cut into blocks however they fit
 PAIRS_GROWTH = 2  # times its operands' size; up to there, making it again costs what it saves
 PAIRS_ROWS = 64  # in a block, as four whole vectors; fewer would reread the columns too often
 MAX_REMAKINGS = 3  # loops that each make the table anew

@@ -86,8 +86,19 @@ class _Table:
             table = cls(bucket, seed.axes, row, column, {}, {}, [])
             is_long = bucket.least(seed.axes[row]) >= tuning.PAIRS_ROWS // 2
             if is_long and table.grow(seed, items) and table.keeps(table.reducers[0], row):
-                return table
+                return table if table.pays(seed) else None
         return None
+
+    def pays(self, seed: k.Kernel) -> bool:
+        """In a small table, uneven blocks or a lone head lose more than the cache gains."""
+        rows, first = self.sizes[self.row], self.reducers[0]
+        if self.bucket.most_bytes(seed.writes[0]) > tuning.LARGE_PAIRS_BYTES:
+            return True
+        has_several = self.bucket.most(rows) > tuning.PAIRS_ROWS
+        if has_several and _is_causal(self, list(self.recipe(first)), [first]):
+            return True
+        heads = product(n for role, n in self.sizes.items() if role not in (self.row, self.column))
+        return rows % tuning.PAIRS_ROWS == 0 and self.bucket.least(heads) > 1
 
     def keeps(self, kernel: k.Kernel, role: str) -> bool:
         return self.roles[kernel].get(role) in kernel.axes
@@ -280,7 +291,7 @@ class _Loop:
         return is_aligned and all(table.keeps(x, role) for x in having)
 
     def cut(self) -> tuple[Size, Size]:
-        """A block's first row and its length, which is whole vectors in all but the first."""
+        """A block's first row and its length, which is whole tiles in all but the first."""
         most, whole, turn = (
             tuning.PAIRS_ROWS,
             self.table.sizes[self.table.row],
@@ -288,7 +299,9 @@ class _Loop:
         )
         if whole % most == 0:
             return turn * most, most
-        grain = most // 4
+        if isinstance(whole, int) and whole < most:
+            return 0, whole
+        grain = most // 2
         grains = ceil_div(whole, grain)
         start, stop = (
             maximum(whole - grain * ((self.count - n) * grains // self.count), 0)
