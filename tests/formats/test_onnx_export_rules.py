@@ -18,6 +18,7 @@ from netkiln.ir import primitives as p
 from netkiln.ir.along import Argsort, Cumsum
 from netkiln.ir.dtypes import DTYPES, FLOATS
 from netkiln.ir.graph import Region
+from netkiln.ir.quantization import ByteContract
 from netkiln.ir.sizes import symbol
 
 
@@ -51,7 +52,7 @@ def edge_values(dtype):
 
 
 def test_every_primitive_and_function_has_an_export_rule():
-    assert set(RULES) == {*PRIMITIVES, Argsort, Cumsum} - {p.Parameter}
+    assert set(RULES) == {*PRIMITIVES, Argsort, Cumsum, ByteContract} - {p.Parameter}
     assert set(FUNCTIONS) == set(p.ELEMENTWISE)
 
 

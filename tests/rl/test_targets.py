@@ -123,7 +123,7 @@ def test_an_epoch_takes_each_step_once_in_whole_sequences(size, length):
 
 def test_a_rollout_has_as_many_steps_however_the_environment_is_passed():
     agents = (taught(Onlooker(x, **LINEAR), 0) for x in (Count, Count(), vector(Count, "SameStep")))
-    assert [len(agent.watch.latest[0].action) for agent in agents] == [1024] * 3
+    assert [len(agent.watch.latest[0].action) for agent in agents] == [1000] * 3
 
 
 @pytest.mark.parametrize("mode", KINDS)

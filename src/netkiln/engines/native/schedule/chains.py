@@ -19,10 +19,14 @@ from netkiln.engines.native.expression import Buffer, Expr
 from netkiln.engines.native.lower.indexing import unrolled
 from netkiln.engines.native.schedule.hoisting import constant_buffers
 from netkiln.engines.native.schedule.order import Footprint, strands
+from netkiln.ir import primitives as p
+from netkiln.ir.graph import Node, ordered
 from netkiln.ir.sizes import Size, symbol
 
 
 def chain(plan: k.Plan) -> None:
+    if _recomputes(plan.program.roots):  # it asks for little memory, and a chain holds all at once
+        return
     constants, names = constant_buffers(plan), dict[tuple[Size, int], int]()
 
     def block(given: Sequence[k.Item]) -> list[k.Item]:
@@ -46,6 +50,14 @@ def chain(plan: k.Plan) -> None:
         return result
 
     plan.items = block(plan.items)
+
+
+def _recomputes(roots: Iterable[Node]) -> bool:
+    return any(
+        isinstance(x.op, p.Barrier)
+        or (isinstance(x.op, p.MultiResult) and _recomputes(x.op.body.results))
+        for x in ordered(roots)
+    )
 
 
 def _blocks(kernel: k.Kernel, bucket: k.Bucket) -> int:
