@@ -10,20 +10,23 @@ from netkiln.losses.classification import (
     kl_divergence,
 )
 from netkiln.losses.metric import contrastive, hard_triplet, prototype, triplet
-from netkiln.losses.regression import huber, mae, mse
+from netkiln.losses.regression import gaussian, huber, mae, mse, poisson, quantile
 from netkiln.losses.targets import Score
 
 __all__ = [
     "binary_cross_entropy",
     "contrastive",
     "cross_entropy",
+    "gaussian",
     "hard_triplet",
     "hinge",
     "huber",
     "kl_divergence",
     "mae",
     "mse",
+    "poisson",
     "prototype",
+    "quantile",
     "triplet",
 ]
 

@@ -30,6 +30,7 @@ Kind = Literal[
     "log probability",
     "distance",
     "estimate",
+    "log estimate",
     "embedding",
     "score",
 ]
@@ -49,6 +50,10 @@ class Meaning(NamedTuple):
     scale: float = 1
     offset: float = 0
     """All of the above is said of scale * output + offset."""
+    blocks: int = 1
+    """How many values it has for each column of the target, in as many blocks along C."""
+    central: int | None = 0
+    """The block that estimates the target: the mean or the median, if there is one."""
 
     @property
     def is_direct(self) -> bool:
@@ -83,6 +88,13 @@ class Meaning(NamedTuple):
 
     def estimates(self, x: Tensor) -> Tensor:
         """Values to set against the target, which for a classifier are its probabilities."""
+        if self.blocks > 1:
+            if self.central is None:
+                raise UsageError("It needs one estimate of the target. Add 0.5 to the quantiles.")
+            width = x.size("C") // self.blocks
+            return ops.slice(x, "C", self.central * width, (self.central + 1) * width)
+        if self.kind == "log estimate":
+            return ops.exp(self._as_taken(x))
         if self.kind == "logit" or (self.kind == "distance" and not self.is_binary(x)):
             return (ops.sigmoid if self.is_binary(x) else ops.softmax)(self.logits(x))
         return ops.exp(x) if self.kind == "log probability" else x
@@ -200,6 +212,17 @@ def check_class_logits(logits: Tensor) -> None:
 def check_binary_logits(logits: Tensor) -> None:
     if (source := made_by(logits)) not in (None, "distance"):
         raise _not_logits(str(source), "Sigmoid")
+
+
+def check_logarithms(x: Tensor) -> None:
+    """Refuse what a last activation has kept positive, as other libraries' Poisson losses want."""
+    node = viewed(x.node)
+    is_softplus = _is(node, "add") and _is(viewed(node.operands[1]), "log1p")
+    if is_softplus or _is(node, "exp", "relu"):
+        raise UsageError(
+            "It takes the logarithm of the rate, but got an output that cannot be negative. Train "
+            "the model without its last activation, and get rates from np.exp(model.predict(x))."
+        )
 
 
 def _not_logits(source: str, layer: str) -> UsageError:

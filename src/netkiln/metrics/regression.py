@@ -25,8 +25,8 @@ class R2(Metric):
     """
 
     def statistics(self, batch: Comparison) -> dict[str, Tensor]:
-        y = elementwise_target(batch.output, batch.target).astype("float64")
         estimates = batch.meaning.estimates(batch.output)
+        y = elementwise_target(estimates, batch.target).astype("float64")
         total_weight = batch.total_weight(y, "C")
         mean = ratio(batch.total(y, "C"), total_weight)
         return {

@@ -19,6 +19,7 @@ from netkiln.losses.meaning import (
     Meaning,
     check_binary_logits,
     check_class_logits,
+    check_logarithms,
     meaning_of,
     taken_by,
 )
@@ -50,6 +51,7 @@ _LOGIT_CHECKS: dict[object, Any] = {
     losses.cross_entropy: check_class_logits,
     losses.kl_divergence: check_class_logits,
 }
+_OUTPUT_CHECKS = _LOGIT_CHECKS | {losses.poisson: check_logarithms}
 
 
 class Objective:
@@ -135,7 +137,7 @@ class Objective:
     def check(self, outputs: Any) -> None:
         """Learn what each output means. Refuse one that its loss could never take."""
         for output, (name, loss) in zip(self.trained(outputs), self.loss_of.items()):
-            for function, check in _LOGIT_CHECKS.items():
+            for function, check in _OUTPUT_CHECKS.items():
                 if loss.unwrapped is function:
                     with labelled(loss.name):
                         check(output)
@@ -217,6 +219,8 @@ def _converted(batch: Comparison, metric: Metric) -> Comparison:
     function = metric.unwrapped if type(metric) is MeanMetric else None
     if function in (losses.mse, losses.mae, losses.huber):
         return batch._replace(output=batch.meaning.estimates(batch.output))
+    if function is losses.poisson:
+        return batch._replace(output=ops.log(batch.meaning.estimates(batch.output)))
     if function in tuple(_LOGIT_CHECKS):
         meaning = batch.meaning._replace(multilabel=function is losses.binary_cross_entropy)
         return batch._replace(output=meaning.logits(batch.output))
