@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import socket
+import sys
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -270,6 +271,8 @@ def _lasting_store(host: str, port: int) -> Any:
 
 def _store(host: str, port: int, timeout: float, **options: Any) -> Any:
     waiting = timedelta(seconds=timeout)
+    if sys.platform == "win32":
+        options["use_libuv"] = False  # PyTorch asks for it there too, but is built without
     return torch_distributed().TCPStore(
         host, port, timeout=waiting, wait_for_workers=False, **options
     )
