@@ -72,14 +72,20 @@ def _initialise() -> None:
         emit._lock = _ExceptForHelpers(emit._lock)  # noqa: SLF001
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Target, for_linker: bool = False) -> Any:
     _initialise()
     backend = llvm.Target.from_triple(target.triple)
-    return backend.create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    options = {"reloc": "pic", "codemodel": "small"} if for_linker else {"jit": True}
+    return backend.create_target_machine(target.cpu, target.features, opt=2, **options)
 
 
 def compile_object(text: str, target: Target) -> bytes:
     return bytes(_emit(text, target, llvm.TargetMachine.emit_object))
+
+
+def compile_for_linker(text: str, target: Target) -> bytes:
+    """Position-independent code in the format of the target's system: ELF, Mach-O or COFF."""
+    return bytes(_emit(text, target, llvm.TargetMachine.emit_object, for_linker=True))
 
 
 def compile_parts(
@@ -114,7 +120,9 @@ def assembly(text: str, target: Target) -> str:
     return str(_emit(text, target, llvm.TargetMachine.emit_assembly))
 
 
-def _emit(text: str, target: Target, emit: Callable[[Any, Any], Any]) -> Any:
+def _emit(
+    text: str, target: Target, emit: Callable[[Any, Any], Any], for_linker: bool = False
+) -> Any:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with (
         _using_llvm(),
@@ -122,7 +130,7 @@ def _emit(text: str, target: Target, emit: Callable[[Any, Any], Any]) -> Any:
         llvm.parse_assembly(text, context) as module,
     ):
         module.verify()  # bad IR would abort the process
-        with _machine(target) as machine:
+        with _machine(target, for_linker) as machine:
             module.triple, module.data_layout = target.triple, str(machine.target_data)
             return emit(machine, module)
 
