@@ -4,51 +4,35 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnx import helper
 
-from netkiln.data.axes import BATCH
-from netkiln.data.padding import Layout
-from netkiln.data.ports import InputPort
-from netkiln.errors import ShapeError, UsageError
+from netkiln.errors import UsageError
 from netkiln.graph.inputs import table_arguments
 from netkiln.graph.model import Model
-from netkiln.graph.network import network_of
+from netkiln.interop.exporting import Masks, trace_export
 from netkiln.interop.onnx.export import emitter
 from netkiln.interop.onnx.export.emitter import Emitter, View, described
 from netkiln.interop.onnx.export.rules import translate
-from netkiln.interop.onnx.export.states import ExportedStates
 from netkiln.interop.onnx.source import PRODUCER, TABLES
-from netkiln.ir.graph import Type
-from netkiln.ir.sizes import Size, symbol
-from netkiln.jit.traced import Signature, Traced
-from netkiln.ops.masks import valid
-from netkiln.support.arguments import listing, look_up
+from netkiln.support.arguments import listing
 from netkiln.support.disk import write_whole
-from netkiln.support.trees import members
-from netkiln.tensor.core import Tensor
 from netkiln.tensor.rows import larger
-from netkiln.tensor.trace import Requirement, is_tracing
+from netkiln.tensor.trace import Requirement
 from netkiln.tensor.variables import Weight
 
 OPSET, IR_VERSION = 18, 8
 MAX_BYTES = 2**31 - 2**24
 """What protobuf can hold, less room for the nodes."""
 
-Masks = bool | str | Iterable[str]
-
 
 def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = False) -> None:
-    _check_exportable(model)
-    ports, masked = network_of(model).ports, _masked_ports(network_of(model).ports, masks)
-    memory = ExportedStates(model) if states else None
-    traced, mask_owners = _traced(model, masked, memory)
-    program, g = traced.program, Emitter()
+    _check_size(model)
+    export = trace_export(model, masks, states)
+    traced, program, ports, g = export.traced, export.traced.program, export.ports, Emitter()
     names = {variable.cell: name for name, variable in model.variables.items()}
     cells = dict(zip(program.state, traced.cells))
     if program.updates:
@@ -58,14 +42,7 @@ def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = Fal
             "Write it only if scope.training."
         )
 
-    outputs = _output_names(model.outputs)
-    inputs = [g.claim(port.name) for port in ports]
-    outputs = list(map(g.claim, outputs))
-    carried = [g.claim(f"state_{index}") for index in range(len(memory.axes) if memory else 0)]
-    inputs += carried + [g.claim(f"{port.name}_mask") for port in masked]
-    inputs += [g.claim("random_key")] if traced.is_random else []
-    outputs += [g.claim(f"next_{name}") for name in carried]
-    outputs += [g.claim(f"{outputs[index]}_mask") for index in mask_owners]
+    inputs, outputs = export.names(g.claim)
     given = {x: g.input(name, x.type) for name, x in zip(inputs, program.arguments, strict=True)}
     for x, cell in cells.items():
         given[x] = View.plain(g.claim(names.get(cell, "variable")), x.type)
@@ -102,82 +79,13 @@ def assembled(g: Emitter, name: str, outputs: Sequence[onnx.ValueInfoProto]) -> 
     )
 
 
-def _check_exportable(model: Model) -> None:
-    if is_tracing():
-        raise UsageError("A model cannot be exported while a step is traced. Save it outside.")
+def _check_size(model: Model) -> None:
     size = sum(x.cell.array.nbytes for x in model.variables.values())
     if size > MAX_BYTES:
         raise UsageError(
             f"The weights take {size:,} bytes, but one ONNX file holds at most {MAX_BYTES:,}. "
             "Export the model in parts, or save it as .nk."
         )
-
-
-def _mask_axes(port: InputPort) -> tuple[str, ...]:
-    return tuple(axis for axis, size in port.type.sizes.items() if size is None or axis == "T")
-
-
-def _masked_ports(ports: Sequence[InputPort], masks: Masks) -> list[InputPort]:
-    sequences = {port.name: port for port in ports if _mask_axes(port) != (BATCH,)}
-    if masks is True and not sequences:
-        raise UsageError("masks=True is for sequences, but no input has T or an axis that varies.")
-    if isinstance(masks, bool):
-        return list(sequences.values()) if masks else []
-    if not isinstance(masks, Iterable):
-        raise UsageError(f"masks is True, False or the names of inputs, not {masks!r}.")
-    names = [masks] if isinstance(masks, str) else masks
-    chosen = [look_up("sequence input", name, sequences) for name in names]
-    return [port for port in ports if port in chosen]
-
-
-def _traced(
-    model: Model, masked: Sequence[InputPort], memory: ExportedStates | None
-) -> tuple[Traced, list[int]]:
-    """The prediction, any next states, then the masks of those outputs whose numbers come second.
-
-    Inputs share a variable size only where the model needs them to, as cross-attention does not.
-    """
-    ports, infer = network_of(model).ports, network_of(model).infer
-    axes, types = (memory.axes, memory.types) if memory else ([], [])
-
-    def trace(apart: Mapping[tuple[str, str], str]) -> tuple[Traced, list[int]]:
-        owners: list[int] = []
-
-        def predict(*inputs: Tensor) -> list[Tensor]:
-            result, states = memory.run(inputs) if memory else (infer(*inputs), [])
-            outputs = members(result)
-            masks = [valid(y) for y in outputs]
-            owners.extend(i for i, mask in enumerate(masks) if masked and set(mask.axes) - {BATCH})
-            return [*outputs, *states, *(masks[index] for index in owners)]
-
-        def shape(port: InputPort) -> tuple[Size, ...]:
-            sizes = port.type.sizes.items()
-            return tuple(n or symbol(apart.get((port.name, axis), axis)) for axis, n in sizes)
-
-        signature = Signature(
-            (*(port.type.axes for port in ports), *axes),
-            (*(Type(shape(port), port.type.dtype) for port in ports), *types),
-            tuple((Layout(_mask_axes(x), None),) if x in masked else () for x in ports)
-            + ((),) * len(axes),
-        )
-        return Traced(predict, signature), owners
-
-    apart: dict[tuple[str, str], str] = {}
-    found, seen = trace(apart), set[str]()
-    for index, port in enumerate(() if memory else ports):  # a stream's inputs keep in step
-        for axis in sorted(seen & port.argument.variable - {BATCH}):
-            attempt = {**apart, (port.name, axis): f"{axis.lower()}_{index}"}
-            with suppress(ShapeError):
-                found, apart = trace(attempt), attempt
-        seen |= port.argument.variable
-    return found
-
-
-def _output_names(outputs: Any) -> list[str]:
-    if isinstance(outputs, Mapping):
-        return [str(name) or "output" for name in outputs]
-    count = len(members(outputs))
-    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
 
 
 def _on_sizes(g: Emitter, requirements: Iterable[Requirement]) -> Iterator[tuple[str, str]]:
