@@ -6,8 +6,8 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -52,22 +52,38 @@ def append_whole(path: Path, data: bytes) -> int:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Write a temporary file, sync it and rename it, so that any failure leaves an earlier file."""
-    with explained(f"Cannot write {str(path)!r}, so nothing has changed"):
+    write_together({path: data})
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """The same for files that belong together: none is renamed until all are written."""
+    with ExitStack() as stack:
+        for path, data in files.items():
+            stack.enter_context(_replacing(path, data))
+
+
+@contextmanager
+def _replacing(path: Path, data: bytes) -> Iterator[None]:
+    """The file gets the data at the end of the block, unless that fails."""
+    failure = f"Cannot write {str(path)!r}, so nothing has changed"
+    with explained(failure):
         target = Path(os.path.realpath(path))  # a link stays a link
         if target.exists() and not target.is_file():
             raise OSError(errno.EEXIST, "It is a folder or a device, not a file")
-        temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
-        try:
-            with open(temporary, "xb") as file:
-                with suppress(OSError):  # no earlier file, or a disk without permissions
-                    shutil.copymode(target, temporary)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with explained(failure), open(temporary, "xb") as file:
+            with suppress(OSError):  # no earlier file, or a disk without permissions
+                shutil.copymode(target, temporary)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield
+        with explained(failure):
             os.replace(temporary, target)
-        finally:
-            with suppress(OSError):
-                temporary.unlink()
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
     with suppress(OSError):  # not every system can sync a folder, which makes the rename last
         folder = os.open(target.parent, os.O_RDONLY)
         try:

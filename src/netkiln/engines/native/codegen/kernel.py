@@ -32,13 +32,14 @@ class KernelCode(NamedTuple):
     declarations: set[str]
     arguments: list[Buffer | str]
     units: Size
+    scratch_bytes: int
 
 
 def generate_kernel(kernel: Kernel, plan: Plan, journal: Buffer | None = None) -> KernelCode:
     """A scatter with a `journal` saves there what it is about to overwrite."""
     if isinstance(kernel, Routine):
         b = generate_routine(kernel, plan)
-        return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, 1)
+        return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, 1, b.scratch_bytes)
     generator = _Generator(kernel, plan.tilings[kernel], plan.target, plan.bucket)
     generator.b.journal = journal
     generator.all_units()
@@ -47,7 +48,7 @@ def generate_kernel(kernel: Kernel, plan: Plan, journal: Buffer | None = None) -
         generator.tiles.release()
     assert b.scratch_bytes <= SCRATCH_BYTES, generator.tiling
     units = product(generator.grid.values())
-    return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, units)
+    return KernelCode(f"{b.text()}\nret void", b.declarations, b.arguments, units, b.scratch_bytes)
 
 
 class _Generator:

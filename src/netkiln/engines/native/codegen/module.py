@@ -93,12 +93,12 @@ def generate_module(
 ) -> str:
     """`hand_over` gets most kernels as modules of their own, each as soon as it is written."""
     slots = Slots(sizes, plan)
-    module = _Module(plan, slots, hand_over)
+    module = Module(plan, slots, hand_over)
     starts = range(0, max(len(plan.items), 1), tuning.ITEMS_A_DRIVER)
     for start in starts:
         module.parts.declare(_drive(start))
     for start in starts:
-        driver, end = _Driver(module, "%workspace"), start + tuning.ITEMS_A_DRIVER
+        driver, end = Driver(module, "%workspace"), start + tuning.ITEMS_A_DRIVER
         driver.sequence(plan.items[start:end])
         rest = driver.effect(f"call {_drive(end)}", "int64") if end in starts else constant(0)
         text = driver.definition(_drive(start), f"ret {rest}", linkage="dso_local")
@@ -110,8 +110,8 @@ def generate_module(
     return module.parts.module([*module.definitions, *entries, *fixed])
 
 
-def generate_run(module: _Module) -> str:
-    opening, undoing = _Driver(module, "%workspace"), _Driver(module, "%workspace")
+def generate_run(module: Module) -> str:
+    opening, undoing = Driver(module, "%workspace"), Driver(module, "%workspace")
     for state, journal in module.plan.journals.items():
         opening.do(f"store i64 0, {opening.locate(journal)}")
         undoing.on_journal("restore", state)
@@ -152,7 +152,9 @@ def _drive(start: int) -> str:
     return f"i64 @drive{start}(ptr %arrays, ptr %bindings, ptr %workspace, ptr %pool, ptr %ticks)"
 
 
-class _Module:
+class Module:
+    """The kernels that drivers have asked for, each compiled once."""
+
     def __init__(self, plan: k.Plan, slots: Slots, hand_over: Callable[[str], None] | None) -> None:
         self.plan, self.slots = plan, slots
         self.parts = Parts(hand_over, support.JOURNAL if plan.journals else "")
@@ -185,10 +187,10 @@ class _Module:
         return self.names[code.body]
 
 
-class _Driver(BoundBuilder):
+class Driver(BoundBuilder):
     """A function that calls kernels: the program's, or one thread's in a job of the pool."""
 
-    def __init__(self, module: _Module, scratch: str) -> None:
+    def __init__(self, module: Module, scratch: str) -> None:
         super().__init__(module.slots)
         self.module, self.plan, self.scratch = module, module.plan, scratch
         self.most_arguments, self.listens = 1, False
@@ -285,7 +287,7 @@ class _Driver(BoundBuilder):
 
     def parallel(self, parallel: k.ParallelFor) -> None:
         """To the pool it is one more kernel, whose units are groups of examples."""
-        inner, units = _Driver(self.module, "%scratch"), parallel.batch // parallel.unit
+        inner, units = Driver(self.module, "%scratch"), parallel.batch // parallel.unit
         begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
         is_last = inner.binary("icmp eq", inner.integer(end), inner.integer(units))
         stop = inner.select(is_last, *map(inner.integer, (parallel.batch, end * parallel.unit)))
@@ -295,7 +297,7 @@ class _Driver(BoundBuilder):
         self.hand_out(parallel, inner, units, 2 * units, support.CALLERS_TICKS)
 
     def fork(self, fork: k.Fork) -> None:
-        inner = _Driver(self.module, "%scratch")
+        inner = Driver(self.module, "%scratch")
         begin, end = (inner.named(Value(name, "int64")) for name in ("%begin", "%end"))
         for side, is_mine in zip(fork.body, (-begin, end - 2)):
             assert isinstance(side, k.Nest)
@@ -303,7 +305,7 @@ class _Driver(BoundBuilder):
         self.hand_out(fork, inner, 2, fork.enough_threads or 2**31, support.ALL_TICKS)
 
     def hand_out(
-        self, nest: k.Nest, inner: _Driver, units: Size, enough_threads: Size, ticks: str
+        self, nest: k.Nest, inner: Driver, units: Size, enough_threads: Size, ticks: str
     ) -> None:
         """With enough threads, the caller runs all units of `inner` and they share its kernels."""
         name = f"@job{next(self.module.jobs)}"
@@ -323,13 +325,16 @@ class _Driver(BoundBuilder):
     def dispatch(
         self, item: k.Item, name: str, arguments: Values, units: Size, pool: Value, ticks: str
     ) -> None:
-        self.most_arguments = max(self.most_arguments, len(arguments))
-        for slot, value in enumerate(arguments):
-            self.do(f"store {value}, {self.byte(Value('%list', 'pointer'), 8 * slot)}")
+        self.fill_list(arguments)
         self.do(
             f"call void @dispatch(ptr {name}, ptr %list, {self.integer(units)}, "
             f"i64 {self.plan.pieces.get(item, 1)}, ptr {self.scratch}, {pool}, {ticks})"
         )
+
+    def fill_list(self, arguments: Values) -> None:
+        self.most_arguments = max(self.most_arguments, len(arguments))
+        for slot, value in enumerate(arguments):
+            self.do(f"store {value}, {self.byte(Value('%list', 'pointer'), 8 * slot)}")
 
     def locate(self, buffer: Buffer) -> Value:
         if buffer.home == "array":

@@ -22,7 +22,8 @@ from netkiln.engines.native.schedule.winograd import in_cache, winograd
 from netkiln.ir.sizes import coefficient, symbol, symbols_of
 
 
-def group_points(plan: k.Plan) -> None:
+def group_points(plan: k.Plan, saves_memory: bool = False) -> None:
+    """`saves_memory` does without Winograd's method, whose operands are larger."""
     users: defaultdict[Buffer, list[k.Kernel]] = defaultdict(list)
     for kernel in k.kernels(plan.items):
         for buffer in {*kernel.reads, *kernel.writes}:
@@ -34,17 +35,19 @@ def group_points(plan: k.Plan) -> None:
         for position, item in enumerate(items):
             if isinstance(item, k.Kernel) and item.reduction:
                 pooling = _only_reader(item, users, items[position + 1 :])
-                new |= _grouped(item, None if pooling in new else pooling, plan.bucket)
+                new |= _grouped(
+                    item, None if pooling in new else pooling, plan.bucket, saves_memory
+                )
         return [y for x in items for y in new.get(x, [x])]
 
     plan.items = block(plan.items)
 
 
 def _grouped(
-    kernel: k.Kernel, pooling: k.Kernel | None, bucket: k.Bucket
+    kernel: k.Kernel, pooling: k.Kernel | None, bucket: k.Bucket, saves_memory: bool
 ) -> dict[k.Item, list[k.Item]]:
     """What takes the place of each."""
-    if fewer := winograd(kernel, bucket):
+    if not saves_memory and (fewer := winograd(kernel, bucket)):
         by_weights, by_image, product = fewer
         if pooling and (joined := _joined(product, pooling)):
             return {kernel: [], pooling: [by_weights, *in_cache(by_image, joined, bucket)]}

@@ -98,20 +98,22 @@ def allocate(plan: k.Plan) -> None:
     theirs = [b for x in k.nests(plan.items) if isinstance(x, k.Fork) for b in x.body[1].writes]
     theirs = [buffer for buffer in theirs if buffer not in plan.kept]  # those lie at fixed offsets
     apart = {buffer: spans.pop(buffer) for buffer in theirs if buffer in spans}
-    lower, upper = _first_fit(spans, plan.bucket), _first_fit(apart, plan.bucket)
+    lower, upper = first_fit(spans, plan.bucket), first_fit(apart, plan.bucket)
     covered = {other for _, below in lower.values() for other in below}
     tops = [buffer for buffer in lower if buffer not in covered]
     plan.arena = lower | {b: x._replace(below=x.below or tops) for b, x in upper.items()}
 
 
-def _first_fit(spans: Mapping[Buffer, tuple[int, int]], bucket: k.Bucket) -> k.Arena:
+def first_fit(
+    spans: Mapping[Buffer, tuple[int, int]], bucket: k.Bucket, alignment: int = CACHE_LINE
+) -> k.Arena:
     """At the bucket's largest sizes, in order of birth."""
     arena: k.Arena = {}
     starts: dict[Buffer, int] = {}
     live: list[_Block] = []  # lowest first
     for buffer, (birth, death) in sorted(spans.items(), key=lambda entry: entry[1][0]):
         live = [block for block in live if block.death >= birth]
-        size = ceil_div(buffer.span_bytes, CACHE_LINE) * CACHE_LINE
+        size = ceil_div(buffer.span_bytes, alignment) * alignment
         needed, gaps = bucket.most(size), [0, *(block.end for block in live)]
         fits = (n for n, block in enumerate(live) if block.start - gaps[n] >= needed)
         rank = next(fits, len(live))
