@@ -18,6 +18,7 @@ from netkiln.errors import (
     WorkerError,
 )
 from netkiln.files import load, save
+from netkiln.graph.encoder import TableEncoder
 from netkiln.graph.ensemble import Ensemble
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
@@ -74,6 +75,7 @@ from netkiln.layers.shaping import (
     UnfoldTime,
     Upsample,
 )
+from netkiln.layers.tables import EmbedCategories, ScaleColumns
 from netkiln.layers.values import (
     Clip,
     L2Normalize,
@@ -132,6 +134,7 @@ __all__ = [
     "Dense",
     "DepthwiseConv",
     "Dropout",
+    "EmbedCategories",
     "Embedding",
     "Ensemble",
     "Error",
@@ -178,6 +181,7 @@ __all__ = [
     "RepeatTime",
     "Rescale",
     "ReverseTime",
+    "ScaleColumns",
     "Scope",
     "Sequential",
     "ShapeError",
@@ -192,6 +196,7 @@ __all__ = [
     "StopGradient",
     "Stream",
     "Subtract",
+    "TableEncoder",
     "Tanh",
     "Tensor",
     "TensorType",

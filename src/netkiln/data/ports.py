@@ -112,7 +112,7 @@ class InputPort(Port):
     def read_from(self, record: Record) -> Any:
         """Its columns or, where they are not all there, what stands under its own name."""
         reader, is_named = self.reader, self.name in record.names
-        if reader and reader.columns and (record.has(reader.columns) or not is_named):
+        if reader and reader.columns and (record.has(reader.needed) or not is_named):
             return reader.gather(record, self.label, self._read_as)
         if not is_named and (columns := self.columns):
             return self.read(dict(zip(columns, record.take(columns, self.label))))

@@ -141,8 +141,8 @@ class Reader:
     """The `columns`, `categories`, `missing` and `unknown` of an `Input`."""
 
     def __init__(self, columns: Any, categories: Any, missing: Any, unknown: Any) -> None:
-        self.columns = () if columns is None else _distinct("columns", columns)
-        self.categories = () if categories is None else _distinct("categories", categories)
+        self.columns = () if columns is None else distinct("columns", columns)
+        self.categories = () if categories is None else distinct("categories", categories)
         self.missing, self.unknown = as_python(missing), as_python(unknown)
         self._ids = {category: number for number, category in enumerate(self.categories)}
         self._rounded: dict[str, dict[float, list[float]]] = {}
@@ -168,6 +168,16 @@ class Reader:
         lists = {"columns": self.columns or None, "categories": self.categories or None}
         rules = {"missing": self.missing, "unknown": self.unknown}
         return {name: value for name, value in (lists | rules).items() if value is not None}
+
+    @property
+    def needed(self) -> Names:
+        """The columns that data must have."""
+        return self.columns
+
+    @property
+    def all_categories(self) -> Names:
+        """What its ids stand for, in their order."""
+        return self.categories
 
     @property
     def fills(self) -> bool:
@@ -346,7 +356,7 @@ def _is_nested(row: Any) -> bool:
     return not len(row) or holds_lists(row) or _is_sequence(next(iter(row)))
 
 
-def _distinct(setting: str, given: Any) -> tuple[Any, ...]:
+def distinct(setting: str, given: Any) -> tuple[Any, ...]:
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
         raise UsageError(
             f"{setting} of Input is a list, whose order counts, but got {reprlib.repr(given)}."

@@ -13,6 +13,7 @@ from netkiln.errors import UsageError
 from netkiln.graph.inputs import Input, port_of, reader_of
 from netkiln.ir.dtypes import FLOATS, dtype_name
 from netkiln.layers.embedding import Embedding
+from netkiln.layers.tables import ScaleColumns
 from netkiln.layers.values import LARGE_OFFSET, Rescale, Standardize, has_large_offset
 from netkiln.module.composite import Compose, claim, distinct_names, name_layers, stores_within
 from netkiln.module.layer import BoundLayer, Call, Layer, Node, own_store, unwrapped
@@ -168,6 +169,8 @@ def _needs_digits(call: Call, layer: Layer, place: int, is_awaited: bool) -> boo
     layer = unwrapped(layer)
     if isinstance(layer, Embedding):
         return layer.count > EXACT_UP_TO
+    if isinstance(layer, ScaleColumns):
+        return True
     if isinstance(layer, Compose):
         for part in layer.layers[:0:-1]:
             is_awaited = _needs_digits(call, part, 0, is_awaited)

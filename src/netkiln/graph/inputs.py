@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from netkiln import ops
 from netkiln.data.axes import BATCH, TensorType, axis_names
+from netkiln.data.mixed import MixedReader
 from netkiln.data.ports import InputPort
 from netkiln.data.tables import Reader
 from netkiln.errors import ShapeError, UsageError
@@ -24,7 +25,8 @@ class Input(Node):
         **sizes, *positional: Sizes go by axis name, never by position. N is implied. None may vary.
         dtype: None is the model's, or int32 for categories.
         name: Its key in a dict of inputs. None numbers it: input, input_1, ...
-        columns: Taken by name from a data frame or a dict. They make a last axis C.
+        columns: Taken by name from a data frame or a dict. They make a last axis C. As a dict,
+            it gives each column its own kind or categories, as `nk.TableEncoder` does for you.
         categories: Each value becomes its place in this list, an id for `Embedding` or `OneHot`.
             Without `columns`, the values are those of the column `name`.
         missing, unknown: What stands in for a missing value (None, NaN, null) and for an unknown
@@ -53,7 +55,7 @@ class Input(Node):
         self.dtype = dtype if dtype is None else dtype_name(dtype)
         self._reader = None
         if any(x is not None for x in (columns, categories, missing, unknown)):
-            self._reader = reader = Reader(columns, categories, missing, unknown)
+            self._reader = reader = _reader(columns, categories, missing, unknown)
             self.dtype = self.dtype or ("int32" if reader.categories else None)
             if reader.fills and self.dtype not in (None, *FLOATS):
                 raise UsageError(f"missing= fills floats, but the Input is {self.dtype}.")
@@ -79,6 +81,17 @@ def table_arguments(node: Input) -> dict[str, Any]:
     """The arguments of an input that say how it reads a table."""
     reader = reader_of(node)
     return reader.settings if reader else {}
+
+
+def _reader(columns: Any, categories: Any, missing: Any, unknown: Any) -> Reader:
+    if not isinstance(columns, Mapping):
+        return Reader(columns, categories, missing, unknown)
+    if categories is not None or unknown is not None:
+        raise UsageError(
+            "A dict of columns lists the categories of each, and gives unknown ones the id 0. "
+            "Leave out categories= and unknown=."
+        )
+    return MixedReader(columns, missing)
 
 
 def _with_columns(sizes: dict[str, int | None], count: int) -> dict[str, int | None]:

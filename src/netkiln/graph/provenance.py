@@ -211,7 +211,7 @@ def _described(store: WeightStore, known: dict[WeightStore, ColumnMap]) -> Descr
         {
             "key": port.name,
             "columns": _savable(columns),
-            "categories": _savable(port.reader.categories if port.reader else ()),
+            "categories": _savable(port.reader.all_categories if port.reader else ()),
         }
         for port, columns in zip(graph_of(store.layer).ports, found.columns)
     ]

@@ -1,0 +1,112 @@
+"""Telling from its training rows what each column of a table is."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netkiln.data.cells import MISSING, NUMBER, OBJECT, TEXT, Cells, meaning, text_of
+from netkiln.data.mixed import CATEGORY, UNUSED, numbers_of
+from netkiln.errors import DataError
+from netkiln.ir.graph import Array
+
+CONSTANT, ROW_NUMBERS = "it has one value", "it has a new whole number in every row, as an id has"
+FREE_TEXT, OBJECTS = "it is free text or an id", "it holds lists or other objects"
+
+MOST_WORDS, LEAST_NUMBERS = 3, 20
+"""Among so many distinct numbers or times, so few words are taken to mark gaps."""
+LEAST_REPEATS, LEAST_REPEATS_IN_TEXT = 2, 5
+"""A rarer category could only be learned by heart. In free text some repeat by chance."""
+LEAST_COVERED = 0.1
+"""Of the rows of such text, the share that its frequent values must fill for it to count."""
+CHANCE_REPEATS = 16
+"""Measurements that lay as close together would have repeated about so often."""
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id|key|index)$|[a-z](Id|ID)$")
+_CODE = re.compile(r"\s*0\d+\s*")
+
+
+class Profile(NamedTuple):
+    """One column: its kind, and what goes with that kind."""
+
+    kind: str
+    categories: tuple[str, ...] = ()
+    numbers: Array | None = None
+    gaps: tuple[str, ...] = ()
+    """Words among its numbers, which stand for a missing one."""
+    reason: str = ""
+    """Why it is unused."""
+
+
+def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
+    """What a column is, unless the user has given its `kind`."""
+    if kind == UNUSED:
+        return Profile(UNUSED)
+    if kind == CATEGORY:
+        return _categorical(cells, is_forced=True)
+    found, gaps = (kind, ()) if kind else _kind_of(cells, what)
+    if found == OBJECT:
+        return Profile(UNUSED, reason=OBJECTS)
+    if found == TEXT:
+        return _categorical(cells, is_forced=False)
+    numbers = numbers_of(cells, found, gaps, what)
+    if np.isnan(numbers).all() or (numbers == numbers[0]).all():
+        return Profile(UNUSED, reason=CONSTANT)
+    if not kind and found == NUMBER and _is_id(name, cells, numbers):
+        return Profile(UNUSED, numbers=numbers, reason=ROW_NUMBERS)
+    return Profile(found, numbers=numbers, gaps=gaps)
+
+
+def _kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
+    if cells.typed_kind:
+        is_category = cells.is_categorical and cells.typed_kind == NUMBER
+        return TEXT if is_category else cells.typed_kind, ()
+    if cells.is_categorical:
+        return TEXT, ()
+    kinds, words = Counter[str](), list[str]()
+    for value in cells.distinct[0]:
+        kind = meaning(value).kind
+        if kind == OBJECT:
+            return OBJECT, ()
+        words += [text_of(value)] if kind == TEXT else []
+        is_code = kind == NUMBER and isinstance(value, str) and _CODE.fullmatch(value)
+        if len(words) > MOST_WORDS or is_code:  # a leading zero, as of a postal code
+            return TEXT, ()
+        kinds[kind] += 1
+    del kinds[MISSING], kinds[TEXT]
+    if not kinds or (words and kinds.total() < LEAST_NUMBERS):
+        return TEXT if words else NUMBER, ()
+    if len(kinds) > 1 and all(kind.endswith("date") for kind in kinds):
+        raise DataError(f"{what} has dates with and without a time zone. Give all or none one.")
+    return (TEXT, ()) if len(kinds) > 1 else (next(iter(kinds)), tuple(sorted(words)))
+
+
+def _categorical(cells: Cells, is_forced: bool) -> Profile:
+    values, places = cells.distinct
+    counts = Counter[str]()
+    for value, count in zip(values, np.bincount(places).tolist()):
+        counts[text_of(value)] += count
+    if len(counts) == 1:
+        return Profile(UNUSED, reason=CONSTANT)
+    present = len(cells) - counts[""]
+    is_text = not is_forced and len(counts.keys() - {""}) > present / 2
+    is_large = is_text and present > LEAST_NUMBERS
+    least = 1 if is_forced else LEAST_REPEATS_IN_TEXT if is_large else LEAST_REPEATS
+    kept = sorted(text for text, count in counts.items() if count >= least)
+    if is_text and sum(counts[text] for text in kept if text) < LEAST_COVERED * present:
+        return Profile(UNUSED, reason=FREE_TEXT)
+    return Profile(CATEGORY, tuple(kept))
+
+
+def _is_id(name: Any, cells: Cells, numbers: Array) -> bool:
+    """Whole numbers that never repeat, though they lie close together or are named as ids."""
+    is_named = isinstance(name, str) and bool(_ID_NAME.search(name))
+    is_float = cells.array is not None and cells.array.dtype.kind == "f"
+    if (is_float and not is_named) or not np.isfinite(numbers).all() or (numbers % 1).any():
+        return False
+    if len(np.unique(first := numbers[:1000])) < len(first):  # most columns end here, unsorted
+        return False
+    steps = np.diff(np.sort(numbers))
+    return bool(steps.all() and (is_named or len(numbers) > CHANCE_REPEATS * np.median(steps)))
