@@ -65,8 +65,8 @@ def test_a_new_seed_gives_the_run_of_that_seed():
 
 def test_notes_on_a_model_and_the_attributes_of_a_subclass_are_kept():
     noted = model()
-    noted.classes = ["cat", "dog"]
-    assert pickle.loads(pickle.dumps(noted)).classes == ["cat", "dog"]
+    noted.labels = ["cat", "dog"]
+    assert pickle.loads(pickle.dumps(noted)).labels == ["cat", "dog"]
 
     class Mine(nk.Trainer):
         def __init__(self, model, loss):

@@ -159,6 +159,19 @@ CASES = [
     Case(
         nk.Standardize([1, 2, 3], 4), PLANES, lambda x: (x - torch.arange(1, 4)[:, None, None]) / 4
     ),
+    Case(
+        nk.ScaleColumns([(3, -1, 1, 0.5, 2, 3)], [(0, 4, 0.25)], ids=[4, 1]),
+        VECTOR,
+        lambda x: torch.stack(
+            [
+                3 * ((x[:, 3].clamp(-1, 1) - 0.5) / 2).asinh(),
+                (x[:, 0] * torch.pi / 2).sin(),
+                x[:, 4],
+                x[:, 1],
+            ],
+            1,
+        ),
+    ),
     Case(nk.Clip(-0.5, 1), VECTOR, lambda x: x.clamp(-0.5, 1)),
     Case(nk.L2Normalize(), SERIES, lambda x: F.normalize(x, dim=2)),
     Case(nk.L2Normalize("C H W", eps=11), PLANES, lambda x: F.normalize(x, dim=(1, 2, 3), eps=11)),
@@ -291,6 +304,7 @@ def test_every_public_layer_has_a_case():
     layers -= {nk.Recurrent, nk.Embedding}  # a base, and a layer on ids: see test_sequences.py
     # A base, and layers with ids, several outputs or no gradient: see test_preprocessors.py.
     layers -= {nk.Preprocessor, nk.OneHot, nk.Unstack, nk.StopGradient}
+    layers -= {nk.EmbedCategories}  # on ids: see graph/test_encoder.py
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 

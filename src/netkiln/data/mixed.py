@@ -70,7 +70,7 @@ class MixedReader(Reader):
                 )
             self.kinds[name] = kind if isinstance(kind, str) else CATEGORY
             if not isinstance(kind, str):
-                what = f"The column {name!r}"
+                what = f"categories of {name!r}"
                 texts = distinct(what, map(text_of, distinct(what, kind)))
                 self.vocabularies[name] = Vocabulary(texts)
         if not self.needed:
@@ -80,7 +80,7 @@ class MixedReader(Reader):
                 "Beside a dict of columns, missing= of Input lists for some of them the words that "
                 f"stand for a gap, but got {reprlib.repr(missing)}."
             )
-        self._gaps = {name: distinct("missing", x) for name, x in (missing or {}).items()}
+        self._gaps = {name: distinct("missing of Input", x) for name, x in (missing or {}).items()}
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -141,8 +141,8 @@ class Reader:
     """The `columns`, `categories`, `missing` and `unknown` of an `Input`."""
 
     def __init__(self, columns: Any, categories: Any, missing: Any, unknown: Any) -> None:
-        self.columns = () if columns is None else distinct("columns", columns)
-        self.categories = () if categories is None else distinct("categories", categories)
+        self.columns = () if columns is None else distinct("columns of Input", columns)
+        self.categories = () if categories is None else distinct("categories of Input", categories)
         self.missing, self.unknown = as_python(missing), as_python(unknown)
         self._ids = {category: number for number, category in enumerate(self.categories)}
         self._rounded: dict[str, dict[float, list[float]]] = {}
@@ -358,20 +358,18 @@ def _is_nested(row: Any) -> bool:
 
 def distinct(setting: str, given: Any) -> tuple[Any, ...]:
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
-        raise UsageError(
-            f"{setting} of Input is a list, whose order counts, but got {reprlib.repr(given)}."
-        )
+        raise UsageError(f"{setting} is a list, whose order counts, but got {reprlib.repr(given)}.")
     items = tuple(map(as_python, given))
     for item in items:
         if not isinstance(item, str | int | float) or item != item:
             raise UsageError(
-                f"{setting} of Input are strings or numbers, but one is {item!r}. Leave missing "
-                "values out, and say with missing= what stands in for them."
+                f"{setting} are strings or numbers, but one is {item!r}. Leave missing "
+                "values out. Of an Input, missing= says what stands in for them."
             )
     repeated = [item for item, count in Counter(items).items() if count > 1]
     if repeated or not items:
         fault = f"repeats {listing(repeated)}" if repeated else "is empty"
-        raise UsageError(f"{setting} of Input lists each once, but it {fault}.")
+        raise UsageError(f"{setting} lists each once, but it {fault}.")
     return items
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from netkiln.data.axes import BATCH
 from netkiln.engines.base import Cell
 from netkiln.errors import FormatError
+from netkiln.graph.classes import classes_of, set_classes
 from netkiln.graph.graph import Graph, graph_of
 from netkiln.graph.inputs import Input, table_arguments
 from netkiln.graph.network import M, ModelBase, model_of, network_of, on_store, rebind
@@ -72,6 +73,10 @@ def blueprint(model: ModelBase) -> dict[str, Any]:
 
     first: dict[Variable, str] = {}
     names = {path: first.setdefault(x, path) for path, x in _by_every_name(network_of(model).store)}
+    optional = {
+        "quantized": scale_axes(network_of(model).variables),
+        "classes": classes_of(network_of(model).store),
+    }
     return {
         "name": model.name,
         "dtype": graph.dtype,
@@ -95,14 +100,14 @@ def blueprint(model: ModelBase) -> dict[str, Any]:
         ),
         "outputs": map_members(place, graph.outputs),
         "tied": {path: name for path, name in names.items() if path != name},
-    } | ({"quantized": axes} if (axes := scale_axes(network_of(model).variables)) else {})
+    } | {key: value for key, value in optional.items() if value}
 
 
 def built(cls: type[M], /, **graph: Any) -> M:
     """The inverse of `blueprint`, with fresh weights."""
     quantized = checked("The quantized weights", graph.pop("quantized", {}), dict[str, int])
     tied = checked("The model", graph, _FORM)["tied"]
-    if unknown := graph.keys() - _FORM.keys():
+    if unknown := graph.keys() - {*_FORM, "classes"}:
         raise FormatError(f"A model has no field {min(unknown)!r}. A newer netkiln may have it.")
     model = _wired(cls, **{key: value for key, value in graph.items() if key != "tied"})
     found = dict(_by_every_name(network_of(model).store))
@@ -193,7 +198,9 @@ def _unpickled(
     return model
 
 
-def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any) -> M:
+def _wired(
+    cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs: Any, classes: Any = None
+) -> M:
     ports = {
         checked_name(x["key"]): Input(
             dtype=x["dtype"],
@@ -217,7 +224,9 @@ def _wired(cls: type[M], name: Any, dtype: Any, inputs: Any, calls: Any, outputs
     ends = map_members(lambda place: look_up("node", place, nodes), outputs)
     graph = Graph.between(ports, ends, dtype)
     graph = replace(graph, calls={call: keys[call] for call in graph.calls})
-    return model_of(cls, graph, name, checked_seed(None), {})
+    model = model_of(cls, graph, name, checked_seed(None), {})
+    set_classes(network_of(model).store, classes)
+    return model
 
 
 def _by_every_name(store: WeightStore, path: str = "") -> Iterator[tuple[str, Variable]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,11 +84,17 @@ def _check_alike(models: Sequence[Model]) -> None:
         sources = [made_by(x) or "" for x in members(network.training_outputs)]
         return {
             "the inputs": [(key, x.type, table_arguments(x)) for key, x in inputs],
+            "the columns": [port.reader and port.reader.columns for port in network.ports],
             "the outputs": map_members(lambda x: list(x.sizes.items()), network.output_types),
             "the names of outputs": list(model.outputs) if isinstance(model.outputs, dict) else [],
             "outputs that are": [_KINDS.get(source, "plain values") for source in sources],
         }
 
+    if len(found := dict.fromkeys(model.classes for model in models if model.classes)) > 1:
+        raise UsageError(
+            f"The models of an ensemble must have the same classes, in one order, but have "
+            f"{' and '.join(map(reprlib.repr, found))}."
+        )
     first = traits(models[0])
     for number, model in enumerate(models):
         for what, own in traits(model).items():

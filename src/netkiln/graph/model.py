@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 from netkiln.data.ports import in_order
 from netkiln.errors import UsageError
 from netkiln.graph import blueprint
+from netkiln.graph.classes import classes_of, set_classes
 from netkiln.graph.columns import by_argument_names
 from netkiln.graph.cutting import cut, visible_layers
 from netkiln.graph.display import draw, summary
@@ -176,6 +177,23 @@ class Model(MigrationHints, ModelBase):
     def layers(self) -> Mapping[str, Layer]:
         """The layers by name, in running order."""
         return MappingProxyType(Choices("layer", visible_layers(self, self._store)))
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels that the scores along C stand for, or None. Assign a list to set them.
+
+        They go into copies, files and exports, and on through a softmax, a sigmoid or a mean.
+
+        >>> model = nk.Sequential(nk.Input(C=4), nk.Dense(2))
+        >>> model.classes = ["cat", "dog"]
+        >>> nk.Sequential(model, nk.Softmax()).classes
+        ('cat', 'dog')
+        """
+        return classes_of(self._store) or None
+
+    @classes.setter
+    def classes(self, labels: Iterable[Any] | None) -> None:
+        set_classes(self._store, labels)
 
     def cut(self, name: str) -> Model:
         """The model up to a layer, on the same weights, and with just the inputs that it needs.

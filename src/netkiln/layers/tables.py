@@ -8,6 +8,7 @@ import numpy as np
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.layers.common import as_float
+from netkiln.layers.values import MAX_SHOWN
 from netkiln.module.layer import Layer, Preprocessor, Scope
 from netkiln.module.tables import set_sparse
 from netkiln.support.arguments import Count, whole_number
@@ -50,14 +51,14 @@ class ScaleColumns(Preprocessor):
             raise UsageError("ScaleColumns needs at least one feature.")
 
     def __repr__(self) -> str:
-        counts = (f"{len(getattr(self, x))} {x}" for x in ("numbers", "cycles", "gaps", "ids"))
-        return f"ScaleColumns({', '.join(counts)})"
+        is_short = len(self.numbers + self.cycles + self.gaps + self.ids) <= MAX_SHOWN
+        return super().__repr__() if is_short else "ScaleColumns(...)"
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, parts = x.astype("float64"), []  # offsets and dates are rounded only once they are small
         if self.numbers:
             cells, (low, high, center, spread, gain) = _entries(x, self.numbers)
-            cells = ops.minimum(ops.maximum(ops.where(ops.isnan(cells), center, cells), low), high)
+            cells = ops.minimum(ops.maximum(ops.where(~ops.isnan(cells), cells, center), low), high)
             parts.append(_asinh(((cells - center) / spread).astype(scope.dtype)))
             parts[-1] = parts[-1] * gain.astype(scope.dtype)
         if self.cycles:
@@ -135,7 +136,8 @@ def _columns(x: Tensor, places: tuple[int, ...]) -> Tensor:
         raise ShapeError(f"It reads the columns {min(places)} to {max(places)}, but got {x}.")
     if places == tuple(range(start := int(places[0]), start + len(places))):
         return ops.slice(x, "C", start, start + len(places))
-    return ops.take(x, ops.constant(places, "Place", "int32"), "C").rename(Place="C")
+    taken = ops.take(x, ops.constant(places, "Place", "int32"), "C")
+    return taken.rename(Place="C").transpose(*x.axes)
 
 
 def _asinh(x: Tensor) -> Tensor:

@@ -89,6 +89,8 @@ class WeightStore:
     """In a model's store: the column names from training, by input. Its cuts share them."""
     targets: dict[int, Names] = field(default_factory=dict)
     """Those of its targets, by the place of the output."""
+    classes: Names = ()
+    """In a model's store: the labels that its scores stand for, if they were set on it."""
     regularizers: tuple[Any, ...] = ()
     """The wrappers around its layer that say how these weights train."""
 
