@@ -46,7 +46,7 @@ def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
         return Profile(UNUSED)
     if kind == CATEGORY:
         return _categorical(cells, is_forced=True)
-    found, gaps = (kind, ()) if kind else _kind_of(cells, what)
+    found, gaps = (kind, ()) if kind else kind_of(cells, what)
     if found == OBJECT:
         return Profile(UNUSED, reason=OBJECTS)
     if found == TEXT:
@@ -54,12 +54,13 @@ def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
     numbers = numbers_of(cells, found, gaps, what)
     if np.isnan(numbers).all() or (numbers == numbers[0]).all():
         return Profile(UNUSED, reason=CONSTANT)
-    if not kind and found == NUMBER and _is_id(name, cells, numbers):
+    if not kind and found == NUMBER and is_id(name, cells, numbers):
         return Profile(UNUSED, numbers=numbers, reason=ROW_NUMBERS)
     return Profile(found, numbers=numbers, gaps=gaps)
 
 
-def _kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
+def kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
+    """What its values are, and the words among them that stand for a gap."""
     if cells.typed_kind:
         is_category = cells.is_categorical and cells.typed_kind == NUMBER
         return TEXT if is_category else cells.typed_kind, ()
@@ -100,7 +101,7 @@ def _categorical(cells: Cells, is_forced: bool) -> Profile:
     return Profile(CATEGORY, tuple(kept))
 
 
-def _is_id(name: Any, cells: Cells, numbers: Array) -> bool:
+def is_id(name: Any, cells: Cells, numbers: Array) -> bool:
     """Whole numbers that never repeat, though they lie close together or are named as ids."""
     is_named = isinstance(name, str) and bool(_ID_NAME.search(name))
     is_float = cells.array is not None and cells.array.dtype.kind == "f"

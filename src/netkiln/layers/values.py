@@ -132,12 +132,14 @@ class Standardize(Preprocessor):
     Args:
         mean, std, axes: Each statistic is a number, or an array with the axes `axes`.
         columns: Names that decide which column gets which. None takes those of a Series or frame.
+        fill: Whether NaN stands for the mean, and so gives 0.
     """
 
     mean: Any
     std: Any
     axes: str = "C"
     columns: Any = field(default=None, kw_only=True)
+    fill: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         names = tuple(self.columns) if self.columns is not None else _named(self.mean)
@@ -202,6 +204,7 @@ class Standardize(Preprocessor):
         is_wide = has_large_offset(self)
         x = x.astype("float64") if is_wide else as_float(scope, x)
         y = (x - self._along(x, self.mean)) / self._along(x, self.std)
+        y = ops.where(~ops.isnan(y), y, 0) if self.fill else y
         return y.astype(scope.dtype) if is_wide else y
 
     def _along(self, x: Tensor, statistic: Any) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
@@ -16,9 +16,15 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+)
 
 from netkiln import optim
+from netkiln.data.cells import NUMBER
+from netkiln.data.profiles import CONSTANT
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
@@ -26,21 +32,31 @@ from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import LogSoftmax, Softmax
 from netkiln.layers.dense import Dense
+from netkiln.layers.tables import EmbedCategories
 from netkiln.layers.values import Standardize
 from netkiln.module.layer import Layer, checked_layer
 from netkiln.optim.recipes import NAMED
 from netkiln.serialization.equality import comparable
-from netkiln.sklearn.rows import Dataset, Scaling, SparseBatches, dense, pieces, rows_at_once
+from netkiln.sklearn.features import are_plain_numbers, as_numbers, encoded, fit_encoder
+from netkiln.sklearn.rows import (
+    FINAL_AFTER,
+    Dataset,
+    Scaling,
+    SparseBatches,
+    dense,
+    pieces,
+    rows_at_once,
+)
 from netkiln.support.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.training.callbacks import EarlyStopping
 from netkiln.training.holdout import ENOUGH_ROWS
 from netkiln.training.trainer import Trainer
 
-FLOATS = np.float64, np.float32
-"""As everywhere in scikit-learn, float32 stays and all else becomes float64."""
 DEFAULT_RATE = 3e-3
-BUILT_FROM = "layers", "optimizer", "l2", "loss", "standardize", "dtype"
+BUILT_FROM = "layers", "optimizer", "l2", "loss", "standardize", "kinds", "dtype"
 """The settings that only a first fit reads."""
+STOP_EARLY_FROM = 400
+"""Of fewer rows, those held out would be missed, and too few to judge by."""
 STREAM_ROWS = 50_000
 """How many rows the automatic penalty of `partial_fit` expects."""
 
@@ -56,8 +72,10 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         batch_size, max_iter: The rows of a step, and the most epochs.
         tol, n_iter_no_change: End after so many epochs that gain no more than `tol` (None: never).
         early_stopping, validation_fraction: Judge by held-out rows, and keep the best weights.
+            "auto" does so from 400 rows on, unless `tol` is None or under `warm_start`.
         standardize: Scale each feature by the data of the first fit, or 100 rows of a stream.
-        dtype: That of the network. None is float32 for an X of float32, and else float64.
+        kinds: What some columns are, as for `nk.TableEncoder`. The others are told by their values.
+        dtype: That of the network. None is float64 for plain numbers other than float32.
         warm_start, random_state, verbose: As everywhere in scikit-learn.
     """
 
@@ -70,9 +88,10 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     max_iter: int = 500
     tol: float | None = 1e-3
     n_iter_no_change: int = 10
-    early_stopping: bool = False
+    early_stopping: bool | str = "auto"
     validation_fraction: float = 0.1
     standardize: bool = True
+    kinds: Mapping[Any, str] | None = None
     dtype: Any = None
     warm_start: bool = False
     random_state: Any = None
@@ -105,11 +124,11 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             is_first = not (self.warm_start and self.__sklearn_is_fitted__())
             rows, validation = self._prepared(X, y, sample_weight, is_first), None
             keys = rows.keys()
-            if self.early_stopping:
+            if self._stops_early(rows):
                 is_held = self._held_out(rows, keys)
                 rows, validation, keys = rows[~is_held], rows[is_held], keys[~is_held]
             self._note(keys)
-            stopping = self._stopping()
+            stopping = self._stopping(validation is not None)
             self._train(rows, epochs, validation, stopping)
         if stopping and self.n_iter_ == epochs:
             warnings.warn(
@@ -124,10 +143,18 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     def model_(self) -> Model:
         """The whole estimator as an `nk.Model`, from raw features to probabilities or targets."""
         check_is_fitted(self)
-        network = self.trainer_.model
-        before = [Standardize(*self._scaling[:2])] if self._scaling else []
-        features = Input(C=self.n_features_in_, columns=getattr(self, "feature_names_in_", None))
-        return Sequential(features, *before, network, *self._after())
+        return Sequential(*self._before(), self.trainer_.model, *self._after())
+
+    def _before(self) -> list[Input | Layer]:
+        """From the estimator's inputs to the network's."""
+        if self._encoder:
+            return [self._encoder]
+        names = getattr(self, "feature_names_in_", None)
+        if not self._scaling:
+            return [Input(C=self.n_features_in_, columns=names)]
+        columns = None if names is None else dict.fromkeys(names, NUMBER)
+        scale = Standardize(self._scaling.mean, self._scaling.std, fill=True)
+        return [Input(C=self.n_features_in_, columns=columns), scale]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "trainer_")
@@ -135,6 +162,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = tags.input_tags.string = bool(self.standardize)
         return tags
 
     def __sklearn_clone__(self) -> Self:
@@ -160,10 +188,41 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self)
         model = self.trainer_.model
-        x = validate_data(self, X, reset=False, accept_sparse="csr", dtype=FLOATS)
+        x = self._features(X)
         if isinstance(x, np.ndarray) or self._needs_all_rows(x):
             return np.asarray(model.predict(dense(x, self._scaling)))
         return np.concatenate([model.predict(dense(x[rows], self._scaling)) for rows in pieces(x)])
+
+    def _features(self, X: Any, is_first: bool = False) -> Any:
+        """An array or a sparse matrix of floats: encoded, or still to be scaled."""
+        if self._encoder:
+            return encoded(self, self._encoder, X)
+        return as_numbers(self, X, is_first, self._scaling.mean if self._scaling else None)
+
+    def _start(self, X: Any, weights: Array | None, is_stream: bool) -> None:
+        """Settle how X is read. Layers of the user's own may count on its columns as they are."""
+        self._encoder: Model | None = None
+        self._scaling: Scaling | None = None
+        self._counts: tuple[int, ...] = ()
+        self.left_out_: dict[Any, str] = {}
+        has_layers = not all(isinstance(x, Integral) for x in _listed(self.layers))
+        is_strict = not (has_layers or is_stream)
+        if not self.kinds and (not self.standardize or are_plain_numbers(X, is_strict)):
+            return
+        if is_stream and len(X) < FINAL_AFTER:
+            raise DataError(
+                f"The first partial_fit settles how a table with text, dates or gaps is read, and "
+                f"needs {FINAL_AFTER} rows for that, but got {len(X)}. Start with a larger sample."
+            )
+        encoder = fit_encoder(self, X, weights, kinds=self.kinds, dtype=self.dtype)
+        self._encoder, self._counts = encoder.compact, encoder.counts
+        self.left_out_ = encoder.left_out
+        if is_stream and (constant := [k for k, x in self.left_out_.items() if x == CONSTANT]):
+            warnings.warn(
+                f"The columns {listing(constant)} have one value in these rows, and will never be "
+                "read. If they vary later, start with a sample of the whole stream.",
+                stacklevel=5,
+            )
 
     def _needs_all_rows(self, x: Any) -> bool:
         """Whether a sparse matrix must be made dense whole, as its rows affect each other."""
@@ -180,17 +239,22 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         is_stream: bool = False,
     ) -> Dataset:
         self._check_settings(is_first)
-        x, y = validate_data(
-            self, X, y, reset=is_first, accept_sparse="csr", dtype=FLOATS, multi_output=True
-        )
-        if not isinstance(x, np.ndarray) and not x.has_canonical_format:
-            (x := x.copy()).sum_duplicates()
+        if y is None:
+            raise UsageError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        y = check_array(y, "csr", dtype=None, ensure_2d=False, input_name="y")
         y = y if isinstance(y, np.ndarray) else y.toarray()
-        rows = self._targets(Dataset(x, y, _checked_weights(weights, len(y))), is_first, classes)
+        check_consistent_length(X, y)
+        weights = _checked_weights(weights, len(y))
+        if is_first:
+            self._start(X, weights, is_stream)
+        rows = self._targets(Dataset(self._features(X, is_first), y, weights), is_first, classes)
         if not len(rows := rows.counting()):
             raise DataError("Every row has the weight zero, so there is nothing to learn from.")
         if is_first:
-            self._scaling = Scaling.of(rows.x, rows.weights) if self.standardize else None
+            if self.standardize and not self._encoder:
+                self._scaling = Scaling.of(rows.x, rows.weights)
             self._trained_on = []
             self.trainer_ = self._trainer(rows, STREAM_ROWS if is_stream else rows.mass)
             self.loss_curve_: list[float] = []
@@ -207,8 +271,10 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         return replace(rows, weights=weights / self._unit)
 
     def _check_settings(self, is_first: bool) -> None:
-        for name in ("early_stopping", "standardize", "warm_start"):
+        for name in ("standardize", "warm_start"):
             true_or_false(name, getattr(self, name))
+        if self.early_stopping != "auto":
+            true_or_false('early_stopping, unless it is "auto",', self.early_stopping)
         now = {name: getattr(self, name, None) for name in BUILT_FROM}
         if is_first:
             self._built_from = now
@@ -222,7 +288,8 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
     def _trainer(self, rows: Dataset, count: float) -> Trainer:
         outputs, loss = self._head()
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        layers = [*self._hidden(), Dense(outputs, name="output")]
+        embedding = [EmbedCategories(self._counts)] if self._counts else []
+        layers = [*embedding, *self._hidden(), Dense(outputs, name="output")]
         dtype = self.dtype or rows.x.dtype
         model = Sequential(Input(C=rows.x.shape[1]), *layers, seed=seed, dtype=dtype)
         if (output := network_of(model).output_types).axes != ("N", "C"):
@@ -241,7 +308,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         given = copy.deepcopy(self.layers)  # a model among them must keep its own weights
         layers = [
             Dense(x, activation="relu") if isinstance(x, Integral) else checked_layer(x)  # type: ignore[arg-type]
-            for x in (given if isinstance(given, list | tuple | range | np.ndarray) else [given])
+            for x in _listed(given)
         ]
         for last in layers[-1:]:
             end = getattr(last, "activation", None) or last
@@ -251,6 +318,11 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
                     "and its softmax, which are added."
                 )
         return layers
+
+    def _stops_early(self, rows: Dataset) -> bool:
+        if self.early_stopping != "auto":
+            return bool(self.early_stopping)
+        return len(rows) >= STOP_EARLY_FROM and self.tol is not None and not self.warm_start
 
     def _held_out(self, rows: Dataset, keys: Array) -> Array:
         """Whether each row is for validation, which none is that an earlier fit has trained on."""
@@ -276,14 +348,14 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             _, chosen = train_test_split(chosen, test_size=held, stratify=strata, random_state=seed)
         return np.isin(np.arange(len(rows)), chosen)
 
-    def _stopping(self) -> EarlyStopping | None:
-        if self.tol is None and not self.early_stopping:
+    def _stopping(self, has_validation: bool) -> EarlyStopping | None:
+        if self.tol is None and not has_validation:
             return None
         return EarlyStopping(
-            "val_loss" if self.early_stopping else "loss",
+            "val_loss" if has_validation else "loss",
             patience=whole_number("n_iter_no_change", self.n_iter_no_change),
             min_delta=0 if self.tol is None else real_number("tol", self.tol, 0),
-            restore_best=bool(self.early_stopping),
+            restore_best=has_validation,
         )
 
     def _train(
@@ -324,6 +396,10 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         except Exception:
             self.__dict__ = before
             raise
+
+
+def _listed(layers: Any) -> Any:
+    return layers if isinstance(layers, list | tuple | range | np.ndarray) else [layers]
 
 
 def _penalty(count: float) -> float:

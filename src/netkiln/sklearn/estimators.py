@@ -12,15 +12,19 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 from sklearn.utils.validation import check_array, column_or_1d
 
+from netkiln import losses, ops
 from netkiln.errors import DataError, ShapeError, UsageError
+from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Sigmoid, Softmax
-from netkiln.layers.values import Standardize
+from netkiln.layers.values import Lambda, Standardize
 from netkiln.losses.targets import Score
 from netkiln.module.layer import Layer
 from netkiln.sklearn.base import BaseNetwork
+from netkiln.sklearn.features import plain_labels
 from netkiln.sklearn.rows import Dataset, Scaling
 from netkiln.support.arguments import listing, real_number
+from netkiln.training.trainer import Trainer, state_of
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -34,6 +38,13 @@ class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
     """
 
     class_weight: Mapping[Any, float] | str | None = None
+
+    @property
+    def model_(self) -> Model:
+        """The whole estimator as an `nk.Model`, from raw features to the chances of its classes."""
+        model = super().model_
+        model.classes = plain_labels(self.classes_)
+        return model
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one epoch on these rows.
@@ -156,6 +167,7 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
     def predict(self, X: Any) -> Array:
         """The targets of each row of X, with as many axes as y had."""
         y = self._outputs(X)
+        y = np.exp(y) if self._gives_logarithms else y
         if scaling := self._target_scaling:
             is_far = (abs(scaling.mean) > 1000 * scaling.std).any()  # float32 would blur it
             y = (y * scaling.std + scaling.mean).astype("float64" if is_far else y.dtype)
@@ -169,8 +181,9 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
     def _targets(self, rows: Dataset, is_first: bool, classes: Any) -> Dataset:
         y = check_array(rows.y.reshape(len(rows), -1), dtype="float64", input_name="y")
         if is_first:
+            is_scaled = self.standardize and self.loss not in ("poisson", losses.poisson)
             self._target_shape, self.n_outputs_ = rows.y.shape[1:], y.shape[1]
-            self._target_scaling = Scaling.of(y, rows.weights) if self.standardize else None
+            self._target_scaling = Scaling.of(y, rows.weights) if is_scaled else None
         if y.shape[1] != self.n_outputs_:
             raise ShapeError(f"y has {y.shape[1]} columns, but had {self.n_outputs_} before.")
         if self._target_scaling and not is_first:
@@ -181,6 +194,24 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
     def _head(self) -> tuple[int, Any]:
         return self.n_outputs_, self.loss
 
+    def _trainer(self, rows: Dataset, count: float) -> Trainer:
+        try:
+            return super()._trainer(rows, count)
+        except ShapeError as error:
+            if "Change the size of the last layer" not in str(error):
+                raise
+            raise UsageError(
+                "Regressor gives one value for each target, but this loss needs several. Use a "
+                "Regressor for each quantile, or train a model of your own with nk.Trainer."
+            ) from None
+
+    @property
+    def _gives_logarithms(self) -> bool:
+        (meaning,) = state_of(self.trainer_).objective.meanings.values()
+        return meaning.kind == "log estimate"
+
     def _after(self) -> list[Layer]:
+        if self._gives_logarithms:
+            return [Lambda(ops.exp)]
         scaling = self._target_scaling
         return [Standardize(-scaling.mean / scaling.std, 1 / scaling.std)] if scaling else []

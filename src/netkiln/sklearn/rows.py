@@ -16,7 +16,7 @@ from netkiln.ir.graph import Array
 from netkiln.training.trainer import Trainer
 
 VALUES_AT_ONCE = 2**24
-ENOUGH_ROWS = 100
+FINAL_AFTER = 100
 """After so many, the scale of a column that has varied is final."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -43,7 +43,7 @@ class Scaling(NamedTuple):
 
     def grown(self, values: Any, weights: Array | None) -> Scaling:
         """With more rows, which count only where too little is known for weights to rely on."""
-        rows, is_open = self.rows + values.shape[0], self.is_constant | (self.rows < ENOUGH_ROWS)
+        rows, is_open = self.rows + values.shape[0], self.is_constant | (self.rows < FINAL_AFTER)
         if not is_open.any():
             return self
         new, share = Scaling.of(values, weights), values.shape[0] / rows
