@@ -57,6 +57,11 @@ STACKS = {
     "shared": ([SHARED, nk.LayerNorm(), SHARED, nk.Recompute(nk.RNN(2)), nk.Dropout(0.5)], 3),
     "last": ([nk.GRU(2), nk.LastStep()], 1),
     "primed": ([nk.LSTM(3), Primed(3)], 5),
+    "cached": (
+        [nk.Conv(4, 2, dilation=2, padding="causal"), nk.Attention(2, causal=True, window=3)],
+        5,
+    ),
+    "transformer": ([nk.LearnedPositions(9), nk.TransformerBlock(1, causal=True)], 4),
     "forgetful": ([nk.Dense(2)], 0),
 }
 
@@ -79,7 +84,7 @@ def test_steps_and_chunks_follow_a_stream_and_zeros_start_a_row_again(kind, rng)
         assert_close(served(x=x)["output"], stream.feed(x), "float32")
 
 
-@pytest.mark.parametrize("kind", ["lstm", "primed"])
+@pytest.mark.parametrize("kind", ["lstm", "primed", "cached"])
 def test_a_masked_row_keeps_its_state(kind, rng):
     model = built(kind, rng)
     served, stream = Served(model, 3, masks=True), nk.Stream(model)

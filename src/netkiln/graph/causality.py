@@ -2,20 +2,19 @@
 
 The answer is read off the primitives, so it holds for users' layers as for ours. An axis runs
 along time if its size depends on the symbol T. Nothing may reduce, shift or number such an axis,
-but for the loops that carry their state, and for taking the last step. The same goes for N.
+but within `Scope.carry`, and for taking the last step. The same goes for N.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from netkiln.data.axes import BATCH
 from netkiln.errors import UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.along import AlongAxis
-from netkiln.ir.graph import Node, Primitive, ordered
-from netkiln.ir.simplify import literal
+from netkiln.ir.graph import Node, ordered
 from netkiln.ir.sizes import Shape, Size, product, symbol, symbols_of
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import Trace
@@ -23,11 +22,22 @@ from netkiln.tensor.trace import Trace
 LENGTH = symbol("T")
 
 
-def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace: Trace) -> None:
-    """Raise an error that names the first layer whose result would depend on the chunks."""
-    walk = _AxisAnalysis("T", {_last_loop(x.node).op for x in states}, trace.key)
+def check_streamable(
+    outputs: Sequence[Tensor],
+    states: Iterable[Tensor],
+    carried: Sequence[range],
+    totals: Iterable[Node],
+    trace: Trace,
+) -> None:
+    """Raise an error that names the first layer whose result would depend on the chunks.
+
+    Args:
+        carried, totals: The serials of the nodes made within `carry`, and its outputs without T.
+    """
+    walk = _AxisAnalysis("T", carried, trace.key)
+    walk.ends.update(totals)
     try:
-        walk.check([x.node for x in outputs])
+        walk.check([x.node for x in (*outputs, *states)])
     except _Mixes as found:
         _refuse(*found.args)
     for versions in trace.versions.values():
@@ -37,20 +47,6 @@ def check_streamable(outputs: Sequence[Tensor], states: Iterable[Tensor], trace:
         if any(walk.is_along(n) and (a, n) != ("T", LENGTH) for a, n in x.extents.items()):
             merges = [y for y in ordered([x.node]) if y in walk.strides and LENGTH not in y.shape]
             _refuse((merges or [x.node])[0], f"moves the steps out of T, as the output {x} shows")
-
-
-def needed_states(outputs: Sequence[Tensor], states: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of the loops that lead to the outputs, as the critic beside a policy does not."""
-    used = _loops([y.node for y in outputs] + [x.node for y in outputs for x in y.factors])
-    return {name: x for name, x in states.items() if _last_loop(x.node).op in used}
-
-
-def starts_from_zeros(state: Tensor) -> bool:
-    """Whether the loop that leaves this state begins with zeros, in all that it carries."""
-    loop = _last_loop(state.node)
-    assert isinstance(loop.op, p.Scan)
-    nodes = ordered(loop.operands[: loop.op.carries])
-    return all(isinstance(x.op, p.Broadcast) or literal(x) == 0 for x in nodes)
 
 
 def mixes_examples(outputs: Sequence[Tensor], trace: Trace) -> bool:
@@ -71,7 +67,7 @@ class _Mixes(Exception):
 class _AxisAnalysis:
     """Follows one axis through a program, and through the bodies of its loops and blocks."""
 
-    def __init__(self, axis: str, carried: Collection[Primitive], key: Node | None) -> None:
+    def __init__(self, axis: str, carried: Sequence[range], key: Node | None) -> None:
         self.axis, self.length, self.carried, self.key = axis, symbol(axis), carried, key
         self.minds_positions = True
         self.strides: dict[Node, Size] = {}
@@ -95,15 +91,16 @@ class _AxisAnalysis:
         mixed = () if self._moves_whole_batches(node) else mixed
         if self.key in operands:
             raise _Mixes(node, "draws random numbers at each call")
+        if any(node.serial in span for span in self.carried):
+            self._inherit_end(node, operands)
+            return
         if isinstance(op, p.Iota | p.SizeOf) and self.is_along(op.size) and self.minds_positions:
             raise _Mixes(node, "uses the positions of the steps, or their number")
         if sum(map(self.is_along, node.shape)) > 1:
             raise _Mixes(node, "pairs each step with the others")
         if isinstance(op, p.Slice) and mixed == (self.length, 1) and op.start == self.length - 1:
             self.ends.add(node)
-        elif any(map(self.is_along, mixed)) and not (
-            op in self.carried and mixed == (self.length,)
-        ):
+        elif any(map(self.is_along, mixed)):
             raise _Mixes(node, "mixes or moves the steps along T")
         if isinstance(op, p.MultiResult):
             self._enter(node, op)
@@ -123,13 +120,16 @@ class _AxisAnalysis:
         self.check(op.body.results)
         self.inner[node] = op.body.results
 
-    def _inherit(self, node: Node, sources: Sequence[Node]) -> None:
+    def _inherit_end(self, node: Node, sources: Sequence[Node]) -> None:
         if not self.ends.isdisjoint(sources):
             self.ends.add(node)
+        if node in self.ends and any(map(self.is_along, node.shape)):
+            raise _Mixes(node, "lets earlier steps see the last one")
+
+    def _inherit(self, node: Node, sources: Sequence[Node]) -> None:
+        self._inherit_end(node, sources)
         if not any(map(self.is_along, node.shape)):
             return
-        if node in self.ends:
-            raise _Mixes(node, "lets earlier steps see the last one")
         varying = [x for x in sources if any(map(self.is_along, x.shape)) and x not in self.even]
         if not varying and not isinstance(node.op, p.Parameter | p.Result):
             self.even.add(node)
@@ -202,18 +202,10 @@ def _used_operands(node: Node) -> Sequence[Node]:
     return [x for x, inner in zip(node.operands, node.op.body.parameters) if inner in read]
 
 
-def _loops(roots: Sequence[Node]) -> set[Primitive]:
-    """The loops and blocks that lead to the roots, and those within them."""
-    outer = {x.op for x in ordered(roots) if isinstance(x.op, p.MultiResult)}
-    return set[Primitive]().union(outer, *(_loops(op.body.results) for op in outer))
-
-
-def _last_loop(state: Node) -> Node:
-    return [node for node in ordered([state]) if isinstance(node.op, p.Scan)][-1]
-
-
 def _refuse(node: Node, fault: str) -> NoReturn:
     raise UsageError(
         f"The layer {node.origin!r} {fault}, so chunks would not give the result of the whole "
-        "sequence. Pass whole sequences, or cut the model before that layer."
+        "sequence. Steps may see earlier ones through recurrent layers, causal=True, "
+        'padding="causal" with a stride of 1, or scope.carry. Otherwise pass whole sequences, or '
+        "cut the model before that layer."
     ) from None

@@ -2,51 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from netkiln.data.arrays import numeric
 from netkiln.data.axes import BATCH
+from netkiln.data.feed import values_of
 from netkiln.data.padding import Masked, Padded
 from netkiln.data.ports import Batch, InputPort, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.causality import check_streamable, needed_states
+from netkiln.graph.carrying import StreamedModel
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
-from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Shape, evaluate, symbols_of
 from netkiln.jit.step import Compiled
 from netkiln.jit.traced import WithMask
-from netkiln.module.recurrence import Carrier, remembering
+from netkiln.module.recurrence import MAX_LENGTH
 from netkiln.support.trees import arranged, members
-from netkiln.tensor.alignment import by_place
-from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.core import Tensor
+from netkiln.tensor.variables import Variable
+
+KEPT_BATCH_SIZES = 4
 
 
 class Stream:
     """Feeds sequences to a model piece by piece, with the results that `predict` gives them whole.
 
-    It keeps the state of the recurrent layers, and reads the model's current weights. A model
-    whose steps see each other in any other way, as through attention or windows, is refused. An
-    output that went through `LastStep` is the one for the sequence so far.
+    It keeps what recurrent layers, causal convolutions and causal attention need of the past, and
+    reads the model's current weights. A model whose steps see each other in any other way is
+    refused. An output that went through `LastStep` is the one for the sequence so far.
+
+    Args:
+        model: One whose sequences may have any length.
+        max_length: The steps that attention without a `window` has room for. More are an error.
 
     >>> stream = nk.Stream(nk.Sequential(nk.Input(T=None, C=3), nk.LSTM(8)))
     >>> stream.feed(np.ones((2, 5, 3))).shape, stream.step(np.ones((2, 3))).shape
     ((2, 5, 8), (2, 8))
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, max_length: int = MAX_LENGTH) -> None:
         if not isinstance(model, Model):
             raise UsageError(f"Stream takes a model, but got {model!r}.")
-        self._model, self._predictor = model, network_of(model).predictor
-        self._ports = self._predictor.ports
-        self._outputs, states = first_chunk(model)
-        self._carrier = Carrier(states)
-        inputs = [port.argument for port in self._ports]
-        self._begin = Compiled(self._advance, inputs, seed=0)
-        self._resume = Compiled(self._advance, [*inputs, *self._carrier.arguments], seed=0)
+        self._predictor = network_of(model).predictor
+        streamed = StreamedModel(self._predictor, max_length)
+        self._ports, self._outputs = self._predictor.ports, streamed.outputs
+        self._axes = symbols_of(*(size for type in streamed.types for size in type.shape))
+        """Those whose sizes the states depend on."""
+        make = functools.partial(_Rows, streamed, self._ports)
+        self._rows_for = functools.lru_cache(KEPT_BATCH_SIZES)(make)
         self.reset()
 
     def feed(self, x: Any) -> Any:
@@ -76,9 +83,8 @@ class Stream:
     def reset(self, rows: Any = None) -> None:
         """Start new sequences: in all rows, or in those where the bool array `rows` is true."""
         if rows is None:
-            self._states: Sequence[Array] = ()
+            self._rows: _Rows | None = None
             self._count: int | None = None
-            self._fresh: Array | None = None
             return
         rows = numeric(rows, "The rows to reset")
         if rows.dtype != bool or rows.ndim != 1 or self._count not in (None, len(rows)):
@@ -86,8 +92,8 @@ class Stream:
                 f"reset takes one bool for each of the stream's {self._count or 'coming'} rows, "
                 f"but got {rows.dtype} of the shape {rows.shape}."
             )
-        if self._states and rows.any():
-            self._fresh = rows.copy() if self._fresh is None else rows | self._fresh
+        if self._rows and rows.any():
+            self._rows.clear(rows)
 
     def _has_no_rows(self, values: Sequence[Any]) -> bool:
         """Such a batch gives empty outputs, and leaves the stream as it is."""
@@ -95,21 +101,27 @@ class Stream:
         return is_empty and self._predictor.takes_no_rows
 
     def _run(self, batches: Sequence[Batch]) -> list[Padded]:
-        count = self._checked_count(batches)
-        arguments: list[Any] = list(map(InputPort.converted, self._ports, batches))
-        if self._fresh is None:
-            arguments += self._states
-        else:
-            arguments += [Masked(x, ~self._fresh) for x in self._states]
-        outputs, self._states = (self._resume if self._states else self._begin).run(arguments)
-        self._count, self._fresh = count, None
+        count, sizes = self._checked_count(batches), self._sizes(batches)
+        rows = self._rows
+        if rows is None:
+            rows = self._rows_for(**sizes)
+            rows.clear()
+        elif rows.sizes != sizes:
+            raise ShapeError(
+                f"The inputs have the sizes {sizes}, but the stream's state has {rows.sizes}. Call "
+                "reset() first."
+            )
+        outputs = rows.step.run(list(map(InputPort.converted, self._ports, batches)))
+        self._rows, self._count = rows, count
         return list(outputs)
 
-    def _advance(self, *tensors: Tensor) -> tuple[list[WithMask], list[Tensor]]:
-        inputs, states = tensors[: len(self._ports)], tensors[len(self._ports) :]
-        rows = inputs[0].extents[BATCH]
-        outputs, last = self._carrier.run(lambda: self._model(*inputs), states, rows)
-        return list(map(WithMask, members(outputs))), last
+    def _sizes(self, batches: Sequence[Batch]) -> dict[str, int]:
+        return {
+            axis: size
+            for port, x in zip(self._ports, batches)
+            for axis, size in zip(port.type.axes, values_of(x).shape)
+            if axis in self._axes and axis in port.argument.variable
+        }
 
     def _checked_count(self, batches: Sequence[Batch]) -> int:
         count = common_length(self._ports, batches)
@@ -120,7 +132,7 @@ class Stream:
             )
         if len(batches) > 1:
             steps = {
-                port.name: (x.values if isinstance(x, Padded) else x).shape[axes.index("T")]
+                port.name: values_of(x).shape[axes.index("T")]
                 for port, x in zip(self._ports, batches)
                 if "T" in (axes := port.type.axes)
             }
@@ -136,19 +148,31 @@ class Stream:
         return arranged(self._outputs, parts)
 
 
-def first_chunk(model: Model) -> tuple[Any, dict[str, Tensor]]:
-    """The outputs and the last states of a trial pass, if the model can run piece by piece."""
-    ports = network_of(model).ports
-    if {port.type.sizes.get("T", "absent") for port in ports} - {"absent"} != {None}:
-        raise UsageError(
-            "To carry its state, a model needs inputs of any length, as in Input(T=None, C=8), but "
-            f"it takes {', '.join(str(port.type) for port in ports)}."
-        )
-    with tracing() as trace, remembering() as memory, by_place():
-        outputs = model(*(placeholder(port.type) for port in ports))
-        states = needed_states(members(outputs), memory.last)
-        check_streamable(members(outputs), states.values(), trace)
-    return outputs, states
+class _Rows:
+    """The states for one size of batch. They are variables, so that a step writes them in place."""
+
+    def __init__(self, model: StreamedModel, ports: Sequence[InputPort], /, **sizes: int) -> None:
+        self.model, self.sizes = model, sizes
+        self.states = [_zeros(*x, axes, sizes) for x, axes in zip(model.types, model.axes)]
+        arguments = [x.argument._replace(variable=x.argument.variable - {*sizes}) for x in ports]
+        self.step = Compiled(self._advance, arguments, seed=0)
+
+    def _advance(self, *inputs: Tensor) -> list[WithMask]:
+        outputs, last = self.model.run([*inputs, *(x.value for x in self.states)])
+        for variable, x in zip(self.states, last):
+            variable.set(x)
+        return list(map(WithMask, members(outputs)))
+
+    def clear(self, rows: Any = ...) -> None:
+        if rows is not ... and any(x.cell.shape[0] != len(rows) for x in self.states):
+            raise ShapeError("The model regroups its examples, so they can only be reset together.")
+        for x in self.states:
+            x.cell.array[rows] = 0
+
+
+def _zeros(shape: Shape, dtype: str, axes: Sequence[str], sizes: Mapping[str, int]) -> Variable:
+    zeros = np.broadcast_to(np.zeros((), dtype), [evaluate(size, sizes) for size in shape])
+    return Variable(zeros, axes, dtype=dtype)
 
 
 def _as_chunk(port: InputPort, value: Any) -> Any:

@@ -10,19 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from netkiln import config, ops
+from netkiln import config
 from netkiln.data.axes import BATCH
 from netkiln.data.padding import Layout
 from netkiln.data.ports import InputPort
 from netkiln.errors import ShapeError, UsageError
-from netkiln.graph.causality import starts_from_zeros
+from netkiln.graph.carrying import StreamedModel
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
-from netkiln.graph.streaming import first_chunk
 from netkiln.ir.graph import Type
 from netkiln.ir.sizes import Size, symbol
 from netkiln.jit.traced import Signature, Traced
-from netkiln.module.recurrence import Carrier
+from netkiln.module.recurrence import MAX_LENGTH
 from netkiln.ops.masks import valid
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
@@ -60,12 +59,13 @@ class Export:
         return inputs, outputs + [claim(f"{outputs[index]}_mask") for index in self.masked_outputs]
 
 
-def trace_export(model: Model, masks: Masks, states: bool) -> Export:
+def trace_export(model: Model, masks: Masks, states: bool, max_length: int = MAX_LENGTH) -> Export:
     """Inputs share a variable size only where the model needs that, as cross-attention does not."""
     if is_tracing():
         raise UsageError("A model cannot be exported while a step is traced. Save it outside.")
     ports = network_of(model).ports
-    masked, memory = _masked_ports(ports, masks), _States(model) if states else None
+    masked = _masked_ports(ports, masks)
+    memory = StreamedModel(network_of(model).predictor, max_length) if states else None
     apart: dict[tuple[str, str], str] = {}
     found, seen = _traced(model, masked, memory, apart), set[str]()
     for index, port in enumerate(() if memory else ports):  # a stream's inputs keep in step
@@ -80,7 +80,7 @@ def trace_export(model: Model, masks: Masks, states: bool) -> Export:
 def _traced(
     model: Model,
     masked: Sequence[InputPort],
-    memory: _States | None,
+    memory: StreamedModel | None,
     apart: Mapping[tuple[str, str], str],
 ) -> Export:
     """`apart` has the symbols of those axes of inputs that do not share their size."""
@@ -112,35 +112,6 @@ def _traced(
     input_axes += [("C",)] if traced.is_random else []
     names, output_axes = _output_names(model.outputs), [y.axes for y in results]
     return Export(traced, ports, names, len(axes), masked, owners, input_axes, output_axes)
-
-
-class _States:
-    """Zeros start a sequence. Where a layer starts otherwise, a last state says who has begun."""
-
-    def __init__(self, model: Model) -> None:
-        _, last = first_chunk(model)
-        self._network, self._carrier = network_of(model), Carrier(last)
-        self._has_flag = not all(map(starts_from_zeros, last.values()))
-        self.axes, self.types = list[tuple[str, ...]](), list[Type]()
-        for name, sizes in self._carrier.sizes.items():
-            extents = {BATCH: symbol(BATCH)} | dict(last[name].extents)
-            self.axes.append(tuple(sizes))
-            self.types.append(Type(tuple(extents[axis] for axis in sizes), last[name].dtype))
-        if self._has_flag:
-            self.axes.append((BATCH,))
-            self.types.append(Type((symbol(BATCH),), "bool"))
-
-    def run(self, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        """The outputs and the next states, from the model's inputs and then the states."""
-        count, flags = len(self._network.ports), []
-        inputs, states = tensors[:count], tensors[count:]
-        rows = inputs[0].extents[BATCH]
-        if self._has_flag:
-            *kept, has_begun = states
-            states = [ops.mask(x, has_begun) for x in kept]
-            flags = [has_begun | True]
-        outputs, last = self._carrier.run(lambda: self._network.infer(*inputs), states, rows)
-        return outputs, last + flags
 
 
 def _mask_axes(port: InputPort) -> tuple[str, ...]:

@@ -1,24 +1,32 @@
 """Attention, and the transformer block."""
 
+import functools
 import math
+import operator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from netkiln import ops
-from netkiln.errors import ShapeError
+from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init
+from netkiln.ir.sizes import Size
+from netkiln.layers import past
 from netkiln.layers.activations import Activation
 from netkiln.layers.dense import Dense, dropped
 from netkiln.layers.embedding import position_angles
 from netkiln.layers.normalization import LayerNorm
 from netkiln.module.layer import Layer, Scope
-from netkiln.ops.elementwise import relative_exp
+from netkiln.module.recurrence import memory_for
 from netkiln.support.arguments import Count, Probability
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.rows import iota
 
 KEYS = "T_key"
 ROTARY_BASE = 10000.0
+_FULL = (
+    "Its cache has room for {size} steps, but a sequence has come to {count}. Raise max_length, "
+    "reset the row, or give the layer a window."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,14 @@ class _Attending(Layer):
     dropout: Probability = 0.0
     bias: bool = True
     init: Init = "glorot_uniform"
+    window: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window and not self.causal:
+            raise UsageError(
+                f"window of {type(self).__name__} looks back, so it needs causal=True."
+            )
 
     def _dense(
         self, scope: Scope, name: str, x: Tensor, units: int, bias: bool = True, **more: Any
@@ -52,6 +68,7 @@ class Attention(_Attending):
     Args:
         heads, head_size: The number of heads, and the features of each. None is C / heads.
         causal: Whether step t sees only the steps up to t.
+        window: How many of those, itself included. None is all. A stream keeps just so many.
         rotary: Whether queries and keys are turned by their positions. If not, `key` has no bias.
         dropout: The rate at which attention weights are dropped while training.
         bias, init: As for `Dense`.
@@ -74,19 +91,96 @@ class Attention(_Attending):
 
         query = by_head("query", x)
         key, value = by_head("key", source, bias=self.rotary), by_head("value", source)
-        if self.rotary:
-            query, key = _rotated(query), _rotated(key)
-        scores = ops.dot(query * size**-0.5, key.rename(T=KEYS), "C")
-        scores = scores.transpose(..., "Head", "T", KEYS)
-        if self.causal:
-            scores = ops.where(_is_past(x, context), scores, -math.inf)
-        # The softmax's division comes last, where there is less to divide.
-        weights = relative_exp(scores, KEYS)
-        total = weights.sum(KEYS)
-        mixed = ops.dot(self._dropped(scope, weights), value.rename(T=KEYS), KEYS)
-        mixed = (mixed * (1 / ops.where(total == 0, 1, total))).transpose(..., "Head", "C")
+        if context is None and (room := self._room(x)) is not None:
+            mixed = self._cached(scope, x, query, key, value, room)
+        else:
+            here, there = self._positions(scope, x, context)
+            query, key = self._rotated(query, here), self._rotated(key, there)
+            scores = _scores(query, key.rename(T=KEYS))
+            if self.causal:
+                scores = ops.where(self._sees(here, there, context is None), scores, -math.inf)
+            mixed = self._mixed(scope, (scores, value.rename(T=KEYS)))
         y = self._dense(scope, "output", mixed.merge(C="Head C"), x.size("C"))
         return y.transpose(..., *x.axes)
+
+    def _room(self, x: Tensor) -> "Size | None":
+        """The size of the cache, if x is a chunk that has one."""
+        memory = memory_for(x) if self.causal else None
+        return (self.window or memory.max_length) if memory else None
+
+    def _cached(
+        self, scope: Scope, x: Tensor, query: Tensor, key: Tensor, value: Tensor, room: Size
+    ) -> Tensor:
+        """A chunk attends to the cache and to itself, and only then joins the cache."""
+
+        def advance(state: tuple[Tensor, ...], x: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+            seen, keys, values = state
+            steps, count, size = ops.positions(x, "T"), past.counted(seen, x), keys.count(past.SLOT)
+            slots = ops.arange(KEYS, room)
+            is_seen = seen > slots
+            if self.window:
+                ages = seen % size - slots
+                is_seen &= steps + ops.where(ages > 0, ages, ages + size) < self.window
+            else:
+                ops.check(count <= size, _FULL, size=size, count=count)
+            asking, new = self._rotated(query, seen + steps), self._rotated(key, seen + steps)
+            old_keys, old_values = (y.rename(**{past.SLOT: KEYS}) for y in (keys, values))
+            old = ops.where(is_seen, _scores(asking, old_keys), -math.inf)
+            own = _scores(asking, new.rename(T=KEYS))
+            own = ops.where(self._sees(steps, steps, True), own, -math.inf)
+            mixed = self._mixed(scope, (old, old_values), (own, value.rename(T=KEYS)))
+            return (
+                count,
+                past.appended(keys, seen, new),
+                past.appended(values, seen, value),
+            ), mixed
+
+        # Each head's scores, and then its mixture, run along contiguous memory.
+        keys = past.empty_ring(key.transpose(..., "Head", "C", "T"), room)
+        values = past.empty_ring(value.transpose(..., "Head", "T", "C"), room)
+        mixed: Tensor = scope.carry(advance, (past.no_steps(x), keys, values), x)
+        return mixed
+
+    def _positions(self, scope: Scope, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Those of the queries and of the keys. Within one sequence only their distances count."""
+        if context is None or not (self.causal or self.rotary):
+            return (ops.positions(x, "T"),) * 2
+        return past.positions(scope, x), past.positions(scope, context)
+
+    def _sees(self, here: Tensor, there: Tensor, is_one_sequence: bool) -> Tensor:
+        """Whether a query at a position here sees a key at a position there."""
+        if self.window:
+            distance = here - there.rename(T=KEYS)
+            return (distance >= 0) & (distance < self.window)
+        if is_one_sequence:  # places have the order of steps, and are the same in every row
+            here = there = iota("T", here.extents["T"])
+        return here >= there.rename(T=KEYS)
+
+    def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
+        """If `rotary`, turn features i and i + C / 2 of step t by the angle t / base^(2i / C)."""
+        if not self.rotary:
+            return x
+        half = x.size("C") // 2
+        # With a window a stream has no end, and float32 would lose the angles of its late steps.
+        wide = x.astype("float64") if self.window else x
+        angles = position_angles(wide, positions, ops.arange("C", half), ROTARY_BASE)
+        angles = (angles % math.tau).astype(x.dtype) if self.window else angles
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        a, b = ops.slice(x, "C", stop=half), ops.slice(x, "C", half)
+        return ops.concat([a * cos - b * sin, b * cos + a * sin])
+
+    def _mixed(self, scope: Scope, *parts: tuple[Tensor, Tensor]) -> Tensor:
+        """The values by the softmax of the scores, which may both come in several parts."""
+        peak = functools.reduce(ops.maximum, (ops.stop_gradient(x).max(KEYS) for x, _ in parts))
+        peak = ops.where(ops.isfinite(peak), peak, 0)
+        weights = [(ops.exp(scores - peak), values) for scores, values in parts]
+        total = functools.reduce(operator.add, (x.sum(KEYS) for x, _ in weights))
+        terms = (ops.dot(self._dropped(scope, x), values, KEYS) for x, values in weights)
+        # The softmax's division comes last, where there is less to divide.
+        mixed: Tensor = functools.reduce(operator.add, terms) * (
+            1 / ops.where(total == 0, 1, total)
+        )
+        return mixed.transpose(..., "Head", "C")
 
     def _head_size(self, x: Tensor) -> int:
         if self.head_size is None and x.size("C") % self.heads:
@@ -109,7 +203,7 @@ class TransformerBlock(_Attending):
     Args:
         hidden, activation: The units of `up`, where None is 4 * C, and its activation.
         dropout: The rate for the attention weights, and for each branch.
-        heads, causal, rotary, bias, init: As for `Attention`.
+        heads, causal, window, rotary, bias, init: As for `Attention`.
     """
 
     hidden: Count | None = None
@@ -117,7 +211,8 @@ class TransformerBlock(_Attending):
     activation: Activation = "gelu"
 
     def forward(self, scope: Scope, x: Tensor, context: Tensor | None = None) -> Tensor:
-        x = x + self._attend(scope, "attention", x, causal=self.causal, rotary=self.rotary)
+        own = {"causal": self.causal, "window": self.window, "rotary": self.rotary}
+        x = x + self._attend(scope, "attention", x, **own)
         if context is not None:
             x = x + self._attend(scope, "cross", x, context)
         y = scope.layer("mlp_norm", LayerNorm())(x)
@@ -132,19 +227,6 @@ class TransformerBlock(_Attending):
         return self._dropped(scope, scope.layer(name, attention)(normed, *context))
 
 
-def _is_past(x: Tensor, context: Tensor | None) -> Tensor:
-    """Whether a key is no later than a query."""
-    if context is None:
-        # Within one sequence, places have the order of steps, and are the same in every row.
-        places = iota("T", x.extents["T"])
-        return places >= places.rename(T=KEYS)
-    return ops.positions(x, "T") >= ops.positions(context, "T").rename(T=KEYS)
-
-
-def _rotated(x: Tensor) -> Tensor:
-    """Turn features i and i + C / 2 of step t by the angle t / base^(2i / C)."""
-    half = x.size("C") // 2
-    angles = position_angles(x, ops.arange("C", half), ROTARY_BASE)
-    cos, sin = ops.cos(angles), ops.sin(angles)
-    a, b = ops.slice(x, "C", stop=half), ops.slice(x, "C", half)
-    return ops.concat([a * cos - b * sin, b * cos + a * sin])
+def _scores(query: Tensor, key: Tensor) -> Tensor:
+    scores = ops.dot(query * query.size("C") ** -0.5, key, "C")
+    return scores.transpose(..., "Head", "T", KEYS)

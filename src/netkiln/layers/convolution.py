@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir.dtypes import extreme
+from netkiln.layers import past
 from netkiln.layers.common import Counts, as_float, space_or_time
 from netkiln.layers.dense import OUT, Affine
 from netkiln.module.layer import Layer, Scope
@@ -26,10 +27,8 @@ class Sliding(Affine):
     dilation: Counts = 1
     axes: str | None = None
 
-    def _windows(self, x: Tensor, sizes: Mapping[str, int]) -> Tensor:
-        return ops.windows(
-            x, sizes, stride=self.stride, dilation=self.dilation, padding=self.padding
-        )
+    def _windows(self, scope: Scope, x: Tensor, sizes: Mapping[str, int]) -> Tensor:
+        return past.windows(scope, x, sizes, self.stride, self.dilation, self.padding)
 
     def _kernel(self, scope: Scope, sizes: Mapping[str, int], inputs: int, outputs: int) -> Tensor:
         taps = {tap_axis(axis): size for axis, size in sizes.items()}
@@ -84,7 +83,7 @@ class Conv(Filters):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
         grouped, kernel = self._operands(scope, x, sizes)
-        y = ops.dot(self._windows(grouped, sizes), kernel, [*map(tap_axis, sizes), "C"])
+        y = ops.dot(self._windows(scope, grouped, sizes), kernel, [*map(tap_axis, sizes), "C"])
         return self._finish(scope, y, x)
 
 
@@ -104,7 +103,7 @@ class DepthwiseConv(Sliding):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, sizes = _with_channels(scope, x), window_sizes(x, self.window, self.axes)
         kernel = self._kernel(scope, sizes, x.size("C"), self.multiplier)
-        y = ops.dot(self._windows(x, sizes), kernel, [*map(tap_axis, sizes)])
+        y = ops.dot(self._windows(scope, x, sizes), kernel, [*map(tap_axis, sizes)])
         return self._finish(scope, y.rename(C=GROUP), x)
 
 
@@ -167,11 +166,9 @@ class Pool(Layer):
     def _stride(self) -> PerAxis:
         return self.window if self.stride is None else self.stride
 
-    def _windows(self, x: Tensor, fill: float = 0) -> tuple[Tensor, list[str]]:
+    def _windows(self, scope: Scope, x: Tensor, fill: float = 0) -> tuple[Tensor, list[str]]:
         sizes = window_sizes(x, self.window, self.axes)
-        patches = ops.windows(
-            x, sizes, stride=self._stride, dilation=self.dilation, padding=self.padding, fill=fill
-        )
+        patches = past.windows(scope, x, sizes, self._stride, self.dilation, self.padding, fill)
         margins = members(self.padding) * (1 if isinstance(self.padding, tuple) else len(sizes))
         for (axis, size), margin in zip(sizes.items(), margins):
             if not isinstance(margin, str) and max(members(margin)) >= size:
@@ -191,7 +188,7 @@ class MaxPool(Pool):
     """
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        patches, taps = self._windows(x, extreme(x.dtype, highest=False))
+        patches, taps = self._windows(scope, x, extreme(x.dtype, highest=False))
         return patches.max(*taps)
 
 
@@ -208,10 +205,10 @@ class MeanPool(Pool):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
-        patches, taps = self._windows(x)
+        patches, taps = self._windows(scope, x)
         if self.count_padding or self.padding in ("valid", 0):
             return patches.mean(*taps)
-        inside, _ = self._windows(ops.full_like(x, 1))
+        inside, _ = self._windows(scope, ops.full_like(x, 1))
         return patches.sum(*taps) / inside.sum(*taps)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from netkiln import ops
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init, normal
+from netkiln.layers import past
 from netkiln.layers.activations import Activation, activate
 from netkiln.layers.common import as_float
 from netkiln.module.layer import Layer, Scope
@@ -73,7 +74,8 @@ class LearnedPositions(Layer):
     init: Init = STANDARD_NORMAL
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        count = x.count("T")
+        positions = past.positions(scope, x)
+        count = positions.max("T") + 1
         ops.check(
             count <= self.length,
             f"It has {self.length} positions, but a sequence has {{steps}} steps. Shorten the "
@@ -81,7 +83,7 @@ class LearnedPositions(Layer):
             steps=count,
         )
         table = scope.weight("table", self.init, Position=self.length, C=x.size("C"))
-        return x + ops.take(table, ops.positions(x, "T"), "Position")
+        return x + ops.take(table, positions, "Position")
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,12 @@ class SinusoidalPositions(Layer):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, features = as_float(scope, x), ops.arange("C", x.size("C"))
-        angles = position_angles(x, features // 2, self.base)
+        angles = position_angles(x, past.positions(scope, x), features // 2, self.base)
         return x + ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
 
 
-def position_angles(x: Tensor, pairs: Tensor, base: float) -> Tensor:
-    """t / base^(2i / C) for each step t of x, and each number i of a pair of its features."""
+def position_angles(x: Tensor, positions: Tensor, pairs: Tensor, base: float) -> Tensor:
+    """t / base^(2i / C) for the position t of each step of x, and each pair i of its features."""
     # Late steps multiply the rounding of a rate, so it is rounded only once.
     rates = ops.exp(pairs.astype("float64") * (-2 * math.log(base) / x.size("C")))
-    return ops.positions(x, "T") * rates.astype(x.dtype)
+    return positions * rates.astype(x.dtype)

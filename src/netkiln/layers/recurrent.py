@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -12,15 +12,16 @@ from netkiln import ops
 from netkiln.data.axes import BATCH
 from netkiln.errors import ShapeError, UsageError
 from netkiln.init import Init
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
 from netkiln.layers.activations import Activation, activate
-from netkiln.layers.dense import OUT
-from netkiln.module.layer import Layer, Scope, checked_layer, context_of
+from netkiln.layers.dense import OUT, dropped
+from netkiln.module.layer import Layer, Scope, checked_layer
 from netkiln.module.recurrence import memory_for
 from netkiln.ops.masks import mark_padding
 from netkiln.support import trees
-from netkiln.support.arguments import Count, Finite, look_up
-from netkiln.tensor.core import Tensor, broadcast, masked_by
+from netkiln.support.arguments import Count, Finite, Probability, look_up
+from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import eliminated
 
 
@@ -28,14 +29,18 @@ from netkiln.tensor.factors import eliminated
 class Recurrent(Layer):
     """A layer that runs `step` along T and gives every output. Subclass it for a cell of your own.
 
+    Further inputs are its first state, in the order of `initial`, which gives any that are missing.
+
     Args:
         units: The size of C in the state, which a masked step leaves as it is.
         reverse: Whether it runs from the last step. Each output stays at the place of its input.
+        return_state: Whether the parts of the last state follow as further outputs.
     """
 
     units: Count
     _: KW_ONLY
     reverse: bool = False
+    return_state: bool = False
 
     def project(self, scope: Scope, x: Tensor) -> Any:
         """The part of a step that needs no state, for all steps of x at once. By default, x.
@@ -56,26 +61,27 @@ class Recurrent(Layer):
         """
         raise UsageError(f"{type(self).__name__} must define step(self, scope, state, x).")
 
-    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+    def forward(self, scope: Scope, x: Tensor, *state: Tensor) -> Any:
         x.index("T")
-        memory, first = memory_for(x), self.initial(scope)
-        first = trees.like(first, (_for_each_example(state, x) for state in trees.leaves(first)))
-        if memory:
-            if self.reverse:
-                raise UsageError(
-                    "It runs backwards in time, so it cannot carry its state from one chunk of a "
-                    "sequence to the next. Pass whole sequences, or use a forward layer."
-                )
-            key = memory.claim(context_of(scope).path)
-            first = memory.recall(key, first)
-        cell = functools.partial(self.step, scope)
-        y: Tensor
-        last, y = ops.scan(cell, first, self.project(scope, x), reverse=self.reverse)
-        if memory:
-            memory.keep(key, first, last)
-        if not isinstance(y, Tensor):
-            raise UsageError(f"The output of step must be one tensor, but is {y!r}.")
-        return y.transpose(*(axis for axis in x.axes if axis in y.axes), ...)
+        if self.reverse and memory_for(x):
+            raise UsageError(
+                "It runs backwards in time, so it cannot carry its state from one chunk of a "
+                "sequence to the next. Pass whole sequences, or use a forward layer."
+            )
+        initial = _started_from(self.initial(scope), state)
+        cell, steps = self._cell(scope, x), self.project(scope, x)
+
+        def advance(first: Any, x: Tensor) -> tuple[Any, Any]:
+            last, y = ops.scan(cell, first, steps, reverse=self.reverse)
+            if not isinstance(y, Tensor):
+                raise UsageError(f"The output of step must be one tensor, but is {y!r}.")
+            y = y.transpose(*(axis for axis in x.axes if axis in y.axes), ...)
+            return last, (y, *trees.leaves(last)) if self.return_state else y
+
+        return scope.carry(advance, initial, x)
+
+    def _cell(self, scope: Scope, x: Tensor) -> Callable[[Any, Any], tuple[Any, Tensor]]:
+        return functools.partial(self.step, scope)
 
     @functools.cached_property
     def _opposite(self) -> Self:
@@ -93,11 +99,27 @@ class _Gated(Recurrent):
     bias: bool = True
     init: Init = "glorot_uniform"
     recurrent_init: Init = "orthogonal"
+    dropout: Probability = 0.0
+    recurrent_dropout: Probability = 0.0
 
     def project(self, scope: Scope, x: Tensor) -> Tensor:
         width = self.gates * self.units
+        if self.dropout and scope.training:
+            x = x * _dropout_factors(scope, x, x.size("C"), "dropout", self.dropout)
         y = _times(x, scope.weight("kernel", self.init, C=x.size("C"), **{OUT: width}))
         return y + scope.weight("bias", self._bias_init(), C=width) if self.bias else y
+
+    def _cell(self, scope: Scope, x: Tensor) -> Callable[[Any, Any], tuple[Any, Tensor]]:
+        if not (self.recurrent_dropout and scope.training):
+            return super()._cell(scope, x)
+        kept = _dropout_factors(scope, x, self.units, "recurrent_dropout", self.recurrent_dropout)
+        return functools.partial(self.step, scope, kept=kept)
+
+    def step(
+        self, scope: Scope, state: Any, x: Any, kept: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        """`kept` is what dropout multiplies h by on its way into the recurrent product."""
+        return super().step(scope, state, x)
 
     def _bias_init(self) -> Init:
         return 0
@@ -118,10 +140,14 @@ class RNN(_Gated):
     Args:
         activation, bias: As for `Dense`.
         init, recurrent_init: The first values of `kernel` (in, units) and of `recurrent`.
+        dropout, recurrent_dropout: The rates at which features of x, and of h, are left out of
+            their products while training. A sequence loses the same features at every step.
     """
 
-    def step(self, scope: Scope, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        h = activate(self.activation, scope, x + _times(state, self._recurrent(scope)))
+    def step(
+        self, scope: Scope, state: Tensor, x: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        h = activate(self.activation, scope, x + _times(state, self._recurrent(scope), kept))
         return h, h
 
 
@@ -135,7 +161,8 @@ class LSTM(_Gated):
         gate_activation: What i, f and o pass through.
         forget_bias: The first value of the bias of f.
         peephole: Whether i and f also see the old c, and o the new one, by a weight for each unit.
-        units, reverse, activation, bias, init, recurrent_init: As for `RNN`.
+        units, reverse, return_state, activation, bias, init, recurrent_init: As for `RNN`.
+        dropout, recurrent_dropout: As for `RNN`. The state is h, then c.
 
     >>> nk.LSTM(64)(nk.Input(T=None, C=8)).type
     float32(N, T, C=64)
@@ -156,7 +183,7 @@ class LSTM(_Gated):
         return super().initial(scope), super().initial(scope)
 
     def step(
-        self, scope: Scope, state: tuple[Tensor, Tensor], x: Tensor
+        self, scope: Scope, state: tuple[Tensor, Tensor], x: Tensor, kept: Tensor | None = None
     ) -> tuple[tuple[Tensor, Tensor], Tensor]:
         def gate(name: str, z: Tensor, c: Tensor) -> Tensor:
             if self.peephole:
@@ -164,7 +191,7 @@ class LSTM(_Gated):
             return activate(self.gate_activation, scope, z, "gate_activation")
 
         h, c = state
-        i, f, g, o = self._blocks(x + _times(h, self._recurrent(scope)))
+        i, f, g, o = self._blocks(x + _times(h, self._recurrent(scope), kept))
         c = gate("forget", f, c) * c + gate("input", i, c) * activate(self.activation, scope, g)
         h = gate("output", o, c) * activate(self.activation, scope, c)
         return (h, c), h
@@ -183,7 +210,8 @@ class GRU(_Gated):
         gate_activation: What r and z pass through.
         reset_after: Whether the recurrent term of n is r * (h . recurrent + recurrent_bias), as in
             PyTorch, and not (r * h) . recurrent, as in the original paper.
-        units, reverse, activation, bias, init, recurrent_init: As for `RNN`.
+        units, reverse, return_state, activation, bias, init, recurrent_init: As for `RNN`.
+        dropout, recurrent_dropout: As for `RNN`.
     """
 
     gates: ClassVar[int] = 3
@@ -191,18 +219,22 @@ class GRU(_Gated):
     gate_activation: Activation = "sigmoid"
     reset_after: bool = True
 
-    def step(self, scope: Scope, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    def step(
+        self, scope: Scope, state: Tensor, x: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         gate = functools.partial(activate, self.gate_activation, scope, name="gate_activation")
         recurrent, (r, z, n) = self._recurrent(scope), self._blocks(x)
         if self.reset_after:
-            past_r, past_z, past_n = self._blocks(_times(state, recurrent))
+            past_r, past_z, past_n = self._blocks(_times(state, recurrent, kept))
             if self.bias:
                 past_n = past_n + scope.weight("recurrent_bias", 0, C=self.units)
             n = n + gate(r + past_r) * past_n
         else:
             split = 2 * self.units
-            past_r, past_z = self._blocks(_times(state, ops.slice(recurrent, OUT, stop=split)))
-            n = n + _times(gate(r + past_r) * state, ops.slice(recurrent, OUT, split))
+            past_r, past_z = self._blocks(
+                _times(state, ops.slice(recurrent, OUT, stop=split), kept)
+            )
+            n = n + _times(gate(r + past_r) * state, ops.slice(recurrent, OUT, split), kept)
         n = activate(self.activation, scope, n)
         h = n + gate(z + past_z) * (state - n)
         return h, h
@@ -219,6 +251,8 @@ MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 @dataclass(frozen=True)
 class Bidirectional(Layer):
     """A recurrent `layer` run in both directions, with the weights `forward.*` and `backward.*`.
+
+    Further inputs and outputs are the layer's states: those of the forward direction come first.
 
     Args:
         merge: "concat" (forward first), "add", "multiply" or "mean".
@@ -239,23 +273,45 @@ class Bidirectional(Layer):
                 f"but got {self.layer!r}."
             )
 
-    def forward(self, scope: Scope, x: Tensor) -> Tensor:
-        forward = scope.layer("forward", self.layer)(x)
-        backward = scope.layer("backward", self.layer._opposite)(x)  # noqa: SLF001
+    def forward(self, scope: Scope, x: Tensor, *state: Tensor) -> Any:
+        half, odd = divmod(len(state), 2)
+        if odd:
+            raise UsageError(f"It takes as many states for each direction, but got {len(state)}.")
+        opposite = self.layer._opposite  # noqa: SLF001
+        forward, *ahead = trees.members(scope.layer("forward", self.layer)(x, *state[:half]))
+        backward, *behind = trees.members(scope.layer("backward", opposite)(x, *state[half:]))
         if self.last:
             forward, backward = step_at(forward, -1), step_at(backward, 0)
-        return MERGES[self.merge](forward, backward)
+        y = MERGES[self.merge](forward, backward)
+        return (y, *ahead, *behind) if ahead else y
 
 
-def _for_each_example(state: Tensor | float, x: Tensor) -> Tensor | float:
-    """So that a cell can join its state to its input, which never broadcasts."""
-    if not isinstance(state, Tensor) or BATCH not in x.axes:
-        return state
-    return broadcast(state, {BATCH: x.extents[BATCH], **state.extents})
+def _started_from(initial: Any, given: Sequence[Tensor]) -> Any:
+    """A layer's own first state with its first parts replaced, but for the rows that are masked."""
+    parts = trees.leaves(initial)
+    if len(given) > len(parts):
+        raise UsageError(
+            f"It takes a sequence and up to {len(parts)} first states, but got {len(given)}."
+        )
+    for index, (own, new) in enumerate(zip(parts, given)):
+        needed = own.extents if isinstance(own, Tensor) else {}
+        if "T" in new.axes or not needed.items() <= new.extents.items():
+            way_out = "Take its LastStep" if "T" in new.axes else "A Dense layer can resize it"
+            raise ShapeError(f"Its state is {own} for each example, but got {new}. {way_out}.")
+        if isinstance(own, Tensor) and own.dtype in FLOATS:
+            new = new.astype(own.dtype)
+        parts[index] = ops.unmask(new, own)
+    return trees.like(initial, parts)
 
 
-def _times(x: Tensor, matrix: Tensor) -> Tensor:
-    return ops.dot(x, matrix, "C").rename(**{OUT: "C"})
+def _dropout_factors(scope: Scope, x: Tensor, features: int, name: str, rate: float) -> Tensor:
+    """One for each feature of each sequence in x."""
+    sizes = {axis: size for axis, size in x.extents.items() if axis != "T"} | {"C": features}
+    return dropped(scope, ops.constant(1, dtype=scope.dtype).expand(**sizes), name, rate)
+
+
+def _times(x: Tensor, matrix: Tensor, kept: Tensor | None = None) -> Tensor:
+    return ops.dot(x if kept is None else x * kept, matrix, "C").rename(**{OUT: "C"})
 
 
 def _by_block(values: tuple[float, ...], rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

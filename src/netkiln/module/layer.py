@@ -26,6 +26,7 @@ from netkiln.ir.graph import next_serial
 from netkiln.ir.sizes import Shape, Size
 from netkiln.module.offsets import large_offsets
 from netkiln.module.quantized import dequantized
+from netkiln.module.recurrence import Advance, carry
 from netkiln.module.settings import Setting
 from netkiln.module.store import (
     Declared,
@@ -312,6 +313,20 @@ class Scope:
         if setting is None or setting.initial != value:
             return as_tensor(value, "float64")
         return setting.in_force().value
+
+    def carry(self, function: Advance, initial: Any, x: Tensor) -> Any:
+        """The output of `state, output = function(state, x)`, where x may be a chunk along T.
+
+        A whole sequence starts from `initial`. In a stream, a generation or truncated training, a
+        chunk starts from the state that the one before it left. It is up to the function that
+        chunks then give what the whole does.
+
+        Args:
+            function: It gives the next state, arranged like the first, and the layer's output.
+            initial: A tensor or a number, or a tuple or dict of them. Each example gets a copy.
+            x: The sequence, or the chunk of it.
+        """
+        return carry(self._context.path, function, initial, x)
 
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
         """A sub-layer as a function on tensors. Its weights are named after `name`.

@@ -77,6 +77,13 @@ def while_loop(
     >>> float(below_one(12.0))
     0.75
     """
+    return run_while(condition, body, initial, hoists=False)
+
+
+def run_while(
+    condition: Callable[[Any], Tensor], body: Callable[[Any], Any], initial: Any, *, hoists: bool
+) -> Any:
+    """If it `hoists`, what all turns share is computed once before them, even if there are none."""
 
     def test(carry: Any) -> Node:
         return _predicate(condition(carry), "The condition of while_loop must give")
@@ -85,9 +92,8 @@ def while_loop(
         carry = _tensors(_like_carry(body(carry), initial, "while_loop"))
         return carry, test(carry)
 
-    return _loop(
-        "while_loop", turn, initial, build.full((), 0, "int64"), lambda x: _if_sound(test(x))
-    )
+    start = build.full((), 0, "int64")
+    return _loop("while_loop", turn, initial, start, lambda x: _if_sound(test(x)), hoists)
 
 
 def cond(
@@ -161,6 +167,7 @@ def run_turns(
     goes_on: tuple[Node, Node],
     carries: Sequence[tuple[Node, Node, Node]],
     steps: Mapping[Node, Node] | None = None,
+    hoists: bool = False,
 ) -> list[Node]:
     """The last carries of a loop whose body is traced. Its writes and checks reach the trace.
 
@@ -169,6 +176,7 @@ def run_turns(
         goes_on: Whether there is a first turn, and whether there is a next. A failed check ends it.
         carries: The first value of each, its parameter, and its next value.
         steps: Further parameters of the body, each with the way to work it out in a turn.
+        hoists: As for `run_while`.
     """
     trace, number = body.trace, counter[1]
     key = f"turn{body.start}"
@@ -197,7 +205,7 @@ def run_turns(
     if steps:
         region, outer = build.close_over([*parameters, *steps], nexts, body.start, hoists=False)
         nexts = tuple(region.inline([*parameters, *steps.values(), *outer]))
-    region, outer = build.close_over(parameters, nexts, body.start, hoists=False)
+    region, outer = build.close_over(parameters, nexts, body.start, hoists=hoists)
     results = iter(p.While(region, len(first), name != "while_loop").results(*first, *outer)[2:])
     last = [next(results) for _ in carries]
     for cell in body.carried:
@@ -212,6 +220,7 @@ def _loop(
     initial: Any,
     start: Node,
     begins: Callable[[Any], Node],
+    hoists: bool = False,
 ) -> Any:
     """The body is traced again until its carries have their types and its writes are all known."""
     trace, given = active(f"nk.ops.{name}"), trees.leaves(snapshot(initial))
@@ -241,7 +250,7 @@ def _loop(
         nexts.append(selected(x.node, old.axes, union([*x.factors, *old.factors]), old.node))
     triples = [(x.node, old.node, following) for x, old, following in zip(carries, inner, nexts)]
     first_turn = begins(trees.like(initial, carries))
-    last = run_turns(name, body, (start, number), (first_turn, goes_on), triples)
+    last = run_turns(name, body, (start, number), (first_turn, goes_on), triples, hoists=hoists)
     body.close()
     return trees.like(initial, (Tensor(node, x.axes, x.factors) for node, x in zip(last, carries)))
 

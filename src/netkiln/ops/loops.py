@@ -244,7 +244,7 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     def wrapped(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         trace, start = active("nk.ops.recompute"), next_serial()
         returned = function(*arguments, **named)
-        if nan_guard():  # it could not see the gradients inside the block
+        if nan_guard() or not trace.recomputes:  # a guard could not see the gradients in a block
             return returned
         leaves = trees.leaves(returned)
         results = [x.node for x in leaves if isinstance(x, Tensor) and x.dtype in FLOATS]

@@ -42,7 +42,7 @@ class Actor:
         self._policies: dict[bool, Model] = {}
         self._states: Mapping[str, Mapping[str, int | None]] = {}
         if plan.is_recurrent:
-            with tracing(), remembering() as memory:
+            with tracing(), remembering(max_length=None) as memory:
                 network(*(placeholder(port.type) for port in network_of(network).ports))
             self._states = Carrier(memory.last).sizes
 
@@ -50,7 +50,7 @@ class Actor:
         """The network's outputs, and the memory that follows."""
         if not self.plan.is_recurrent:
             return self.network(*seen.inputs, training=training), ()
-        with remembering(dict(zip(self._states, seen.memory))) as memory:
+        with remembering(dict(zip(self._states, seen.memory)), max_length=None) as memory:
             memory.takes_any_length = True
             outputs = self.network(*(x.expand(T=1) for x in seen.inputs), training=training)
         last = zip(map(memory.last.__getitem__, self._states), seen.memory)

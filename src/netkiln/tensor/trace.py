@@ -78,6 +78,8 @@ class Trace:
     is_fallback: bool = False
     """Whether this is the program for calls in which something that `assume` said is false."""
     debug_nans: bool = False
+    recomputes: bool = True
+    """Whether `ops.recompute` makes a block, rather than just calling its function."""
     remembered: dict[Hashable, Any] = field(default_factory=dict)
 
     def read(self, cell: Cell) -> Node:

@@ -83,7 +83,8 @@ class Dispatcher:
 
     def _step_and_keep(self, batch: Batch) -> Any:
         state = self.state
-        resumes = isinstance(batch, Chunk) and bool(state.carried)
+        has_all = bool(state.carried) and all(x.name in state.carried for x in self._carried)
+        resumes = isinstance(batch, Chunk) and has_all
         step = (self._resumed if resumes else self._fresh).step_for(batch)
         carried = [state.carried[x.name] for x in self._carried if resumes]
         with self.hold:

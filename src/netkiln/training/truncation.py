@@ -101,12 +101,12 @@ def _trial_outputs(programs: Programs) -> list[Tensor]:
 
 
 def carrier_for(programs: Programs) -> Carrier:
-    """What passes from one chunk to the next. Attention and windows see their own chunk alone."""
+    """What passes from one chunk to the next. A past without a bound does not."""
     model, feed = programs.state.model, programs.feed
     with blaming("truncate"):
         if {port.type.sizes.get("T", 0) for port in feed.inputs} - {0} != {None}:
             raise UsageError(f"It needs inputs of any length, as in Input(T=None, C=8): {model}.")
-        with tracing(), remembering() as memory:
+        with tracing(), remembering(max_length=None) as memory:
             outputs = _trial_outputs(programs)
         for target, output in zip(feed.targets, outputs):
             if output.extents.get("T") != symbol("T"):
@@ -119,8 +119,8 @@ def carrier_for(programs: Programs) -> Carrier:
             op = node.op
             if isinstance(op, p.Slice) and op.step < 0 and "T" in symbols_of(node.shape[op.axis]):
                 raise UsageError(
-                    f"The layer {node.origin!r} reverses time before a recurrent layer, whose "
-                    "state would then not lead into the next chunk. Pass whole sequences."
+                    f"The layer {node.origin!r} reverses time before a layer that carries state, "
+                    "which would then not lead into the next chunk. Pass whole sequences."
                 )
     return Carrier(memory.last)
 

@@ -1,0 +1,89 @@
+"""What a chunk needs of the chunks before it: the number of their steps, and the latest steps.
+
+Those lie in a ring along `SLOT`, in which step t has the slot t % size. So a new step writes one
+slot, and moves nothing.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+from netkiln import ops
+from netkiln.ir.sizes import Size
+from netkiln.module.layer import Scope
+from netkiln.module.recurrence import memory_for
+from netkiln.ops.sliding import Padding, PerAxis, per_axis, tap_axis
+from netkiln.tensor.core import Tensor, masked_by
+from netkiln.tensor.factors import eliminated
+
+SLOT = "T_past"
+
+
+def no_steps(x: Tensor) -> Tensor:
+    """A count of zero for each sequence in x."""
+    rows = {axis: size for axis, size in x.extents.items() if axis not in ("T", "C")}
+    return ops.constant(0, dtype="int64").expand(**rows)
+
+
+def counted(seen: Tensor, x: Tensor) -> Tensor:
+    """The count after this chunk. It is masked, and so stays, where a whole row is."""
+    return masked_by(seen + x.count("T"), eliminated(x.factors, ["T", "C"]))
+
+
+def empty_ring(x: Tensor, size: Size) -> Tensor:
+    sizes = x.rename(T=SLOT).extents | {SLOT: size}
+    return ops.constant(0, dtype=x.dtype).expand(**sizes)
+
+
+def appended(ring: Tensor, seen: Tensor, x: Tensor) -> Tensor:
+    """The ring after a chunk, of which only as many steps are written as it can hold."""
+    size, steps = ring.count(SLOT), ops.positions(x, "T")
+    slots = ops.mask((seen + steps) % size, steps >= x.count("T") - size)
+    return ops.put(ring, slots, x, SLOT)
+
+
+def positions(scope: Scope, x: Tensor) -> Tensor:
+    """As `ops.positions` along T, but going on from the chunks before."""
+    x.index("T")
+    if not memory_for(x):
+        return ops.positions(x, "T")
+    found: Tensor = scope.carry(
+        lambda seen, x: (counted(seen, x), seen + ops.positions(x, "T")), no_steps(x), x
+    )
+    return found
+
+
+def windows(
+    scope: Scope,
+    x: Tensor,
+    sizes: Mapping[str, int],
+    stride: PerAxis,
+    dilation: PerAxis,
+    padding: Padding,
+    fill: float = 0,
+) -> Tensor:
+    """As `ops.windows`, but those that are causal along T reach into the chunks before."""
+    given = {"stride": stride, "dilation": dilation, "padding": padding}
+    settings = {name: dict(zip(sizes, per_axis(name, y, sizes))) for name, y in given.items()}
+    own = {name: by_axis.pop("T", 1) for name, by_axis in settings.items()}
+    reach = (sizes.get("T", 1) - 1) * own["dilation"]
+    is_causal = reach and own["stride"] == 1 and own["padding"] in ("causal", (reach, 0))
+    if not (is_causal and memory_for(x)):
+        return ops.windows(x, sizes, stride=stride, dilation=dilation, padding=padding, fill=fill)
+    slide = partial(_causal_windows, sizes["T"], own["dilation"], fill)
+    patches = scope.carry(slide, (no_steps(x), empty_ring(x, reach)), x)
+    others = {axis: size for axis, size in sizes.items() if axis != "T"}
+    strides, dilations, paddings = (list(by_axis.values()) for by_axis in settings.values())
+    return ops.windows(
+        patches, others, stride=strides, dilation=dilations, padding=paddings, fill=fill
+    )
+
+
+def _causal_windows(
+    taps: int, dilation: int, fill: float, state: tuple[Tensor, Tensor], x: Tensor
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    seen, ring = state
+    patches = ops.windows(x, {"T": taps}, dilation=dilation, padding="causal", fill=fill)
+    steps = seen + ops.positions(x, "T") - (taps - 1 - ops.arange(tap_axis("T"), taps)) * dilation
+    earlier = ops.take(ring, steps % ring.count(SLOT), SLOT)
+    patches = ops.where((steps < 0) | (steps >= seen), patches, earlier)
+    return (counted(seen, x), appended(ring, seen, x)), patches
