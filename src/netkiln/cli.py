@@ -34,10 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif options.command == "summary":
             print(_loaded(options).summary())
         else:
-            model = _loaded(options)
-            save(
-                model, options.target, format=options.to, masks=options.masks, states=options.states
-            )
+            _convert(options)
     except Error as error:
         print(f"netkiln: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1
@@ -71,16 +68,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("summary", parents=[reading], help="print the layers of a model")
-    convert = commands.add_parser("convert", parents=[reading], help="write it as .nk or ONNX")
-    convert.add_argument("target", metavar="OUT", help="the file to write: x.nk or x.onnx")
-    writable = [name for name, format in FORMATS.items() if format.save]
-    convert.add_argument("--to", choices=writable, help="its format, if its name does not tell")
-    convert.add_argument("--masks", action="store_true", help="give ONNX sequences a mask input")
-    convert.add_argument(
-        "--states", action="store_true", help="have an ONNX file take and give recurrent states"
-    )
+    _describe_convert(commands.add_parser("convert", parents=[reading], help="write it anew"))
     _describe_train(commands.add_parser("train", parents=[importing], help="train agents"))
     return parser
+
+
+def _describe_convert(convert: argparse.ArgumentParser) -> None:
+    convert.description = "Write a model as .nk or ONNX, or as C or an object file with its header."
+    add, writable = convert.add_argument, [name for name, x in FORMATS.items() if x.save]
+    add("target", metavar="OUT", help="the file to write: x.nk, x.onnx, x.c or x.o")
+    add("--to", choices=writable, help="its format, if its name does not tell")
+    add("--masks", action="store_true", help="give each exported sequence a mask input")
+    add("--states", action="store_true", help="have the export carry recurrent states")
+    add(
+        "--size",
+        action="append",
+        type=_size,
+        metavar="AXIS=N",
+        help="for C and objects, the size of an axis that varies: --size T=32; once for each",
+    )
+    add("--cpu", help="the CPU of an object, as in cortex-a72 or avx2; by default this one")
+    add("--triple", help="its system, as in aarch64-linux-gnu; by default this one")
 
 
 def _describe_train(train: argparse.ArgumentParser) -> None:
@@ -117,6 +125,13 @@ def _count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
 
 
+def _size(text: str) -> tuple[str, int]:
+    axis, equals, count = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form T=32")
+    return axis, _count(count)
+
+
 def _pairs(text: str) -> dict[str, Any]:
     name, equals, value = text.partition("=")
     found = {name: _value(value)} if equals and name.isidentifier() else _value(text)
@@ -144,6 +159,12 @@ def _import(modules: Sequence[str]) -> None:
 
 def _loaded(options: argparse.Namespace) -> Model:
     return load(options.source, format=options.format, inputs=options.input and dict(options.input))
+
+
+def _convert(options: argparse.Namespace) -> None:
+    given = {name: getattr(options, name) for name in ("masks", "states", "cpu", "triple")}
+    sizes = options.size and dict(options.size)
+    save(_loaded(options), options.target, format=options.to, sizes=sizes, **given)
 
 
 def _train(options: argparse.Namespace) -> None:

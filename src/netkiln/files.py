@@ -18,11 +18,13 @@ from netkiln.support.disk import PathLike, checked_path
 
 
 class Format(NamedTuple):
-    """`save` takes a model and a path, and `load` a path. Either may be missing."""
+    """`save` takes a model, a path and its `options`, and `load` a path. Either may be missing."""
 
+    title: str
     suffixes: tuple[str, ...]
     save: Callable[..., None] | None = None
     load: Callable[..., Model] | None = None
+    options: tuple[str, ...] = ()
 
 
 def _deferred(module: str, function: str, extra: str = "") -> Callable[..., Any]:
@@ -40,14 +42,32 @@ def _deferred(module: str, function: str, extra: str = "") -> Callable[..., Any]
     return call
 
 
+_EXPORT_OPTIONS = ("masks", "states")
+
 FORMATS = {
-    "nk": Format((".nk",), save_model, load_model),
-    "bigdl": Format((".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")),
-    "dl4j": Format((".zip",), load=_deferred("dl4j.models", "load_dl4j")),
+    "nk": Format(".nk files", (".nk",), save_model, load_model),
+    "bigdl": Format(
+        "BigDL files", (".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")
+    ),
+    "dl4j": Format("DL4J files", (".zip",), load=_deferred("dl4j.models", "load_dl4j")),
     "onnx": Format(
+        "ONNX files",
         (".onnx",),
         _deferred("onnx.export.writing", "save_onnx", "onnx"),
         _deferred("onnx.loading", "load_onnx", "onnx"),
+        _EXPORT_OPTIONS,
+    ),
+    "c": Format(
+        "C source",
+        (".c",),
+        _deferred("c.writing", "save_source"),
+        options=(*_EXPORT_OPTIONS, "sizes"),
+    ),
+    "object": Format(
+        "object files",
+        (".o", ".obj"),
+        _deferred("c.writing", "save_object"),
+        options=(*_EXPORT_OPTIONS, "sizes", "cpu", "triple"),
     ),
 }
 
@@ -59,15 +79,22 @@ def save(
     format: str | None = None,
     masks: bool | str | Iterable[str] = False,
     states: bool = False,
+    sizes: Mapping[str, int] | None = None,
+    cpu: str | None = None,
+    triple: str | None = None,
 ) -> None:
     """Write a model with its weights. If that fails, an earlier file at the path stays whole.
 
     Args:
         model: A model or, for `nk.restore`, a dict of models, updaters, compiled steps, weights,
             NumPy generators, arrays and plain values.
-        path, format: The file, and "nk" or "onnx". None goes by the suffix.
-        masks: Give an ONNX file a mask input for each sequence input, or for those named.
-        states: Have an ONNX file take and give the recurrent states, to run it as `nk.Stream` does.
+        path, format: The file, and "nk", "onnx", "c" or "object". None goes by the suffix. C source
+            and an object file get a header beside them.
+        masks: Give an export a mask input for each sequence input, or for those named.
+        states: Have an export carry the recurrent states, to run it as `nk.Stream` does.
+        sizes: For C and objects, those of axes that vary, as in {"T": 32}. A T without one streams.
+        cpu, triple: What an object is for, as in "cortex-a72" and "aarch64-linux-gnu". None is this
+            CPU, and this system.
 
     >>> nk.save(nk.Sequential(nk.Input(C=4), nk.Dense(2)), "model.nk")
     >>> nk.load("model.nk")
@@ -83,14 +110,14 @@ def save(
     if chosen.save is None:
         writable = listing(x.suffixes[0] for x in FORMATS.values() if x.save)
         raise UsageError(f"{str(target)!r} is in a format that is only read. Save as {writable}.")
-    if masks is not False and chosen is not FORMATS["onnx"]:
-        raise UsageError("masks is for ONNX files. A model in a .nk file takes any mask as it is.")
-    if true_or_false("states", states) and chosen is not FORMATS["onnx"]:
-        raise UsageError(
-            "states is for ONNX files. nk.Stream runs a model from a .nk file as it is."
-        )
+    true_or_false("states", states)
+    options = {"masks": masks, "states": states, "sizes": sizes, "cpu": cpu, "triple": triple}
+    given = {name: x for name, x in options.items() if x is not None and x is not False}
+    for name in sorted(given.keys() - chosen.options):
+        takers = ", ".join(x.title for x in FORMATS.values() if name in x.options)
+        raise UsageError(f"{name} is for {takers}, not for {chosen.title}. Leave it out.")
     if isinstance(model, Model):
-        chosen.save(model, target, *((masks, states) if chosen is FORMATS["onnx"] else ()))
+        chosen.save(model, target, **given)
     elif chosen is FORMATS["nk"]:
         save_state(model, target)
     else:
