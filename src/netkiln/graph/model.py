@@ -132,6 +132,42 @@ class Model(MigrationHints, ModelBase):
         """
         return self._network.predictor.predict(x, batch_size)
 
+    def generate(
+        self,
+        x: Any,
+        steps: int,
+        *,
+        end: int | Sequence[int] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        beams: int = 1,
+        length_penalty: float = 1.0,
+        seed: int | None = None,
+    ) -> Any:
+        """The ids of the tokens that follow a prompt, or a list of such arrays for a batch.
+
+        The model gives the next token's logits at each step, and must be one that `Stream` could
+        run. Its other inputs, such as a text to translate, are read whole. By default each token
+        is the likeliest, and with `temperature`, `top_k` or `top_p` it is drawn.
+
+        Args:
+            x: As for `predict`. Prompts may differ in length.
+            steps, end: The most new tokens, and the token, or several, that a row ends with.
+            temperature: What the logits are divided by for a draw. 0 takes the likeliest.
+            top_k, top_p: Draw from the k likeliest, and from the fewest that have p of their mass.
+            beams, length_penalty: Follow so many sequences, and give the one with the highest log
+                probability / length ** length_penalty.
+            seed: Fixes the draws. None takes a fresh one.
+
+        >>> model = nk.Sequential(nk.Input(T=None, dtype="int32"), nk.Embedding(9, 9))
+        >>> model.weights["embedding.table"] = np.eye(9, k=1)  # each token predicts the next
+        >>> model.generate([[0, 1], [5]], 3, end=7)
+        [array([2, 3, 4]), array([6, 7])]
+        """
+        method = temperature, top_k, top_p, beams, length_penalty
+        return self._network.generator.generate(x, steps, end, *method, seed)
+
     def warmup(
         self,
         batch_sizes: int | Iterable[int] = 1,

@@ -14,6 +14,7 @@ from netkiln.data.axes import BATCH
 from netkiln.data.rounding import Cancelling
 from netkiln.errors import UsageError
 from netkiln.graph.columns import in_own_order, rewrites_for, trace_columns
+from netkiln.graph.generation import Generator
 from netkiln.graph.graph import Graph, GraphLayer, graph_of
 from netkiln.graph.inputs import input_tensor
 from netkiln.graph.prediction import Predictor
@@ -57,6 +58,10 @@ class Network:
         self.variables = {name: x for name, (x, _) in self.store.by_name().items()}
         self.predictor = Predictor(self.infer, self.ports, self.by_row)
         self.provenance = Provenance(self.store, self.variables)
+
+    @functools.cached_property
+    def generator(self) -> Generator:
+        return Generator(self.predictor)
 
     @staticmethod
     def build(graph: Graph, store: WeightStore, seed: int) -> Network:
