@@ -181,6 +181,15 @@ def test_a_large_gradient_is_never_stored():
         assert trainer_of("adam", *layers).explain(X, Y).workspace_bytes < 1024 * 1024
 
 
+@pytest.mark.parametrize(("factor", "is_moderate"), [(1e-3, True), (1e3, False)])
+def test_a_scaled_gradient_is_bounded_with_its_factor(factor, is_moderate):
+    @nk.compile(x="C", factor="")
+    def are_moderate(x, factor):
+        return guard._are_moderate([x * factor])
+
+    assert are_moderate(np.float32([0, 1e14, 0]), np.float32(factor)) == is_moderate
+
+
 @pytest.mark.parametrize(
     "layer", [nk.Dense(256), nk.Euclidean(256), nk.Euclidean(256, squared=True)], ids=repr
 )

@@ -210,11 +210,19 @@ def _largest_square(x: Node) -> Tensor:
             case p.Reduce("add") if sum(map(_cost, _parts(x.operands[0]))) <= stored:  # a distance
                 count = Tensor(p.SizeOf(_elements(x.operands[0]) // _elements(x))(), ())
                 return count.astype(x.dtype) ** 2 * _by_parts(x.operands[0])
+            case p.Elementwise("multiply") if any(map(_is_one_number, x.operands)):
+                return _largest_square(x.operands[0]) * _largest_square(x.operands[1])
+            case p.Broadcast() if _is_one_number(x):
+                return sum_of_squares(x.operands[0])
             case p.Elementwise("negative"):
                 return _largest_square(x.operands[0])
             case p.Elementwise("add"):
                 return 2 * (_largest_square(x.operands[0]) + _largest_square(x.operands[1]))
     return sum_of_squares(x)
+
+
+def _is_one_number(x: Node) -> bool:
+    return isinstance(x.op, p.Broadcast) and not x.operands[0].rank
 
 
 def _is_polynomial(x: Node) -> bool:
