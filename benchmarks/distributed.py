@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -19,6 +20,7 @@ import netkiln as nk
 from benchmarks import machine
 from benchmarks.libraries.netkiln import model_of
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
+from netkiln.training.parallel.exchange import Exchange
 from netkiln.training.parallel.group import launched_group
 from netkiln.training.parallel.settings import TIMEOUT, Joined
 
@@ -26,6 +28,25 @@ LENET = WORKLOADS["lenet"]
 AVERAGE_EVERY = 20
 LINK_BYTES_A_SECOND = 10e9 / 8
 """The projection assumes 10 Gbit/s Ethernet, unless loopback itself is slower."""
+
+
+class Case(NamedTuple):
+    batch: int = LENET.batch
+    average_every: int | None = None
+    shares_memory: bool = True
+    """Otherwise the sums go through Gloo on loopback, as they would between machines."""
+
+    @property
+    def mode(self) -> str:
+        mode = f"average every {self.average_every}" if self.average_every else "synchronous"
+        return mode if self.shares_memory else f"{mode}, by TCP"
+
+
+CASES = (
+    *(Case(LENET.batch * factor) for factor in (1, 2, 4)),
+    Case(average_every=AVERAGE_EVERY),
+    Case(shares_memory=False),
+)
 
 
 class Timing(NamedTuple):
@@ -61,19 +82,19 @@ def step_seconds(
     rng, watch = np.random.default_rng(0), Stopwatch()
     x = rng.standard_normal((batch * steps, *LENET.shapes[0]), "float32")
     y = rng.integers(10, size=len(x))
-    if parallel:
-        parallel.group.sum = timed(parallel.group.sum, watch.sums)
-    trainer.fit(x, y, batch_size=batch, parallel=parallel, callbacks=[watch], progress=False)
+    with mock.patch.object(Exchange, "sum", timed(Exchange.sum, watch.sums)):
+        trainer.fit(x, y, batch_size=batch, parallel=parallel, callbacks=[watch], progress=False)
     return watch.seconds[0] / steps, watch.seconds[1] / steps
 
 
-def compare(batch: int, average_every: int | None, rows: int, rounds: int) -> list[Timing]:
+def compare(case: Case, rows: int, rounds: int) -> list[Timing]:
     """Alone and together in turns, since the speed of a shared host drifts."""
-    optimizer, timings = nk.optim.adam(LEARNING_RATE), []
+    batch, optimizer, timings = case.batch, nk.optim.adam(LEARNING_RATE), []
     trainer = nk.Trainer(model_of(LENET.draw()), "cross_entropy", optimizer, seed=0)
     for steps in [1] + [max(1, rows // batch)] * rounds:  # the first compiles
         one = step_seconds(trainer, batch, steps)[0] if os.environ["RANK"] == "0" else 0.0
-        parallel = Joined(group=launched_group(TIMEOUT), average_every=average_every)
+        parallel = Joined(group=launched_group(TIMEOUT), average_every=case.average_every)
+        parallel.group.may_share_memory = case.shares_memory
         two, exchange = step_seconds(trainer, batch, steps, parallel)
         with launched_group(TIMEOUT) as group:
             apart = max(group.values(step_seconds(trainer, batch // 2, steps)[0]))
@@ -81,11 +102,12 @@ def compare(batch: int, average_every: int | None, rows: int, rounds: int) -> li
     return timings[1:]
 
 
-def timed(function: Callable[..., None], spent: list[float]) -> Callable[..., None]:
-    def call(*arguments: Any) -> None:
+def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
         start = perf_counter()
-        function(*arguments)
+        result = function(*arguments)
         spent.append(perf_counter() - start)
+        return result
 
     return call
 
@@ -102,16 +124,9 @@ def parameters() -> int:
     return sum(x.size for stage in LENET.draw().stages for x in stage.weights.values())
 
 
-def cases() -> list[tuple[int, int | None]]:
-    return [
-        *((LENET.batch * factor, None) for factor in (1, 2, 4, 8)),
-        (LENET.batch, AVERAGE_EVERY),
-    ]
-
-
 def work(rows: int, rounds: int) -> None:
     results = {
-        "timings": [compare(*case, rows, rounds) for case in cases()],
+        "timings": [compare(case, rows, rounds) for case in CASES],
         "sums": [bare_sum_seconds(floats) for floats in (16, parameters())],
     }
     print(json.dumps(results))
@@ -144,27 +159,24 @@ def report(results: dict[str, Any]) -> None:
     print("| Batch | Mode | One worker | Two | Compute | Exchange | Speed-up | Range | Limit |")
     print("|---" * 9 + "|")
     medians = {}
-    for (batch, every), rounds in zip(cases(), results["timings"]):
-        one, two, exchange, _ = medians[batch, every] = Timing(*np.median(rounds, 0))
+    for case, rounds in zip(CASES, results["timings"]):
+        one, two, exchange, _ = medians[case] = Timing(*np.median(rounds, 0))
         times = (f"{1e3 * x:.2f} ms" for x in (one, two, two - exchange, exchange))
         ratios = [x[0] / x[1] for x in rounds]
         speed = f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
         limit = f"{statistics.median(x[0] / x[3] for x in rounds):.2f} |"
-        mode = f"average every {every}" if every else "synchronous"
-        print(f"| {batch}", mode, *times, speed, limit, sep=" | ")
+        print(f"| {case.batch}", case.mode, *times, speed, limit, sep=" | ")
 
     (small, whole), size = results["sums"], 4 * parameters()
     latency, bandwidth = small / 2, min(LINK_BYTES_A_SECOND, size / max(whole - small, 1e-9))
-    print(
-        f"\nA bare sum takes {1e3 * small:.2f} ms for 64 bytes, {1e3 * whole:.2f} ms for {size:,}."
-    )
+    print(f"\nA sum by TCP takes {1e3 * small:.2f} ms for 64 B, {1e3 * whole:.2f} ms for {size:,}.")
     print(
         f"\nA projection, not a measurement: {LENET.batch} rows a node, {1e3 * latency:.2f} ms a "
         f"hop, {bandwidth / 1e9:.2f} GB/s.\n"
     )
     print("| Nodes | Mode | Compute | Exchange a step | Rows a second, against one node |")
     print("|---" * 5 + "|")
-    alone, doubled = medians[LENET.batch, None].one, medians[2 * LENET.batch, None]
+    alone, doubled = medians[Case()].one, medians[Case(2 * LENET.batch)]
     for nodes in (16, 256):
         synchronous = ring_seconds(nodes, size, latency, bandwidth)
         averaged = ring_seconds(nodes, 3 * size, latency, bandwidth)  # with Adam's two moments

@@ -27,6 +27,11 @@ def reference_engine():
         yield
 
 
+@pytest.fixture(params=[True, False], ids=["memory", "tcp"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(Group, "may_share_memory", request.param)
+
+
 def failures(trainers, arguments, **settings):
     def work(rank, parallel):
         trainers[rank].fit(**FIT | arguments[rank], parallel=parallel)
@@ -55,7 +60,7 @@ def free_port():
 
 
 @pytest.mark.parametrize("average_every", [None, 2])
-def test_a_bad_label_on_one_worker_takes_all_back_to_the_start(average_every):
+def test_a_bad_label_on_one_worker_takes_all_back_to_the_start(average_every, either_way):
     trainers, bad = [new_trainer() for _ in range(3)], np.where(np.arange(10) == 8, 7, Y)
     errors = failures(trainers, [{}, {"y": bad}, {}], sharded=True, average_every=average_every)
     assert_all(errors, nk.DataError, r"0\.\.1, but is 7")
@@ -86,7 +91,7 @@ def test_a_gradient_that_does_not_exist_leaves_finite_weights():
         assert_same_weights(worker.model.weights, model.weights)
 
 
-def test_an_error_in_a_callback_is_told_to_the_others():
+def test_an_error_in_a_callback_is_told_to_the_others(either_way):
     trainers = [new_trainer(), new_trainer()]
     told, own = failures(trainers, [{}, {"callbacks": [AtStep(2, lambda _: 1 / 0)]}])
     assert isinstance(own, ZeroDivisionError)
@@ -145,12 +150,13 @@ def test_a_store_that_closes_as_a_worker_leaves_does_not_hide_whose_failure_it_w
     assert not group.is_broken
 
 
-def test_a_worker_that_hangs_is_given_up():
+def test_a_worker_that_hangs_is_given_up(either_way):
     trainers, given_up = [new_trainer(), new_trainer()], threading.Event()
 
     def work(rank, parallel):
         hang = AtStep(1, lambda _: given_up.wait())
         parallel.group._gloo.set_timeout(timedelta(seconds=1))
+        parallel.group._timeout = 1
         try:
             trainers[rank].fit(**FIT, callbacks=[hang][:rank], parallel=parallel)
         finally:

@@ -16,11 +16,13 @@ from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 import numpy as np
 import safetensors.numpy
 
 from netkiln.checkpoint.variables import prefixed, under
+from netkiln.engines.base import aligned_empty
 from netkiln.errors import (
     DataError,
     Diverged,
@@ -32,6 +34,7 @@ from netkiln.errors import (
     WorkerError,
 )
 from netkiln.ir.graph import Array
+from netkiln.training.parallel.shared_memory import SharedSum, shared_sum
 
 _KINDS = Diverged, DataError, ShapeError, UsageError, FormatError, FileError
 
@@ -94,6 +97,14 @@ class Lost(WorkerError):
     """A worker died, hangs or never came. Unlike other failures, it may not happen again."""
 
 
+class RepeatedSum(NamedTuple):
+    """Each worker fills `own`, and all call `add`. Then `total`, which may be `own`, is to read."""
+
+    own: Array
+    total: Array
+    add: Callable[[], None]
+
+
 class Group:
     """All workers call the same methods in the same order, inside `with group:`.
 
@@ -101,12 +112,15 @@ class Group:
     next call at once, with the same error. `host` is this worker's address, if that is known.
     """
 
+    may_share_memory = True
+
     def __init__(
         self, store: Any, rank: int, size: int, timeout: float, host: str | None = None
     ) -> None:
         self.rank, self.size, self.is_first = rank, size, rank == 0
         self._store, self._timeout, self.is_broken = store, timeout, False
         """Whether it was another worker that ended the run."""
+        self._shared: WeakSet[SharedSum] = WeakSet()
         if missing := self._roll_call("here"):
             raise Lost(
                 f"Worker {', '.join(map(str, missing))} of {size} did not arrive within "
@@ -119,6 +133,15 @@ class Group:
     def sum(self, buffer: Array) -> None:
         """Replace a flat array by the sum of all workers' arrays. All get the same bits."""
         self._guarded(lambda: self._gloo.allreduce([_tensor(buffer)]).wait())
+
+    def repeated_sum(self, length: int, dtype: str) -> RepeatedSum:
+        """A `sum` for every step. It goes through memory if all workers are on one host."""
+        buffer = aligned_empty((length,), dtype, zeroed=True)
+        place = self.values, self.rank, self.size, buffer, self._timeout
+        if self.may_share_memory and (shared := self._guarded(lambda: shared_sum(*place))):
+            self._shared.add(shared)
+            return RepeatedSum(shared.own, shared.total, lambda: self._guarded(shared.add))
+        return RepeatedSum(buffer, buffer, lambda: self.sum(buffer))
 
     def gather(self, message: Message) -> list[Message]:
         """The message of each worker."""
@@ -156,6 +179,8 @@ class Group:
             if error is not None and not was_broken:
                 self._store.compare_set(_FAILURE, "", describe_failure(error, self.rank, self.size))
         self._gloo = None
+        for shared in self._shared:
+            shared.close()
         with suppress(RuntimeError, Error):
             if is_told:  # the first worker may hold the store, so it stays until all have read it
                 self._roll_call("told", waits=self.is_first and isinstance(error, Exception))
@@ -202,11 +227,11 @@ class Group:
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             self.is_broken, cause = True, str(error).partition("\n")[0]
         raise self._posted_failure() or Lost(
             f"Worker {self.rank} of {self.size} lost another, which died or did not answer within "
-            f"{self._timeout:g} seconds. Gloo says: {cause}"
+            f"{self._timeout:g} seconds. The connection says: {cause}"
         )
 
     def _posted_failure(self) -> Error | None:

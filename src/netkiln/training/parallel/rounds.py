@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from netkiln.checkpoint.variables import arrays_of, frozen_names, prefixed, set_
 from netkiln.data.batches import Source
 from netkiln.data.feed import Batch
 from netkiln.data.padding import Argument
-from netkiln.engines.base import Guards, aligned_empty
+from netkiln.engines.base import Guards
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
@@ -27,6 +28,7 @@ from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.dispatch import Dispatcher, Loop
 from netkiln.training.hooks import Saver, Writer
+from netkiln.training.parallel.exchange import Exchange
 from netkiln.training.parallel.group import Group, Message
 from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.parallel.shares import IDLE, shares_of
@@ -35,7 +37,7 @@ from netkiln.training.sources import FitOptions
 from netkiln.training.state import MetricAccumulator, TrainState
 
 _TERM = "#term{}/"
-_ALIGNMENT = 16
+_ONE = [np.ones(())]
 
 
 def start_alike(
@@ -103,13 +105,15 @@ class Rounds(Dispatcher):
         self._settings, self._group, self.worker = settings, group, (group.rank, group.size)
         intervals = [x.steps for x in options.callbacks if isinstance(x, Saver) and x.steps]
         self._checkpoint_intervals: list[int] = group.values(intervals)[0]
-        self._changes, self._exchange = -1, Exchange(group, {}, 0)
-        self._written: dict[str, Variable] = {}
         self._is_stopped = False
         """Whether any worker had been told to stop when the latest round began."""
 
     def sources(self) -> tuple[Source, Source | None]:
         return shares_of(self._group, self.programs, self.options, self._settings.sharded)
+
+    def prepare(self, weighted: tuple[int, ...]) -> None:
+        self._changes, (shared, self._written) = Guards.changes, self._variables()
+        self._exchange = Exchange(self._group, shared, self._numbers)
 
     def run(self, loop: Loop, batches: Iterator[Batch]) -> bool:
         self._leave_scores_to_first()
@@ -152,7 +156,7 @@ class Rounds(Dispatcher):
         state, loss = self.state, None
         if self._changes != Guards.changes:  # something may have been frozen
             self._changes, (shared, self._written) = Guards.changes, self._variables()
-            if not shared or shared.keys() != self._exchange.variables.keys():
+            if shared.keys() != self._exchange.variables.keys():
                 self._exchange = Exchange(self._group, shared, self._numbers)
         with self.hold:
             self._before = {name: x.cell.read() for name, x in self._written.items()}
@@ -196,6 +200,9 @@ class Synchronous(Rounds):
         self._outputs, self._positions = len(divisors), compiled(_positions, weighted)
         self._gradients = compiled(_gradients, weighted, extra=divisors)
         self._numbers = 2 + 3 * self._outputs
+        if self._outputs > 1:
+            self._counts = self._group.repeated_sum(self._outputs, "float64")
+        super().prepare(weighted)
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         model, weights = self.state.model.variables, _with_terms(self.programs.binding)
@@ -204,37 +211,37 @@ class Synchronous(Rounds):
 
     def _round(self, batches: Iterator[Batch], stopping: bool) -> float | None:
         batch, exchange = next(batches, IDLE), self._exchange
-        rows, numbers, divisors = 0, np.zeros((self._outputs, 3)), self._divisors(batch)
+        rows, numbers, divisors = 0, [0.0] * 3 * self._outputs, self._divisors(batch)
         if batch:
-            numbers[...], gradients, kept = self._gradients.step_for(batch).run([*batch, *divisors])
+            numbers, gradients, kept = self._gradients.step_for(batch).run([*batch, *divisors])
             rows = len(batch[0])
             self.state.scores.keep(kept)
             exchange.give(gradients)
             exchange.give_changes(self._before, rows)
-        stops, all_rows, *sums = exchange.sum([stopping, rows, *numbers.flat])
+        stops, all_rows, *sums = exchange.sum([stopping, rows, *numbers])
         self._is_stopped = bool(stops)
         if stops or not all_rows:
             return None
-        positions, totals, masses = np.reshape(sums, numbers.shape).T
+        positions, totals, masses = sums[::3], sums[1::3], sums[2::3]
         scale = ratio(1.0, positions[0]) if self._outputs == 1 else 1.0
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
-        update = _update(self.programs, tuple(gradients))
-        factors = list(self.state.objective.factors.values())  # before a schedule moves them
+        update = _update(self.programs, tuple(gradients), is_empty=not any(positions))
+        factors = self.state.objective.factors.values()  # before a schedule moves them
         if update.run([np.array(scale), *map(np.array, positions), *gradients.values()]):
             exchange.assign_means(self._before, all_rows)
         else:  # a skipped step counts in no score and no statistic
             self._undo()
             for counter in (self.state.steps, self.state.steps_in_epoch):
                 counter.assign(counter.numpy() + 1)
-        loss = np.dot(factors, ratio(totals, masses))
-        return float(loss) if masses.any() else math.nan
+        loss = sum(k * ratio(total, mass) for k, total, mass in zip(factors, totals, masses))
+        return float(loss) if any(masses) else math.nan
 
     def _divisors(self, batch: Batch) -> list[Array]:
         if self._outputs == 1:
-            return [np.ones(())]
-        own = self._positions.step_for(batch).run(batch) if batch else [0] * self._outputs
-        self._group.sum(counts := np.array(own, float))
-        return [np.array(count) for count in counts]
+            return _ONE
+        self._counts.own[...] = self._positions.step_for(batch).run(batch) if batch else 0
+        self._counts.add()
+        return [np.array(count) for count in self._counts.total]
 
 
 def _positions(programs: Programs, batch: Tensors, weighted: Sequence[int]) -> list[Tensor]:
@@ -257,7 +264,9 @@ def _gradients(programs: Programs, batch: Tensors, weighted: Sequence[int]) -> A
     loss, binding = sum(others, first), programs.binding
     are_sound = all_of(is_sound(new, old).all() for new, old in zip(written, before))
     loss = spoiled(programs.checked_loss(loss, programs.state.steps + 1), ~are_sound)
-    numbers = [(x.positions, x.statistics["total"], x.statistics["mass"]) for x in losses]
+    numbers = [
+        n for x in losses for n in (x.positions, x.statistics["total"], x.statistics["mass"])
+    ]
     gradients = binding.gradients(loss)
     for index, term in enumerate(others[: binding.terms]):
         gradients |= prefixed(_TERM.format(index), binding.term(term))
@@ -270,10 +279,11 @@ def _with_terms(binding: Binding) -> dict[str, Variable]:
     return {start + name: x for start in starts for name, x in binding.weights.items()}
 
 
-def _update(programs: Programs, names: tuple[str, ...]) -> Any:
+def _update(programs: Programs, names: tuple[str, ...], *, is_empty: bool) -> Any:
     """The other half, which gives whether the update was made rather than skipped.
 
     It takes a factor, the positions of each loss, then the summed gradients of these weights.
+    A step without positions has its own program, as a condition on each write is slow.
     """
     state, binding, losses = programs.state, programs.binding, programs.objective.loss_scores
 
@@ -281,13 +291,14 @@ def _update(programs: Programs, names: tuple[str, ...]) -> Any:
         (first, *others), gradients = rest[: len(losses)], rest[len(losses) :]
         scaled = {k: x * factor.astype(x.dtype) for k, x in zip(names, gradients)}
         further = [(under(_TERM.format(i), scaled), others[i]) for i in range(binding.terms)]
-        with ops.only_if((positions := sum(others, first)) > 0):
+        positions = sum(others, first)
+        with ops.only_if(positions > 0) if is_empty else nullcontext():
             is_made = binding.update(scaled, positions, state.steps + 1, further)
         for counter in (state.steps, state.steps_in_epoch):
             counter.set(counter + 1)
         return ops.constant(True) if is_made is None else is_made
 
-    if (key := (_update, names)) not in programs.cache:
+    if (key := (_update, names, is_empty)) not in programs.cache:
         weights = _with_terms(binding)
         axes = [*((x, ()) for x in ("factor", *losses)), *((x, weights[x].axes) for x in names)]
         arguments = [Argument(name, own, frozenset()) for name, own in axes]
@@ -304,8 +315,9 @@ class Averaging(Rounds):
     """
 
     def prepare(self, weighted: tuple[int, ...]) -> None:
-        super().prepare(weighted)
+        Dispatcher.prepare(self, weighted)
         self._numbers = 4 + self._group.size
+        super().prepare(weighted)
 
     def _variables(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
         variables = self.state.variables(frozen=False)
@@ -337,68 +349,3 @@ class Averaging(Rounds):
     def _mass(self) -> float:
         scores = self.state.scores
         return sum(scores.sum_of(f"{name}/mass") for name in self.state.objective.loss_scores)
-
-
-class Exchange:
-    """The one flat buffer that workers sum.
-
-    It has some numbers, then how much weight each variable was given, then an array for each.
-    A worker gives what it has. One without rows cannot even know which weights have a gradient.
-    """
-
-    def __init__(self, group: Group, variables: Mapping[str, Variable], numbers: int) -> None:
-        self.variables, self._group = variables, group
-        shapes = [(numbers,), (len(variables),), *(x.cell.shape for x in variables.values())]
-        rooms = (math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT for shape in shapes)
-        *starts, end = itertools.accumulate(rooms, initial=0)
-        is_double = any(x.dtype == "float64" for x in variables.values())
-        self._buffer = aligned_empty((end,), "float64" if is_double else "float32")
-        self._buffer.fill(0)
-        self._numbers, self._weights, *parts = (
-            self._buffer[start : start + math.prod(shape)].reshape(shape)
-            for start, shape in zip(starts, shapes)
-        )
-        self._parts = dict(zip(variables, parts))
-        self._given: dict[str, float] = {}
-
-    def give(self, arrays: Mapping[str, Array]) -> None:
-        for name, array in arrays.items():
-            self._parts[name][...], self._given[name] = array, 1.0
-
-    def give_changes(self, before: Mapping[str, Array], weight: float) -> None:
-        """Counters go as their change, since the buffer may not hold their value exactly."""
-        for name, old in before.items() if weight else ():
-            new = self.variables[name].cell.array
-            if (new != old).any():
-                value = new if new.dtype.kind == "f" else new.astype("int64") - old
-                np.multiply(value, weight, out=self._parts[name])
-                self._given[name] = weight
-
-    def sum(self, numbers: Sequence[float]) -> list[float]:
-        """Add up all that was given, and these numbers."""
-        given, self._given = self._given, {}
-        self._numbers[...] = numbers
-        self._weights[...] = [given.get(name, 0) for name in self._parts]
-        for name in self._parts.keys() - given.keys():
-            self._parts[name].fill(0)
-        self._group.sum(self._buffer)
-        return [float(x) for x in self._numbers.tolist()]
-
-    def sums(self) -> dict[str, Array]:
-        """Those that any worker gave. They hold until the next `give`."""
-        return dict(itertools.compress(self._parts.items(), self._weights.tolist()))
-
-    def assign_means(self, before: Mapping[str, Array], total: float) -> None:
-        """After `give_changes`. What no worker changed keeps its bits."""
-        for (name, part), weight in zip(self._parts.items(), self._weights.tolist()):
-            if (old := before.get(name)) is None:
-                continue
-            if not weight:
-                value = old
-            elif old.dtype.kind != "f":
-                value = old + np.rint(part / total).astype("int64")
-            else:
-                if weight < total:  # the other workers still have the old value
-                    part += (total - weight) * old
-                value = np.divide(part, total, out=part)
-            self.variables[name].cell.write(value)
