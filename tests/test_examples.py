@@ -8,6 +8,8 @@ from examples import (
     classify_images,
     classify_sentences,
     datasets,
+    find_anomalies,
+    forecast_demand,
     generate_text,
     search_settings,
     siamese,
@@ -84,3 +86,14 @@ def test_the_search_ends_in_an_ensemble_that_beats_its_members(capsys):
     found = re.findall(r"test loss ([\d.]+), accuracy ([\d.]+)%", capsys.readouterr().out)
     (single, _), (loss, accuracy) = np.array(found, float)
     assert loss < single and accuracy > 95
+
+
+def test_the_forecast_beats_repeating_the_past(capsys):
+    forecast_demand.main(["--epochs", "10"])
+    *naive, error = map(float, re.findall(r"(\d+) MW", capsys.readouterr().out))
+    assert error < 0.85 * min(naive)
+
+
+def test_the_anomalies_are_mostly_holidays(capsys):
+    find_anomalies.main(["--epochs", "30"])
+    assert int(re.search(r"(\d+) of 20 alarms", capsys.readouterr().out)[1]) > 12

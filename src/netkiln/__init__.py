@@ -8,6 +8,7 @@ from netkiln.checkpoint.loops import restore
 from netkiln.config import settings
 from netkiln.data.axes import TensorType
 from netkiln.data.padding import Masked
+from netkiln.data.windows import Windows
 from netkiln.errors import (
     DataError,
     Error,
@@ -208,6 +209,7 @@ __all__ = [
     "Upsample",
     "UsageError",
     "Weight",
+    "Windows",
     "WorkerError",
     "callbacks",
     "compile",

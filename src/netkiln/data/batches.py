@@ -15,6 +15,8 @@ from netkiln.data.arrays import clean
 from netkiln.data.feed import Batch, Feed
 from netkiln.data.padding import Masked, Padded, Ragged, is_list
 from netkiln.data.ports import InputPort, Port, common_length
+from netkiln.data.timeline import Timeline, timeline_in
+from netkiln.data.window_array import WindowArray
 from netkiln.errors import DataError, UsageError
 from netkiln.ir.graph import Array
 
@@ -86,6 +88,14 @@ class Table:
         for span in (slice(i, i + step) for i in range(0, self.count, step)):
             found[span] = keys.hashed(port, column.select(span))
         return found
+
+    def timeline(self) -> Timeline | None:
+        """Where its rows lie in time, if an input has windows of a series."""
+        inputs = len(self._feed.inputs)
+        found = list(filter(None, (x.timeline() for x in self._columns[:inputs])))
+        if found:  # the targets may overlap further
+            found += filter(None, (x.timeline() for x in self._columns[inputs:]))
+        return max(found, key=Timeline.reach, default=None)
 
     def part(self, chosen: Array, batch_size: int | None = None) -> Table:
         """The rows where `chosen` is true. With a batch size of their own they keep their order."""
@@ -224,7 +234,13 @@ class Column:
         else:
             self._values = port.rows(values)
             self.row_bytes = 8 * math.prod(self._values.shape[1:]) or 1
-            self._keeps_digits = isinstance(port, InputPort) and port.keeps_digits(self._values)
+            held = self._values.steps if isinstance(self._values, WindowArray) else self._values
+            self._keeps_digits = isinstance(port, InputPort) and port.keeps_digits(held)
+
+    def timeline(self) -> Timeline | None:
+        if isinstance(self._values, WindowArray):
+            return self._values.timeline
+        return timeline_in(self._values) if math.isfinite(self.row_bytes) else None
 
     def __len__(self) -> int:
         return len(self._values)
@@ -250,7 +266,9 @@ def _cut(block: Any, size: int) -> Iterable[Any]:
     return itertools.chain(batches, [block[whole:]] if whole < len(block) else [])
 
 
-def _picked(array: Array, rows: slice | Array) -> Array:
-    if isinstance(rows, slice) or not (array.flags.c_contiguous and array.flags.aligned):
+def _picked(array: Array | WindowArray, rows: slice | Array) -> Array:
+    if isinstance(rows, slice) or isinstance(array, WindowArray):
+        return array[rows]
+    if not (array.flags.c_contiguous and array.flags.aligned):
         return array[rows]
     return array.take(rows, 0)  # faster, but it would first copy any other array whole

@@ -13,6 +13,7 @@ from netkiln.data.frames import Names, column_names
 from netkiln.data.padding import Argument, Masked, Padded, Ragged, Role, as_padded, is_list
 from netkiln.data.rounding import Cancelling, check_rounding, has_large_values
 from netkiln.data.tables import Reader, Record, by_name
+from netkiln.data.window_array import WindowArray
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import listing
@@ -51,8 +52,8 @@ class Port:
         """An array of numbers, checked, with the axes of the argument."""
         raise NotImplementedError
 
-    def array(self, value: Any) -> Array:
-        return numeric(value, self.label)
+    def array(self, value: Any) -> Any:
+        return value if isinstance(value, WindowArray) else numeric(value, self.label)
 
     def masked(self, value: Masked) -> Padded:
         return self.argument.padded(value)
@@ -97,12 +98,23 @@ class InputPort(Port):
 
     def read(self, value: Any) -> Any:
         """The value with its columns picked and its categories as ids. Do it only once."""
+        if isinstance(value, WindowArray):
+            value = value.mapped(self._read_steps)
+            lacks_channel = self._example[value.ndim - 1 :] == (1,)
+            return value.mapped(lambda x: x[..., None]) if lacks_channel else value
         if not self.reader or isinstance(value, Masked):
             value = by_name(value, self.find_columns, self.label)
             value = by_name(value, self.find_likely_columns, self.label, strict=False)
         if self.reader and self._example:
             self.reader.check_split(value, self.label)
         return self.reader.read(value, self.label, self._read_as) if self.reader else value
+
+    def _read_steps(self, series: Any) -> Array:
+        if column_names(series) is not None:
+            (series,) = read_inputs(series, [self])
+        elif self.reader:
+            series = self.reader.read(series, self.label, self._read_as)
+        return numeric(series, self.label)
 
     @property
     def _read_as(self) -> str:
@@ -140,9 +152,9 @@ class InputPort(Port):
         first = next((item for item in items if item.size), None)
         return first is None or first.ndim == len(self._example)
 
-    def array(self, value: Any) -> Array:
+    def array(self, value: Any) -> Any:
         try:
-            return numeric(value, self.label)
+            return super().array(value)
         except DataError as error:
             if is_list(value) and self.type.sizes.get("T"):
                 error.args = (f"{error} For sequences of several lengths, declare T=None.",)
@@ -303,6 +315,8 @@ def rank_of(value: Any, label: str) -> int:
 
 def read_inputs(x: Any, ports: Sequence[InputPort]) -> Sequence[Any]:
     """The numbers for each port. Where some read a table, it may hold more than they need."""
+    if isinstance(x, WindowArray) and (len(ports) == 1 or all(port.reader for port in ports)):
+        return [port.read(x) for port in ports]
     names = [port.name for port in ports]
     readers = [port.reader for port in ports if port.reader]
     if not readers:

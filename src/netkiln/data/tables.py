@@ -23,6 +23,7 @@ from netkiln.data.frames import (
     labels,
 )
 from netkiln.data.padding import Masked, columns_of, is_list
+from netkiln.data.window_array import WindowArray
 from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import listing, real_number
@@ -83,6 +84,8 @@ def names_in(value: Any, may_be_row: bool) -> Names:
     """The labels of a frame, or of the first in a list. A row is a Series with text for labels."""
     if isinstance(value, Masked):
         return columns_of(value)
+    if isinstance(value, WindowArray):
+        return names_in(value.series[0], may_be_row=False)
     if is_nameless(value):
         return ()
     first = next(iter(value)) if is_list(value) else value
@@ -98,6 +101,9 @@ def by_name(value: Any, find_names: Callable[[], Names], what: str, strict: bool
     """
     if is_nameless(value):
         return value
+    if isinstance(value, WindowArray):
+        has_names = names_in(value, may_be_row=False)
+        return value.mapped(lambda x: by_name(x, find_names, what, strict)) if has_names else value
     first = next(iter(value)) if is_list(value) and not hasattr(value, "_fields") else value
     has_keys = isinstance(first, Mapping) or hasattr(type(first), "_fields")
     found = columns_of(first) if isinstance(first, Masked) else labels(first)

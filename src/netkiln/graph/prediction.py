@@ -14,6 +14,7 @@ from netkiln.data.axes import BATCH
 from netkiln.data.feed import Feed
 from netkiln.data.padding import Masked, Padded, Ragged
 from netkiln.data.ports import Batch, InputPort, common_length
+from netkiln.data.window_array import WindowArray
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
 from netkiln.ir.sizes import evaluate, symbols_of
@@ -100,12 +101,10 @@ class Predictor:
             batch_size = count if batch_size is None else whole_number("batch_size", batch_size)
         if count <= batch_size or not self.by_row:
             try:
+                whole = [*map(InputPort.converted, self.ports, map(_whole, batches))]
                 if not is_list:
-                    return self.step.run([*map(InputPort.converted, self.ports, batches)])
-                outputs = self.list_step.run(
-                    [*map(InputPort.converted, self.ports, map(_whole, batches))]
-                )
-                return map_members(_unpadded, outputs)
+                    return self.step.run(whole)
+                return map_members(_unpadded, self.list_step.run(whole))
             except (TooLarge, MemoryError):
                 if self.mixes_examples:
                     raise
@@ -208,7 +207,7 @@ def _least_sizes(ports: Sequence[InputPort]) -> dict[str, int]:
 
 
 def _whole(batch: Batch | Ragged) -> Batch:
-    return batch[:] if isinstance(batch, Ragged) else batch
+    return batch[:] if isinstance(batch, (Ragged, WindowArray)) else batch
 
 
 def _ragged(y: Tensor) -> Tensor | WithMask:

@@ -11,6 +11,7 @@ import numpy as np
 from netkiln.data import keys
 from netkiln.data.batches import Loader, Table
 from netkiln.data.feed import Feed
+from netkiln.data.timeline import Timeline
 from netkiln.errors import UsageError
 from netkiln.graph import sketches
 from netkiln.graph.sketches import Sketches, fingerprints_of, may_hold
@@ -21,6 +22,8 @@ from netkiln.training.legacy import ShareFinder
 
 ENOUGH_ROWS = 32
 """Where too few rows are unseen, a share may shrink to this many, or to a quarter of its size."""
+FALSE_HITS = 1e-3
+"""A record takes fewer of all new rows for old ones."""
 
 _WAYS = (
     "Pass other rows as validation=(x, y), or start anew with model.reset() and hold out the share "
@@ -122,7 +125,26 @@ def split(
             f"validation={fraction} of {len(rows.keys)} examples leaves none for "
             f"{'training' if wanted > 0 else 'validation'}."
         )
+    if any(x.kind == sketches.SAMPLE for x in feed.provenance.rows):
+        raise UsageError(
+            f"validation={fraction} needs rows that the model was never trained on, but it has "
+            f"taken steps on more batches than were recorded, so none is known to be such. {_WAYS}"
+        )
     spared = _settle_old_runs(feed, table, rows, fraction, batch_size)
+    if timeline := _joined(table.timeline() if table else None, rows, gather):
+        trained, held = _by_time(feed, rows, timeline, fraction)
+    else:
+        trained, held = _by_keys(feed, rows, spared, fraction, wanted)
+    trained, held = trained[rows.own], held[rows.own]
+    return (
+        table.part(trained) if table and trained.any() else None,
+        table.part(held, feed.scoring_size) if table and held.any() else None,
+    )
+
+
+def _by_keys(
+    feed: TrainingFeed, rows: RowKeys, spared: Array, fraction: float, wanted: int
+) -> tuple[Array, Array]:
     held = _choose(rows, before := feed.provenance.rows, fraction, wanted)
     rows.record(feed, trained := ~(held | spared))
     while before != (now := feed.provenance.rows):  # give up false hits now, not on resuming
@@ -130,11 +152,42 @@ def split(
         if (still != held).any():
             held = still
             rows.record(feed, trained := ~(held | spared))
-    trained, held = trained[rows.own], held[rows.own]
-    return (
-        table.part(trained) if table and trained.any() else None,
-        table.part(held, feed.scoring_size) if table and held.any() else None,
-    )
+    return trained, held
+
+
+def _by_time(
+    feed: TrainingFeed, rows: RowKeys, timeline: Timeline, fraction: float
+) -> tuple[Array, Array]:
+    """The early windows, and the late ones that share no step with any that were trained on."""
+    trained, late = timeline.split(fraction)
+    if not (trained.any() and late.any()):
+        raise UsageError(
+            f"validation={fraction} of {len(late)} windows leaves none for "
+            f"{'validation' if trained.any() else 'training'}, as the two sides may have no step "
+            "in common. Take another share, shorter windows or a longer series."
+        )
+    rows.record(feed, trained)
+    # A stretch that the series repeats is no sign of training on the later copy.
+    seen = may_hold(feed.provenance.rows, rows.keys, if_unknown=False)
+    in_series = keys.salted(rows.inputs, timeline.series)
+    seen &= ~np.isin(in_series, in_series[trained])
+    is_chance = seen.sum() < FALSE_HITS * late.sum()
+    held = late & ~(seen if is_chance else timeline.touching(seen))
+    if held.sum() < min(late.sum() / 4, ENOUGH_ROWS):
+        raise UsageError(
+            f"validation={fraction} needs the latest {late.sum()} windows, but the model was "
+            f"trained on steps of all but {held.sum()} of them. {_WAYS}"
+        )
+    return trained, held
+
+
+def _joined(own: Timeline | None, rows: RowKeys, gather: Gather) -> Timeline | None:
+    """That of all workers' rows, if all are windows. Each worker's series are its own."""
+    parts, _ = gather(np.concatenate(own) if own else np.zeros(0, "int64"))
+    if sum(map(len, parts)) < 3 * len(rows.keys):
+        return None
+    columns = [x.reshape(3, -1) + (rank << 48) for rank, x in enumerate(parts)]
+    return Timeline(*np.concatenate(columns, 1))
 
 
 def _settle_old_runs(
@@ -164,11 +217,6 @@ def _settle_old_runs(
 
 def _choose(rows: RowKeys, record: Sketches, fraction: float, wanted: int) -> Array:
     """Whether each row is held out: the unseen ones with the lowest keys are."""
-    if any(x.kind == sketches.SAMPLE for x in record):
-        raise UsageError(
-            f"validation={fraction} needs rows that the model was never trained on, but it has "
-            f"taken steps on more batches than were recorded, so none is known to be such. {_WAYS}"
-        )
     own, unseen = rows.keys, _unseen(rows, record)
     if unseen.sum() < 0.75 * wanted and _is_own_draw(rows, record):
         own = rows.in_draw
