@@ -119,6 +119,26 @@ def test_the_debugging_modes_of_jax_lose_no_state(mode):
     np.testing.assert_array_equal(total.numpy(), [1, np.nan, np.inf])
 
 
+@pytest.mark.parametrize("level", ["disallow", "disallow_explicit"])
+def test_a_guard_on_the_transfers_of_the_user_does_not_reach_netkiln(level):
+    @nk.compile(limit="")
+    def count(limit):  # its loop calls back to Python, on another thread
+        return nk.ops.while_loop(lambda n: n < limit, lambda n: n + 1, 0 * limit)
+
+    guarded, plain = new_trainer(), new_trainer()
+    jax.config.update("jax_transfer_guard", level)
+    try:
+        guarded.fit(X[:64], Y[:64], **QUIET)
+        found = guarded.model.predict(X[:8])
+        assert count(100) == 100
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+            jax.numpy.sin(X)
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    plain.fit(X[:64], Y[:64], **QUIET)
+    np.testing.assert_array_equal(found, plain.model.predict(X[:8]))
+
+
 def test_a_step_runs_while_jax_traces_a_function_of_the_user():
     (step, total), (plain, _), x = noisy_total(), noisy_total(), np.ones(4, "float32")
     doubled = jax.jit(lambda factor: factor * step(x))(2.0)

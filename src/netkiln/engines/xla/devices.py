@@ -55,6 +55,7 @@ def using(device: Device) -> Iterator[None]:
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.disable_jit(False),
+            jax.transfer_guard("allow"),
             jax.core.eval_context(),
         ):
             yield

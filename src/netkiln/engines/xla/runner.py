@@ -124,6 +124,18 @@ def kernels(program: Program, text: str) -> Iterator[KernelProfile]:
         )
 
 
+@dataclass(frozen=True)
+class Status:
+    """Of a call that has started. Whoever reads it does so under netkiln's settings of JAX."""
+
+    array: jax.Array
+    device: Device
+
+    def __int__(self) -> int:
+        with using(self.device):
+            return int(self.array)
+
+
 class XlaRunner:
     """It holds no compiled code, so that `compiled` alone decides how much of that is kept."""
 
@@ -156,7 +168,8 @@ class XlaRunner:
 
     def start(self, arguments: Sequence[Array], after: SupportsInt | None) -> SupportsInt:
         with using(self.device):
-            return self._launch(arguments, after)[1]
+            earlier = after.array if isinstance(after, Status) else None
+            return Status(self._launch(arguments, earlier)[1], self.device)
 
     def series(self, calls: Sequence[Sequence[Array]]) -> None:
         statuses: list[SupportsInt] = []
@@ -193,7 +206,7 @@ class XlaRunner:
         return f"jax, {describe(self.device)}", {"hlo": text or ""}
 
     def _launch(
-        self, arguments: Sequence[Array], after: SupportsInt | None
+        self, arguments: Sequence[Array], after: jax.Array | None
     ) -> tuple[list[jax.Array], jax.Array]:
         """A call with loops ends first, and starts again after a Ctrl-C that raises nothing."""
         if not self.has_while:
@@ -212,7 +225,7 @@ class XlaRunner:
                 return results, status
 
     def _dispatch(
-        self, arguments: Sequence[Array], after: SupportsInt | None
+        self, arguments: Sequence[Array], after: jax.Array | None
     ) -> tuple[list[jax.Array], jax.Array]:
         code, device = compiled(self.job), self.device
         status = _no_failure(device) if after is None else after
