@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import llvmlite.binding as llvm
+
 from netkiln.engines.native.codegen.builder import FunctionBuilder, Value, constant
 from netkiln.engines.native.lower.words import BYTES
 from netkiln.engines.native.target import Target
@@ -30,7 +32,9 @@ def _add_bytes(b: FunctionBuilder, target: Target, total: Value, x: Value, y: Va
     """The bytes of x have seven bits, so they are signed or unsigned alike, and none saturates."""
     lanes, bits = total.width, 32 * total.width
     if target.has("avx512vnni", "avxvnni"):
-        return _call(b, f"x86.avx512.vpdpbusd.{bits}", total, total, *_as(b, "i8", 4, x, y))
+        # Intel Macs have an older LLVM, where it takes the bytes as words.
+        factors = _as(b, "i8", 4, x, y) if llvm.llvm_version_info >= (22,) else [x, y]
+        return _call(b, f"x86.avx512.vpdpbusd.{bits}", total, total, *factors)
     if target.has("dotprod"):
         return _call(b, "aarch64.neon.sdot.v4i32.v16i8", total, total, *_as(b, "i8", 4, x, y))
     if target.has_avx2:

@@ -89,12 +89,15 @@ def compile_for_linker(text: str, target: Target) -> bytes:
 
 
 def compile_parts(
-    write: Callable[[Callable[[str], None]], str], target: Target, threads: int
+    write: Callable[[Callable[[str], None] | None], str], target: Target, threads: int
 ) -> bytes:
     """Modules that link to each other, compiled on threads while `write` goes on.
 
     It gives each but the last to the function that it gets, and returns the last.
     """
+    if target.is_arm and "windows" in target.triple:
+        # There code reaches only 4 GiB, and modules may be loaded further apart.
+        return compile_object(write(None), target)
     parts: list[Future[bytes] | bytes] = []
 
     def start(text: str) -> None:

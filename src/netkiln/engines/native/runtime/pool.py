@@ -6,7 +6,8 @@ the others' shares when its own is done. A job ends when its pieces are done, no
 have come, so a sleeping or descheduled worker holds nobody up.
 
 A claim is an atomic decrement of a share's count. Only after a claim that found a piece does a
-thread read the job, which cannot change until that piece is reported done.
+thread read the job, which cannot change until that piece is reported done. Dealing releases
+what a claim acquires, and reporting what the caller's wait does: on Arm nothing else orders memory.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ run:
   %next.piece = add i64 %piece, 1
   %begin = call i64 @part(i64 %piece, i64 %pieces, i64 %units)
   %end = call i64 @part(i64 %next.piece, i64 %pieces, i64 %units)
+  ; FETCH
   call void %kernel(ptr %arguments, i64 %begin, i64 %end, ptr %scratch)
   %more.done = add i64 %done, 1
   br label %look
@@ -177,8 +179,13 @@ leave:
 
 
 def generate_pool(target: Target) -> str:
-    pause = "@llvm.aarch64.hint(i32 1)" if target.is_arm else "@llvm.x86.sse2.pause()"
-    return mode_functions(target) + _POOL.replace("@PAUSE", pause)
+    if not target.is_arm:
+        return mode_functions(target) + _POOL.replace("@PAUSE", "@llvm.x86.sse2.pause()")
+    # Only after this barrier must an Arm core see code that another has loaded. It also takes about
+    # as long as an x86's pause, whereas Arm's own hint for that takes no time.
+    barrier = "@llvm.aarch64.isb(i32 15)"
+    text = _POOL.replace("@PAUSE", barrier).replace("; FETCH", f"call void {barrier}")
+    return mode_functions(target) + text
 
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
