@@ -226,7 +226,12 @@ def test_a_dropped_model_frees_its_code_and_its_weights(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "triple"),
-    [("avx2", "x86_64-pc-windows-msvc-elf"), ("neon", "arm64-apple-darwin23")],
+    [
+        ("avx2", "x86_64-pc-windows-msvc-elf"),
+        ("avx2", "x86_64-apple-darwin23"),
+        ("neon", "aarch64-pc-windows-msvc-elf"),
+        ("neon", "arm64-apple-darwin23"),
+    ],
 )
 def test_code_compiles_for_other_systems(name, triple, prepared):
     with nk.settings(engine="numpy"):
