@@ -13,6 +13,8 @@ import netkiln as nk
 from examples.options import length_and_seed
 
 CONTEXT, WIDTH, BATCH = 48, 64, 16
+WINDOW = 24
+"""No character looks further back than in training, however long the text becomes."""
 CHARACTERS = 128
 PROMPT = "The value of "
 
@@ -39,27 +41,24 @@ def transformer(seed: int) -> nk.Model:
     return nk.Sequential(
         nk.Input(T=None, dtype="int32"),
         nk.Embedding(CHARACTERS, WIDTH),
-        nk.TransformerBlock(4, causal=True, rotary=True),
-        nk.TransformerBlock(4, causal=True, rotary=True),
+        nk.TransformerBlock(4, causal=True, rotary=True, window=WINDOW),
+        nk.TransformerBlock(4, causal=True, rotary=True, window=WINDOW),
         nk.LayerNorm(),
         nk.Dense(CHARACTERS),
         seed=seed,
     )
 
 
-def write(model: nk.Model, length: int, seed: int, temperature: float = 0.7) -> str:
-    @nk.compile(window="N T", seed=seed)
-    def next_character(window: nk.Tensor) -> nk.Tensor:
-        logits = nk.ops.slice(model(window), "T", -1).squeeze("T")
-        return nk.ops.categorical(logits / temperature)
+def decode(codes: NDArray[np.int64]) -> str:
+    return "".join(map(chr, codes))
 
-    text = PROMPT
-    for _ in range(length):
-        # Masking the start keeps the shape, and so the compiled code, the same at every call.
-        window = encode(text[-CONTEXT:].rjust(CONTEXT))[None]
-        valid = np.arange(CONTEXT)[None] >= CONTEXT - len(text)
-        text += chr(next_character(nk.Masked(window, valid))[0])
-    return text
+
+def write(model: nk.Model, seed: int) -> None:
+    """Each call is one compiled loop, in which a character attends to a cache of those before."""
+    prompt = encode(PROMPT)
+    likeliest = model.generate(prompt, 80, end=ord("."), beams=4)
+    print(f"By a beam search: {PROMPT}{decode(likeliest)}")
+    print(PROMPT + decode(model.generate(prompt, 300, temperature=0.7, top_p=0.95, seed=seed)))
 
 
 def train(steps: int, seed: int) -> None:
@@ -76,7 +75,7 @@ def train(steps: int, seed: int) -> None:
     shares = (np.bincount(training, minlength=CHARACTERS) + 1) / (len(training) + CHARACTERS)
     print(f"Test loss: {scores['loss'] / math.log(2):.2f} bits a character")
     print(f"By the frequency of characters alone: {-np.log2(shares[test]).mean():.2f} bits")
-    print(write(model, 300, seed))
+    write(model, seed)
 
 
 def main(arguments: list[str] | None = None) -> None:

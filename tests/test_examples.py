@@ -78,7 +78,7 @@ def test_the_transformer_beats_the_frequencies_of_characters(capsys):
     text = capsys.readouterr().out
     bits, by_frequency = map(float, re.findall(r": ([\d.]+) bits", text))
     assert 2 < bits < by_frequency - 0.5  # far fewer bits would mean that it sees the future
-    assert len(text.partition(generate_text.PROMPT)[2]) == 301
+    assert len(text.rpartition(f"\n{generate_text.PROMPT}")[2]) == 301
 
 
 def test_the_search_ends_in_an_ensemble_that_beats_its_members(capsys):

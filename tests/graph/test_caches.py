@@ -10,6 +10,9 @@ from comparisons import assert_close, randomize
 
 import netkiln as nk
 from netkiln import ops
+from netkiln.engines.native.compiler import plan
+from netkiln.engines.native.kernels import Branch, kernels
+from netkiln.engines.native.target import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +87,23 @@ def test_any_chunks_with_holes_and_resets_give_the_whole(kind, engine, rng):
         pasts = [np.concatenate([past, row[own]]) for past, row, own in zip(pasts, x, valid)]
         ends = [x[len(x) - count :] for x, count in zip(model.predict(pasts), valid.sum(1))]
         assert_close(y[valid], np.concatenate(ends))
+
+
+@pytest.mark.parametrize("call", ["step", "generate"])
+def test_a_token_copies_no_cache(call, prepared):
+    layers = nk.Embedding(16, 16), causal(16, 2, dilation=512), nk.Attention(2, causal=True)
+    model = nk.Sequential(nk.Input(T=None, dtype="int32"), *layers)
+    if call == "step":
+        nk.Stream(model, max_length=512).step([1, 2])
+        sizes = {"T": 1}
+    else:
+        model.generate([[1], [2]], 511, end=list(range(16)))
+        sizes = {"N": 2, "T": 16, "T'": 1, "Place": 512}
+    planned = plan(*prepared, resolve("host"), {axis: (n, n) for axis, n in sizes.items()})
+    loops = [x for x in planned.items if isinstance(x, Branch) and x.repeats]
+    assert len(loops) == (call == "generate")
+    written = [planned.bucket.points(x.axes) for x in kernels(loops or planned.items)]
+    assert max(written) == 2 * 2 * 512  # the scores, where each ring has 2 * 16 * 512 values
 
 
 def test_a_row_that_is_masked_as_a_whole_waits(rng):

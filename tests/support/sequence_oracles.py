@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.func import functional_call
 
 
-def _direction(weights, suffix=""):
+def direction(weights, suffix=""):
     if len(weights) == 2:
         weights = weights[0], torch.zeros_like(weights[0][0]), weights[1]
     kernel, bias, recurrent, *rest = weights
@@ -16,7 +16,7 @@ def _direction(weights, suffix=""):
 
 def recurrent(kind, **settings):
     def run(x, *weights):
-        named = _direction(weights)
+        named = direction(weights)
         module = kind(x.shape[-1], named["weight_hh_l0"].shape[1], batch_first=True, **settings)
         return functional_call(module.double(), named, x)[0]
 
@@ -26,7 +26,7 @@ def recurrent(kind, **settings):
 def bidirectional(kind, merge, last=False):
     def run(x, *weights):
         half = len(weights) // 2
-        named = _direction(weights[:half]) | _direction(weights[half:], "_reverse")
+        named = direction(weights[:half]) | direction(weights[half:], "_reverse")
         units = named["weight_hh_l0"].shape[1]
         module = kind(x.shape[-1], units, batch_first=True, bidirectional=True)
         y, state = functional_call(module.double(), named, x)

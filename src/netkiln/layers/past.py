@@ -81,9 +81,10 @@ def windows(
 def _causal_windows(
     taps: int, dilation: int, fill: float, state: tuple[Tensor, Tensor], x: Tensor
 ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """Taps are looked up, as `ops.windows` would pad each chunk by all that a window spans."""
     seen, ring = state
-    patches = ops.windows(x, {"T": taps}, dilation=dilation, padding="causal", fill=fill)
-    steps = seen + ops.positions(x, "T") - (taps - 1 - ops.arange(tap_axis("T"), taps)) * dilation
-    earlier = ops.take(ring, steps % ring.count(SLOT), SLOT)
-    patches = ops.where((steps < 0) | (steps >= seen), patches, earlier)
+    steps = ops.positions(x, "T") - (taps - 1 - ops.arange(tap_axis("T"), taps)) * dilation
+    earlier = ops.take(ring, (seen + steps) % ring.count(SLOT), SLOT)
+    own = ops.take(x, ops.maximum(steps, 0), "T")
+    patches = ops.where(steps >= 0, own, ops.where(seen + steps >= 0, earlier, fill))
     return (counted(seen, x), appended(ring, seen, x)), patches
