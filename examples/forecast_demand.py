@@ -20,7 +20,7 @@ class Forecaster(nk.Layer):
     """The next day, as a change from the last demand seen, which lets the level drift."""
 
     def forward(self, scope: nk.Scope, x: nk.Tensor) -> nk.Tensor:
-        latest = scope.layer("latest", nk.LastStep())(x)
+        latest: nk.Tensor = scope.layer("latest", nk.LastStep())(x)
         past = scope.layer("past", nk.Flatten())(x - latest)
         change: nk.Tensor = scope.layer("change", nk.Dense(DAY, init=0))(past)
         return latest.sum("C") + change

@@ -182,7 +182,8 @@ def test_workers_with_series_of_their_own_split_each_by_time():
 def test_ordinary_rows_are_not_taken_for_windows(rng):
     padded = rng.integers(1, 9, (200, 12)) * (np.arange(12) < rng.integers(1, 5, (200, 1)))
     bits = rng.integers(2, size=(500, 3))
-    tables = [padded, padded[:, ::-1], bits, bits[np.lexsort(bits.T)], np.eye(50), np.ones((50, 4))]
+    tables = [padded, padded[:, ::-1], bits, bits[np.lexsort(bits.T)], np.ones((50, 4))]
+    tables += [np.eye(50), np.eye(50)[::-1]]
     assert not any(map(timeline_in, tables))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,8 @@ def timeline_in(rows: Array) -> Timeline | None:
         return None
     # Where two shared values differ, another series begins.
     ends = np.array([shift, size - 1])
-    before, after = (rows[:, *np.unravel_index(x, rows.shape[1:])] for x in (ends, ends - shift))
+    columns: list[Any] = [np.unravel_index(x, rows.shape[1:]) for x in (ends, ends - shift)]
+    before, after = (rows[:, *x] for x in columns)
     series = np.r_[0, np.cumsum(~_same(before[:-1], after[1:]).all(1))]
     first = shift * np.arange(len(rows)) + size * series
     return Timeline(series, first, first + size - 1)
@@ -81,11 +82,12 @@ def _shifts(earlier: Array, later: Array) -> list[int]:
 
 
 def _is_shifted(earlier: Array, later: Array, shift: int) -> bool:
-    """Copies of a row, and stretches of one value such as padding, prove nothing."""
+    """Copies of a row, and rows that are all but one value, as one-hot ones are, prove nothing."""
     shared = earlier[:, shift:]
-    counts = ~_same(earlier, later).all(1) & ~_same(shared, shared[:, :1]).all(1)
-    agrees = _same(shared, later[:, :-shift]).all(1)[counts]
-    return bool(len(agrees) >= LEAST_PROBES and agrees.mean() >= 0.75)
+    changes = (~_same(shared[:, 1:], shared[:, :-1])).sum(1)
+    counts = ~_same(earlier, later).all(1) & (changes >= np.clip(shared.shape[1] - 1, 1, 3))
+    agrees = _same(shared, later[:, :-shift])[counts].all(1)
+    return bool(agrees.size >= LEAST_PROBES and agrees.mean() >= 0.75)
 
 
 def _same(a: Array, b: Array) -> Array:

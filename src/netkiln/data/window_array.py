@@ -58,7 +58,8 @@ class WindowArray:
         if self.length:
             views = np.lib.stride_tricks.sliding_window_view(steps, self.length, 0)
             steps = np.moveaxis(views, -1, 1)
-        return steps[starts][(*[slice(None)] * np.ndim(starts), *others)]
+        found: Array = steps[starts][(*[slice(None)] * np.ndim(starts), *others)]
+        return found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

@@ -155,10 +155,9 @@ def _has_gaps(windows: WindowArray) -> Array:
 def _missing(series: Any) -> Array:
     """Whether each step lacks a value."""
     if columns := mixed_columns(series):
-        return np.any([_missing(x) for _, x in columns], 0)
+        return np.asarray(np.any([_missing(x) for _, x in columns], 0))
     try:
         values = numeric(series, "series", nulls=True)
     except DataError:  # text or dates
         return np.array([is_null(x) or x != x for x in as_python(series)], bool)
-    found: Array = np.isnan(values).any(tuple(range(1, values.ndim)))
-    return found
+    return np.asarray(np.isnan(values).any(tuple(range(1, values.ndim))))
