@@ -1,7 +1,6 @@
 """Loops and branches that write, on every engine."""
 
 import importlib.util
-import sys
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -325,11 +324,10 @@ def test_mistakes(function, message):
         run(function, x=("C", np.ones(3)))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends itself SIGINT")
 @pytest.mark.parametrize("name", ENGINES)
 def test_ctrl_c_ends_an_endless_loop_and_its_handler_sees_nothing_written(name):
     printed = in_a_process(f"""
-        import os, signal, threading, time, numpy as np, netkiln as nk
+        import signal, threading, time, numpy as np, netkiln as nk
         w = nk.Weight(np.ones((256, 256)), "C K")
         @nk.compile(n="")
         def step(n):
@@ -342,7 +340,7 @@ def test_ctrl_c_ends_an_endless_loop_and_its_handler_sees_nothing_written(name):
             for _ in range(2):
                 time.sleep(0.5)
                 sent.append(time.perf_counter())
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
                 while len(seen) < len(sent):
                     time.sleep(0.01)
         def handler(*_):

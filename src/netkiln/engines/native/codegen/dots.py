@@ -51,7 +51,9 @@ def _add_bytes(b: FunctionBuilder, target: Target, total: Value, x: Value, y: Va
 
 
 def _add_halves(b: FunctionBuilder, target: Target, total: Value, x: Value, y: Value) -> Value:
-    name = "aarch64.neon.bfdot.v4f32.v8bf16" if target.is_arm else "x86.avx512bf16.dpbf16ps.512"
+    name = (
+        "aarch64.neon.bfdot.v4f32.v8bf16" if target.has("bf16") else "x86.avx512bf16.dpbf16ps.512"
+    )
     return _call(b, name, total, total, *_as(b, "bfloat", 2, x, y))
 
 
