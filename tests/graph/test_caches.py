@@ -1,5 +1,6 @@
 """Causal convolutions, attention and positions in chunks, against the whole sequence."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -243,3 +244,10 @@ def test_a_carry_answers_only_for_itself():
     numbered = nk.Lambda(lambda x: x * ops.positions(x, "T"), name="culprit")
     with pytest.raises(nk.UsageError, match="culprit"):
         nk.Stream(build(nk.MaskSteps(), nk.SinusoidalPositions(), numbered))
+
+
+def test_a_copy_goes_its_own_way():
+    stream = nk.Stream(build(RunningMean(), T=None))
+    stream.step(2.0)
+    twin = copy.copy(stream)
+    assert [twin.step(4.0), stream.step(8.0), twin.step(6.0)] == [3, 5, 4]

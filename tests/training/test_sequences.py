@@ -187,8 +187,12 @@ def test_chunks_are_cut_by_each_rows_own_steps(side, target_side):
 
 
 def test_chunks_skip_the_padding_that_the_model_marks():
+    def short(x):
+        nk.ops.check(x.count("T") <= 3, "The model's checks are for the chunks alone.")
+        return x
+
     def trained(x, y):
-        layers = nk.Embedding(4, 3, padding=0), nk.LearnedPositions(3), nk.GRU(3)
+        layers = nk.Embedding(4, 3, padding=0), nk.LearnedPositions(99), nk.Lambda(short), nk.GRU(3)
         model = nk.Sequential(nk.Input(T=None, dtype="int32"), *layers, seed=0)
         with nk.settings(engine="numpy"):
             nk.Trainer(model, "cross_entropy", nk.optim.sgd(0.5), seed=0).fit(x, y, truncate=3)

@@ -71,11 +71,11 @@ class Generator:
         length_penalty: float,
         seed: int | None,
     ) -> Any:
-        method = _method(temperature, top_k, top_p, beams)
+        method, steps = _method(temperature, top_k, top_p, beams), whole_number("steps", steps)
         if method.beams > 1 and self._predictor.mixes_examples:
             raise UsageError("The model's examples affect each other, and so would its beams.")
         rules = [
-            np.int64(whole_number("steps", steps)),
+            np.int64(steps),
             self._is_end(end),
             np.float64(max(temperature or 1, _LEAST_TEMPERATURE)),
             np.int64(min(top_k or self._count, self._count)),

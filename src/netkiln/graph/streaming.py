@@ -48,6 +48,7 @@ class Stream:
         if not isinstance(model, Model):
             raise UsageError(f"Stream takes a model, but got {model!r}.")
         self._predictor = network_of(model).predictor
+        self._max_length, self._model = max_length, model
         streamed = StreamedModel(self._predictor, max_length)
         self._ports, self._outputs = self._predictor.ports, streamed.outputs
         self._axes = symbols_of(*(size for type in streamed.types for size in type.shape))
@@ -94,6 +95,15 @@ class Stream:
             )
         if self._rows and rows.any():
             self._rows.clear(rows)
+
+    def __copy__(self) -> Stream:
+        """A stream that goes its own way from here."""
+        twin = Stream(self._model, max_length=self._max_length)
+        if self._rows:
+            twin._rows, twin._count = twin._rows_for(**self._rows.sizes), self._count
+            for new, old in zip(twin._rows.states, self._rows.states):
+                new.assign(old.numpy())
+        return twin
 
     def _has_no_rows(self, values: Sequence[Any]) -> bool:
         """Such a batch gives empty outputs, and leaves the stream as it is."""
