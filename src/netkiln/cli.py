@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from netkiln.errors import Error, UsageError
+from netkiln.checkpoint.loops import restore
+from netkiln.errors import Error, FormatError, UsageError
 from netkiln.files import FORMATS, load, save
 from netkiln.graph.model import Model
 from netkiln.support.disk import checked_path
@@ -54,7 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a module that defines layers, agents or environments of your own",
     )
     reading = argparse.ArgumentParser(add_help=False, parents=[importing])
-    reading.add_argument("source", metavar="FILE", help="a .nk, ONNX, DL4J or BigDL model")
+    reading.add_argument(
+        "source", metavar="FILE", help="a .nk, ONNX, DL4J or BigDL model, or an agent"
+    )
     reading.add_argument("--format", choices=FORMATS, help="its format, if its name does not tell")
     reading.add_argument(
         "--input",
@@ -80,6 +83,7 @@ def _describe_convert(convert: argparse.ArgumentParser) -> None:
     add("--to", choices=writable, help="its format, if its name does not tell")
     add("--masks", action="store_true", help="give each exported sequence a mask input")
     add("--states", action="store_true", help="have the export carry recurrent states")
+    add("--max-length", type=_count, metavar="N", help="the steps that its attention has room for")
     add(
         "--size",
         action="append",
@@ -158,11 +162,27 @@ def _import(modules: Sequence[str]) -> None:
 
 
 def _loaded(options: argparse.Namespace) -> Model:
-    return load(options.source, format=options.format, inputs=options.input and dict(options.input))
+    """Of an agent's file, it is the policy."""
+    inputs = options.input and dict(options.input)
+    try:
+        return load(options.source, format=options.format, inputs=inputs)
+    except FormatError:
+        if not _holds_agent(options.source):
+            raise
+    from netkiln import rl
+
+    return rl.load(options.source).policy
+
+
+def _holds_agent(path: str) -> bool:
+    with suppress(Error):
+        return "agent" in restore({}, path)
+    return False
 
 
 def _convert(options: argparse.Namespace) -> None:
-    given = {name: getattr(options, name) for name in ("masks", "states", "cpu", "triple")}
+    names = "masks", "states", "max_length", "cpu", "triple"
+    given = {name: getattr(options, name) for name in names}
     sizes = options.size and dict(options.size)
     save(_loaded(options), options.target, format=options.to, sizes=sizes, **given)
 

@@ -42,7 +42,7 @@ def _deferred(module: str, function: str, extra: str = "") -> Callable[..., Any]
     return call
 
 
-_EXPORT_OPTIONS = ("masks", "states")
+_EXPORT_OPTIONS = ("masks", "states", "max_length")
 
 FORMATS = {
     "nk": Format(".nk files", (".nk",), save_model, load_model),
@@ -79,6 +79,7 @@ def save(
     format: str | None = None,
     masks: bool | str | Iterable[str] = False,
     states: bool = False,
+    max_length: int | None = None,
     sizes: Mapping[str, int] | None = None,
     cpu: str | None = None,
     triple: str | None = None,
@@ -92,6 +93,7 @@ def save(
             and an object file get a header beside them.
         masks: Give an export a mask input for each sequence input, or for those named.
         states: Have an export carry the recurrent states, to run it as `nk.Stream` does.
+        max_length: The steps that such a stream's attention has room for. None is 1,024.
         sizes: For C and objects, those of axes that vary, as in {"T": 32}. A T without one streams.
         cpu, triple: What an object is for, as in "cortex-a72" and "aarch64-linux-gnu". None is this
             CPU, and this system.
@@ -103,7 +105,8 @@ def save(
     if not isinstance(model, Model | Mapping):
         raise UsageError(
             "nk.save takes a model or a dict of objects by name, then the path, but got a "
-            f"{type(model).__name__} first. A trainer has its own save, and a layer has to_json."
+            f"{type(model).__name__} first. Trainers and agents have their own save, "
+            "agent.policy is a model, and a layer has to_json."
         )
     target = checked_path(path)
     chosen = _format(target, format)
@@ -111,7 +114,8 @@ def save(
         writable = listing(x.suffixes[0] for x in FORMATS.values() if x.save)
         raise UsageError(f"{str(target)!r} is in a format that is only read. Save as {writable}.")
     true_or_false("states", states)
-    options = {"masks": masks, "states": states, "sizes": sizes, "cpu": cpu, "triple": triple}
+    options: dict[str, Any] = {"masks": masks, "states": states, "max_length": max_length}
+    options |= {"sizes": sizes, "cpu": cpu, "triple": triple}
     given = {name: x for name, x in options.items() if x is not None and x is not False}
     for name in sorted(given.keys() - chosen.options):
         takers = ", ".join(x.title for x in FORMATS.values() if name in x.options)

@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, **options)
-    assert done.returncode == 0, (done.stdout[-500:], done.stderr.decode()[:4000])
+    assert done.returncode == 0, done.stderr.decode()[:3000]
     return done.stdout
 
 
@@ -50,7 +50,7 @@ def caller(path):
     names = ", ".join(name for name, _, _ in inputs + outputs)
     made = "".join(f"{t} *{x} = malloc({n} * sizeof *{x});" for x, t, n in inputs + outputs)
     read = "".join(
-        f"if (fread({x}, sizeof *{x}, {n}, stdin) != {n}) exit(3);" for x, _, n in inputs
+        f"if (fread({x}, sizeof *{x}, {n}, stdin) != {n}) {{ exit(3); }}" for x, _, n in inputs
     )
     written = "".join(f"fwrite({x}, sizeof *{x}, {n}, stdout);" for x, _, n in outputs)
     freed = "".join(f"free({x});" for x, _, _ in inputs + outputs)

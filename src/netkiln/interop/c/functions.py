@@ -32,6 +32,37 @@ _OF_FLOATS = {
     "minimum": "return (a < b) | (a != a) ? a : b;",
     "where": "return a ? b : c;",
 }
+# A call of libm would take longer than a small layer's product, and stop a loop's vectors. Nor may
+# these branch, so they clamp and choose on the bits. Both use exp(-size) = scale * (1 + rest).
+_DECAY = """\
+union {{ float real; uint32_t bits; }} x = {{a}}, size, scale, y;
+const int32_t whole = (int32_t)(x.bits & 0x7fffffff), limit = {limit};
+size.bits = (uint32_t)(whole < limit ? whole : limit);
+{doubling}const int32_t n = (int32_t)(size.real * 1.44269504f + 0.5f);
+const float r = (float)n * 0.693359375f - size.real - (float)n * 2.12194440e-4f;
+const float high = 4.16666679e-2f + r * (8.33333377e-3f + r * (1.38888892e-3f + r * 1.984127e-4f));
+const float rest = r + r * r * (0.5f + r * (0.166666672f + r * high));
+scale.bits = (uint32_t)(127 - n) << 23;
+{result}
+y.bits |= (0 - (uint32_t)(whole > 0x7f800000)) & 0x7fc00000; /* NaN */
+return y.real;"""
+_OF_FLOAT32 = _OF_FLOATS | {
+    "tanh": _DECAY.format(
+        limit="0x41200000 /* 10 */",
+        doubling="size.real *= 2;\n",
+        result="const float less = scale.real * rest + (scale.real - 1);\n"
+        "y.real = less / (less + 2);\n"
+        "y.bits = (y.bits & 0x7fffffff) | (x.bits & 0x80000000);",
+    ),
+    "sigmoid": _DECAY.format(
+        limit="0x42b00000 /* 88, where scale is 0 */",
+        doubling="",
+        result="const uint32_t is_negative = 0 - (x.bits >> 31);\n"
+        "size.real = scale.real * rest + scale.real;\n"
+        "y.bits = (size.bits & is_negative) | (0x3f800000 & ~is_negative);\n"
+        "y.real /= 1 + size.real;",
+    ),
+}
 # Signed overflow is undefined, so they wrap as unsigned numbers.
 _OF_INTEGERS = {
     **{name: f"return ($T)(($U)a {sign} ($U)b);" for name, sign in _OPERATORS.items()},
@@ -64,7 +95,11 @@ _OF_SIGNED = _OF_INTEGERS | {
         f"{INDENT}+ (a >> 16 & 127) * (int8_t)(b >> 16) + (a >> 24) * (b >> 24);"
     ),
 }
-_OF_BOOLS = _OF_INTEGERS | {"not": "return !a;"}
+_BODIES = {
+    "float32": _OF_FLOAT32,
+    "float64": _OF_FLOATS,
+    "bool": _OF_INTEGERS | {"not": "return !a;"},
+}
 
 _ON_INDICES = {
     "larger": "return a > b ? a : b;",
@@ -84,11 +119,11 @@ class Functions:
         suffix = "f" if dtype == "float32" else ""
         if dtype in FLOATS and function in _OPERATORS:
             return f"({operands[0]} {_OPERATORS[function]} {operands[1]})"
-        if dtype in FLOATS and function in _LIBM:
+        bodies = _BODIES.get(dtype, _OF_SIGNED if dtype in SIGNED else _OF_INTEGERS)
+        if function not in bodies:
             return f"{_LIBM[function]}{suffix}({_listed(operands)})"
-        bodies = _OF_FLOATS if dtype in FLOATS else _OF_SIGNED if dtype in SIGNED else _OF_INTEGERS
         own, bits = c_type(dtype), 8 * itemsize(dtype)
-        body = Template((_OF_BOOLS if dtype == "bool" else bodies)[function]).substitute(
+        body = Template(bodies[function]).substitute(
             T=own, U=f"uint{bits}_t", f=suffix, last_bit=bits - 1
         )
         types = ["int", own, own] if function == "where" else [own] * len(operands)

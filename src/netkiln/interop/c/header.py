@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from netkiln.interop.c.interface import Argument, Interface
+from netkiln.interop.c.labels import FIND, has_categories, input_labels
 from netkiln.interop.c.selftest import self_test
 from netkiln.interop.c.syntax import c_type, comment, string, strings
 from netkiln.ir.dtypes import DTYPE_TABLE
@@ -60,9 +61,9 @@ class Header:
             if name == member(name)
         )
         failures = "".join(f"\n   {n}: {string(x)}" for n, x in enumerate(interface.failures, 1))
-        arguments = "\n\n".join(
-            "\n".join(self._described(x)) for x in [*interface.inputs, *interface.outputs]
-        )
+        arguments = ["\n".join(self._described(x)) for x in [*interface.inputs, *interface.outputs]]
+        if any(has_categories(x.port) for x in interface.inputs):
+            arguments.insert(0, FIND.format(prefix=prefix))
         return _TEXT.format(
             mark=MARK,
             model=string(interface.model.name or "model"),
@@ -71,7 +72,7 @@ class Header:
             needs=needs,
             state_bytes=max(x.state_bytes for x in files.values()),
             constant_bytes=[*files.values()][-1].constant_bytes,
-            arguments=arguments,
+            arguments="\n\n".join(arguments),
             members=members,
             functions=self,
             unit="step of a stream" if interface.program.updates else "example",
@@ -91,10 +92,11 @@ class Header:
         name = "" if x.name == x.identifier else f" is {string(x.name)}"
         yield comment(f"{x.identifier}{name}: {x.dtype}({shape})")
         yield f"#define {macro}_SIZE {x.count}"
-        if x.port and x.port.columns:
-            yield strings(f"{macro}_COLUMNS", x.port.columns)
-        if x.port and x.port.reader and x.port.reader.categories:
-            yield strings(f"{macro}_CATEGORIES", x.port.reader.categories)
+        if x.port:
+            yield from input_labels(x.port, self.prefix, x.identifier)
+        if x is self.interface.outputs[0] and (classes := self.interface.model.classes):
+            yield f"#define {self.macro}_CLASS_COUNT {len(classes)}"
+            yield strings(f"{self.macro}_CLASSES", classes)
 
 
 _FAILS = """\
@@ -123,7 +125,8 @@ extern "C" {{
 #define {macro}_STATE_BYTES {state_bytes}
 #define {macro}_CONSTANT_BYTES {constant_bytes}
 
-/* Arrays are row-major, and must not overlap. A bool is a byte, 0 or 1. */
+/* Arrays are row-major, and must not overlap. A bool is a byte, 0 or 1. A macro with names
+   initializes an array of strings. */
 
 {arguments}
 

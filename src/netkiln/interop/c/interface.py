@@ -21,6 +21,7 @@ from netkiln.ir.graph import Array, Node, Program, ordered
 from netkiln.ir.primitives import Parameter
 from netkiln.ir.sizes import evaluate
 from netkiln.ir.validity import check_sizes, size_conditions
+from netkiln.module.recurrence import MAX_LENGTH
 from netkiln.support.arguments import listing, look_up, whole_number
 from netkiln.tensor.trace import Check
 
@@ -62,7 +63,11 @@ class Interface:
 
 
 def interface_of(
-    model: Model, masks: Masks, states: bool, sizes: Mapping[str, int] | None
+    model: Model,
+    masks: Masks = False,
+    states: bool = False,
+    max_length: int = MAX_LENGTH,
+    sizes: Mapping[str, int] | None = None,
 ) -> Interface:
     """A T that has no size is that of a stream, which takes one step at a time."""
     wanted = _wanted_sizes(network_of(model).ports, sizes)
@@ -72,8 +77,9 @@ def interface_of(
             f"The axis {other} of an input may vary, but C needs its size. Pass it to nk.save, as "
             f"in sizes={{{other!r}: 32}}."
         )
+    whole_number("max_length", max_length)
     try:
-        export = trace_export(model, masks, states or bool(open_axes))
+        export = trace_export(model, masks, states or bool(open_axes), max_length)
     except Error as error:
         if open_axes and not states:
             way_out = " To export whole sequences instead, pass a length, as in sizes={'T': 32}."

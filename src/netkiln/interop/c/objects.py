@@ -9,7 +9,7 @@ from netkiln.engines.native.codegen.standalone import Place, Standalone
 from netkiln.engines.native.instructions import with_instructions
 from netkiln.engines.native.runner import run_once
 from netkiln.engines.native.runtime import jit
-from netkiln.engines.native.target import named
+from netkiln.engines.native.target import Target
 from netkiln.engines.native.tiling.search import choose_tiling
 from netkiln.interop.c.header import ALIGNMENT, Built, Header
 from netkiln.interop.c.planning import Schedule, buffers_of
@@ -37,8 +37,9 @@ _SCRATCH = """%beyond = getelementptr i8, ptr %state, i64 {beyond}
   %scratch = call ptr @llvm.ptrmask(ptr %beyond, i64 -{line})"""
 
 
-def build_object(header: Header, cpu: str, triple: str | None) -> Built:
-    interface, target = header.interface, named(cpu, triple)
+def build_object(header: Header, target: Target, cpu: str) -> Built:
+    """`cpu` is the user's name for the target."""
+    interface = header.interface
     if cpu == "host":
         target = with_instructions(target, interface.program, "float32", run_once)
         # Not the tiles that come second, for which a process must ask its system.

@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.engines.base import Cell, CheckFailed
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.interop.c.interface import Argument, Interface
-from netkiln.interop.c.syntax import INDENT, array, c_type, number
+from netkiln.interop.c.syntax import INDENT, array, c_type, indented, number
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import evaluate
@@ -86,12 +86,12 @@ def self_test(interface: Interface, prefix: str) -> str:
         "int faults = 0;",
         f"{prefix}_reset(state);",
         f"for (int call = 0; call < {CALLS}; call++) {{",
-        *(INDENT + line for text in call for line in text.splitlines()),
+        indented(call),
         "}",
         f"{prefix}_reset(state);",
         "return faults;",
     ]
-    return "\n".join(INDENT + line for text in lines for line in text.splitlines())
+    return indented(lines)
 
 
 def _recorded(interface: Interface) -> tuple[list[_Pattern], list[list[Array] | int]]:
@@ -105,9 +105,11 @@ def _recorded(interface: Interface) -> tuple[list[_Pattern], list[list[Array] | 
 
 
 def _pattern(x: Argument, attempt: int) -> _Pattern:
-    """Later attempts have positive floats, smaller ids and no padding."""
+    """Later attempts have positive and then whole floats, smaller ids and no padding."""
     if x.dtype in FLOATS:
-        return _Pattern(0.25, 2**-13, 2**12) if attempt else _Pattern(-1, 2**-11, 2**12)
+        return _Pattern(
+            *[(-1, 2**-11, 2**12), (0.25, 2**-13, 2**12), (0, 1, 2), (0, 1, 1)][attempt]
+        )
     if x.dtype == "bool":
         return _Pattern(1, 0, 1) if attempt or x.port is None else _Pattern(0, 1, 2)
     categories = len(x.port.reader.categories) if x.port and x.port.reader else 0

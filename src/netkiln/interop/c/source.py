@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from netkiln.engines.native import kernels as k
-from netkiln.engines.native.expression import Buffer
+from netkiln.engines.native.expression import Buffer, load
 from netkiln.engines.native.schedule.grouping import group_points
 from netkiln.engines.native.target import TARGETS
 from netkiln.engines.native.tiling.search import choose_tiling
@@ -21,7 +20,7 @@ from netkiln.interop.c.planning import Schedule
 from netkiln.interop.c.statements import Body, Position
 from netkiln.interop.c.syntax import array, c_type, comment, string
 from netkiln.ir.dtypes import itemsize
-from netkiln.ir.sizes import substitute
+from netkiln.ir.sizes import Size, substitute
 
 PORTABLE = replace(TARGETS["sse2"], name="portable", registers=12, panel_bytes=0)
 """Its tiles fit SSE2, NEON and WebAssembly's vectors, and no operand is copied into scratch."""
@@ -96,13 +95,15 @@ class _Source:
             body.line(last)
         return f"{head} {{\n{body.text()}\n}}"
 
-    def _pointer(self, buffer: Buffer) -> str:
+    def _pointer(self, buffer: Buffer, text: Callable[[Size], str] = str, start: Size = 0) -> str:
+        """Only in the workspace may it point to an element other than the first."""
         interface = self.header.interface
         if buffer.home == "array":
             return [*interface.inputs, *interface.outputs][buffer.slot].identifier
         if buffer in self.constants:
             return self.constants[buffer]
-        return f"&state->{member(buffer.dtype)}[{self.offsets[buffer] // buffer.itemsize}]"
+        start += self.offsets[buffer] // buffer.itemsize
+        return f"&state->{member(buffer.dtype)}[{text(start)}]"
 
     def _first(self, buffer: Buffer) -> str:
         return f"*{self._pointer(buffer)}".removeprefix("*&")
@@ -130,31 +131,42 @@ class _Source:
 
     def _call(self, caller: Body, kernel: k.Kernel, at: Position) -> None:
         """Kernels that differ only in their buffers share a function."""
+        kernel, views = _with_own_steps(kernel)
         pointers: dict[Buffer, str] = {}
-        counts = {stem: itertools.count() for stem in ("in", "out")}
 
         def pointer(buffer: Buffer) -> str:
-            if buffer not in pointers:
-                stem = "out" if buffer in kernel.writes else "in"
-                pointers[buffer] = f"{stem}{next(counts[stem])}"
-            return pointers[buffer]
+            writes = buffer in kernel.writes
+            count = sum((other in kernel.writes) == writes for other in pointers)
+            return pointers.setdefault(buffer, f"{'out' if writes else 'in'}{count}")
 
         known = {name: x for name, x in at.items() if isinstance(x, int)}
-        body, bucket = (
-            Body(self.functions, {**self.sizes, **known}, pointer),
-            self.schedule.plan.bucket,
-        )
+        body = Body(self.functions, {**self.sizes, **known}, pointer)
+        bucket = self.schedule.plan.bucket
         write_kernel(body, kernel, kernel.reduction and choose_tiling(kernel, PORTABLE, bucket))
-        used = set(re.findall(r"\w+", text := body.text()))
-        parameters = {
-            f"{'' if x in kernel.writes else 'const '}{c_type(x.dtype)} *restrict {name}": (
-                caller.pointer(x)
-            )
-            for x, name in sorted(pointers.items(), key=lambda pair: pair[1])
-            if name in used
-        }
+        used, parameters = set(re.findall(r"\w+", text := body.text())), {}
+        for buffer in sorted(pointers, key=kernel.writes.__contains__):
+            if pointers[buffer] in used:
+                whole, start = views.get(buffer, (buffer, 0))
+                type = f"{'' if buffer in kernel.writes else 'const '}{c_type(buffer.dtype)}"
+                argument = self._pointer(whole, caller.index, substitute(start, at))
+                parameters[f"{type} *restrict {pointers[buffer]}"] = argument
         parameters |= {f"long {x}": caller.index(at[x]) for x in body.outer if x in used}
         note = f"{comment(', '.join(map(string, kernel.origins)))}\n" if kernel.origins else ""
         function = f"({', '.join(parameters)}) {{\n{text}\n}}"
         name, _ = self.kernels.setdefault(function, (f"kernel_{len(self.kernels)}", note))
         caller.line(f"{name}({', '.join(parameters.values())});")
+
+
+def _with_own_steps(kernel: k.Kernel) -> tuple[k.Kernel, dict[Buffer, tuple[Buffer, Size]]]:
+    """A store to a carry gets a view of its own, which comes with its buffer and its start.
+
+    Through one pointer, no compiler would see that the step which it reads lies apart.
+    """
+    stores, views = list(kernel.stores), {}
+    for number, (place, value) in enumerate(() if kernel.scatters else kernel.stores):
+        start = substitute(place.indices[0], dict.fromkeys(kernel.axes, 0))
+        is_alone = kernel.writes.count(place.buffer) == 1
+        if place.buffer.carried and place.buffer in kernel.reads and is_alone and start != 0:
+            views[view := replace(place.buffer)] = place.buffer, start
+            stores[number] = k.Store(load(view, [place.indices[0] - start]), value)
+    return replace(kernel, stores=tuple(stores)), views

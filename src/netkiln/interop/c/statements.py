@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from netkiln.engines.native import expression as e
 from netkiln.engines.native.expression import RARELY, UNLESS_ZERO, Buffer, Expr
@@ -14,7 +15,7 @@ from netkiln.interop.c.functions import Functions, bare
 from netkiln.interop.c.syntax import INDENT, c_type, number
 from netkiln.ir.sizes import Atom, Size, bounds, substitute, symbol, symbols_of, terms_of
 
-Position = Mapping[str, Size]
+Position: TypeAlias = Mapping[str, Size]
 
 _DECLARATION = re.compile(r"\s*const \w+ (\w+) = ")
 

@@ -48,10 +48,13 @@ def array(name: str, values: Array, dtype: str) -> str:
     return "".join([f"{head}\n", *(f"{INDENT}{row},\n" for row in rows), "};"])
 
 
+def encoded(text: object) -> bytes:
+    return str(text).encode("utf-8", "surrogatepass")
+
+
 def string(text: object) -> str:
     """A literal in UTF-8, which is also safe inside a comment."""
-    data = str(text).encode("utf-8", "surrogatepass")
-    return '"' + "".join(chr(x) if x in _PLAIN else f"\\{x:03o}" for x in data) + '"'
+    return '"' + "".join(chr(x) if x in _PLAIN else f"\\{x:03o}" for x in encoded(text)) + '"'
 
 
 def strings(macro: str, texts: Iterable[object]) -> str:
@@ -68,6 +71,10 @@ def comment(text: str) -> str:
     """Users' names in it must have gone through `string`."""
     lines = textwrap.wrap(text, WIDTH - 6, break_long_words=False, break_on_hyphens=False)
     return "/* " + "\n   ".join(lines) + " */"
+
+
+def indented(texts: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(texts), INDENT)
 
 
 def word(name: str) -> str:

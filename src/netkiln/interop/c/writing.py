@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from netkiln.engines.native.runtime import jit
+from netkiln.engines.native.target import named
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.interop.c.header import MARK, Built, Header, files_behind
@@ -15,7 +17,6 @@ from netkiln.interop.c.interface import interface_of
 from netkiln.interop.c.objects import build_object
 from netkiln.interop.c.source import build_source
 from netkiln.interop.c.syntax import word
-from netkiln.interop.exporting import Masks
 from netkiln.support.disk import explained, write_together
 
 # A header of one of these names would hide the system's from a compiler that looks in its folder.
@@ -23,39 +24,23 @@ _STANDARD = """assert complex ctype errno features fenv float inttypes limits lo
 setjmp signal stdarg stdbool stddef stdint stdio stdlib string time wchar"""
 
 
-def save_source(
-    model: Model,
-    path: Path,
-    masks: Masks = False,
-    states: bool = False,
-    sizes: Mapping[str, int] | None = None,
-) -> None:
-    _save(build_source, model, path, masks, states, sizes)
+def save_source(model: Model, path: Path, **options: Any) -> None:
+    _save(build_source, model, path, options)
 
 
 def save_object(
-    model: Model,
-    path: Path,
-    masks: Masks = False,
-    states: bool = False,
-    sizes: Mapping[str, int] | None = None,
-    cpu: str = "host",
-    triple: str | None = None,
+    model: Model, path: Path, cpu: str = "host", triple: str | None = None, **options: Any
 ) -> None:
-    _save(partial(build_object, cpu=cpu, triple=triple), model, path, masks, states, sizes)
+    _save(partial(build_object, target=named(cpu, triple), cpu=cpu), model, path, options)
 
 
 def _save(
-    build: Callable[[Header], Built],
-    model: Model,
-    path: Path,
-    masks: Masks,
-    states: bool,
-    sizes: Mapping[str, int] | None,
+    build: Callable[[Header], Built], model: Model, path: Path, options: Mapping[str, Any]
 ) -> None:
+    """`options` are those of `interface_of`."""
     prefix = _prefix(path)
     others = _other_files(path)
-    header = Header(interface_of(model, masks, states, sizes), path.with_suffix(".h"), prefix)
+    header = Header(interface_of(model, **options), path.with_suffix(".h"), prefix)
     with jit.LOCK:
         built = build(header)
     text = header.text(others | {path.name: built})
