@@ -194,7 +194,7 @@ def test_names_stay_text(tmp_path):
         "2 odd-names.c",
     )
     assert lines[:-2:3] == HOSTILE and lines[1:-2:3] == HOSTILE[::-1]
-    assert lines[2:-2:3] + lines[-2:] == list("76543210") + ["7", "-1"]
+    assert lines[2:-2:3] + lines[-2:] == [*"76543210", "7", "-1"]
     if shutil.which("g++"):
         run("g++", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-x", "c++", "2 odd-names.h")
 

@@ -59,7 +59,9 @@ class Export:
         return inputs, outputs + [claim(f"{outputs[index]}_mask") for index in self.masked_outputs]
 
 
-def trace_export(model: Model, masks: Masks, states: bool, max_length: int = MAX_LENGTH) -> Export:
+def trace_export(
+    model: Model, masks: Masks = False, states: bool = False, max_length: int = MAX_LENGTH
+) -> Export:
     """Inputs share a variable size only where the model needs that, as cross-attention does not."""
     if is_tracing():
         raise UsageError("A model cannot be exported while a step is traced. Save it outside.")
