@@ -185,6 +185,8 @@ class Loader:
                 yield item
 
     def _batch(self, item: Any) -> Batch:
+        if not self._feed.targets and not (isinstance(item, tuple | list) and len(item) > 1):
+            item = item[0] if isinstance(item, tuple | list) and item else item, None
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
             raise UsageError(

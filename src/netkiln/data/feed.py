@@ -28,10 +28,18 @@ Batch: TypeAlias = Sequence[Any]
 
 
 class Feed:
-    """Deals the user's values out to the ports of a model's inputs and of any targets."""
+    """Deals the user's values out to the ports of a model's inputs and of any targets.
 
-    def __init__(self, inputs: Sequence[InputPort], targets: Sequence[TargetPort] = ()) -> None:
-        self.inputs, self.targets = inputs, targets
+    `added` stands for the losses that have no target, but do take sample weights.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[InputPort],
+        targets: Sequence[TargetPort] = (),
+        added: Sequence[TargetPort] = (),
+    ) -> None:
+        self.inputs, self.targets, self.weighted = inputs, targets, [*targets, *added]
         self.ports: list[Port] = [*inputs, *targets]
         self._targets = [target.name for target in targets]
         self._takes_array = len(inputs) == 1 and not inputs[0].reader
@@ -100,25 +108,29 @@ class Feed:
         self, x: Any, y: Any, sample_weight: Any, *, may_be_bare: bool = False
     ) -> tuple[list[Port], list[Any]]:
         """Each value as it was given, with the port that it enters through."""
-        if y is None:
+        if y is None and self.targets:
             raise UsageError("The target y is missing. To learn the input itself, pass it twice.")
-        values = [*read_inputs(x, self.inputs), *in_order(y, self._targets, "target")]
+        values = [
+            *read_inputs(x, self.inputs),
+            *in_order({} if y is None else y, self._targets, "target"),
+        ]
         if may_be_bare and all(map(InputPort.is_bare, self.inputs, values)):
             values, sample_weight = map_members(_as_batch, values), _as_batch(sample_weight)
         ports = self.ports
         if sample_weight is not None:
             weights = self._weights(sample_weight, values[0])
             ranks = [rank_of(weight, "sample_weight") for weight in weights]
-            ports, values = [*ports, *map(WeightPort, self.targets, ranks)], values + weights
+            ports, values = [*ports, *map(WeightPort, self.weighted, ranks)], values + weights
         return ports, values
 
     def _weights(self, given: Any, first_input: Any) -> list[Any]:
         if not isinstance(given, Mapping):
-            return [given] * len(self.targets)
+            return [given] * len(self.weighted)
+        names = dict.fromkeys(x.name for x in self.weighted)
         for name in given:
-            look_up("trained output", name, dict.fromkeys(self._targets))
+            look_up("trained output" if len(names) == len(self.targets) else "loss", name, names)
         ones = np.broadcast_to(1.0, _length(first_input))
-        return [given.get(name, ones) for name in self._targets]
+        return [given.get(name, ones) for name in names]
 
 
 def _as_batch(example: Any) -> Any:

@@ -35,7 +35,7 @@ def hashed(port: Any, batch: Array | Padded) -> Array:
 
 def combined(hashes: Sequence[Array]) -> Array:
     """One key from those of several inputs, in any order. Keys are below 2^62."""
-    return functools.reduce(np.add, hashes) >> np.uint64(2)
+    return functools.reduce(np.add, hashes or [np.zeros(1, "uint64")]) >> np.uint64(2)
 
 
 def singly(hashes: Sequence[Array]) -> list[Array]:

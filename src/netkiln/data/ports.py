@@ -279,6 +279,32 @@ class TargetPort(Port):
         )
 
 
+class FreeTargetPort(TargetPort):
+    """A target with axes of its own, such as labels that are fewer than the output's steps."""
+
+    def __init__(self, name: str, label: str, output: TensorType, axes: str) -> None:
+        super().__init__(name, label, output)
+        self.argument = Argument.parse(name, axes)
+
+    def shaped(self, array: Array) -> Array:
+        if array.ndim != len(self.argument.axes):
+            raise self._misfit(array.shape)
+        return array
+
+    def _axes_of(self, value: Any) -> tuple[str, ...]:
+        return self.argument.axes
+
+    def _with_channel(self, batch: Padded) -> Padded:
+        self.shaped(batch.values)
+        return batch
+
+    def _misfit(self, shape: tuple[int, ...]) -> ShapeError:
+        return ShapeError(
+            f"{self.label} must have the axes ({', '.join(self.argument.axes)}) for its loss, but "
+            f"has the shape {shape}."
+        )
+
+
 class WeightPort(Port):
     """Weights along the first `rank` axes of an output, C aside: (N,), or (N, T) for each step."""
 
@@ -291,7 +317,8 @@ class WeightPort(Port):
                 f"sample_weight needs a weight for each example of the output {target.output}, or "
                 f"for each position ({', '.join(target.positions)}), but it has {rank} axes."
             )
-        self.argument = Argument(self.name, target.positions[:rank], target.argument.variable)
+        variable = frozenset(axis for axis, size in target.output.sizes.items() if size is None)
+        self.argument = Argument(self.name, target.positions[:rank], variable)
 
     def shaped(self, array: Array) -> Array:
         if self._is_column and array.shape[1] != 1:

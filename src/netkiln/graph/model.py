@@ -12,7 +12,7 @@ from netkiln.errors import UsageError
 from netkiln.graph import blueprint
 from netkiln.graph.classes import classes_of, set_classes
 from netkiln.graph.columns import by_argument_names
-from netkiln.graph.cutting import cut, visible_layers
+from netkiln.graph.cutting import back, front, visible_layers
 from netkiln.graph.display import draw, summary
 from netkiln.graph.graph import Graph, graph_of
 from netkiln.graph.inputs import Input
@@ -21,11 +21,22 @@ from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.graph.weights import Transfer, Weights, load_by_name, model_behind, move_toward
 from netkiln.jit.step import Explanation, checked_seed, release_steps_on
 from netkiln.module.composite import name_layers
-from netkiln.module.layer import Layer, Node, Run, checked_layer, connect, inside_forward
+from netkiln.module.layer import (
+    Layer,
+    Node,
+    Run,
+    checked_layer,
+    checked_names,
+    connect,
+    inside_forward,
+)
+from netkiln.module.watching import Watcher
 from netkiln.support.arguments import Choices, matching
 from netkiln.support.attributes import Guarded, NoSuchAttribute
 from netkiln.support.trees import members
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Tensor, fill_masked
+from netkiln.tensor.taps import dropped_losses
+from netkiln.tensor.trace import is_tracing
 from netkiln.tensor.variables import Variable
 
 _WAYS = {
@@ -40,6 +51,8 @@ _WAYS = {
     "load_state_dict set_weights": "model.load_weights takes a dict of arrays by name",
     "train eval training": "It has no mode: a trainer runs it as in training, and predict does not",
     "predict_proba": "For probabilities, write nk.Sequential(model, nk.Softmax()).predict(x)",
+    "register_forward_hook register_full_backward_hook": "Write model.activations(x)",
+    "losses add_loss": "A layer calls scope.add_loss, and model.with_losses(x) gives those",
     "get_layer": "model.layers has them by name, and model.cut(name) is the model up to one",
     "trainable requires_grad requires_grad_ frozen": "Write model.freeze() or model.unfreeze()",
     "to cuda cpu device engine": "nk.settings chooses the engine and the device",
@@ -102,12 +115,72 @@ class Model(MigrationHints, ModelBase):
 
     def __call__(self, *inputs: Any, training: bool = False) -> Any:
         """Apply the model to nodes, in a graph, or to tensors, in a compiled step."""
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs = tuple(in_order(inputs[0], list(self._graph.inputs), "input"))
-        values = members(inputs[0]) if len(inputs) == 1 else inputs
+        values = self._in_order(inputs)
         if not all(isinstance(x, Tensor) for x in values):
             self._graph.check_order(values)
             return connect(self, values)
+        return self._without_losses(Run(training), values)
+
+    def with_losses(self, *inputs: Any, training: bool = False) -> tuple[Any, dict[str, Tensor]]:
+        """In a step of your own: the outputs, and the mean of each loss that a layer adds, by name.
+
+        Args:
+            *inputs, training: Tensors, and the mode, as for calling the model.
+        """
+        values, run, added = self._in_order(inputs), Run(training), dict[str, Tensor]()
+        if not all(isinstance(x, Tensor) for x in values):
+            raise UsageError(
+                "with_losses works on tensors, inside a compiled step. For arrays use "
+                "trainer.evaluate."
+            )
+        outputs = self._run(run, values)
+        for (name, _), x in run.losses.items():
+            added[name] = fill_masked(x.mean()) + added.get(name, 0)
+        return outputs, added
+
+    def activations(
+        self,
+        x: Any,
+        layers: str | Iterable[str] = "*",
+        *,
+        batch_size: int | None = BATCH_SIZE,
+        training: bool = False,
+    ) -> dict[str, Any]:
+        """The output of each layer by its name in `summary`, from one compiled call.
+
+        Inside a step it takes and gives tensors, for any of which `nk.grad` gives the gradient.
+
+        Args:
+            x, batch_size: As for `predict`.
+            layers: Names, or patterns such as "conv*".
+            training: Inside a step, whether the model runs as in training.
+
+        >>> model = nk.Sequential(nk.Input(C=4), nk.Dense(8), nk.ReLU(), nk.Dense(2))
+        >>> {name: x.shape for name, x in model.activations(np.ones((5, 4))).items()}
+        {'dense': (5, 8), 'relu': (5, 8), 'dense_1': (5, 2)}
+        """
+        patterns = checked_names("layers", layers)
+        if is_tracing() and all(isinstance(part, Tensor) for part in members(x)):
+            run = Run(training, hooks=[watcher := Watcher(patterns)])
+            self._without_losses(run, self._in_order([x]))
+            return watcher.outputs(run.taps)
+        if training:
+            raise UsageError("On arrays a model runs as in predict. training= is for a step.")
+        return cast(dict[str, Any], self._network.watcher(patterns).predict(x, batch_size))
+
+    def _in_order(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            return in_order(inputs[0], list(self._graph.inputs), "input")
+        return members(inputs[0]) if len(inputs) == 1 else inputs
+
+    def _without_losses(self, run: Run, values: Sequence[Tensor]) -> Any:
+        """A pass after which a gradient for the weights is refused, if layers have added losses."""
+        outputs = self._run(run, values)
+        for name, _ in run.losses:
+            dropped_losses().update((x.cell, name) for x in self._network.variables.values())
+        return outputs
+
+    def _run(self, run: Run, values: Sequence[Tensor]) -> Any:
         if inside_forward.get():
             raise UsageError(
                 'Inside a layer, call a model as scope.layer("name", model)(x), so that its '
@@ -115,7 +188,7 @@ class Model(MigrationHints, ModelBase):
             )
         if len(values) == len(ports := self._network.ports):
             values = list(map(by_argument_names, ports, values))
-        return run_model(self._store, Run(training), *values)
+        return run_model(self._store, run, *values)
 
     def __repr__(self) -> str:
         types = ", ".join(repr(port.type) for port in self._graph.ports)
@@ -231,13 +304,25 @@ class Model(MigrationHints, ModelBase):
     def classes(self, labels: Iterable[Any] | None) -> None:
         set_classes(self._store, labels)
 
-    def cut(self, name: str) -> Model:
-        """The model up to a layer, on the same weights, and with just the inputs that it needs.
+    def cut(self, name: str | None = None, *, after: str | Iterable[str] | None = None) -> Model:
+        """A part of the model, on the same weights, and with just the inputs that it needs.
 
-        A name such as "encoder.dense" reaches into a nested model or a `Compose`. A layer that is
-        used several times is cut at its first use.
+        It takes any name of `summary`. A layer that is used several times is cut at its first use.
+
+        Args:
+            name: The layer that it ends with. None keeps the model's outputs.
+            after: A layer, or several, whose outputs become its first inputs, under their names.
+
+        >>> model = nk.Sequential(nk.Input(C=4), nk.Dense(8, name="hidden"), nk.Dense(2))
+        >>> model.cut("hidden"), model.cut(after="hidden")
+        (Model(float32(N, C=4) -> float32(N, C=8)), Model(float32(N, C=8) -> float32(N, C=2)))
         """
-        return cut(self, name, Model)
+        if name is None and after is None:
+            raise UsageError('Say where to cut: model.cut("name"), or model.cut(after="name").')
+        part = self if name is None else front(self, name, Model)
+        for start in () if after is None else reversed(checked_names("after", after)):
+            part = back(part, start, Model)
+        return part
 
     @property
     def weights(self) -> Weights:

@@ -24,12 +24,13 @@ from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
-from netkiln.module.layer import Call, Context, Node, Run, Scope, context_of
+from netkiln.module.layer import Call, Context, LossKey, Node, Run, Scope, context_of
 from netkiln.module.offsets import cancelling, has_magnitude_of
 from netkiln.module.store import Key, WeightStore, is_abstract, is_private
+from netkiln.module.watching import Watcher, batch_first
 from netkiln.support.trees import map_members, members
 from netkiln.tensor.core import Tensor, placeholder
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable, Weight
 
 M = TypeVar("M", bound="ModelBase")
@@ -44,6 +45,8 @@ class Network:
     output_types: Any
     training_outputs: Any
     """The outputs of a dry run in training mode, as tensors without values."""
+    added_losses: dict[LossKey, Tensor]
+    """Likewise, the losses that layers add in either mode."""
     by_row: bool
     """Whether every output has one row for each example."""
     cancelling: list[Cancelling]
@@ -57,6 +60,7 @@ class Network:
             port.cancelling = self.cancelling[index]
         self.variables = {name: x for name, (x, _) in self.store.by_name().items()}
         self.predictor = Predictor(self.infer, self.ports, self.by_row)
+        self._watchers: dict[tuple[str, ...], Predictor] = {}
         self.provenance = Provenance(self.store, self.variables)
 
     @functools.cached_property
@@ -75,14 +79,15 @@ class Network:
         cells = (x.cell for x, _ in store.by_name().values() if not isinstance(x, Weight))
         state = [node for cell in cells for node in trace.versions.get(cell, ())]
         cancelled = cancelling([x.node for x in inputs], [y.node for y in members(outputs)], state)
+        other = Run(stores=run.stores)
         if run.asked_mode:
-            outputs = dry_run(store, Run(stores=run.stores))
+            outputs = dry_run(store, other)
         new = [x for _, x in store.walk() if not x.sealed]
         for x in new:
             x.sealed = True
         types = map_members(lambda y: y.type, outputs)
-        by_row = all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))
-        network = Network(graph, store, types, training_outputs, by_row, cancelled)
+        added, by_row = run.losses | other.losses, _is_by_row(outputs)
+        network = Network(graph, store, types, training_outputs, added, by_row, cancelled)
         fresh = {variable for x in new for variable, _ in x.declared.values()}
         if fresh and not is_abstract():
             network.initialize(seed, fresh)
@@ -102,6 +107,20 @@ class Network:
     def infer(self, *inputs: Tensor) -> Any:
         """The outputs in prediction mode. With `ports`, it is all that an export needs."""
         return run_model(self.store, Run(), *inputs)
+
+    def watcher(self, patterns: tuple[str, ...]) -> Predictor:
+        """What predicts the outputs of the layers whose names fit the patterns."""
+
+        def activations(*inputs: Tensor) -> dict[str, Tensor]:
+            run = Run(hooks=[watcher := Watcher(patterns)])
+            run_model(self.store, run, *inputs)
+            return watcher.outputs(run.taps)
+
+        if patterns not in self._watchers:
+            with tracing():
+                by_row = _is_by_row(activations(*(placeholder(x.type) for x in self.ports)))
+            self._watchers[patterns] = Predictor(activations, self.ports, by_row)
+        return self._watchers[patterns]
 
 
 class ModelBase(GraphLayer):
@@ -140,6 +159,8 @@ class ModelBase(GraphLayer):
         if unrounded:
             context.run.keeps_digits = True
         results: dict[Call, list[Tensor]] = {}
+        taps = active("A model").taps
+        earlier = len(taps)
 
         def value(node: Node, user: Call | None = None) -> Tensor:
             x = results[node.call][node.index] if node.call else given[node]
@@ -168,7 +189,8 @@ class ModelBase(GraphLayer):
                 for node in (x for x in (*later, *members(graph.outputs)) if x.call is call):
                     if has_magnitude_of(large, results[call][node.index].node):
                         unrounded.add(node)
-        return map_members(lambda node: _batch_first(_renamed(value(node), shown)), graph.outputs)
+        taps[earlier:] = [tap.changed(lambda x: _renamed(x, shown)) for tap in taps[earlier:]]
+        return map_members(lambda node: batch_first(_renamed(value(node), shown)), graph.outputs)
 
     def _unrounded(self, run: Run, inputs: Sequence[Tensor]) -> set[Node]:
         """The inputs that come with more digits than float32 has, and whose differences count."""
@@ -211,7 +233,11 @@ def rebind(model: M, store: WeightStore) -> M:
 
 def run_model(store: WeightStore, run: Run, *inputs: Tensor) -> Any:
     """One pass through the model that a store belongs to. A subclass may override its `forward`."""
-    return store.layer.forward(Scope(Context(store, run)), *inputs)
+    taps = active("A model").taps
+    earlier = len(taps)
+    outputs = store.layer.forward(Scope(Context(store, run)), *inputs)
+    run.taps, taps[earlier:] = taps[earlier:], []
+    return outputs
 
 
 def dry_run(store: WeightStore, run: Run) -> Any:
@@ -239,5 +265,5 @@ def _renamed(x: Tensor, names: Mapping[str, str]) -> Tensor:
     return x.rename(**present) if present else x
 
 
-def _batch_first(x: Tensor) -> Tensor:
-    return x.transpose(BATCH, ...) if BATCH in x.axes else x
+def _is_by_row(outputs: Any) -> bool:
+    return all(y.extents.get(BATCH) == symbol(BATCH) for y in members(outputs))

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from netkiln import config, engines
+from netkiln import config
 from netkiln.data.frames import Names
 from netkiln.data.padding import Argument, Padded, with_twins
 from netkiln.engines.base import Cell, CheckFailed, Guards, KernelProfile, Profile, Runner
@@ -48,8 +48,7 @@ class Executable(NamedTuple):
         if error := self.traced.failure(failed.index, arrays, self.sizes):
             raise error from None
         traced = self.traced.fallback
-        runner = engines.prepare(traced.program, traced.cells, self.sizes, config.current())
-        return Executable(traced, self.sizes, runner)
+        return Executable(traced, self.sizes, traced.prepare(self.sizes))
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         try:
@@ -201,8 +200,7 @@ class Compiled:
                 raise
             candidates.append(traced)
         traced.check_sizes(sizes)
-        runner = engines.prepare(traced.program, traced.cells, sizes, config.current())
-        return Executable(traced, sizes, runner)
+        return Executable(traced, sizes, traced.prepare(sizes))
 
     def _run_with_key(
         self, code: Executable, arrays: list[Array], number: int | None

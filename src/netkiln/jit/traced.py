@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from netkiln import config, engines
 from netkiln.data.padding import Layout, Padded
+from netkiln.engines.base import Runner
 from netkiln.engines.reference import ReferenceRunner
 from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir import build
@@ -18,6 +20,7 @@ from netkiln.ir.control import has_while
 from netkiln.ir.graph import Array, Node, Program, Type, ordered
 from netkiln.ir.simplify import simplify
 from netkiln.ir.sizes import evaluate
+from netkiln.jit.printing import PrintingRunner, show
 from netkiln.support import trees
 from netkiln.tensor.bodies import verdict
 from netkiln.tensor.core import Tensor, fill_masked, masked_by
@@ -78,14 +81,16 @@ class Traced:
         program = Program(
             arguments=(*arguments, trace.key) if self.is_random else tuple(arguments),
             state=tuple(versions[0] for versions in trace.versions.values()),
-            results=tuple(results),
+            results=(*results, *self._printed),
             updates={v[0]: v[-1] for v in trace.versions.values() if len(v) > 1},
             checks=tuple(map(verdict, trace.checks)),
         )
         _refuse_strangers(program)
         if True in trace.concurrent:
             program, self.cells = with_locks(program, self.cells, trace.locks, trace.gradients)
-        self.program = simplify(program)
+        self.program = self._printing = simplify(program)
+        if self._printed:
+            self.program = simplify(replace(program, results=tuple(results)))
         self.takes_turns = trace.concurrent != {True} and bool(self.program.updates or trace.draws)
         """Whether calls must wait for each other."""
 
@@ -93,6 +98,15 @@ class Traced:
     def fallback(self) -> Traced:
         """The program that assumes nothing about values."""
         return self._again(is_fallback=True)
+
+    @property
+    def _printed(self) -> list[Node]:
+        return [node for x in self.trace.printouts for node in x.nodes]
+
+    def prepare(self, sizes: Mapping[str, int]) -> Runner:
+        """A runner on the engine in force. Unlike `program`, it does what `ops.print` asks."""
+        runner = engines.prepare(self._printing, self.cells, sizes, config.current())
+        return PrintingRunner(runner, self.trace.printouts) if self.trace.printouts else runner
 
     def still_holds(self) -> bool:
         return all(look_up() == value for look_up, value in self.trace.assumptions)
@@ -113,6 +127,11 @@ class Traced:
         check = self.trace.checks[index]
         if check.error is None:
             return None
+        if printed := self._printed:
+            show(
+                self.trace.printouts,
+                map(self._values(printed, arguments, sizes).__getitem__, printed),
+            )
         found = {}
         if check.values:
             arrays = self._values([check.holds, *check.values.values()], arguments, sizes)

@@ -9,14 +9,16 @@ from netkiln.losses.classification import (
     hinge,
     kl_divergence,
 )
+from netkiln.losses.ctc import ctc
 from netkiln.losses.metric import contrastive, hard_triplet, prototype, triplet
 from netkiln.losses.regression import gaussian, huber, mae, mse, poisson, quantile
-from netkiln.losses.targets import Score
+from netkiln.losses.targets import Score, target_axes
 
 __all__ = [
     "binary_cross_entropy",
     "contrastive",
     "cross_entropy",
+    "ctc",
     "gaussian",
     "hard_triplet",
     "hinge",
@@ -27,8 +29,11 @@ __all__ = [
     "poisson",
     "prototype",
     "quantile",
+    "target_axes",
     "triplet",
 ]
 
-NAMED: dict[str, Score] = {name: globals()[name] for name in __all__ if name != "triplet"}
+NAMED: dict[str, Score] = {
+    name: globals()[name] for name in __all__ if name not in ("target_axes", "triplet")
+}
 """Those that take an output and a target, which a trainer knows by name."""

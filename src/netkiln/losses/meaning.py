@@ -25,6 +25,7 @@ from netkiln.tensor.trace import active, once_per_trace, tracing
 
 Kind = Literal[
     "logit",
+    "unaligned logit",
     "margin",
     "probability",
     "log probability",

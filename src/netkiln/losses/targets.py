@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from netkiln import ops
+from netkiln.data.axes import BATCH
+from netkiln.data.padding import Argument
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ops.structure import check_range
 from netkiln.tensor.alignment import paired_target
@@ -19,6 +22,33 @@ Score: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 SUM_TOLERANCE = 0.02
 """Probabilities that were stored in few digits still pass."""
+
+
+def target_axes(axes: str) -> Callable[[Score], Score]:
+    """Say that a loss takes a target with axes of its own, which a trainer passes on as it is.
+
+    Args:
+        axes: As for `nk.compile`, with N first. "N L?" takes rows of any lengths.
+
+    >>> @nk.losses.target_axes("N L?")
+    ... def nearest(output, target):
+    ...     return abs(output - target).min("L")
+    >>> trainer = nk.Trainer(nk.Sequential(nk.Input(C=1)), nearest)
+    >>> trainer.evaluate(np.array([[1.0], [5.0]]), [[0, 4, 9], [7]])
+    {'loss': 1.5}
+    """
+    if Argument.parse("target", axes).axes[:1] != (BATCH,):
+        raise UsageError(f'The axes of a target begin with N, as "N L?" does, but are {axes!r}.')
+
+    def decorate(loss: Score) -> Score:
+        @functools.wraps(loss)
+        def marked(*tensors: Tensor, **options: Any) -> Tensor:
+            return loss(*tensors, **options)
+
+        vars(marked)["target_axes"] = axes
+        return marked
+
+    return decorate
 
 
 def resized(target: Tensor, output: Tensor, what: str = "target") -> Tensor:

@@ -6,11 +6,12 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -40,14 +41,19 @@ from netkiln.ops.operands import labelled
 from netkiln.serialization.equality import ByValue
 from netkiln.support.arguments import check_rules, real_number, true_or_false, whole_number
 from netkiln.support.trees import arranged, map_members, members
-from netkiln.tensor.core import Tensor, as_tensor, placeholder
+from netkiln.tensor.core import Tensor, as_tensor, floating, placeholder
 from netkiln.tensor.nans import nan_guard
-from netkiln.tensor.trace import tracing
+from netkiln.tensor.taps import Tap
+from netkiln.tensor.trace import active, tracing
 from netkiln.tensor.variables import Variable, Weight
 
 V = TypeVar("V", bound=Variable)
 Folds: TypeAlias = dict[tuple[Size, bool], dict[str, Size]]
 """The sizes of N and T that `FoldTime` merged, by their product and whether T runs slowest."""
+Hook: TypeAlias = Callable[[str, Any], Any]
+"""From a layer's name and its outputs to the outputs that the pass goes on with."""
+LossKey: TypeAlias = tuple[str, int]
+"""The name of an added loss, and how many of that name came before it in the pass."""
 
 inside_forward: ContextVar[bool] = ContextVar("netkiln.inside_forward", default=False)
 _signatures: WeakKeyDictionary[type, inspect.Signature] = WeakKeyDictionary()
@@ -243,6 +249,18 @@ class Run:
     """Whether data stays float64 until its differences have been taken."""
     stand_ins: dict[Cell, Weight] = field(default_factory=dict)
     """What layers read in place of some weights."""
+    hooks: list[Hook] = field(default_factory=list)
+    """The last one is called first."""
+    taps: list[Tap] = field(default_factory=list)
+    """Once the pass has ended: the losses that layers have added, and what hooks have tapped."""
+
+    @property
+    def losses(self) -> dict[LossKey, Tensor]:
+        found, counts = dict[LossKey, Tensor](), Counter[str]()
+        for name, value, *_ in (x for x in self.taps if x.watcher is None):
+            found[name, counts[name]] = value
+            counts[name] += 1
+        return found
 
     def adopt(self, root: WeightStore) -> None:
         for _, store in root.walk():
@@ -328,6 +346,25 @@ class Scope:
         """
         return carry(self._context.path, function, initial, x)
 
+    def add_loss(self, name: str, values: Tensor) -> None:
+        """Have a trainer add the mean of some values to its loss, and report it as `<name>_loss`.
+
+        Args:
+            name: Its key in `loss_weights`. Losses of one name, from any layers, are summed.
+            values: One for each row or step, which masks and sample weights apply to, or a scalar.
+
+        >>> class Sparse(nk.Layer):
+        ...     def forward(self, scope, x):
+        ...         scope.add_loss("activity", abs(x).sum("C"))
+        ...         return x
+        >>> nk.Trainer(nk.Sequential(nk.Input(C=2), Sparse())).evaluate(np.array([[1.0, -2.0]]))
+        {'loss': 3.0, 'activity_loss': 3.0}
+        """
+        if not isinstance(values, Tensor):
+            raise UsageError(f'A loss is a tensor, as in add_loss("kl", x), but got {values!r}.')
+        values = floating(+values)  # a variable's value at this point
+        active("add_loss").taps.append(Tap(checked_name(name), values))
+
     def layer(self, name: str, layer: Layer) -> Callable[..., Any]:
         """A sub-layer as a function on tensors. Its weights are named after `name`.
 
@@ -345,6 +382,8 @@ class Context:
 
     def __init__(self, store: WeightStore, run: Run, path: str = "") -> None:
         self.store, self.run, self.path = store, run, path
+        self.is_named = True
+        """Whether the path is its own, rather than that of the layer around it."""
         self.preprocessor = store.layer if isinstance(store.layer, Preprocessor) else None
 
     def declare(
@@ -392,6 +431,7 @@ class Context:
             raise UsageError(f"{store.layer} and {layer} are both named {key!r}. Rename one.")
         child = Context(store, run, joined(self.path, key))
         child.preprocessor = self.preprocessor or child.preprocessor
+        child.is_named = isinstance(key, str)
         return child
 
     def apply(self, layer: Layer, *inputs: Tensor) -> Any:
@@ -409,6 +449,8 @@ class Context:
                 if guard:
                     variables = {name: x for name, (x, _) in self.store.by_name().items()}
                     guard.leaving(inputs, variables, parts)
+                for hook in reversed(self.run.hooks) if self.is_named else ():
+                    outputs = hook(self.path, outputs)
         finally:
             inside_forward.reset(token)
         types = tuple(x.type for x in parts)
@@ -446,6 +488,15 @@ def checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise UsageError(f"A name must be a string that is not empty, but is {name!r}.")
     return name
+
+
+def checked_names(what: str, given: object) -> tuple[str, ...]:
+    """One name, or several."""
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = tuple(map(checked_name, cast(Iterable[object], given) if is_several else [given]))
+    if not names:
+        raise UsageError(f"{what} is empty. Give the name of at least one layer.")
+    return names
 
 
 def checked_layer(layer: object) -> Layer:

@@ -30,6 +30,7 @@ from netkiln.ops.elementwise import (
 from netkiln.ops.loops import recompute, scan
 from netkiln.ops.masks import mask, unmask, valid
 from netkiln.ops.ordering import argsort, cumsum, sort, top_k
+from netkiln.ops.printing import print
 from netkiln.ops.random import categorical, normal, permutation, uniform
 from netkiln.ops.segments import segment_max, segment_mean, segment_sum
 from netkiln.ops.sliding import overlap_add, windows
@@ -89,6 +90,7 @@ __all__ = [
     "pad",
     "permutation",
     "positions",
+    "print",
     "put",
     "recompute",
     "relu",

@@ -141,6 +141,12 @@ def cond(
             *(node for pair in pairs for node in (pair[side].node, *_own_mask(pair, side))),
             *(own.written.get(cell) or trace.read(cell) for cell in cells),
             *(node for x in bodies for node in (x.findings() if x is own else x.no_findings())),
+            *(
+                node if x is own else build.zeros_like(node)
+                for x in bodies
+                for printout in x.printouts
+                for node in printout.nodes
+            ),
         ]
 
     results = iter(control.cond(holds, given(0), given(1), bodies[0].start))
@@ -157,6 +163,7 @@ def cond(
     for body in bodies:
         trace.checks += body.checks_on(results)
         body.close()
+    trace.printouts += [x.on(results) for body in bodies for x in body.printouts]
     return trees.like(returned[0], chosen)
 
 
@@ -189,7 +196,7 @@ def run_turns(
         else x
         for x in body.checks
     ]
-    findings = body.findings()
+    findings, printouts = body.findings(), [x.in_turn(body.start, number) for x in body.printouts]
     verdicts = [x.holds for x in body.checks_on(iter(findings))]
     every = [
         (goes_on[0], build.parameter((), "bool"), all_of([goes_on[1], *verdicts])),
@@ -200,6 +207,7 @@ def run_turns(
             for x, old in body.carried.items()
         ),
         *((x, build.parameter(*x.type), new) for x, new in zip(body.no_findings(), findings)),
+        *(carry for x in printouts for carry in x.carries()),
     ]
     first, parameters, nexts = zip(*every)
     if steps:
@@ -211,6 +219,7 @@ def run_turns(
     for cell in body.carried:
         trace.advance(cell, next(results))
     trace.checks += body.checks_on(results)
+    trace.printouts += [x.on(results) for x in printouts]
     return last
 
 

@@ -15,6 +15,7 @@ from netkiln.ir.numbering import Numbering
 from netkiln.ops.structure import full_like
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.nans import nan_guard
+from netkiln.tensor.taps import dropped_losses, probes
 from netkiln.tensor.trace import active, once_per_trace
 from netkiln.tensor.variables import Variable
 
@@ -83,16 +84,27 @@ def _gradients(
         guard.check_gradients(found)
     results: list[Tensor | None] = []
     for x, group in zip(sources, groups):
-        terms = [Tensor(found[node], x.axes) for node in group if node in found]
+        terms = [_arranged_like(x, found[node]) for node in group if node in found]
+        if terms and isinstance(x, Variable) and (name := dropped_losses().get(x.cell)):
+            raise UsageError(
+                f"A layer adds the loss {name!r}, which the gradient for {x.name!r} would leave "
+                "out. Call the model as `outputs, added = model.with_losses(x, training=True)`, "
+                "and add `sum(added.values())` to your loss. nk.Trainer does so by itself."
+            )
         results.append(masked_by(sum(terms[1:], terms[0]), x.factors) if terms else None)
     return results
+
+
+def _arranged_like(x: Tensor, gradient: Node) -> Tensor:
+    _, places = probes().get(x.node, (None, range(len(x.axes))))
+    return Tensor(gradient, [x.axes[place] for place in places]).transpose(*x.axes)
 
 
 def _versions(x: Tensor) -> list[Node]:
     """A variable's gradient is taken at whichever of its values the forward pass read."""
     latest = x.node
     if not isinstance(x, Variable):
-        return [latest]
+        return [probes()[latest][0] if latest in probes() else latest]
     # One with a second operand hands its gradient on to an earlier one.
     return [node for node in active("nk.grad").versions[x.cell] if len(node.operands) < 2]
 
@@ -132,7 +144,7 @@ def _twins(x: Tensor, history: Set[Node]) -> list[Node]:
         name = f"the weight {x.name!r}" if isinstance(x, Variable) else "the tensor"
         raise UsageError(
             f"nk.grad got {name} {x}, which the value was not computed from. Compute the value "
-            "from that very tensor. For an activation inside a model, make it an output of the "
-            "model, and take both from one call."
+            "from that very tensor. For an activation inside a model, take it and the output of "
+            "the model from one call of model.activations(x)."
         )
     return twins

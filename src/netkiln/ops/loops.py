@@ -22,6 +22,7 @@ from netkiln.tensor.core import Tensor, as_tensor, broadcast, lined_up, masked_b
 from netkiln.tensor.factors import Factor, Factors, partition, selected, union
 from netkiln.tensor.named import common_dtype, joint_extents
 from netkiln.tensor.nans import nan_guard
+from netkiln.tensor.taps import Tap, refuse_losses
 from netkiln.tensor.trace import active
 
 Arguments = ParamSpec("Arguments")
@@ -141,11 +142,21 @@ class _Loop:
             new = broadcast(new.astype(x.dtype), x.extents)
             changes = union([*new.factors, *x.factors, *self.gates])
             nexts.append(selected(new.node, x.axes, changes, old))
-        outputs = [masked_by(self.by_row(x), self.gates) for x in step.outputs]
+        taps = [x for x in step.body.taps if self.axis not in x.value.axes]
+        refuse_losses(
+            (x for x in step.body.taps if self.axis in x.value.axes), "a scan of its axis"
+        )
+        given = [*step.outputs, *(x.value for x in taps)]
+        outputs = [masked_by(self.by_row(x), self.gates) for x in given]
         emitted = [node for x in outputs for node in (x.node, *(f.node for f in x.factors))]
         changed = any(x is not old and original(x) is old for x, old in zip(nexts, step.parameters))
         loops = has_while([*nexts, *emitted], since=step.body.start)
-        loop = self._as_turns if step.body.written or changed or loops else self._as_scan
+        takes_turns = step.body.written or changed or loops
+        taps = [
+            x._replace(probe=None if takes_turns else self._probe(x, y))
+            for x, y in zip(taps, outputs[len(step.outputs) :])
+        ]
+        loop = self._as_turns if takes_turns else self._as_scan
         results = loop([x.node for x in carries], step, nexts, emitted, reverse)
         stacks = dict(zip(emitted, results[len(carries) :]))
         rows = (x.any(x.steps | {self.axis}) for x in self.sources.values())
@@ -154,7 +165,19 @@ class _Loop:
             masked_by(Tensor(node, x.axes, x.factors), [*self.lasting(new, step), *took_a_step])
             for node, x, new in zip(results, carries, step.carries)
         ]
-        return last, [self._stacked(x, stacks, self.lasting(x, step)) for x in outputs]
+        stacked = [self._stacked(x, stacks, self.lasting(x, step)) for x in outputs]
+        tapped = zip(taps, stacked[len(step.outputs) :])
+        step.body.trace.taps += [x._replace(value=value) for x, value in tapped]
+        return last, stacked[: len(step.outputs)]
+
+    def _probe(self, tap: Tap, output: Tensor) -> Tensor | None:
+        """The zeros that the cell adds to an output become a sequence, which has a gradient."""
+        if (zeros := tap.probe) is None or zeros.extents != output.extents:
+            return None
+        stack = self.stacks[zeros.node] = build.full(
+            (self.length, *zeros.node.shape), 0, zeros.dtype
+        )
+        return Tensor(stack, (self.axis, *zeros.axes))
 
     def _as_scan(
         self,
@@ -167,6 +190,9 @@ class _Loop:
         """The last carries, and the stack of each emitted node."""
         checks = step.body.checks
         emitted = [*emitted, *(node for x in checks for node in (x.holds, *x.values.values()))]
+        turn = build.apply("negative", self.number) if reverse else self.number
+        printouts = [x.in_turn(step.body.start, turn) for x in step.body.printouts]
+        emitted += [node for x in printouts for node in x.nodes]
         parameters = [*step.parameters, *self.stacks]
         body, outer = build.close_over(parameters, [*nexts, *emitted], since=step.body.start)
         op = p.Scan(body, self.length, len(first), len(self.stacks), reverse)
@@ -175,6 +201,9 @@ class _Loop:
         step.body.trace.checks += [
             x._replace(holds=stacks[x.holds], values={k: stacks[v] for k, v in x.values.items()})
             for x in checks
+        ]
+        step.body.trace.printouts += [
+            x.over_steps(map(stacks.__getitem__, x.nodes), self.length) for x in printouts
         ]
         return results
 
@@ -243,10 +272,14 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     @functools.wraps(function, updated=())
     def wrapped(*arguments: Arguments.args, **named: Arguments.kwargs) -> Result:
         trace, start = active("nk.ops.recompute"), next_serial()
+        earlier = len(trace.taps)
         returned = function(*arguments, **named)
         if nan_guard() or not trace.recomputes:  # a guard could not see the gradients in a block
             return returned
-        leaves = trees.leaves(returned)
+        taps = trace.taps[earlier:]
+        if any(x.watcher for x in taps):  # nor could whoever watches a layer in it
+            return returned
+        leaves = [*(x.value for x in taps), *trees.leaves(returned)]
         results = [x.node for x in leaves if isinstance(x, Tensor) and x.dtype in FLOATS]
         # Gradients are taken at the values of variables, so those stay outside the block.
         versions = {node for nodes in trace.versions.values() for node in nodes}
@@ -262,6 +295,7 @@ def recompute(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         for index, x in enumerate(leaves):
             if isinstance(x, Tensor) and x.node in block:
                 leaves[index] = Tensor(block[x.node], x.axes, x.factors, x.zeroed)
-        return cast(Result, trees.like(returned, leaves))
+        trace.taps[earlier:] = [x._replace(value=value) for x, value in zip(taps, leaves)]
+        return cast(Result, trees.like(returned, leaves[len(taps) :]))
 
     return wrapped

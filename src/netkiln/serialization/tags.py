@@ -18,6 +18,7 @@ from netkiln.errors import FormatError
 
 _PRIVATE_HOMES = {
     "bigdl.": "interop.bigdl.layers",
+    "cut.": "graph.halves",
     "dl4j.": "interop.dl4j.saved",
     "onnx.": "interop.onnx.layer",
     "rl.": "rl.layers",

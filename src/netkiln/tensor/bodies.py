@@ -13,6 +13,8 @@ from netkiln.ir import primitives as p
 from netkiln.ir.graph import Node, next_serial, origin
 from netkiln.ir.sizes import product
 from netkiln.tensor.core import Tensor
+from netkiln.tensor.printouts import Printout
+from netkiln.tensor.taps import Tap, refuse_losses
 from netkiln.tensor.trace import Check, Trace
 
 
@@ -42,18 +44,21 @@ class Body:
         self.written: dict[Cell, Node] = {}
         self.checks: list[Check] = []
         self.tensors: list[Tensor] = []
+        self.taps: list[Tap] = []
+        self.printouts: list[Printout] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Keep the writes and checks of a block from the trace."""
+        """Keep the writes, checks, taps and prints of a block from the trace."""
         trace = self.trace
-        outer = trace.checks, trace.sound, trace.tensors
+        outer = trace.checks, trace.sound, trace.tensors, trace.taps, trace.printouts
         lengths = {cell: len(versions) for cell, versions in trace.versions.items()}
         trace.checks, trace.sound, trace.tensors = self.checks, self.sound, self.tensors
+        trace.taps, trace.printouts = self.taps, self.printouts
         try:
             yield
         finally:
-            trace.checks, trace.sound, trace.tensors = outer
+            trace.checks, trace.sound, trace.tensors, trace.taps, trace.printouts = outer
             for cell, versions in trace.versions.items():
                 if len(versions) > (length := lengths.get(cell, 1)):
                     self.written[cell] = versions[-1]
@@ -86,6 +91,7 @@ class Body:
 
     def close(self) -> None:
         """Refuse any further use of its tensors, but for those that the trace itself keeps."""
+        refuse_losses(self.taps, "a loop or a branch")
         kept = set(map(id, self.trace.remembered.values()))
         for x in self.tensors:
             if id(x) not in kept:

@@ -36,7 +36,7 @@ from netkiln.tensor.named import (
     where_by_position,
 )
 from netkiln.tensor.rounding import rounded, unrounded
-from netkiln.tensor.trace import require
+from netkiln.tensor.trace import is_tracing, require
 
 Operand: TypeAlias = "Tensor | float"
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
@@ -303,6 +303,14 @@ class Tensor(Named):
     def __invert__(self) -> Tensor:
         return elementwise("not", self)
 
+    def __str__(self) -> str:
+        """What `print` shows. Messages format a tensor, and so get its type alone."""
+        hint = ", with no value while it is traced: nk.ops.print(x) shows that when the step runs"
+        return repr(self) + hint if is_tracing() else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        return self._has_no_value() if spec else repr(self)
+
     def __bool__(self) -> NoReturn:
         raise UsageError(
             f"Python cannot branch on the tensor {self}: it has no value while the step is traced. "
@@ -312,8 +320,8 @@ class Tensor(Named):
 
     def _has_no_value(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UsageError(
-            f"The tensor {self} has no value while the step is traced. Compute with nk.ops, or "
-            "return the tensor from the step to get an array."
+            f"The tensor {self} has no value while the step is traced. Compute with nk.ops, show "
+            "it with nk.ops.print, or return the tensor from the step to get an array."
         )
 
     __array__ = __float__ = __int__ = __iter__ = _has_no_value

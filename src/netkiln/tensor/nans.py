@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from netkiln.errors import Diverged
-from netkiln.ir import primitives as p
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Node, current_origin, origin
 from netkiln.tensor.control import check
 from netkiln.tensor.core import Tensor, elementwise
 from netkiln.tensor.factors import Factors
+from netkiln.tensor.taps import on_own_node
 from netkiln.tensor.trace import active, once_per_trace
 from netkiln.tensor.variables import Variable
 
@@ -52,7 +52,7 @@ class NanGuard:
 
     def entering(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """A layer's inputs on nodes of their own, whose gradients come from this layer alone."""
-        own = tuple(x if isinstance(x, Variable) else _on_own_node(x) for x in inputs)
+        own = tuple(x if isinstance(x, Variable) else on_own_node(x) for x in inputs)
         self._watch([x for x in own if not isinstance(x, Variable)], _BACKWARD)
         return own
 
@@ -111,13 +111,6 @@ def _check_outputs(
     high = functools.reduce(functools.partial(elementwise, "maximum"), (x.max() for x in inputs))
     message = _FORWARD + " Its input runs from {low:g} to {high:g}."
     check(is_clean, message, Diverged, low=low, high=high)
-
-
-def _on_own_node(x: Tensor) -> Tensor:
-    if x.dtype not in FLOATS:
-        return x
-    same = p.Broadcast(x.node.shape, tuple(range(x.node.rank)))
-    return Tensor(same(x.node), x.axes, x.factors, x.zeroed)
 
 
 def _is_clean(x: Tensor) -> Tensor:

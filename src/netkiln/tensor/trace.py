@@ -55,6 +55,9 @@ class Trace:
     concurrent: set[bool] = field(default_factory=set)
     """For the updaters that ran, whether they were bound as concurrent."""
     checks: list[Check] = field(default_factory=list)
+    taps: list[Any] = field(default_factory=list)
+    """The added losses and watched outputs of the passes through models that are under way."""
+    printouts: list[Any] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     assumptions: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)
     """Python values that the trace depends on, each with the way to look it up again."""

@@ -14,6 +14,7 @@ from netkiln.data.frames import Names, are_places
 from netkiln.data.padding import Padded
 from netkiln.data.ports import Port, in_order
 from netkiln.data.tables import by_name, is_nameless, names_in
+from netkiln.errors import UsageError
 from netkiln.graph.columns import ColumnMap, trace_columns
 from netkiln.graph.network import network_of
 from netkiln.graph.sketches import ALL, BY_INPUT, SAMPLE, RowSketch, may_hold, with_sketch
@@ -34,7 +35,7 @@ class ModelFeed(Feed):
 
     def __init__(self, state: TrainState) -> None:
         self.network, self._places = network_of(state.model), state.objective.places
-        super().__init__(self.network.ports, state.objective.targets)
+        super().__init__(self.network.ports, state.objective.targets, state.objective.added_ports)
         self.provenance = self.network.provenance
 
     @property
@@ -51,6 +52,11 @@ class ModelFeed(Feed):
     def assign(
         self, x: Any, y: Any, sample_weight: Any, **options: Any
     ) -> tuple[list[Port], list[Any]]:
+        if not self.targets and not (y is None or (type(y) is dict and not y)):
+            raise UsageError(
+                "This trainer has no loss on an output, so it takes no target. Pass x alone, or "
+                "(x, None, sample_weight) in place of a triple. Or give nk.Trainer a loss."
+            )
         if y is not None and not _are_nameless(y, self.targets):
             names = [target.name for target in self.targets]
             y = dict(zip(names, map(self._target, range(len(names)), in_order(y, names, "target"))))

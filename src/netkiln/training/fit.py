@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 from netkiln.data.batches import Source
+from netkiln.data.feed import Batch
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.network import network_of
 from netkiln.ir.graph import Array
@@ -93,12 +94,18 @@ class Fit:
         """Train and validate. It gives the scores, or None if the run was stopped on the way."""
         done = self._state.begin_epoch(self._source.plan)
         batches = self._dispatcher.grouped(self._calibration.batches(epoch, done))
+        batches = self._noted(batches) if self._step_callbacks else batches
         if not self._dispatcher.run(self._steps, iter(bar.track(epoch, batches, done))):
             return None
         self._state.updater.flush()
         self._calibration.end_epoch(epoch)
         scores = self._programs.scores_of_epoch()
         return scores | self._validate(is_first=not epoch)
+
+    def _noted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            self._programs.latest_batch = batch or self._programs.latest_batch
+            yield batch
 
     def _validate(self, is_first: bool) -> dict[str, float]:
         if not self._validation:

@@ -11,10 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln import losses, metrics, ops
-from netkiln.data.ports import TargetPort
+from netkiln.data.axes import BATCH, TensorType
+from netkiln.data.ports import FreeTargetPort, TargetPort
 from netkiln.errors import DataError, UsageError
+from netkiln.graph.network import Network
 from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
+from netkiln.ir.sizes import Size
 from netkiln.losses.meaning import (
     Meaning,
     check_binary_logits,
@@ -33,6 +36,7 @@ from netkiln.losses.targets import (
 )
 from netkiln.metrics.base import Comparison, MeanMetric, Measure, Metric, ratio
 from netkiln.metrics.classification import Accuracy
+from netkiln.module.layer import LossKey
 from netkiln.module.settings import Setting
 from netkiln.ops.operands import labelled
 from netkiln.support.arguments import look_up, real_number
@@ -40,6 +44,7 @@ from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, floating, masked_by
 from netkiln.tensor.factors import eliminated
 from netkiln.tensor.named import joint_extents
+from netkiln.training.added import added_loss, as_comparison, finest
 from netkiln.training.history import VALIDATION
 
 Losses: TypeAlias = str | Score | Mapping[str, str | Score]
@@ -51,66 +56,119 @@ _LOGIT_CHECKS: dict[object, Any] = {
     losses.cross_entropy: check_class_logits,
     losses.kl_divergence: check_class_logits,
 }
-_OUTPUT_CHECKS = _LOGIT_CHECKS | {losses.poisson: check_logarithms}
+_OUTPUT_CHECKS = _LOGIT_CHECKS | {losses.ctc: check_class_logits, losses.poisson: check_logarithms}
 
 
 class Objective:
-    """The weighted sum of one loss for each trained output, and the metrics on those outputs."""
+    """The weighted sum of the trained outputs' losses and the added ones, and the metrics."""
 
     def __init__(
         self,
-        output_types: Any,
-        loss: Losses,
+        network: Network,
+        loss: Losses | None,
         chosen: Metrics,
         loss_weights: Mapping[str, float] | None,
     ) -> None:
-        types = members(output_types)
-        names = output_names(output_types)
+        names = output_names(network.output_types)
         positions = {name: index for index, name in enumerate(names)}
-        by_output = loss if isinstance(loss, Mapping) else dict.fromkeys(names, loss)
-        if not by_output:
-            raise UsageError("loss is an empty dict. Give a loss for at least one output.")
+        by_output = (
+            {}
+            if loss is None
+            else loss
+            if isinstance(loss, Mapping)
+            else dict.fromkeys(names, loss)
+        )
+        if not by_output and not network.added_losses:
+            raise UsageError(
+                f"loss is {'None' if loss is None else 'an empty dict'}, and no layer adds one. "
+                'Give a loss for at least one output, as in nk.Trainer(model, "mse").'
+            )
         self.places = sorted(look_up("output", name, positions) for name in by_output)
         """Those of the trained outputs among all."""
-        self.targets = [
-            TargetPort(
-                names[i], f"The target {names[i]!r}" if names[1:] else "The target", types[i]
-            )
-            for i in self.places
-        ]
-        trained = {target.name: index for index, target in enumerate(self.targets)}
-        prefixes = {name: f"{name}_" if len(trained) > 1 else "" for name in trained}
-        self.loss_of = {name: _loss(by_output[name]) for name in trained}
-        self.metrics_of: dict[str, list[Metric]] = {}
+        self.loss_of = {names[i]: _loss(by_output[names[i]]) for i in self.places}
         self.taken: dict[str, Meaning | None] = {}
         """What its loss takes each trained output for."""
         self.meanings: dict[str, Meaning] = {}
-        factors = _loss_factors(loss_weights, trained)
+        self._learn_meanings(network.training_outputs)
+        types = members(network.output_types)
+        self.targets = [self._port(names[i], types[i], len(names) > 1) for i in self.places]
+        self._added = {_score_name(*key): key for key in network.added_losses}
+        self.added_ports = self._ports_for_weights(network.added_losses)
+        has_parts = len(self.targets) > 1 or self._added
+        own = {f"{name}_loss" if has_parts else "loss": name for name in self.loss_of}
+        self._terms = own | {score: name for score, (name, _) in self._added.items()}
+        """For the score of each mean in the loss, the name of its loss weight."""
+        self.loss_scores = {score: self.loss_of[name] for score, name in own.items()}
+        self.loss_scores |= dict.fromkeys(self._added, MeanMetric(added_loss))
+        factors = _loss_factors(loss_weights, self._terms.values(), bool(self._added))
         self._factors = {k: Setting(x, f"loss_weights.{k}") for k, x in factors.items()}
-        is_weighted = list(factors.values()) != [1]
+        is_weighted = has_parts or list(factors.values()) != [1]
         self.settings = {x.name: x for x in self._factors.values() if is_weighted}
         """The loss weights, unless there is just one loss as it is."""
-        self.loss_scores = {f"{prefixes[name]}loss": x for name, x in self.loss_of.items()}
         self.scores: dict[str, Metric] = dict(self.loss_scores)
+        self.metrics_of: dict[str, list[Metric]] = {}
         self._compared: dict[str, int] = {}
+        self._choose_metrics(chosen)
+
+    def _learn_meanings(self, outputs: Any) -> None:
+        """It refuses an output that its loss could never take."""
+        for output, (name, loss) in zip(self.trained(outputs), self.loss_of.items()):
+            for function, check in _OUTPUT_CHECKS.items():
+                if loss.unwrapped is function:
+                    with labelled(loss.name):
+                        check(output)
+            self.taken[name] = taken_by(loss.function, output)
+            self.meanings[name] = meaning_of(output, self.taken[name])
+
+    def _port(self, name: str, output: TensorType, is_one_of_several: bool) -> TargetPort:
+        label = f"The target {name!r}" if is_one_of_several else "The target"
+        usual = "N L?" if self.meanings[name].kind == "unaligned logit" else None
+        axes = getattr(self.loss_of[name].unwrapped, "target_axes", usual)
+        return (
+            FreeTargetPort(name, label, output, axes) if axes else TargetPort(name, label, output)
+        )
+
+    def _ports_for_weights(self, added: Mapping[LossKey, Tensor]) -> list[TargetPort]:
+        """The sample weights of an added loss have the axes of those of the first target."""
+        rows = TensorType((BATCH,), (None,)) if (x := finest(added)) is None else x.type
+        like = self.targets[0].output if self.targets else rows
+        ports = [TargetPort(name, "", like) for name, earlier in added if not earlier]
+        for port in ports:
+            if port.name in self.loss_of:
+                raise UsageError(
+                    f"An output and an added loss are named {port.name!r}. Rename one."
+                )
+        return ports
+
+    def _choose_metrics(self, chosen: Metrics) -> None:
+        trained = {target.name: index for index, target in enumerate(self.targets)}
+        if chosen and not trained:
+            raise UsageError("A metric needs a target, so its output needs a loss. Give loss= too.")
         per_output = chosen if isinstance(chosen, Mapping) else dict.fromkeys(trained, chosen)
         for output, group in per_output.items():
             index = look_up("trained output", output, trained)
             self.metrics_of[output] = [_metric(x) for x in members(group or ())]
             for metric in self.metrics_of[output]:
-                name = prefixes[output] + metric.name
+                name = f"{output}_{metric.name}" if len(trained) > 1 else metric.name
                 if name in ("loss", *self.scores):
                     raise UsageError(f"Two results are named {name!r}. Rename one's function.")
                 self.scores[name], self._compared[name] = metric, index
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(["loss", *self.scores]))
+        """Those of the results, in which added losses of one name are summed."""
+        later = {score for score, (_, earlier) in self._added.items() if earlier}
+        return [name for name in dict.fromkeys(["loss", *self.scores]) if name not in later]
 
     @property
     def factors(self) -> dict[str, float]:
-        """The loss weight of each trained output, as it is now."""
+        """The loss weight of each trained output and added name, as it is now."""
         return {name: x.cell.item() for name, x in self._factors.items()}
+
+    @property
+    def term_factors(self) -> list[float]:
+        """The same for each of the `loss_scores`."""
+        return [self._factors[name].cell.item() for name in self._terms.values()]
 
     def mode(self, name: str) -> str | None:
         """Whether a score should fall ("min") or rise ("max"). Of a user's metric it is unknown."""
@@ -134,30 +192,37 @@ class Objective:
     def trained(self, outputs: Any) -> list[Tensor]:
         return [members(outputs)[position] for position in self.places]
 
-    def check(self, outputs: Any) -> None:
-        """Learn what each output means. Refuse one that its loss could never take."""
-        for output, (name, loss) in zip(self.trained(outputs), self.loss_of.items()):
-            for function, check in _OUTPUT_CHECKS.items():
-                if loss.unwrapped is function:
-                    with labelled(loss.name):
-                        check(output)
-            self.taken[name] = taken_by(loss.function, output)
-            self.meanings[name] = meaning_of(output, self.taken[name])
-
     def compare(
-        self, outputs: Any, targets: Sequence[Tensor], weights: Sequence[Tensor]
+        self,
+        outputs: Any,
+        added: Mapping[LossKey, Tensor],
+        targets: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        rows: Size,
     ) -> list[Comparison]:
-        found = []
-        for index, (output, (name, loss)) in enumerate(
-            zip(self.trained(outputs), self.loss_of.items())
-        ):
+        """One for each of the `loss_scores`."""
+        found, trained = [], self.trained(outputs)
+        for index, (output, (name, loss)) in enumerate(zip(trained, self.loss_of.items())):
             with labelled(loss.name):
-                target = _target(targets[index], output)
+                target = _target(targets[index], output, self.targets[index])
             weight = _checked_weight(weights[index], output) if weights else None
             meaning = self.meanings[name]
             if self._is_margin(self.targets[index]):
                 meaning = meaning._replace(multilabel=covers_classes(output, target))
             found.append(Comparison(output, target, weight, meaning))
+        if unknown := added.keys() - self._added.values():
+            raise UsageError(
+                f"The loss {min(unknown)[0]!r} was not added when the model was built. A layer "
+                "must add the same losses each time it runs."
+            )
+        like = trained[0] if trained else finest(added)
+        by_name = {
+            port.name: _checked_weight(x, x.astype("float32") if like is None else like)
+            for port, x in zip(self.added_ports, weights[len(trained) :])
+        }
+        for score, key in self._added.items():
+            with labelled(score):
+                found.append(as_comparison(added.get(key), by_name.get(key[0]), rows))
         return found
 
     def _is_margin(self, target: TargetPort) -> bool:
@@ -167,15 +232,16 @@ class Objective:
     def losses(self, batches: Sequence[Comparison]) -> dict[str, Measure]:
         measures = {}
         for (name, loss), batch in zip(self.loss_scores.items(), batches):
-            with labelled(loss.name):
+            with labelled(name if name in self._added else loss.name):
                 measures[name] = loss.measure(batch)
         return measures
 
     def weighted(self, losses: Iterable[Tensor]) -> list[Tensor]:
-        """A value for each trained output, each times its loss weight."""
+        """A value for each of the `loss_scores`, each times its loss weight."""
         terms = list(losses)
         if self.settings:
-            terms = [k.astype(x.dtype) * x for k, x in zip(self.settings.values(), terms)]
+            factors = (self._factors[name] for name in self._terms.values())
+            terms = [k.astype(x.dtype) * x for k, x in zip(factors, terms)]
         return terms
 
     def total(self, losses: Iterable[Tensor]) -> Tensor:
@@ -202,9 +268,16 @@ class Objective:
             name: metric.result(statistics[name]) if counts[outputs[name]] else math.nan
             for name, metric in self.scores.items()
         }
-        terms = (k * scores[name] for name, k in zip(self.loss_scores, self.factors.values()))
+        terms = (k * scores[name] for name, k in zip(self.loss_scores, self.term_factors))
         total = sum(itertools.compress(terms, counts))
-        return {"loss": total} | {name: x for name, x in scores.items() if name != "loss"}
+        for port in self.added_ports:
+            own = [
+                scores[k]
+                for k, name in self._terms.items()
+                if name == port.name and counts[outputs[k]]
+            ]
+            scores[_score_name(port.name)] = sum(own) if own else math.nan
+        return {name: total if name == "loss" else scores[name] for name in self.names}
 
 
 def output_names(outputs: Any) -> list[str]:
@@ -212,6 +285,10 @@ def output_names(outputs: Any) -> list[str]:
     if isinstance(outputs, Mapping):
         return list(outputs)
     return ["output", *(f"output_{index}" for index in range(1, len(members(outputs))))]
+
+
+def _score_name(name: str, earlier: int = 0) -> str:
+    return f"{name}_loss#{earlier}" if earlier else f"{name}_loss"
 
 
 def _converted(batch: Comparison, metric: Metric) -> Comparison:
@@ -239,11 +316,12 @@ def _metric(given: str | Score | Metric) -> Metric:
     return Accuracy(given) if given is metrics.accuracy else MeanMetric(_instance(given))
 
 
-def _target(target: Tensor, output: Tensor) -> Tensor:
-    """It has entered the step with an axis C, which class numbers do not need."""
-    target = resized(target, output)
-    if target.extents["C"] == 1 and output.extents.get("C") != 1:
-        target = target.squeeze("C")
+def _target(target: Tensor, output: Tensor, port: TargetPort) -> Tensor:
+    """As a rule it has entered the step with an axis C, which class numbers do not need."""
+    if not isinstance(port, FreeTargetPort):
+        target = resized(target, output)
+        if target.extents["C"] == 1 and output.extents.get("C") != 1:
+            target = target.squeeze("C")
     both_float = target.dtype in FLOATS and output.dtype in FLOATS
     return target.astype(output.dtype) if both_float else target
 
@@ -255,13 +333,13 @@ def _instance(function: Score) -> Score:
 
 
 def _loss_factors(
-    given: Mapping[str, float] | None, trained: Mapping[str, int]
+    given: Mapping[str, float] | None, names: Iterable[str], has_added: bool
 ) -> dict[str, float]:
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"loss_weights is a dict by output name, but got {given!r}.")
-    factors = dict.fromkeys(trained, 1.0)
+    factors = dict.fromkeys(names, 1.0)
     for name, factor in (given or {}).items():
-        look_up("trained output", name, trained)
+        look_up("loss" if has_added else "trained output", name, factors)
         factors[name] = real_number(f"The loss weight of {name!r}", factor, 0)
     return factors
 
@@ -307,6 +385,8 @@ def class_tables(
 ) -> dict[int, Array]:
     """A weight for each class, by the number of the target. `count` finds the classes' sizes."""
     targets, classes = objective.targets, objective.classes()
+    if given is not None and not targets:
+        raise UsageError("class_weight needs labels, but this trainer has no loss on an output.")
     numbers = {target.name: index for index, target in enumerate(targets)}
     if isinstance(given, Mapping) and _is_by_output(given, len(targets)):
         chosen = {look_up("trained output", name, numbers): x for name, x in given.items()}

@@ -18,11 +18,13 @@ from netkiln.data.feed import Batch, Feed, values_of
 from netkiln.data.padding import Argument
 from netkiln.data.ports import WeightPort
 from netkiln.errors import Diverged
+from netkiln.graph.network import run_model
 from netkiln.ir.graph import Array
 from netkiln.jit.queues import sweep
 from netkiln.jit.step import Compiled
 from netkiln.jit.traced import Traced
 from netkiln.metrics.base import Comparison, Measure
+from netkiln.module.layer import Run
 from netkiln.module.recurrence import Carrier
 from netkiln.module.settings import standing_in
 from netkiln.ops.gradient import gradients_or_none
@@ -78,7 +80,7 @@ class BatchFunction:
 
     def _specialized(self, ranks: Sequence[int]) -> Compiled:
         feed, function = self._feed, self._function
-        ports = [*feed.ports, *map(WeightPort, feed.targets, ranks)]
+        ports = [*feed.ports, *map(WeightPort, feed.weighted, ranks)]
         a, b, c = len(feed.inputs), len(feed.ports), len(ports)
 
         def traced(*given: Tensor) -> Any:
@@ -98,6 +100,9 @@ class Programs:
         """That of the recurrent state, once a `fit` has truncated."""
         self.cache: dict[tuple[Any, ...], Any] = {}
         self._class_weights: dict[int, Variable] = {}
+        self.weighted_targets: tuple[int, ...] = ()
+        self.latest_batch: Batch = ()
+        """For callbacks by step: the targets with class weights, and what `fit` has just taken."""
         self._test_scores, self._testing = (
             MetricAccumulator(self.objective.scores),
             forks.new_lock(),
@@ -181,7 +186,8 @@ class Programs:
         for target, table in class_weights.items():
             new = Variable(table, CLASS, dtype="float64", name="class_weight")
             self._class_weights.setdefault(target, new).assign(table)
-        return tuple(class_weights)
+        self.weighted_targets = tuple(class_weights)
+        return self.weighted_targets
 
     def scores_of_epoch(self) -> dict[str, float]:
         statistics = self.state.scores.statistics()
@@ -226,10 +232,13 @@ class Programs:
         kept = state.scores.add(statistics, is_made)
         return (loss, kept, carried) if kept or truncates else loss
 
-    def compare(self, batch: Tensors, *, training: bool = True) -> list[Comparison]:
-        """Run the model, and pair each trained output with its target and weights."""
-        outputs = self.state.model(*batch.inputs, training=training)
-        return self.objective.compare(outputs, batch.targets, batch.weights)
+    def compare(
+        self, batch: Tensors, *, training: bool = True, run: Run | None = None
+    ) -> list[Comparison]:
+        """Run the model. Each trained output gets its target and weights. Added losses follow."""
+        run, rows = run or Run(training), batch.inputs[0].extents[BATCH]
+        outputs = run_model(self.feed.network.store, run, *batch.inputs)
+        return self.objective.compare(outputs, run.losses, batch.targets, batch.weights, rows)
 
     def measure(
         self, compared: Sequence[Comparison], weighted: Sequence[int] = ()

@@ -96,6 +96,26 @@ class FitOptions(NamedTuple):
         return source
 
 
+def data_of(feed: Feed, x: Any, y: Any, sample_weight: Any = None) -> tuple[Any, Any, Any]:
+    """Where there are no targets, an empty dict of them tells arrays from an iterable of batches.
+
+    A list is then one of examples or inputs, unless it holds tuples.
+    """
+    is_listed = isinstance(x, list | tuple) and not all(isinstance(item, tuple) for item in x)
+    are_arrays = not feed.targets and y is None and (is_listed or not is_loader(x))
+    return x, {} if are_arrays else y, sample_weight
+
+
+def validation_of(feed: Feed, given: Any) -> Any:
+    """Where there are no targets, x alone stands for (x, y)."""
+    if feed.targets or given is None or isinstance(given, Real):
+        return given
+    x, y, weights = data_of(
+        feed, *(*(given if isinstance(given, tuple) else [given]), None, None)[:3]
+    )
+    return x if y is None else (x, y, weights)
+
+
 def source_of(
     feed: Feed,
     data: tuple[Any, Any, Any],

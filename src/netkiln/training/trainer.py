@@ -27,7 +27,7 @@ from netkiln.training.objective import ClassWeight, Losses, Metrics, Objective
 from netkiln.training.parallel.settings import DataParallel, chosen, group_for
 from netkiln.training.programs import Programs
 from netkiln.training.saving import load_trainer, save_trainer
-from netkiln.training.sources import FitOptions, source_of
+from netkiln.training.sources import FitOptions, data_of, source_of, validation_of
 from netkiln.training.state import TrainState
 
 _ANOTHER = "Make another nk.Trainer(model, loss, optimizer). The model keeps what it has learned"
@@ -41,8 +41,9 @@ class Trainer(Guarded):
     Args:
         model: An `nk.Model` or `nk.Sequential`.
         loss, metrics: Names, or functions of (output, target). A dict gives each output its own.
+            Losses that layers add always count. With None they alone do, and there is no y.
         optimizer: A chain of `nk.optim`, or the name of one.
-        loss_weights: A factor for each output's loss in their sum, by name. None is 1 for all.
+        loss_weights: A factor for each loss in their sum, by output or added name. None is 1.
         seed: Fixes the shuffling and the random draws of the layers. None takes a fresh one.
 
     >>> trainer = nk.Trainer(nk.Sequential(nk.Input(C=4), nk.Dense(1)), "mse")
@@ -69,7 +70,7 @@ class Trainer(Guarded):
     def __init__(
         self,
         model: Model,
-        loss: Losses,
+        loss: Losses | None = None,
         optimizer: Optimizer | str = "adam",
         *,
         metrics: Metrics = (),
@@ -86,13 +87,12 @@ class Trainer(Guarded):
         if isinstance(optimizer, str):
             optimizer = look_up("optimizer", optimizer, recipes.NAMED)()
         seed, network = checked_seed(seed), network_of(model)
-        objective = Objective(network.output_types, loss, metrics, loss_weights)
-        objective.check(network.training_outputs)
+        objective = Objective(network, loss, metrics, loss_weights)
         self.model, self.history = model, History()
         own = {name: x.fresh() for name, x in network.store.settings_by_name().items()}
         trainable: dict[str, Any] = {"": network.store, **own, **objective.settings}
         self.updater = optimizer.bind(trainable)
-        binding_of(self.updater).expect_means(len(objective.targets))
+        binding_of(self.updater).expect_means(len(objective.loss_scores))
         self._state = TrainState(model, objective, self.updater, seed)
         self._make_programs()
 
@@ -137,7 +137,7 @@ class Trainer(Guarded):
         """Penalties, clip limits, dropout rates and loss weights. Assigning never recompiles."""
         return self.updater.settings
 
-    def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
+    def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Make one update on a batch, and give the loss before it.
 
         Args:
@@ -161,7 +161,7 @@ class Trainer(Guarded):
             feed.step_failed()
             raise
 
-    def gradients(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
+    def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Array]:
         """The gradient that `step` would use, for each weight not frozen. Changes nothing.
 
         Args:
@@ -170,7 +170,7 @@ class Trainer(Guarded):
         batch = self._programs.feed.batch(x, y, sample_weight)
         return dict(self._programs.compiled(Programs.gradients).step_for(batch).run(batch))
 
-    def explain(self, x: Any, y: Any, sample_weight: Any = None) -> Explanation:
+    def explain(self, x: Any, y: Any = None, sample_weight: Any = None) -> Explanation:
         """The kernels that `step` runs on this batch, with the time in each. Changes nothing.
 
         Args:
@@ -189,7 +189,7 @@ class Trainer(Guarded):
             batch_size: The rows to score at a time. None is 256, or all if they affect each other.
         """
         feed = self._programs.feed
-        source = source_of(feed, (x, y, sample_weight), batch_size, feed.scoring_size)
+        source = source_of(feed, data_of(feed, x, y, sample_weight), batch_size, feed.scoring_size)
         return self._programs.evaluate(source.batches())
 
     def fit(
@@ -229,10 +229,10 @@ class Trainer(Guarded):
         settings, state = chosen(parallel), self._state
         with group_for(settings) or nullcontext() as group:
             options = FitOptions(
-                (x, y, sample_weight),
+                data_of(self._programs.feed, x, y, sample_weight),
                 whole_number("epochs", epochs, 0),
                 batch_size,
-                validation,
+                validation_of(self._programs.feed, validation),
                 true_or_false("shuffle", shuffle),
                 class_weight,
                 in_running_order(callbacks),
@@ -285,3 +285,7 @@ class Trainer(Guarded):
 def state_of(trainer: Trainer) -> TrainState:
     """The library's own view of a trainer."""
     return trainer._state  # noqa: SLF001
+
+
+def programs_of(trainer: Trainer) -> Programs:
+    return trainer._programs  # noqa: SLF001

@@ -13,6 +13,7 @@ from netkiln import ops
 from netkiln.data.batches import Source
 from netkiln.data.feed import Batch, values_of
 from netkiln.data.padding import Padded
+from netkiln.data.ports import FreeTargetPort
 from netkiln.errors import ShapeError, UsageError
 from netkiln.ir import primitives as p
 from netkiln.ir.graph import Array, ordered
@@ -21,6 +22,7 @@ from netkiln.jit.traced import WithMask
 from netkiln.losses.targets import resized
 from netkiln.module.recurrence import Carrier, remembering
 from netkiln.ops.operands import blaming
+from netkiln.support.trees import members
 from netkiln.tensor.alignment import padding_of
 from netkiln.tensor.core import Tensor, placeholder
 from netkiln.tensor.rows import at_front
@@ -48,7 +50,9 @@ class Chunks:
     def _cut(self, batch: Batch) -> Iterator[Batch]:
         feed = self._programs.feed
         axes = [port.argument.axes for port in feed.ports]
-        axes += [t.positions[: values_of(w).ndim] for t, w in zip(feed.targets, batch[len(axes) :])]
+        axes += [
+            t.positions[: values_of(w).ndim] for t, w in zip(feed.weighted, batch[len(axes) :])
+        ]
         if not self._is_ready(batch, axes):
             moved = self._programs.compiled(_steps_first).step_for(batch).run(batch)
             batch = [moved.get(index, x) for index, x in enumerate(batch)]
@@ -82,9 +86,11 @@ class Chunks:
 def _steps_first(programs: Programs, batch: Tensors) -> dict[int, WithMask]:
     """The sequences of a batch, by their index in it. Of the model, only its masks are run."""
     with ops.only_if(ops.constant(False)):  # its checks and writes are for the chunks
-        outputs = programs.objective.trained(programs.state.model(*batch.inputs))
+        outputs = _trained_outputs(programs, batch.inputs)
     tensors = [*batch.inputs, *map(resized, batch.targets, outputs)]
-    tensors += [resized(x, output, "weight") for x, output in zip(batch.weights, outputs)]
+    sequence = next(x for x in (*outputs, *batch.inputs) if "T" in x.axes)
+    weighted = itertools.chain(outputs[: len(batch.targets)], itertools.repeat(sequence))
+    tensors += [resized(x, like, "weight") for x, like in zip(batch.weights, weighted)]
     paddings = [padding_of(x, "T") for x in (*outputs, *batch.inputs)]
     shared = tuple(x for x in paddings[0] if all(x in y for y in paddings[: len(outputs)]))
     padding = shared or next(filter(None, paddings[len(outputs) :]), ())
@@ -96,8 +102,13 @@ def _steps_first(programs: Programs, batch: Tensors) -> dict[int, WithMask]:
 
 
 def _trial_outputs(programs: Programs) -> list[Tensor]:
-    inputs = (placeholder(port.type) for port in programs.feed.inputs)
-    return programs.objective.trained(programs.state.model(*inputs))
+    return _trained_outputs(programs, [placeholder(port.type) for port in programs.feed.inputs])
+
+
+def _trained_outputs(programs: Programs, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Those with a target or, if none has one, all."""
+    outputs = programs.state.model(*inputs)
+    return programs.objective.trained(outputs) or members(outputs)
 
 
 def carrier_for(programs: Programs) -> Carrier:
@@ -109,6 +120,11 @@ def carrier_for(programs: Programs) -> Carrier:
         with tracing(), remembering(max_length=None) as memory:
             outputs = _trial_outputs(programs)
         for target, output in zip(feed.targets, outputs):
+            if isinstance(target, FreeTargetPort):
+                raise UsageError(
+                    f"{target.label} has axes of its own, so it cannot be cut where the inputs "
+                    "are. Pass whole sequences."
+                )
             if output.extents.get("T") != symbol("T"):
                 raise UsageError(
                     "Inputs and targets are cut at the same steps, so an output must have a value "

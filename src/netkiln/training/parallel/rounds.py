@@ -226,7 +226,7 @@ class Synchronous(Rounds):
         scale = ratio(1.0, positions[0]) if self._outputs == 1 else 1.0
         gradients = {k: x for k, x in exchange.sums().items() if k not in self._written}
         update = _update(self.programs, tuple(gradients), is_empty=not any(positions))
-        factors = self.state.objective.factors.values()  # before a schedule moves them
+        factors = self.state.objective.term_factors  # before a schedule moves them
         if update.run([np.array(scale), *map(np.array, positions), *gradients.values()]):
             exchange.assign_means(self._before, all_rows)
         else:  # a skipped step counts in no score and no statistic
