@@ -107,6 +107,14 @@ def test_a_token_copies_no_cache(call, prepared):
     assert max(written) == 2 * 2 * 512  # the scores, where each ring has 2 * 16 * 512 values
 
 
+@pytest.mark.parametrize("window", [None, 66])
+def test_a_long_cache_is_read_as_far_as_any_row_has_filled_it(window, rng):
+    model, x = build(nk.Attention(2, causal=True, window=window)), rng.normal(size=(80, 4))
+    stream, cuts = nk.Stream(model, max_length=80), [9, 10, 11, 33, 34, 40, 41, 70]
+    chunks = [stream.feed([x[:0], part])[1] for part in np.split(x, cuts)]
+    assert_close(np.concatenate(chunks), model.predict(x))
+
+
 def test_a_row_that_is_masked_as_a_whole_waits(rng):
     model, x = build(*STACKS["window"]()), rng.normal(size=(2, 6, 4))
     stream = nk.Stream(model)

@@ -90,13 +90,13 @@ def test_greedy_tokens_are_those_of_a_transformer_in_pytorch():
     assert len({*itertools.chain(*expected)}) > 2
     with nk.settings(engine="native"):
         assert lists(model.generate(PROMPTS, 8)) == expected
-        with pytest.raises(nk.DataError, match="12 positions"):
-            model.generate(PROMPTS, 9)
         # A row that has ended takes no more positions.
         end = expected[0][0]
         assert lists(model.generate(PROMPTS, 11, end=end)) == [
             greedy(logits_after, x, 11, end) for x in PROMPTS
         ]
+    with pytest.raises(nk.DataError, match="12 positions"):
+        model.generate(PROMPTS, 9)
 
 
 MODELS = {

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -99,7 +98,7 @@ class Attention(_Attending):
             scores = _scores(query, key.rename(T=KEYS))
             if self.causal:
                 scores = ops.where(self._sees(here, there, context is None), scores, -math.inf)
-            mixed = self._mixed(scope, (scores, value.rename(T=KEYS)))
+            mixed = _averaged(*self._sums(scope, scores, value.rename(T=KEYS), _peak(scores)))
         y = self._dense(scope, "output", mixed.merge(C="Head C"), x.size("C"))
         return y.transpose(..., *x.axes)
 
@@ -116,30 +115,39 @@ class Attention(_Attending):
         def advance(state: tuple[Tensor, ...], x: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
             seen, keys, values = state
             steps, count, size = ops.positions(x, "T"), past.counted(seen, x), keys.count(past.SLOT)
-            slots = ops.arange(KEYS, room)
-            is_seen = seen > slots
-            if self.window:
-                ages = seen % size - slots
-                is_seen &= steps + ops.where(ages > 0, ages, ages + size) < self.window
-            else:
+            if not self.window:
                 ops.check(count <= size, _FULL, size=size, count=count)
             asking, new = self._rotated(query, seen + steps), self._rotated(key, seen + steps)
-            old_keys, old_values = (y.rename(**{past.SLOT: KEYS}) for y in (keys, values))
-            old = ops.where(is_seen, _scores(asking, old_keys), -math.inf)
-            own = _scores(asking, new.rename(T=KEYS))
-            own = ops.where(self._sees(steps, steps, True), own, -math.inf)
-            mixed = self._mixed(scope, (old, old_values), (own, value.rename(T=KEYS)))
-            return (
-                count,
-                past.appended(keys, seen, new),
-                past.appended(values, seen, value),
-            ), mixed
+            scores = _scores(asking, new.rename(T=KEYS))
+            scores = ops.where(self._sees(steps, steps, True), scores, -math.inf)
+            peak, total, mixed = _peak(scores), 0, 0
+            if not past.is_first(seen):
+                chunk = map(ops.unmask, (asking, steps, peak))
+                recall = functools.partial(self._recalled, scope, seen, *chunk)
+                peak, total, mixed = past.on_filled(recall, seen, keys, values)
+            own_total, own = self._sums(scope, scores, value.rename(T=KEYS), peak)
+            state = count, past.appended(keys, seen, new), past.appended(values, seen, value)
+            return state, _averaged(own_total + total, own + mixed)
 
         # Each head's scores, and then its mixture, run along contiguous memory.
         keys = past.empty_ring(key.transpose(..., "Head", "C", "T"), room)
         values = past.empty_ring(value.transpose(..., "Head", "T", "C"), room)
         mixed: Tensor = scope.carry(advance, (past.no_steps(x), keys, values), x)
         return mixed
+
+    def _recalled(
+        self, scope: Scope, seen: Tensor, query: Tensor, steps: Tensor, peak: Tensor, *rings: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The peak of the chunk's scores and of those against the cache, and the cache's sums."""
+        keys, values = (x.rename(**{past.SLOT: KEYS}) for x in rings)
+        slots = ops.arange(KEYS, keys.extents[KEYS])
+        is_seen = seen > slots
+        if self.window:
+            ages = seen % self.window - slots
+            is_seen &= steps + ops.where(ages > 0, ages, ages + self.window) < self.window
+        scores = ops.where(is_seen, _scores(query, keys), -math.inf)
+        peak = ops.maximum(ops.stop_gradient(scores).max(KEYS), peak)
+        return peak, *self._sums(scope, scores, values, peak)
 
     def _positions(self, scope: Scope, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         """Those of the queries and of the keys. Within one sequence only their distances count."""
@@ -169,18 +177,12 @@ class Attention(_Attending):
         a, b = ops.slice(x, "C", stop=half), ops.slice(x, "C", half)
         return ops.concat([a * cos - b * sin, b * cos + a * sin])
 
-    def _mixed(self, scope: Scope, *parts: tuple[Tensor, Tensor]) -> Tensor:
-        """The values by the softmax of the scores, which may both come in several parts."""
-        peak = functools.reduce(ops.maximum, (ops.stop_gradient(x).max(KEYS) for x, _ in parts))
-        peak = ops.where(ops.isfinite(peak), peak, 0)
-        weights = [(ops.exp(scores - peak), values) for scores, values in parts]
-        total = functools.reduce(operator.add, (x.sum(KEYS) for x, _ in weights))
-        terms = (ops.dot(self._dropped(scope, x), values, KEYS) for x, values in weights)
-        # The softmax's division comes last, where there is less to divide.
-        mixed: Tensor = functools.reduce(operator.add, terms) * (
-            1 / ops.where(total == 0, 1, total)
-        )
-        return mixed.transpose(..., "Head", "C")
+    def _sums(
+        self, scope: Scope, scores: Tensor, values: Tensor, peak: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of the weights exp(scores - peak), and that of the values by those weights."""
+        weights = ops.exp(scores - peak)
+        return weights.sum(KEYS), ops.dot(self._dropped(scope, weights), values, KEYS)
 
     def _head_size(self, x: Tensor) -> int:
         if self.head_size is None and x.size("C") % self.heads:
@@ -225,6 +227,16 @@ class TransformerBlock(_Attending):
         )
         normed = scope.layer(f"{name}_norm", LayerNorm())(x)
         return self._dropped(scope, scope.layer(name, attention)(normed, *context))
+
+
+def _peak(scores: Tensor) -> Tensor:
+    peak = ops.stop_gradient(scores).max(KEYS)
+    return ops.where(ops.isfinite(peak), peak, 0)
+
+
+def _averaged(total: Tensor, mixed: Tensor) -> Tensor:
+    """The softmax's division comes last, where there is less to divide."""
+    return (mixed * (1 / ops.where(total == 0, 1, total))).transpose(..., "Head", "C")
 
 
 def _scores(query: Tensor, key: Tensor) -> Tensor:

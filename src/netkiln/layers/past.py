@@ -4,11 +4,14 @@ Those lie in a ring along `SLOT`, in which step t has the slot t % size. So a ne
 slot, and moves nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from netkiln import ops
-from netkiln.ir.sizes import Size
+from netkiln.ir import primitives as p
+from netkiln.ir.simplify import literal
+from netkiln.ir.sizes import Size, ceil_div
 from netkiln.module.layer import Scope
 from netkiln.module.recurrence import memory_for
 from netkiln.ops.sliding import Padding, PerAxis, per_axis, tap_axis
@@ -16,12 +19,20 @@ from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import eliminated
 
 SLOT = "T_past"
+SHARES = (8, 2)
+"""A ring that is filled to no more than an eighth, or a half, is read only that far."""
+SHORT_RING = 64
 
 
 def no_steps(x: Tensor) -> Tensor:
     """A count of zero for each sequence in x."""
     rows = {axis: size for axis, size in x.extents.items() if axis not in ("T", "C")}
     return ops.constant(0, dtype="int64").expand(**rows)
+
+
+def is_first(seen: Tensor) -> bool:
+    """Whether it is known, while tracing, that no chunk came before."""
+    return literal(seen.node) == 0
 
 
 def counted(seen: Tensor, x: Tensor) -> Tensor:
@@ -39,6 +50,23 @@ def appended(ring: Tensor, seen: Tensor, x: Tensor) -> Tensor:
     size, steps = ring.count(SLOT), ops.positions(x, "T")
     slots = ops.mask((seen + steps) % size, steps >= x.count("T") - size)
     return ops.put(ring, slots, x, SLOT)
+
+
+def on_filled(function: Callable[..., Any], seen: Tensor, *rings: Tensor) -> Any:
+    """`function(*rings)`, perhaps without slots at their end that no row has come to."""
+    size = rings[0].extents[SLOT]
+    if isinstance(size, int) and size <= SHORT_RING:
+        return function(*rings)
+
+    def first(count: Size) -> Any:
+        parts = (Tensor(p.Slice(x.index(SLOT), 0, 1, count)(x.node), x.axes) for x in rings)
+        return function(*parts)
+
+    branch = partial(function, *rings)
+    for count in (ceil_div(size, share) for share in reversed(SHARES)):
+        fits = seen.max() <= Tensor(p.SizeOf(count)(), ())
+        branch = partial(ops.cond, fits, partial(first, count), branch)
+    return branch()
 
 
 def positions(scope: Scope, x: Tensor) -> Tensor:
