@@ -13,7 +13,15 @@ from netkiln.errors import Error, ShapeError, UsageError
 from netkiln.ir.graph import Array
 from netkiln.losses.meaning import Meaning
 from netkiln.losses.targets import resized
-from netkiln.tensor.core import Tensor
+from netkiln.tensor.core import Tensor, floating
+
+
+class Mixed(NamedTuple):
+    """The targets of the examples that were blended in, and the share that the own ones keep."""
+
+    target: Tensor
+    weight: Tensor | None
+    share: Tensor
 
 
 class Comparison(NamedTuple):
@@ -23,6 +31,12 @@ class Comparison(NamedTuple):
     target: Tensor
     weight: Tensor | None
     meaning: Meaning
+    mixed: Mixed | None = None
+
+    def parts(self) -> list[Comparison]:
+        """Itself without what was blended in, and then with just that."""
+        own, mixed = self._replace(mixed=None), self.mixed
+        return [own, own._replace(target=mixed.target, weight=mixed.weight)] if mixed else [own]
 
     @property
     def is_binary(self) -> bool:
@@ -76,6 +90,16 @@ class Measure(NamedTuple):
     positions: Tensor
     statistics: dict[str, Tensor]
 
+    def blended(self, other: Measure, share: Tensor) -> Measure:
+        def blend(a: Tensor, b: Tensor) -> Tensor:
+            return a + (1 - share).astype(floating(a).dtype) * (b - a)
+
+        sums = {
+            k: blend(x.astype("float64"), other.statistics[k]) for k, x in self.statistics.items()
+        }
+        mean, pull = blend(self.mean, other.mean), blend(self.pull, other.pull)
+        return Measure(mean, pull, self.positions, sums)
+
 
 class Metric:
     """A score in three parts: the statistics of a batch, their merging, and a formula on them."""
@@ -117,6 +141,9 @@ class MeanMetric(Metric):
         return self.measure(batch).statistics
 
     def measure(self, batch: Comparison) -> Measure:
+        if batch.mixed:
+            own, other = map(self.measure, batch.parts())
+            return own.blended(other, batch.mixed.share)
         values = self.values(batch)
         count = batch.counted(values)
         if not values.axes:

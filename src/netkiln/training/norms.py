@@ -22,6 +22,7 @@ from netkiln.data.feed import Batch
 from netkiln.errors import DataError
 from netkiln.ir.graph import Array, ordered
 from netkiln.layers.normalization import SETTLED
+from netkiln.module.augmenting import augmenting
 from netkiln.module.norms import OUTRUN, UNSEEN, NormStatistics, norms_among
 from netkiln.optim.gating import Average
 from netkiln.optim.guard import all_of, is_sound
@@ -229,7 +230,8 @@ def _statistics(programs: Programs, batch: Tensors) -> tuple[dict[int, tuple[Ten
     for norm in live.values():
         for variable, first in zip(norm, (0, 1, UNSEEN)):
             variable.set(first)
-    model(*batch.inputs, training=True)
+    with augmenting(False):  # the statistics are for the examples that prediction gets
+        model(*batch.inputs, training=True)
     follows = {i: not weights.isdisjoint(ordered([x.mean.node])) for i, x in live.items()}
     found = {i: (x.mean.value, x.variance.value, ops.constant(follows[i])) for i, x in live.items()}
     written = (x for norm in live.values() for x in norm[:2])

@@ -16,7 +16,7 @@ from netkiln.data.ports import FreeTargetPort, TargetPort
 from netkiln.errors import DataError, UsageError
 from netkiln.graph.network import Network
 from netkiln.ir.dtypes import FLOATS
-from netkiln.ir.graph import Array
+from netkiln.ir.graph import Array, ordered
 from netkiln.ir.sizes import Size
 from netkiln.losses.meaning import (
     Meaning,
@@ -34,8 +34,9 @@ from netkiln.losses.targets import (
     elementwise_target,
     resized,
 )
-from netkiln.metrics.base import Comparison, MeanMetric, Measure, Metric, ratio
+from netkiln.metrics.base import Comparison, MeanMetric, Measure, Metric, Mixed, ratio
 from netkiln.metrics.classification import Accuracy
+from netkiln.module.augmenting import Change
 from netkiln.module.layer import LossKey
 from netkiln.module.settings import Setting
 from netkiln.ops.operands import labelled
@@ -374,7 +375,31 @@ def membership(batch: Comparison) -> Tensor:
         return (class_labels(output, target) == classes).astype(output.dtype)
 
 
+def augmented(batch: Comparison, changes: Sequence[Change]) -> Comparison:
+    """With the targets of the examples as those layers changed them that the output comes from."""
+    behind = set(ordered([batch.output.node])) if changes else set()
+    for change in changes:
+        if behind.isdisjoint(x.node for x in change.results):
+            continue
+        own, *others = (_following(x, change) for x in batch.parts())
+        if change.share is not None:
+            batch = batch._replace(mixed=Mixed(own.target, own.weight, change.share))
+        elif batch.mixed:
+            batch = own._replace(mixed=Mixed(others[0].target, others[0].weight, batch.mixed.share))
+        else:
+            batch = own
+    return batch
+
+
+def _following(batch: Comparison, change: Change) -> Comparison:
+    weight = None if batch.weight is None else change.follow(batch.weight, batch.output)
+    return batch._replace(target=change.follow(batch.target, batch.output), weight=weight)
+
+
 def weighted_by_class(batch: Comparison, table: Tensor) -> Comparison:
+    if batch.mixed:
+        own, other = (weighted_by_class(x, table) for x in batch.parts())
+        return own._replace(mixed=batch.mixed._replace(weight=other.weight))
     shares = membership(batch)
     weight = (shares * table.astype(shares.dtype)).sum(CLASS)
     return batch._replace(weight=weight if batch.weight is None else weight * batch.weight)

@@ -24,6 +24,7 @@ from netkiln.jit.queues import sweep
 from netkiln.jit.step import Compiled
 from netkiln.jit.traced import Traced
 from netkiln.metrics.base import Comparison, Measure
+from netkiln.module.augmenting import augmenting
 from netkiln.module.layer import Run
 from netkiln.module.recurrence import Carrier
 from netkiln.module.settings import standing_in
@@ -35,7 +36,7 @@ from netkiln.support import forks
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable, Weight
 from netkiln.training.feeds import ModelFeed, TrainingFeed
-from netkiln.training.objective import CLASS, Statistics, membership, weighted_by_class
+from netkiln.training.objective import CLASS, Statistics, augmented, membership, weighted_by_class
 from netkiln.training.sharing import Tracer, Variables, build_of, shared_traces
 from netkiln.training.state import MetricAccumulator, TrainState
 
@@ -237,8 +238,11 @@ class Programs:
     ) -> list[Comparison]:
         """Run the model. Each trained output gets its target and weights. Added losses follow."""
         run, rows = run or Run(training), batch.inputs[0].extents[BATCH]
-        outputs = run_model(self.feed.network.store, run, *batch.inputs)
-        return self.objective.compare(outputs, run.losses, batch.targets, batch.weights, rows)
+        with augmenting() as changes:
+            outputs = run_model(self.feed.network.store, run, *batch.inputs)
+        found = self.objective.compare(outputs, run.losses, batch.targets, batch.weights, rows)
+        count = len(self.objective.targets)
+        return [augmented(x, changes) for x in found[:count]] + found[count:]
 
     def measure(
         self, compared: Sequence[Comparison], weighted: Sequence[int] = ()
