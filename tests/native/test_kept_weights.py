@@ -28,6 +28,7 @@ def on_another_thread(model):
 
 def on_the_engine(name):
     def train(model):
+        pytest.importorskip(name)
         with nk.settings(engine=name):
             nk.Trainer(model, "mse").step(X, X)
 
