@@ -152,6 +152,8 @@ def test_the_weight_follows_a_schedule_and_may_be_set():
     for number in range(3):
         model.load_weights(trainer.model)
         assert trainer.step(X) == pytest.approx(2 * number / 8 * plain.step(X))
+    scores = trainer.evaluate(X)  # or else a rising weight would make early epochs look the best
+    assert scores["loss"] == pytest.approx(2 * scores["activity_loss"])
     plain.settings["loss_weights.activity"] = 3
     scores = plain.evaluate(X)
     assert scores["loss"] == pytest.approx(3 * scores["activity_loss"])

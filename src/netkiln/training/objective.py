@@ -256,8 +256,13 @@ class Objective:
                 statistics[name] = metric.statistics(_converted(batches[index], metric))
         return statistics
 
-    def results(self, statistics: Mapping[str, Mapping[str, Array]]) -> dict[str, float]:
-        """An output with nothing to score adds nothing to the loss, and its own scores are NaN."""
+    def results(
+        self, statistics: Mapping[str, Mapping[str, Array]], settings: Mapping[str, float] = {}
+    ) -> dict[str, float]:
+        """An output with nothing to score adds nothing to the loss, and its own scores are NaN.
+
+        Loss weights among the `settings` count in place of those in force.
+        """
         counts = [bool(statistics[name]["mass"]) for name in self.loss_scores]
         if not any(counts):
             raise DataError(
@@ -269,7 +274,8 @@ class Objective:
             name: metric.result(statistics[name]) if counts[outputs[name]] else math.nan
             for name, metric in self.scores.items()
         }
-        terms = (k * scores[name] for name, k in zip(self.loss_scores, self.term_factors))
+        factors = {k: settings.get(x.name, x.cell.item()) for k, x in self._factors.items()}
+        terms = (factors[name] * scores[score] for score, name in self._terms.items())
         total = sum(itertools.compress(terms, counts))
         for port in self.added_ports:
             own = [

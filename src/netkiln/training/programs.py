@@ -162,7 +162,8 @@ class Programs:
                 pool(scores)
             statistics = scores.statistics()
             scores.reset()
-        return self.objective.results(statistics)
+        # With loss weights as they are before any schedule, so that epochs can be ranked.
+        return self.objective.results(statistics, self.binding.settings)
 
     def _add_scores(self, step: Compiled, batch: Batch, number: int) -> int:
         """Score a batch or a block by calls that draw from `number` on, and give the next one."""
