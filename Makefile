@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest pytest-jax test-jax wheel bench bench-gpu bench-rl
+.PHONY: demo test lint pytest pytest-jax test-jax test-exports wheel bench bench-gpu bench-rl bench-exports
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
 demo: $(VENV)/sklearn.installed
@@ -31,6 +31,12 @@ pytest-jax: $(VENV)/test.installed
 test-jax: $(VENV)/test.installed
 	$(ON_JAX) tests/xla $(ARGS)
 
+# Exported C on a Cortex-M4, in WebAssembly, on AArch64 and in Java. Debian has what it needs:
+#   clang lld wasi-libc libclang-rt-dev-wasm32 nodejs gcc-arm-none-eabi libnewlib-arm-none-eabi
+#   qemu-system-arm qemu-user-static libc6-dev-arm64-cross libgcc-12-dev-arm64-cross default-jdk
+test-exports: $(VENV)/test.installed
+	$(BIN)/pytest -n 2 -rP tests/formats/on_devices.py $(ARGS)
+
 wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel
 
@@ -45,6 +51,9 @@ bench-gpu: $(VENV)/bench.installed
 # RLtools compiles C++, so it needs g++ or clang++, and Python's headers.
 bench-rl: $(VENV)/bench-rl.installed
 	$(BIN)/python -m benchmarks.reinforcement.speed $(ARGS)
+
+bench-exports: $(VENV)/bench-exports.installed
+	$(BIN)/python -m benchmarks.deployment $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip

@@ -8,6 +8,7 @@ import pytest
 from c_exports import SANITIZERS, call_all, exported, needs_gcc
 from comparisons import randomize
 from elementwise_cases import edge_values, every_function
+from generated_networks import attention
 from generated_programs import Generator, generated, generated_with_control
 from layers.test_properties import CASES
 from small_limits import shrink_limits
@@ -173,5 +174,5 @@ def test_generated_programs_with_loops_branches_and_writes(suffix, tmp_path):
 def test_generated_programs_on_the_paths_of_large_ones(suffix, tmp_path, monkeypatch):
     shrink_limits(monkeypatch)
     images, distances = [Generator.image_block, Generator.keep], [Generator.distance]
-    cases = [generated(0, images), generated(1, distances)]
+    cases = [generated(0, images), generated(1, distances), attention(2)]
     check_programs(cases, tmp_path, suffix)
