@@ -1,6 +1,6 @@
 """Layers that change examples at random while a model trains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
@@ -103,7 +103,7 @@ class RandomCrop(Preprocessor):
                 inputs = [ops.slice(y, axis, first, first + size) for y in inputs]
 
         def follow(target: Tensor, output: Tensor) -> Tensor:
-            if any(axis in target.axes for axis in axes):
+            if _shared(axes, target):
                 raise UsageError(
                     f"{self} cuts the input at random, which a target for {output} would not "
                     "match. Use nk.RandomShift, which moves the target too."
@@ -205,6 +205,11 @@ def _noted(change: Change) -> Any:
     return _returned(change.results)
 
 
+def _shared(axes: Iterable[str], target: Tensor) -> list[str]:
+    """Those of a target. Its C holds classes or values, which are no places of the input."""
+    return [axis for axis in axes if axis in target.axes and axis != "C"]
+
+
 def _draw(x: Tensor) -> Tensor:
     """One for each example."""
     return ops.uniform(dtype="float64", **{a: n for a, n in x.extents.items() if a == BATCH})
@@ -252,7 +257,7 @@ def _moved(layer: Layer, inputs: list[Tensor], moves: dict[str, Move], fill: flo
         return x
 
     def follow(target: Tensor, output: Tensor) -> Tensor:
-        for axis in (axis for axis in moves if axis in target.axes):
+        for axis in _shared(moves, target):
             if is_shift and output.extents.get(axis) != sizes[axis]:
                 raise UsageError(
                     f"{layer} moves the input along {axis}, which has another size in the output "

@@ -31,7 +31,7 @@ Evaluate = Callable[[], tuple[Any, Mapping[str, Array]]]
 
 def lbfgs(
     model: Trainable,
-    loss: Losses | Step,
+    loss: Losses | Step | None,
     *data: Any,
     iterations: int = 1000,
     memory: int = 20,

@@ -381,11 +381,14 @@ def membership(batch: Comparison) -> Tensor:
         return (class_labels(output, target) == classes).astype(output.dtype)
 
 
-def augmented(batch: Comparison, changes: Sequence[Change]) -> Comparison:
+def augmented(batch: Comparison, outputs: Any, changes: Sequence[Change]) -> Comparison:
     """With the targets of the examples as those layers changed them that the output comes from."""
-    behind = set(ordered([batch.output.node])) if changes else set()
+    if not changes:
+        return batch
+    # A change within a `Recompute` is behind no output, and so counts for all.
+    elsewhere = {*ordered(y.node for y in members(outputs))} - {*ordered([batch.output.node])}
     for change in changes:
-        if behind.isdisjoint(x.node for x in change.results):
+        if elsewhere.issuperset(x.node for x in change.results):
             continue
         own, *others = (_following(x, change) for x in batch.parts())
         if change.share is not None:

@@ -243,7 +243,7 @@ class Programs:
             outputs = run_model(self.feed.network.store, run, *batch.inputs)
         found = self.objective.compare(outputs, run.losses, batch.targets, batch.weights, rows)
         count = len(self.objective.targets)
-        return [augmented(x, changes) for x in found[:count]] + found[count:]
+        return [augmented(x, outputs, changes) for x in found[:count]] + found[count:]
 
     def measure(
         self, compared: Sequence[Comparison], weighted: Sequence[int] = ()
