@@ -47,6 +47,14 @@ class Vocabulary:
         keys = ((_number_key(text), number) for text, number in reversed(self.ids.items()))
         return {key: number for key, number in keys if key is not None}
 
+    @property
+    def spellings(self) -> dict[str, int]:
+        """For exports, which can only look text up: the ids, also as `str` may write a value."""
+        others = dict.fromkeys(("None", "nan", "<NA>"), self.ids[""]) if "" in self.ids else {}
+        for key, number in self.by_number.items():
+            others |= dict.fromkeys((text_of(key), str(key)) if key.is_integer() else (), number)
+        return others | self.ids
+
     def id_of(self, value: Any) -> int:
         """A number is the same category in any spelling, as "007", 7 and 7.0 are."""
         if (found := self.ids.get(text := text_of(value))) is not None:

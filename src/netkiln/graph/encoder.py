@@ -14,7 +14,7 @@ from netkiln.data.frames import as_python
 from netkiln.data.mixed import CATEGORY, KINDS, UNUSED, by_place
 from netkiln.data.profiles import Profile, profile
 from netkiln.data.tables import Record
-from netkiln.errors import DataError, UsageError
+from netkiln.errors import DataError, ShapeError, UsageError
 from netkiln.graph.graph import graph_of
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
@@ -135,6 +135,8 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
         what = f"{_WHAT}, in column {name!r},"
         if isinstance(column, str) or not hasattr(column, "__len__") or not len(column):
             raise DataError(f"{what} has no rows. Pass the training rows, as a frame or a matrix.")
+        if len(column) != len(parts[0]):
+            raise ShapeError(f"{what} has {len(column)} values, but {names[0]!r} {len(parts[0])}.")
         found = profile(name, Cells(column, what), kinds.get(name), what)
         if found.reason == profiles.ROW_NUMBERS and len(names) == 1:  # then it is meant
             found = Profile(NUMBER, numbers=found.numbers)

@@ -47,12 +47,13 @@ from netkiln.sklearn.rows import (
     pieces,
     rows_at_once,
 )
+from netkiln.sklearn.stopping import AveragedStopping
 from netkiln.support.arguments import listing, look_up, real_number, true_or_false, whole_number
 from netkiln.training.callbacks import EarlyStopping
 from netkiln.training.holdout import ENOUGH_ROWS
 from netkiln.training.trainer import Trainer
 
-DEFAULT_RATE = 3e-3
+DEFAULT_RATE, AVERAGE_DECAY = 3e-3, 0.99
 BUILT_FROM = "layers", "optimizer", "l2", "loss", "standardize", "kinds", "dtype"
 """The settings that only a first fit reads."""
 STOP_EARLY_FROM = 400
@@ -128,9 +129,8 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
                 is_held = self._held_out(rows, keys)
                 rows, validation, keys = rows[~is_held], rows[is_held], keys[~is_held]
             self._note(keys)
-            stopping = self._stopping(validation is not None)
-            self._train(rows, epochs, validation, stopping)
-        if stopping and self.n_iter_ == epochs:
+            self._train(rows, epochs, validation, may_stop=True)
+        if (validation or self.tol is not None) and self.n_iter_ == epochs:
             warnings.warn(
                 f"The loss was still falling after max_iter={epochs} epochs. Raise max_iter, or "
                 "pass tol=None to train for just that many.",
@@ -205,8 +205,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         self._scaling: Scaling | None = None
         self._counts: tuple[int, ...] = ()
         self.left_out_: dict[Any, str] = {}
-        has_layers = not all(isinstance(x, Integral) for x in _listed(self.layers))
-        is_strict = not (has_layers or is_stream)
+        is_strict = not (self._has_layers or is_stream)
         if not self.kinds and (not self.standardize or are_plain_numbers(X, is_strict)):
             return
         if is_stream and len(X) < FINAL_AFTER:
@@ -256,6 +255,8 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             if self.standardize and not self._encoder:
                 self._scaling = Scaling.of(rows.x, rows.weights)
             self._trained_on = []
+            is_default = self.optimizer is None and not (self._has_layers or is_stream)
+            self._averages = is_default and self._stops_early(rows)
             self.trainer_ = self._trainer(rows, STREAM_ROWS if is_stream else rows.mass)
             self.loss_curve_: list[float] = []
             self.validation_loss_curve_: list[float] = []
@@ -302,7 +303,14 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             chain = look_up("optimizer", chain, NAMED)()
         if l2 := _penalty(count) if self.l2 == "auto" else real_number("l2", self.l2, 0):
             chain = optim.Optimizer(optim.Only("*kernel", optim.L2(l2)), chain)
+        if self._averages:
+            chain = optim.Optimizer(chain, optim.Average(AVERAGE_DECAY))
         return Trainer(model, loss, chain, seed=seed)
+
+    @property
+    def _has_layers(self) -> bool:
+        """Whether any hidden layer is the user's own, and not just a number of units."""
+        return not all(isinstance(x, Integral) for x in _listed(self.layers))
 
     def _hidden(self) -> list[Layer]:
         given = copy.deepcopy(self.layers)  # a model among them must keep its own weights
@@ -339,6 +347,9 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
                 f"early_stopping needs {held} rows that the network was never trained on, but only "
                 f"{len(chosen)} of these {len(rows)} are such. Use it from the first fit on."
             )
+        if strata is not None:  # the only row of a class must be trained on
+            others = chosen[np.bincount(strata)[strata[chosen]] > 1]
+            chosen = others if len(others) else chosen
         if len(chosen) > held:
             if strata is not None:
                 counts = np.unique(strata := strata[chosen], return_counts=True)[1]
@@ -348,22 +359,24 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             _, chosen = train_test_split(chosen, test_size=held, stratify=strata, random_state=seed)
         return np.isin(np.arange(len(rows)), chosen)
 
-    def _stopping(self, has_validation: bool) -> EarlyStopping | None:
-        if self.tol is None and not has_validation:
+    def _stopping(self, validation: Any) -> EarlyStopping | None:
+        if self.tol is None and not validation:
             return None
-        return EarlyStopping(
-            "val_loss" if has_validation else "loss",
-            patience=whole_number("n_iter_no_change", self.n_iter_no_change),
-            min_delta=0 if self.tol is None else real_number("tol", self.tol, 0),
-            restore_best=has_validation,
-        )
+        limits: dict[str, Any] = {
+            "patience": whole_number("n_iter_no_change", self.n_iter_no_change),
+            "min_delta": 0 if self.tol is None else real_number("tol", self.tol, 0),
+        }
+        if validation and self._averages:
+            return AveragedStopping("loss", validation=validation, **limits)
+        monitor = "val_loss" if validation else "loss"
+        return EarlyStopping(monitor, restore_best=bool(validation), **limits)
 
     def _train(
         self,
         rows: Dataset,
         epochs: int,
         validation: Dataset | None = None,
-        stopping: EarlyStopping | None = None,
+        may_stop: bool = False,
     ) -> None:
         trainer, size = self.trainer_, whole_number("batch_size", self.batch_size)
         data: dict[str, Any]
@@ -376,6 +389,9 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         else:
             data = dict(zip(("x", "y", "sample_weight"), rows.dense(scaling)), batch_size=size)
             data["validation"] = validation and validation.dense(scaling)
+        stopping = self._stopping(data["validation"]) if may_stop else None
+        if isinstance(stopping, AveragedStopping):
+            del data["validation"]
         callbacks = [stopping] if stopping else []
         try:
             history = trainer.fit(**data, epochs=epochs, callbacks=callbacks, progress=self.verbose)
@@ -385,7 +401,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
             raise
         self.n_iter_ = len(history["loss"])
         self.loss_curve_ += history["loss"]
-        self.validation_loss_curve_ += history.get("val_loss", [])
+        self.validation_loss_curve_ += getattr(stopping, "losses", history.get("val_loss", []))
 
     @contextmanager
     def _restored_on_error(self) -> Iterator[None]:

@@ -31,6 +31,8 @@ PRODUCER, WEIGHT_MARK = "netkiln", "trainable"
 """Our own files have the mark as the doc string of each initializer that is a weight."""
 TABLES = "netkiln.inputs"
 """The metadata in which they say, as JSON, how each input reads a table."""
+CLASSES = "netkiln.classes"
+"""That with the list of their class labels."""
 
 
 class Unreadable(NamedTuple):

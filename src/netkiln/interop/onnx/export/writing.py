@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,13 +10,13 @@ import onnx
 from onnx import helper
 
 from netkiln.errors import UsageError
-from netkiln.graph.inputs import table_arguments
 from netkiln.graph.model import Model
 from netkiln.interop.exporting import Masks, trace_export
 from netkiln.interop.onnx.export import emitter
 from netkiln.interop.onnx.export.emitter import Emitter, View, described
 from netkiln.interop.onnx.export.rules import translate
-from netkiln.interop.onnx.source import PRODUCER, TABLES
+from netkiln.interop.onnx.source import PRODUCER
+from netkiln.interop.onnx.tables import add_tables, raw_columns
 from netkiln.support.arguments import listing
 from netkiln.support.disk import write_whole
 from netkiln.tensor.rows import larger
@@ -42,6 +41,8 @@ def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = Fal
             "Write it only if scope.training."
         )
 
+    for name in raw_columns(ports):
+        g.claim(name)
     inputs, outputs = export.names(g.claim)
     given = {x: g.input(name, x.type) for name, x in zip(inputs, program.arguments, strict=True)}
     for x, cell in cells.items():
@@ -60,13 +61,7 @@ def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = Fal
         g.add("Identity", [_behind(g, guards, result)], [name])
     ends = [described(name, x.type) for name, x in zip(outputs, program.results)]
     exported = assembled(g, model.name or "model", ends)
-    tables = {
-        name: table_arguments(x) | ({"columns": port.columns} if port.columns else {})
-        for name, x, port in zip(inputs, model.inputs, ports)
-        if table_arguments(x) or port.columns
-    }
-    if tables:
-        helper.set_model_props(exported, {TABLES: json.dumps(tables, default=str)})
+    add_tables(exported, model, dict(zip(inputs, ports)), g.claim)
     write_whole(path, exported.SerializeToString())
 
 
