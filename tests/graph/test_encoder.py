@@ -123,7 +123,8 @@ def test_offsets_and_outliers_leave_the_other_values_their_digits(rng):
 
 
 def test_unseen_and_rare_categories_share_the_id_zero():
-    frame = {"x": ["a", "a", "b", "b", "b", "c"]}
+    frame = {"x": ["a", "a", "b", "b", "b", "c", 5, "a"]}
+    assert features(frame)[:, 0].tolist() == [1, 1, 2, 2, 2, 0, 0, 1]
     assert features(frame, {"x": ["b", "c", "z", None]})[:, 0].tolist() == [2, 0, 0, 0]
     assert features(frame, {"x": ["c", "z"]}, kinds={"x": "category"})[:, 0].tolist() == [3, 0]
 
@@ -190,7 +191,7 @@ def test_what_cannot_be_read_is_named(change, message):
     [
         ({"x": [1, 1]}, {}, "no column to learn from. 'x': it has one value"),
         ({"x": []}, {}, "has no rows"),
-        (np.arange(5), {}, "has no rows"),
+        (np.arange(5), {}, "must have rows and columns"),
         ({"x": [1, 2], "y": [1, 2, 3]}, {}, "'y', has 3 values"),
         ({"x": [1, 2]}, {"y": "number"}, "kinds names 'y'"),
         ({"x": [1, 2]}, {"x": "float"}, "not 'float'"),

@@ -96,7 +96,7 @@ def meaning(value: Any) -> Cell:
     elif isinstance(value, Real | np.bool_) or (
         isinstance(value, Number) and not isinstance(value, Complex)  # a Decimal
     ):
-        kind, number = NUMBER, float(str(value) if isinstance(value, int) and value > 1 else value)  # type: ignore[arg-type]
+        kind, number = NUMBER, float(value)  # type: ignore[arg-type]
     elif isinstance(value, dt.datetime):
         is_zoned = value.utcoffset() is not None
         start = _EPOCH.replace(tzinfo=dt.UTC) if is_zoned else _EPOCH

@@ -195,10 +195,10 @@ def _ids(vocabulary: Vocabulary, cells: Cells, what: str) -> Array:
         if not isinstance(value, str) and meaning(value).kind == OBJECT:
             raise DataError(f"{what} must hold categories, but has {reprlib.repr(value)}.")
     ids: Array = np.fromiter(map(vocabulary.id_of, values), "float64", len(values))
-    numbers = (x for x in values if not isinstance(x, str) and meaning(x).kind == NUMBER)
-    if not vocabulary.by_number and (slip := next(numbers, None)) is not None:
+    is_numeric = cells.typed_kind == NUMBER and not np.isnan(values).all()
+    if is_numeric and all(meaning(x).kind != NUMBER for x in vocabulary.categories):
         raise DataError(
-            f"{what} has the number {slip}, but its categories are "
+            f"{what} holds numbers, but its categories are "
             f"{listing(vocabulary.categories)}. Pass the categories themselves, not their ids."
         )
     return np.asarray(ids[places])

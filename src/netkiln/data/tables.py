@@ -49,7 +49,7 @@ class Record:
         if isinstance(value, list) and value and all(_has_fields(x, wanted) for x in value):
             return Record.of([row._asdict() for row in value], ())
         if isinstance(value, list | tuple) and value and all(isinstance(x, Mapping) for x in value):
-            return Record(value, {name for row in value for name in row})
+            return Record(value, dict.fromkeys(name for row in value for name in row))
         return None
 
     def has(self, names: Iterable[Any]) -> bool:

@@ -133,8 +133,12 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
         raise UsageError(f"The kinds are {listing((CATEGORY, *KINDS))}, not {strange[0]!r}.")
     for name, column in zip(names, parts):
         what = f"{_WHAT}, in column {name!r},"
-        if isinstance(column, str) or not hasattr(column, "__len__") or not len(column):
-            raise DataError(f"{what} has no rows. Pass the training rows, as a frame or a matrix.")
+        if isinstance(column, str) or not hasattr(column, "__len__"):
+            raise ShapeError(
+                f"{_WHAT} must have rows and columns, but is just one of them. Pass a frame."
+            )
+        if not len(column):
+            raise DataError(f"{what} has no rows. Pass the training rows.")
         if len(column) != len(parts[0]):
             raise ShapeError(f"{what} has {len(column)} values, but {names[0]!r} {len(parts[0])}.")
         found = profile(name, Cells(column, what), kinds.get(name), what)
