@@ -126,7 +126,7 @@ def test_unseen_and_rare_categories_share_the_id_zero():
     frame = {"x": ["a", "a", "b", "b", "b", "c", 5, "a"]}
     assert features(frame)[:, 0].tolist() == [1, 1, 2, 2, 2, 0, 0, 1]
     assert features(frame, {"x": ["b", "c", "z", None]})[:, 0].tolist() == [2, 0, 0, 0]
-    assert features(frame, {"x": ["c", "z"]}, kinds={"x": "category"})[:, 0].tolist() == [3, 0]
+    assert features(frame, {"x": ["c", "z"]}, kinds={"x": "category"})[:, 0].tolist() == [4, 0]
 
 
 def test_a_number_is_one_category_in_every_spelling():

@@ -56,7 +56,7 @@ from netkiln.training.trainer import Trainer
 DEFAULT_RATE, AVERAGE_DECAY = 3e-3, 0.99
 BUILT_FROM = "layers", "optimizer", "l2", "loss", "standardize", "kinds", "dtype"
 """The settings that only a first fit reads."""
-STOP_EARLY_FROM = 400
+STOP_EARLY_FROM = 200
 """Of fewer rows, those held out would be missed, and too few to judge by."""
 STREAM_ROWS = 50_000
 """How many rows the automatic penalty of `partial_fit` expects."""
@@ -73,7 +73,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         batch_size, max_iter: The rows of a step, and the most epochs.
         tol, n_iter_no_change: End after so many epochs that gain no more than `tol` (None: never).
         early_stopping, validation_fraction: Judge by held-out rows, and keep the best weights.
-            "auto" does so from 400 rows on, unless `tol` is None or under `warm_start`.
+            "auto" does so from 200 rows on, unless `tol` is None or under `warm_start`.
         standardize: Scale each feature by the data of the first fit, or 100 rows of a stream.
         kinds: What some columns are, as for `nk.TableEncoder`. The others are told by their values.
         dtype: That of the network. None is float64 for plain numbers other than float32.

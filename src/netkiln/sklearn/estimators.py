@@ -196,7 +196,7 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
 
     def _trainer(self, rows: Dataset, count: float) -> Trainer:
         try:
-            return super()._trainer(rows, count)
+            trainer = super()._trainer(rows, count)
         except ShapeError as error:
             if "Change the size of the last layer" not in str(error):
                 raise
@@ -204,11 +204,13 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
                 "Regressor gives one value for each target, but this loss needs several. Use a "
                 "Regressor for each quantile, or train a model of your own with nk.Trainer."
             ) from None
-
-    @property
-    def _gives_logarithms(self) -> bool:
-        (meaning,) = state_of(self.trainer_).objective.meanings.values()
-        return meaning.kind == "log estimate"
+        (meaning,) = state_of(trainer).objective.meanings.values()
+        self._gives_logarithms = meaning.kind == "log estimate"
+        if self._gives_logarithms:  # counts cannot be scaled, so it starts at their mean
+            mean, weights = np.average(rows.y, 0, rows.weights), trainer.model.weights
+            weights["output.kernel"] = np.zeros_like(weights["output.kernel"])
+            weights["output.bias"] = np.log(np.maximum(mean, 1e-6))
+        return trainer
 
     def _after(self) -> list[Layer]:
         if self._gives_logarithms:

@@ -37,6 +37,7 @@ from netkiln.interop.onnx.source import (
     Unreadable,
     dtype_of,
 )
+from netkiln.interop.onnx.tables import join_raw_columns, table_axes, with_tables
 from netkiln.ir.graph import Array
 from netkiln.module.store import abstract_init
 from netkiln.serialization import reading
@@ -47,9 +48,9 @@ from netkiln.support.trees import members
 
 def load_onnx(path: Path, inputs: Inputs = None) -> Model:
     with reading(repr(str(path))):
-        graph, opset = read(path)
+        graph, opset, notes = read(path)
         graph = without_sorting(graph)
-    graph, names = batches.described(graph, inputs)
+    graph, names = batches.described(graph, table_axes(notes) if inputs is None else inputs)
     *better, last = batches.candidates(graph, names)
     with reading(repr(str(path))):
         if not graph.inputs:
@@ -58,8 +59,8 @@ def load_onnx(path: Path, inputs: Inputs = None) -> Model:
             with suppress(FormatError):
                 model, outputs = _model(graph, opset, names, batching)
                 if _keeps_its_meaning(model, outputs, graph, batching):
-                    return model
-        return _model(graph, opset, names, last)[0]
+                    return with_tables(model, notes)
+        return with_tables(_model(graph, opset, names, last)[0], notes)
 
 
 def _model(
@@ -178,8 +179,8 @@ MAX_BYTES = 2**31
 """Protobuf's own limit. Larger models keep their weights as external data."""
 
 
-def read(path: Path) -> tuple[GraphDef, int]:
-    """The graph, and its version of the standard operators."""
+def read(path: Path) -> tuple[GraphDef, int, dict[str, str]]:
+    """The graph, its version of the standard operators, and the file's metadata."""
     with explained(f"Cannot read {str(path)!r}"):
         if path.stat().st_size > MAX_BYTES:
             raise FormatError(f"It has more than {MAX_BYTES:,} bytes, which no ONNX file has.")
@@ -194,14 +195,16 @@ def read(path: Path) -> tuple[GraphDef, int]:
         raise FormatError("It lacks a graph or its opset, so it is cut short or no ONNX file.")
     standard = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
     opset = max(standard, default=0)
+    join_raw_columns(model.graph)
     graph = _graph(model.graph, path.parent, depth=0)
     marked = frozenset(x.name for x in model.graph.initializer if x.doc_string == WEIGHT_MARK)
     # A tool that rewrites a graph may keep the producer and drop the marks.
     is_own = model.producer_name == PRODUCER and bool(marked)
-    tables = json.loads(next((x.value for x in model.metadata_props if x.key == TABLES), "{}"))
+    notes = {x.key: x.value for x in model.metadata_props}
+    tables = json.loads(notes.get(TABLES, "{}"))
     checked(f"Its metadata {TABLES!r}", tables, dict[str, dict[str, Any]])
     inputs = [_with_columns(x, tables.get(x.name, {})) for x in graph.inputs]
-    return graph._replace(inputs=inputs, weights=marked if is_own else None), opset
+    return graph._replace(inputs=inputs, weights=marked if is_own else None), opset, notes
 
 
 def _with_columns(x: InputDef, table: dict[str, Any]) -> InputDef:

@@ -18,6 +18,7 @@ from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.interop.onnx.source import CLASSES, TABLES
 from netkiln.serialization.kinds import checked
+from netkiln.support.trees import members
 
 ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 2
 MATRIX_MARK = "netkiln: the table as numbers"
@@ -60,6 +61,7 @@ def _described(port: InputPort) -> dict[str, Any]:
         gaps = settings.get("missing", {})
         words = {"missing": [gaps.get(name, ()) for name in port.columns]} if gaps else {}
         settings = {"kinds": list(settings["columns"].values()), **words}
+        settings["axes"] = " ".join(port.type.axes)
     return settings | ({"columns": port.columns} if port.columns else {})
 
 
@@ -104,7 +106,7 @@ def _replace(field: Any, items: list[Any]) -> None:
     del field[:count]
 
 
-def without_raw_columns(graph: onnx.GraphProto) -> None:
+def join_raw_columns(graph: onnx.GraphProto) -> None:
     """Undo `_split`, as a model's own input reads tables."""
     for matrix in [x for x in graph.value_info if x.doc_string == MATRIX_MARK]:
         front, nodes = {matrix.name}, []
@@ -118,14 +120,21 @@ def without_raw_columns(graph: onnx.GraphProto) -> None:
         _replace(graph.node, nodes[::-1])
 
 
+def table_axes(notes: Mapping[str, str]) -> dict[str, str] | None:
+    """The axes of the inputs that read raw tables, which so need not be guessed."""
+    tables = json.loads(notes.get(TABLES, "{}"))
+    return {key: x["axes"] for key, x in tables.items() if "axes" in x} or None
+
+
 def with_tables(model: Model, notes: Mapping[str, str]) -> Model:
     """The imported model with the tables and the classes of the file's metadata."""
     tables, inputs = json.loads(notes.get(TABLES, "{}")), dict(graph_of(model).inputs)
-    mixed = {key: tables[key] for key in inputs if "kinds" in tables.get(key, {})}
+    tabular = (key for key, x in inputs.items() if x.type.axes[-1] == "C")
+    mixed = {key: tables[key] for key in tabular if "kinds" in tables.get(key, {})}
     if mixed:
         inputs = {key: _input(x, mixed.get(key)) for key, x in inputs.items()}
         model = Model(inputs, model(*inputs.values()), seed=0, dtype=model.dtype)
-    if CLASSES in notes:
+    if CLASSES in notes and len(members(model.outputs)) == 1:  # states and masks are outputs too
         model.classes = checked(f"Its metadata {CLASSES!r}", json.loads(notes[CLASSES]), list)
     return model
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import helper
 
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
-from netkiln.interop.exporting import Masks, trace_export
+from netkiln.interop.exporting import trace_export
 from netkiln.interop.onnx.export import emitter
 from netkiln.interop.onnx.export.emitter import Emitter, View, described
 from netkiln.interop.onnx.export.rules import translate
@@ -28,9 +29,9 @@ MAX_BYTES = 2**31 - 2**24
 """What protobuf can hold, less room for the nodes."""
 
 
-def save_onnx(model: Model, path: Path, masks: Masks = False, states: bool = False) -> None:
+def save_onnx(model: Model, path: Path, **options: Any) -> None:
     _check_size(model)
-    export = trace_export(model, masks, states)
+    export = trace_export(model, **options)
     traced, program, ports, g = export.traced, export.traced.program, export.ports, Emitter()
     names = {variable.cell: name for name, variable in model.variables.items()}
     cells = dict(zip(program.state, traced.cells))
