@@ -65,7 +65,9 @@ class TableEncoder(Model):
     ) -> None:
         columns, gaps, left_out, scale, counts = _measured(data, kinds or {})
         x = Input(columns=columns, missing=gaps or None)
-        super().__init__(x, EmbedCategories(counts)(scale(x)), seed=0, dtype=dtype, name=name)
+        super().__init__(
+            x, EmbedCategories(tuple(counts))(scale(x)), seed=0, dtype=dtype, name=name
+        )
         self.left_out = left_out
         if notable := [f"{k!r} ({x})" for k, x in left_out.items() if x != profiles.CONSTANT]:
             more = f" and {len(notable) - 10} more" if notable[10:] else ""

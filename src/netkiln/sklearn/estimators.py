@@ -195,16 +195,13 @@ class Regressor(RegressorMixin, BaseNetwork):  # type: ignore[misc]
         return self.n_outputs_, self.loss
 
     def _trainer(self, rows: Dataset, count: float) -> Trainer:
-        try:
-            trainer = super()._trainer(rows, count)
-        except ShapeError as error:
-            if "Change the size of the last layer" not in str(error):
-                raise
+        trainer = super()._trainer(rows, count)
+        (meaning,) = state_of(trainer).objective.meanings.values()
+        if meaning.blocks > 1:
             raise UsageError(
                 "Regressor gives one value for each target, but this loss needs several. Use a "
                 "Regressor for each quantile, or train a model of your own with nk.Trainer."
-            ) from None
-        (meaning,) = state_of(trainer).objective.meanings.values()
+            )
         self._gives_logarithms = meaning.kind == "log estimate"
         if self._gives_logarithms:  # counts cannot be scaled, so it starts at their mean
             mean, weights = np.average(rows.y, 0, rows.weights), trainer.model.weights
