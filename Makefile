@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest pytest-jax test-jax test-exports wheel bench bench-gpu bench-rl bench-exports
+.PHONY: demo test lint pytest pytest-jax test-platforms lint-workflow test-jax test-platforms lint-workflow test-exports wheel bench bench-gpu bench-rl bench-exports
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
 demo: $(VENV)/sklearn.installed
@@ -36,6 +36,13 @@ test-jax: $(VENV)/test.installed
 #   qemu-system-arm qemu-user-static libc6-dev-arm64-cross libgcc-12-dev-arm64-cross default-jdk
 test-exports: $(VENV)/test.installed
 	$(BIN)/pytest -n 2 -rP tests/formats/on_devices.py $(ARGS)
+
+# Arm under qemu and Windows under Wine. Run it after any change to the native engine.
+test-platforms: $(VENV)/platforms.installed
+	$(BIN)/python .ci/emulate.py $(ARGS)
+
+lint-workflow: $(VENV)/platforms.installed
+	$(BIN)/python .ci/emulate.py actionlint
 
 wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel

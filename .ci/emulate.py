@@ -3,6 +3,7 @@
     python .ci/emulate.py                        # the tests of emulated.toml, on each platform
     python .ci/emulate.py windows                # of one
     python .ci/emulate.py arm tests/ir -k sizes  # any arguments of pytest
+    python .ci/emulate.py actionlint             # checks the workflow that tests on real machines
 
     arm      Linux on a Snapdragon X, under qemu
     apple    the same Linux, but with the Mach-O code that an Apple M1 gets
@@ -177,6 +178,9 @@ def chosen(name):
 
 def main(name=None, *arguments):
     platforms = {x.__name__: x for x in (arm, apple, windows)}
+    if name == "actionlint":
+        install_from_conda(HOME / name, "linux-64", name)
+        return subprocess.call([HOME / name / "bin" / name], cwd=PROJECT)
     if name not in (None, *platforms):
         return __doc__
     failed = []
