@@ -77,18 +77,26 @@ from netkiln.layers.shaping import (
     Upsample,
 )
 from netkiln.layers.tables import EmbedCategories, ScaleColumns
+from netkiln.layers.tabular import (
+    GatedBlock,
+    PiecewiseLinearEmbedding,
+    QuantileTransform,
+    TabularNetwork,
+)
 from netkiln.layers.values import (
     Clip,
     L2Normalize,
     Lambda,
     OneHot,
     Rescale,
+    Sort,
     Standardize,
     StopGradient,
 )
 from netkiln.module.composite import Compose, Recompute
 from netkiln.module.layer import Layer, Node, Preprocessor, Scope
 from netkiln.module.recurrence import remembering
+from netkiln.module.replicated import Replicated
 from netkiln.ops.gradient import grad
 from netkiln.population import Population
 from netkiln.tensor.core import Tensor
@@ -144,6 +152,7 @@ __all__ = [
     "Flatten",
     "FoldTime",
     "FormatError",
+    "GatedBlock",
     "GlobalMaxPool",
     "GlobalMeanPool",
     "GlobalSumPool",
@@ -173,13 +182,16 @@ __all__ = [
     "Pad",
     "PairwiseDistance",
     "Permute",
+    "PiecewiseLinearEmbedding",
     "Population",
     "Preprocessor",
+    "QuantileTransform",
     "RMSNorm",
     "ReLU",
     "Recompute",
     "Recurrent",
     "RepeatTime",
+    "Replicated",
     "Rescale",
     "ReverseTime",
     "ScaleColumns",
@@ -192,12 +204,14 @@ __all__ = [
     "Slice",
     "Softmax",
     "Softplus",
+    "Sort",
     "Stack",
     "Standardize",
     "StopGradient",
     "Stream",
     "Subtract",
     "TableEncoder",
+    "TabularNetwork",
     "Tanh",
     "Tensor",
     "TensorType",

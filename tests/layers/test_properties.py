@@ -69,6 +69,24 @@ def each_frame(function):
     return lambda x, *weights: function(x.flatten(0, 1), *weights).unflatten(0, x.shape[:2])
 
 
+def piecewise_linear(x, slope, steps):
+    """Each function's values at the ends of three bins, interpolated."""
+    knots = F.pad(steps.cumsum(1), (0, 0, 1, 0))
+    knots = knots - ((knots[:, 1:] + knots[:, :-1]) / 2).mean(1, keepdim=True)
+    hats = F.relu(1 - abs(3 * x.clip(0, 1)[..., None] - torch.arange(4)))
+    return ((x[..., None] - 0.5) * slope + (hats[..., None] * knots).sum(-2)).flatten(-2)
+
+
+def gated(x, gate, bias, value, output):
+    h = F.rms_norm(x, x.shape[-1:], eps=1)
+    return x + (F.silu(h @ gate + bias) * (h @ value)) @ output
+
+
+def ranks(x):
+    """Of the edges -1, -1, 0, 2, the first two share the rank 0.5 of 0 to 3."""
+    return (1.5 * (x + 1).clip(0, 1) + (x / 2).clip(0, 1)) / 2.5
+
+
 VECTOR, SERIES, IMAGE = [{"C": 5}], [{"T": None, "C": 3}], [{"H": 7, "W": 6, "C": 3}]
 PLANES, VIDEO = [{"C": 3, "H": 7, "W": 6}], [{"T": 2, "H": 5, "W": 4, "C": 3}]
 VOLUME = [{"D": 4, "H": 5, "W": 6, "C": 2}]
@@ -190,6 +208,12 @@ CASES = [
         VECTOR,
         lambda x, w, b, v: torch.tanh(x @ w + b) @ v,
     ),
+    Case(nk.Replicated(nk.Dense(2), 4), VECTOR, lambda x, w, b: (x @ w).movedim(0, 1) + b),
+    Case(nk.PiecewiseLinearEmbedding(2, bins=3), VECTOR, piecewise_linear),
+    Case(nk.QuantileTransform([[-1, -1, 0, 2]] * 3), SERIES, ranks),
+    Case(nk.GatedBlock(), SERIES, gated),
+    Case(nk.TabularNetwork(2, width=3, depth=1, dropout=0.2, bins=2), TOKENS, None),
+    Case(nk.Sort(), VECTOR, lambda x: x.sort().values),
     Case(nk.Recompute(nk.GRU(3)), SERIES, oracle.recurrent(torch.nn.GRU)),
     Case(nk.Rescale(0.5, offset=-1), VECTOR, lambda x: x / 2 - 1),
     Case(nk.Dropout(0.3), VECTOR, None),

@@ -97,6 +97,16 @@ class L2Normalize(Preprocessor):
 
 
 @dataclass(frozen=True)
+class Sort(Preprocessor):
+    """The values along `axis` in rising order. After predicted quantiles, none can cross."""
+
+    axis: AxisName = "C"
+
+    def forward(self, scope: Scope, x: Tensor) -> Tensor:
+        return ops.sort(as_float(scope, x), self.axis)
+
+
+@dataclass(frozen=True)
 class StopGradient(Preprocessor):
     """x itself, but no gradient flows back through it."""
 
