@@ -174,6 +174,15 @@ def test_halves_of_a_layer_keep_their_own_losses_and_state_and_are_saved(tmp_pat
     )
 
 
+def test_a_back_cannot_begin_after_a_layer_that_may_not_run():
+    class Final(nk.Layer):
+        def forward(self, scope, x):
+            return x if scope.training else scope.layer("squash", nk.Tanh())(x)
+
+    with pytest.raises(nk.UsageError, match="'squash' does not run in every mode"):
+        nk.Sequential(nk.Input(C=4), Final()).cut(after="final.squash")
+
+
 def test_the_callback_logs_what_pytorch_computes_and_changes_nothing(tmp_path):
     def new_trainer():
         model = built(nk.Input(C=4), nk.Dense(5, activation="relu"), nk.Dense(2))

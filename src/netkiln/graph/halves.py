@@ -5,16 +5,16 @@ Code cannot be entered or left halfway, so all of it is traced, and what no resu
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from netkiln.data.axes import TensorType, checked_type
+from netkiln.errors import UsageError
 from netkiln.ir import build
 from netkiln.module.layer import Hook, Layer, Scope, checked_layer, checked_name, context_of
 from netkiln.module.store import WeightStore, joined
-from netkiln.module.watching import Watcher, out_of_reach, output_names
+from netkiln.module.watching import Watcher, out_of_reach
 from netkiln.support.arguments import whole_number
 from netkiln.support.trees import arranged, members
 from netkiln.tensor.core import Tensor, masked_by
@@ -40,13 +40,27 @@ class _Half(Layer):
     def store_around(self, whole: WeightStore) -> WeightStore:
         return WeightStore(self, whole.dtype, children={_UNNAMED: whole}, sealed=True)
 
-    def _run(self, scope: Scope, hook: Hook, *inputs: Tensor) -> Any:
-        context = context_of(scope)
+    def _run(self, scope: Scope, at_path: Hook, *inputs: Tensor) -> tuple[Any, Any]:
+        """The whole layer's outputs, and the sub-layer's first. The hook sees only that one."""
+        context, seen = context_of(scope), []
+
+        def hook(path: str, outputs: Any) -> Any:
+            if path != joined(context.path, self.path):
+                return outputs
+            seen.append(outputs)
+            return at_path(path, outputs)
+
         context.run.hooks.append(hook)
         try:
-            return context.child(_UNNAMED, self.layer).apply(self.layer, *inputs)
+            outputs = context.child(_UNNAMED, self.layer).apply(self.layer, *inputs)
         finally:
             context.run.hooks.pop()
+        if not seen:
+            raise UsageError(
+                f"Its sub-layer {self.path!r} does not run in every mode, so a model cannot be cut "
+                "there. Name the layer that runs it."
+            )
+        return outputs, seen[0]
 
 
 @dataclass(frozen=True)
@@ -54,19 +68,14 @@ class Front(_Half):
     """What a sub-layer gives at its first use. Losses that are added after it do not count."""
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
-        trace, wanted = active("A layer"), joined(context_of(scope).path, self.path)
-        watcher, start, seen = Watcher([glob.escape(wanted)]), len(trace.taps), []
-
-        def hook(path: str, outputs: Any) -> Any:
-            seen.extend([outputs] if path == wanted else [])
-            return watcher(path, outputs)
-
-        self._run(scope, hook, *inputs)
+        trace, watcher = active("A layer"), Watcher(["*"])
+        start = len(trace.taps)
+        _, first = self._run(scope, watcher, *inputs)
         made = trace.taps[start:]
-        taps = watcher.taps(made)
+        taps = list(watcher.taps(made).values())
         end = [x.watcher for x in made].index(watcher)
         trace.taps[start + end :] = [x for x in made[end:] if x.watcher not in (None, watcher)]
-        return arranged(seen[0], [taps[name].value for name in output_names(wanted, seen[0])])
+        return arranged(first, [x.value for x in taps[: len(members(first))]])
 
 
 @dataclass(frozen=True)
@@ -78,25 +87,25 @@ class Back(_Half):
     """
 
     count: int = 1
-    unused: tuple[tuple[Any, ...], ...] = ()
+    unused: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 
     def forward(self, scope: Scope, *inputs: Tensor) -> Any:
-        trace, wanted = active("A layer"), joined(context_of(scope).path, self.path)
+        trace = active("A layer")
         given, body = list(inputs[: whole_number("count", self.count)]), trace.tensors
         own = inputs[self.count :] or [_zeros(TensorType(*x), given[0]) for x in self.unused]
         take_back = _mark(trace)
 
-        def hook(path: str, outputs: Any) -> Any:
-            if path != wanted or not given:
+        def replace(path: str, outputs: Any) -> Any:
+            if not given:
                 return outputs
             if trace.tensors is not body:
-                raise out_of_reach(self.path)
+                raise out_of_reach(path)
             if self.unused:
                 take_back()
             parts = [given.pop(0).transpose(..., *x.axes) for x in members(outputs)]
             return arranged(outputs, parts)
 
-        return self._run(scope, hook, *own)
+        return self._run(scope, replace, *own)[0]
 
 
 def _zeros(type: TensorType, like: Tensor) -> Tensor:
