@@ -87,6 +87,10 @@ def test_a_table_is_the_same_however_it_is_held(form):
     np.testing.assert_array_equal(features(frame, other), expected)
 
 
+def test_an_encoder_of_an_array_takes_a_frame_by_place():
+    np.testing.assert_array_equal(features(table().to_numpy(), table()), features(table()))
+
+
 def test_each_kind_gives_its_features():
     frame = table()
     encoder = nk.TableEncoder(frame)

@@ -120,10 +120,8 @@ class MixedReader(Reader):
         if self.is_numeric and (is_plain or isinstance(value, Masked)):
             return value
         if record := Record.of(value, self.columns):
-            is_by_place = are_places(self.columns) and not record.has(self.needed)
-            if not is_by_place:
-                return self.gather(record, what, dtype)
-        elif is_list(value) and Record.of(next(iter(value)), self.columns):
+            return self.gather(record, what, dtype)
+        if is_list(value) and Record.of(next(iter(value)), self.columns):
             return super().read(value, what, dtype)
         parts = by_place(value, what)
         if len(parts) != len(self.columns):
@@ -134,6 +132,9 @@ class MixedReader(Reader):
         return self.gather(Record(dict(zip(self.columns, parts)), self.columns), what, dtype)
 
     def gather(self, record: Record, what: str, dtype: str) -> Array:
+        is_by_place = are_places(self.columns) and not record.has(self.needed)
+        if is_by_place and len(record.names) == len(self.columns):  # it learned from an array
+            record = Record(dict(enumerate(record.take(record.names, what))), self.columns)
         given = dict(zip(self.needed, record.take(self.needed, what)))
         is_row = not any(map(_is_column, given.values()))
         table: Array | None = None

@@ -129,6 +129,10 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
     """One column at a time, so that the table is never copied whole."""
     parts, record = by_place(data, _WHAT), Record.of(data, ())
     names = list(map(as_python, record.names if record else range(len(parts))))
+    if strange := [name for name in names if not isinstance(name, str | int | float)]:
+        raise UsageError(
+            f"A column is named by a string or a number, not {strange[0]!r}. Rename it."
+        )
     if strange := [name for name in kinds if name not in names]:
         raise UsageError(f"kinds names {listing(strange)}, but the columns are {listing(names)}.")
     if strange := [kind for kind in kinds.values() if kind not in (CATEGORY, *KINDS)]:

@@ -55,6 +55,8 @@ def as_table(X: Any) -> Any:
         raise UsageError("X must be a data frame or a matrix, but is a dict. Make a frame of it.")
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "US":
         X = np.array(X, object)  # as text, None would be the word "None"
+    if isinstance(X, np.ma.MaskedArray):  # scikit-learn would take the values under the mask
+        X = np.where(np.ma.getmaskarray(X), np.nan if X.dtype.kind in "biuf" else None, X.data)  # type: ignore[arg-type]
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
 
 
@@ -120,4 +122,4 @@ def _are_tame(x: Array, is_strict: bool) -> bool:
     distances = np.sort(abs(sample - np.median(sample, 0)), 0)
     others = np.count_nonzero(distances, 0)  # of many columns, most values are 0
     usual = np.take_along_axis(distances, len(sample) - 1 - others[None] // 2, 0)[0]
-    return not ((others > 0) & (ranges > FAR_OUT * usual)).any()
+    return not ((others > 0) & (ranges / FAR_OUT > usual)).any()
