@@ -1,14 +1,17 @@
 """A thread takes its rows through a whole chain of kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from generated_networks import towers
+from generated_programs import Generator, generated
 from plans import planned, tensor
 from small_limits import shrink_limits
 
 import netkiln as nk
 from netkiln.engines.native.compiler import plan
-from netkiln.engines.native.kernels import Branch, Bucket, Gate, ParallelFor, kernels, nests
+from netkiln.engines.native.kernels import APART, Branch, Bucket, Gate, ParallelFor, kernels, nests
 from netkiln.engines.native.runner import bucket_of
 from netkiln.engines.native.target import TARGETS
 from netkiln.tensor.trace import tracing
@@ -78,3 +81,14 @@ def test_a_chained_step_has_the_same_bits_at_any_thread_count():
     assert "over rows" in str(trainer.explain(x, y))
     np.testing.assert_allclose(found[1], found[0], rtol=0, atol=1e-6)
     assert all(np.array_equal(other, found[1]) for other in found[2:])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_totals_that_are_kept_apart_are_not_summed_by_blocks(name, monkeypatch):
+    """Here a chain runs along the channels of a convolution that takes Winograd's method."""
+    shrink_limits(monkeypatch)
+    program, _, _, sizes = generated(11, [Generator.image_block, Generator.keep])
+    target = replace(TARGETS[name], panel_bytes=16_384)
+    found = kernels(plan(program, target, Bucket(bucket_of(sizes))).items)
+    apart = [x for x in found if x.reduction and APART in x.reduction.axes]
+    assert apart and all(any(y.op == "reduced" and y.indices for y in x.expressions) for x in apart)

@@ -167,7 +167,7 @@ class _Chain:
 
     def join_by_blocks(self, kernel: k.Kernel) -> bool:
         """Where the blocks' results are less to pass between threads than their terms."""
-        if not (reduction := kernel.reduction):
+        if not (reduction := kernel.reduction) or k.APART in reduction.axes:
             return False
         axes = {"part": self.blocks, **kernel.axes}
         parts = Buffer(tuple(axes.values()), reduction.term.dtype)
