@@ -18,7 +18,7 @@ from netkiln.errors import (
     UsageError,
     WorkerError,
 )
-from netkiln.files import load, save
+from netkiln.files import from_torch, load, save
 from netkiln.graph.encoder import TableEncoder
 from netkiln.graph.ensemble import Ensemble
 from netkiln.graph.inputs import Input
@@ -39,6 +39,14 @@ from netkiln.layers.activations import (
     Tanh,
 )
 from netkiln.layers.attention import Attention, TransformerBlock
+from netkiln.layers.augmentation import (
+    Cutout,
+    GaussianNoise,
+    Mixup,
+    RandomCrop,
+    RandomFlip,
+    RandomShift,
+)
 from netkiln.layers.convolution import (
     Conv,
     ConvTranspose,
@@ -102,6 +110,7 @@ from netkiln.population import Population
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Weight
 from netkiln.training.history import History
+from netkiln.training.lbfgs import lbfgs
 from netkiln.training.parallel.settings import DataParallel
 from netkiln.training.trainer import Trainer
 
@@ -138,6 +147,7 @@ __all__ = [
     "ConvTranspose",
     "Cosine",
     "Crop",
+    "Cutout",
     "DataError",
     "DataParallel",
     "Dense",
@@ -153,6 +163,7 @@ __all__ = [
     "FoldTime",
     "FormatError",
     "GatedBlock",
+    "GaussianNoise",
     "GlobalMaxPool",
     "GlobalMeanPool",
     "GlobalSumPool",
@@ -174,6 +185,7 @@ __all__ = [
     "MaxPool",
     "Mean",
     "MeanPool",
+    "Mixup",
     "Model",
     "Multiply",
     "Node",
@@ -187,6 +199,9 @@ __all__ = [
     "Preprocessor",
     "QuantileTransform",
     "RMSNorm",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomShift",
     "ReLU",
     "Recompute",
     "Recurrent",
@@ -228,8 +243,10 @@ __all__ = [
     "callbacks",
     "compile",
     "dl4j",
+    "from_torch",
     "grad",
     "init",
+    "lbfgs",
     "load",
     "losses",
     "metrics",

@@ -12,7 +12,7 @@ from netkiln.checkpoint.models import load_model, save_model
 from netkiln.errors import UsageError
 from netkiln.graph.model import Model
 from netkiln.interop import bigdl, dl4j
-from netkiln.interop.importing import Inputs
+from netkiln.interop.importing import Inputs, Mask
 from netkiln.support.arguments import listing, look_up, true_or_false
 from netkiln.support.disk import PathLike, checked_path
 
@@ -128,7 +128,9 @@ def save(
         raise UsageError(f"A {chosen.suffixes[0]} file holds one model. Save a dict to a .nk file.")
 
 
-def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) -> Model:
+def load(
+    path: PathLike, *, format: str | None = None, inputs: Inputs = None, mask: Mask = None
+) -> Model:
     """The model in a file, a trainer's too.
 
     It never imports, unpickles or evaluates anything, so define or import your own layers first.
@@ -137,6 +139,8 @@ def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) ->
         path, format: The file, and "nk", "onnx", "dl4j" or "bigdl". None goes by the file.
         inputs: The axes of an imported model's inputs with any sizes, or an `nk.Input` for each: by
             name as in {"input": "N C H=28 W=28"}, or all in order. None goes by the file.
+        mask: The input of an ONNX model that is zero at padding, which added layers then skip.
+            None is one called attention_mask, and False is none.
     """
     source = checked_path(path)
     claimed = "bigdl" if bigdl.claims(source) else "dl4j" if dl4j.claims(source) else None
@@ -145,7 +149,31 @@ def load(path: PathLike, *, format: str | None = None, inputs: Inputs = None) ->
         raise UsageError(f"{str(source)!r} is in a format that is only written.")
     if inputs is not None and chosen is FORMATS["nk"]:
         raise UsageError("inputs is for other formats. A .nk file tells its axes itself.")
-    return chosen.load(source, **({} if inputs is None else {"inputs": inputs}))
+    if mask is not None and chosen is not FORMATS["onnx"]:
+        raise UsageError("mask is for ONNX files. Other models take an nk.Masked as it is.")
+    options = {"inputs": inputs, "mask": mask}
+    return chosen.load(source, **{key: x for key, x in options.items() if x is not None})
+
+
+def from_torch(module: Any, example: Any, *, inputs: Inputs = None, mask: Mask = None) -> Model:
+    """A model with the results, the weights and the names of a PyTorch module, for any batch.
+
+    Its batch norms and dropout train as they did. The module is left as it is.
+
+    Args:
+        module: A `torch.nn.Module`.
+        example: A batch that it takes: a tensor or an array, a tuple of arguments, or a dict.
+        inputs: The axes of the inputs, as for `nk.load`. But for C, one without a size may vary.
+            With None only the batch does, and the length of sequences if the module lets it.
+        mask: As for `nk.load`.
+
+    >>> import torch
+    >>> module = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
+    >>> list(nk.from_torch(module, torch.ones(1, 4)).weights)
+    ['0.kernel', '0.bias', '1.scale', '1.bias', '1.mean', '1.variance']
+    """
+    model: Model = _deferred("pytorch.loading", "convert", "torch")(module, example, inputs, mask)
+    return model
 
 
 def _format(path: Path, name: str | None) -> Format:

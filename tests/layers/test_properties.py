@@ -217,6 +217,9 @@ CASES = [
     Case(nk.Recompute(nk.GRU(3)), SERIES, oracle.recurrent(torch.nn.GRU)),
     Case(nk.Rescale(0.5, offset=-1), VECTOR, lambda x: x / 2 - 1),
     Case(nk.Dropout(0.3), VECTOR, None),
+    Case(nk.RandomFlip(), [{"H": 2, "W": 3}], None),
+    Case(nk.RandomShift(1), [{"H": 2, "W": 3}], None),
+    Case(nk.RandomCrop(2), [{"H": 4, "W": 3}], None),
     Case(nk.Concat(), [{"C": 2}, {"C": 5}, {"C": 1}], lambda *x: torch.cat(x, 1)),
     Case(
         nk.Concat("H"),
@@ -329,6 +332,7 @@ def test_every_public_layer_has_a_case():
     # A base, and layers with ids, several outputs or no gradient: see test_preprocessors.py.
     layers -= {nk.Preprocessor, nk.OneHot, nk.Unstack, nk.StopGradient}
     layers -= {nk.EmbedCategories}  # on ids: see graph/test_encoder.py
+    layers -= {nk.Cutout, nk.GaussianNoise, nk.Mixup}  # see test_augmentation.py
     assert layers - {nk.Layer} == {type(case.layer) for case in CASES}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
@@ -18,6 +19,7 @@ from netkiln.graph.graph import Graph, graph_of
 from netkiln.graph.inputs import Input
 from netkiln.graph.network import ModelBase, dry_run, network_of, on_store, run_model
 from netkiln.graph.prediction import BATCH_SIZE
+from netkiln.graph.state_dicts import load_arrays
 from netkiln.graph.weights import Transfer, Weights, load_by_name, model_behind, move_toward
 from netkiln.jit.step import Explanation, checked_seed, release_steps_on
 from netkiln.module.composite import name_layers
@@ -33,6 +35,7 @@ from netkiln.module.layer import (
 from netkiln.module.watching import Watcher
 from netkiln.support.arguments import Choices, matching
 from netkiln.support.attributes import Guarded, NoSuchAttribute
+from netkiln.support.disk import PathLike, checked_path
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, fill_masked
 from netkiln.tensor.taps import dropped_losses
@@ -398,25 +401,34 @@ class Model(MigrationHints, ModelBase):
         move_toward(own.variables, other.variables, rate)
         own.provenance.inherit(other.provenance, list(own.variables), is_blend=True)
 
-    def load_weights(self, source: Model | Mapping[str, Any], *, strict: bool = False) -> Transfer:
-        """Copy the weights whose names and shapes fit from `source`, a model or a dict of arrays.
+    def load_weights(
+        self, source: Model | Mapping[str, Any] | PathLike, *, strict: bool | None = None
+    ) -> Transfer:
+        """Copy the weights whose names and shapes fit. An error changes nothing.
 
-        The result lists the names `loaded`, and gives the reason for each one `skipped`. It is an
-        error if nothing fits, or with `strict` if anything is skipped. An error changes nothing.
+        The result lists the names `loaded`, and gives the reason for each one `skipped`.
+
+        Args:
+            source: A model, a dict of arrays or a safetensors file. PyTorch's names, such as
+                "fc.weight", are understood, and their arrays transposed.
+            strict: Whether it is an error to skip anything, as it always is to skip everything.
+                None is strict for a file and for PyTorch's names.
         """
+        if isinstance(source, str | os.PathLike):
+            return load_arrays(self._network, checked_path(source), strict)
         if not isinstance(source, Model | Mapping):
             raise UsageError(
-                f"load_weights takes a model or a dict of arrays, but got {source!r}. Open a file "
-                "with nk.load first."
+                "load_weights takes a model, a dict of arrays or the path of a safetensors file, "
+                f"but got {source!r}."
             )
         own, origin = self._network, model_behind(source) if isinstance(source, Weights) else source
         if not isinstance(origin, Model):
-            return load_by_name(own.variables, cast(Mapping[str, Any], source), strict)
+            return load_arrays(own, cast(Mapping[str, Any], source), strict)
         other = network_of(origin)
         found = other.variables if isinstance(source, Model) else source
         is_whole = own.provenance.is_replaced_by(other.provenance)
         own.provenance.check_alike(other.provenance, is_whole)
-        transfer = load_by_name(own.variables, found, strict)
+        transfer = load_by_name(own.variables, found, bool(strict))
         own.provenance.inherit(other.provenance, transfer.loaded)
         return transfer
 

@@ -24,6 +24,7 @@ from netkiln.ir.dtypes import FLOATS, itemsize
 from netkiln.ir.sizes import symbol
 from netkiln.layers.shaping import OUTER
 from netkiln.module.composite import stores_within
+from netkiln.module.imported_masks import as_imported
 from netkiln.module.layer import Call, Context, LossKey, Node, Run, Scope, context_of
 from netkiln.module.offsets import cancelling, has_magnitude_of
 from netkiln.module.store import Key, WeightStore, is_abstract, is_private
@@ -106,7 +107,7 @@ class Network:
 
     def infer(self, *inputs: Tensor) -> Any:
         """The outputs in prediction mode. With `ports`, it is all that an export needs."""
-        return run_model(self.store, Run(), *inputs)
+        return map_members(as_imported, run_model(self.store, Run(), *inputs))
 
     def watcher(self, patterns: tuple[str, ...]) -> Predictor:
         """What predicts the outputs of the layers whose names fit the patterns."""

@@ -85,8 +85,13 @@ class Transfer(NamedTuple):
     skipped: dict[str, str]
 
 
-def load_by_name(own: Mapping[str, Variable], source: Mapping[str, Any], strict: bool) -> Transfer:
-    """Set the variables whose names and shapes fit those of the source's variables or arrays."""
+def load_by_name(
+    own: Mapping[str, Variable], source: Mapping[str, Any], strict: bool, by_layer: bool = False
+) -> Transfer:
+    """Set the variables whose names and shapes fit those of the source's variables or arrays.
+
+    `by_layer` leaves a layer as it is unless all of it fits.
+    """
     weights, source = Weights(own), as_floats_for(own, source)
     values: dict[str, Array] = {}
     skipped: dict[str, str] = {}
@@ -104,12 +109,18 @@ def load_by_name(own: Mapping[str, Variable], source: Mapping[str, Any], strict:
             skipped[name] = f"{variable.type} here, but {found} in the source"
     skipped |= {name: "only in the source" for name in source if name not in own}
     skipped = {name: reason for name, reason in skipped.items() if not is_private(name)}
+    if by_layer and not strict:
+        partial = {name.rpartition(".")[0] for name in skipped} - {""}
+        for name in [name for name in values if name.rpartition(".")[0] in partial]:
+            del values[name]
+            skipped[name] = "another weight of its layer does not fit"
     loaded = [name for name in values if not is_private(name)]
     if skipped and (strict or not loaded):
         reasons = listing(f"{name}: {reason}" for name, reason in skipped.items())
+        way_out = ", or pass strict=False to take those that fit" if loaded else ""
         raise ShapeError(
             f"load_weights changed nothing, as {'not every' if loaded else 'no'} weight fits: "
-            f"{reasons}. Weights go by name, so give the layers the same names in both."
+            f"{reasons}. Weights go by name, so give the layers the same names in both{way_out}."
         )
     weights.update(values)
     return Transfer(loaded, skipped)

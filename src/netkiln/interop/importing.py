@@ -8,7 +8,7 @@ import math
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from netkiln.support.arguments import listing, look_up
 Described: TypeAlias = str | Input
 """An input as a user gives it: an `Input`, or its axes with any sizes, as in "N C H=28 W=28"."""
 Inputs: TypeAlias = Described | Sequence[Described] | Mapping[str, Described] | None
+Mask: TypeAlias = str | Literal[False] | None
+"""The input that marks padding. None is the usual one, and False is none."""
 Sizes: TypeAlias = dict[str, int | None]
 
 

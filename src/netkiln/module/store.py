@@ -22,6 +22,9 @@ from netkiln.tensor.variables import Variable, set_trained_on, trained_on
 Key: TypeAlias = str | int
 """A sub-layer's name. A number stands for a nested model whose layers keep their own names."""
 
+ITSELF = "."
+"""The name of a weight that is all there is to its layer, and so goes by the layer's name."""
+
 V = TypeVar("V", bound=Variable)
 
 _abstract: ContextVar[bool] = ContextVar("netkiln.abstract", default=False)
@@ -55,6 +58,8 @@ def abstract_variable(kind: type[V], type: TensorType, name: str) -> V:
 def joined(path: str, key: Key) -> str:
     if isinstance(key, int):
         return path
+    if key.startswith(ITSELF):
+        return path + key.removeprefix(ITSELF)
     return f"{path}.{key}" if path else key
 
 

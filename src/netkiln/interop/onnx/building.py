@@ -16,7 +16,7 @@ import numpy as np
 from netkiln.data.axes import BATCH
 from netkiln.interop.onnx import positional
 from netkiln.interop.onnx.batching import Batching, output_axes
-from netkiln.interop.onnx.layer import OnnxNode
+from netkiln.interop.onnx.layer import OnnxMask, OnnxNode
 from netkiln.interop.onnx.operators import OPERATORS
 from netkiln.interop.onnx.positional import dims, shape_of
 from netkiln.interop.onnx.source import Flowing, GraphDef, Known, NodeDef, Origin, Value
@@ -25,6 +25,7 @@ from netkiln.ir.sizes import Shape, symbol
 from netkiln.layers.normalization import BatchNorm
 from netkiln.module.composite import claim
 from netkiln.module.layer import Node, connect, placeholder_for
+from netkiln.module.store import joined
 from netkiln.support.trees import members
 
 _BY_ELEMENT = {"Add": "bias", "Mul": "scale"}
@@ -116,11 +117,21 @@ class LayerBuilder:
 
     def __init__(self, opset: int, inputs: Mapping[str, Flowing], batching: Batching) -> None:
         self.opset, self.inputs, self.batching = opset, inputs, batching
+        self._is_masked = False
         self.arrays: dict[str, Array] = {}
         self.uses: Counter[str] = Counter()
         self.tied: dict[str, Flowing] = {}
         """The weights that several nodes read, and that have a layer of their own."""
         self._names: set[str] = set()
+
+    def mask_by(self, name: str) -> None:
+        """Let an input mark the steps of all that follows from the inputs along its axes."""
+        steps = self.inputs[name].node.type.sizes.items()
+        along = {k: x for k, x in self.inputs.items() if steps <= x.node.type.sizes.items()}
+        along = {name: along[name]} | along
+        nodes = connect(OnnxMask(name=self._name(name, "mask")), [x.node for x in along.values()])
+        marked = {k: x._replace(node=node) for (k, x), node in zip(along.items(), members(nodes))}
+        self.inputs, self._is_masked = {**self.inputs, **marked}, True
 
     def axes(self, step: NodeDef, shape: Shape, operands: Sequence[Flowing]) -> tuple[str, ...]:
         by_example, unit = self.batching is not Batching.AXIS, self.batching is Batching.UNIT
@@ -148,9 +159,10 @@ class LayerBuilder:
         operands: list[Any],
         *,
         weight: str | None = None,
+        kind: str = "weight",
         body: tuple[tuple[Any, ...], Sequence[Node]] = ((), ()),
     ) -> list[Flowing | None]:
-        """`weight` makes the one operand a weight of that name. `body` has its outer values."""
+        """`weight` names the one operand, a variable of that `kind`. `body` has outer values."""
         weights: dict[int, str] = {}
         for index in range(len(operands)):
             role = weight or weight_name(step, index, operands)
@@ -159,12 +171,12 @@ class LayerBuilder:
                 operands[index] = self.tie(source, operands[index], role)
             elif role:
                 weights[index] = claim(role, set(weights.values()))
-        name, specs = self._name(step.name, step.kind), list[Any]()
+        name, specs = self.name_for(step), list[Any]()
         for index, x in enumerate(operands):
             if index in weights:
                 order = storage_order(step, index, x.array.ndim)
-                self.arrays[f"{name}.{weights[index]}"] = x.array.transpose(order)
-                specs.append(("weight", weights[index], x.array.dtype.name, x.shape, order))
+                self.arrays[joined(name, weights[index])] = x.array.transpose(order)
+                specs.append((kind, weights[index], x.array.dtype.name, x.shape, order))
             elif isinstance(x, Known):
                 specs.append(("constant", *positional.encode(x.array)))
             else:
@@ -200,20 +212,32 @@ class LayerBuilder:
             self.tied[source] = self.alone(source, value, role)
         return self.tied[source]
 
-    def alone(self, name: str, value: Known, role: str | None = None) -> Flowing:
+    def alone(
+        self, name: str, value: Known, role: str | None = None, kind: str = "weight"
+    ) -> Flowing:
         """A layer that gives a constant, or with a role a weight."""
         step = NodeDef(name, "Identity", [name], [name], {})
-        (found,) = filter(None, self.layer(step, [value], weight=role))
+        (found,) = filter(None, self.layer(step, [value], weight=role, kind=kind))
         return found
 
     def batch_norm(self, step: NodeDef, x: Flowing, *constants: Known) -> Flowing:
         """netkiln's own, which updates its statistics in training unless it is frozen."""
+        if x.axes[1] != "C" or self._is_masked:
+            axes, name = self.axes(step, x.shape, [x]), self._name(f"{step.name}.Identity", "")
+            operands, outputs = (("input", " ".join(x.axes)),), (" ".join(axes),)
+            entry = OnnxNode("Identity", operands, outputs, unmasked=True, name=name)
+            x = x._replace(node=entry(x.node), axes=axes)
+        return x._replace(node=self.norm_for(step, constants)(x.node), is_inner=True)
+
+    def norm_for(self, step: NodeDef, constants: Sequence[Known], **affine: bool) -> BatchNorm:
         momentum = round(1 - step.attributes.get("momentum", 0.9), 6)
-        name, eps = self._name(step.name, step.kind), step.attributes.get("epsilon", 1e-5)
+        name, eps = self.name_for(step), step.attributes.get("epsilon", 1e-5)
         for key, value in zip(("scale", "bias", "mean", "variance"), constants, strict=True):
             self.arrays[f"{name}.{key}"] = value.array
-        node = BatchNorm(eps=eps, momentum=momentum, name=name)(x.node)
-        return x._replace(node=node, is_inner=True)
+        return BatchNorm(eps=eps, momentum=momentum, name=name, **affine)
+
+    def name_for(self, step: NodeDef) -> str:
+        return self._name(step.name, step.kind)
 
     def _having(self, axis: str, nearby: Sequence[Flowing]) -> Node:
         """A node that has a variable axis of the inputs at its full size."""

@@ -303,7 +303,8 @@ def _is_plain_batch_norm(step: NodeDef, operands: Sequence[Any]) -> bool:
     x, *constants = operands
     return (
         isinstance(x, Flowing)
-        and x.axes[1:2] == ("C",)
+        and len(x.axes) > 1
+        and x.axes[1] not in (BATCH, UNIT)
         and all(isinstance(value, Known) and value.shape == x.shape[1:2] for value in constants)
         and len(step.outputs) == 1
         and step.attributes.get("training_mode", 0) == 0

@@ -14,13 +14,19 @@ from netkiln.interop.onnx import positional
 from netkiln.interop.onnx.positional import EACH, dim_names, dims, hidden, named
 from netkiln.ir.graph import Array
 from netkiln.ir.sizes import Size
-from netkiln.module.layer import Layer, Scope, TypedLayer
+from netkiln.module.imported_masks import (
+    note_imported_mask,
+    with_imported_mask,
+    without_imported_mask,
+)
+from netkiln.module.layer import Layer, Scope, TypedLayer, context_of
+from netkiln.module.store import ITSELF
 from netkiln.serialization.kinds import checked
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, drop_mask
 
-__all__ = ["OnnxNode"]
+__all__ = ["OnnxMask", "OnnxNode"]
 
 UNIT = "1"
 """In a list of axes: one of size one that only ONNX sees, such as a batch that is fixed at one."""
@@ -36,6 +42,7 @@ _FORM = {
 _OPERANDS = {
     "input": tuple[str, str],
     "weight": tuple[str, str, str, Sequence[int], Sequence[int]],
+    "state": tuple[str, str, str, Sequence[int], Sequence[int]],
     "constant": tuple[str, str, Sequence[int], Sequence | str],  # type: ignore[type-arg]
 }
 _PLACE = tuple[int, int]
@@ -52,7 +59,8 @@ class OnnxNode(TypedLayer):
     order, as in "N C H W". The layer repeats over any others. Each of the `operands` is one of
 
     - ("input", axes), the next input of the layer;
-    - ("weight", name, dtype, shape, order), which is kept with its axes in that order;
+    - ("weight", name, dtype, shape, order), which is kept with its axes in that order, or the
+      same with "state", for one that is not trained;
     - ("constant", dtype, shape, values), where values may be formulas of the variable `sizes`;
     - None, for one that is left out.
 
@@ -62,6 +70,9 @@ class OnnxNode(TypedLayer):
 
     After its operands the layer takes those outer values, and then for each of `sizes` an input
     that has an axis of that name.
+
+    It computes on the padding that an `OnnxMask` marks as on any values, and passes the mask on,
+    unless its results are to be `unmasked`.
     """
 
     operator: str
@@ -72,6 +83,7 @@ class OnnxNode(TypedLayer):
     sizes: tuple[str, ...] = ()
     body: tuple[Any, ...] = ()
     opset: int = 23
+    unmasked: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,6 +115,7 @@ class OnnxNode(TypedLayer):
             attributes["body"] = functools.partial(self._run_body, scope, inputs[count:end])
         results = operator(operands, attributes, context)
         found = [_leaving(y, a, sizes) for y, a in zip(results, self.outputs) if a is not None]
+        found = found if self.unmasked else list(map(with_imported_mask, found))
         return found[0] if len(found) == 1 else tuple(found)
 
     def _run_body(
@@ -121,11 +134,29 @@ class OnnxNode(TypedLayer):
 
         for layer, places in calls:
             values.append(members(scope.layer(layer.name, layer)(*(value(*at) for at in places))))
-        return [_entering(value(*at), axes.split()) for at, axes in results]
+        return [_entering(_unmasked(value(*at)), axes.split()) for at, axes in results]
+
+
+@dataclass(frozen=True)
+class OnnxMask(TypedLayer):
+    """Its inputs, of which the first is zero at padding. What follows from them is masked there."""
+
+    def forward(self, scope: Scope, marks: Tensor, *others: Tensor) -> Any:
+        steps = ops.unmask(marks)
+        for x in others:
+            if not steps.extents.items() <= x.extents.items():
+                raise ShapeError(f"The mask {steps} does not fit the input {x}.")
+            if x.factors:
+                message = "A step is padding in one input, but the mask input marks it as data."
+                ops.check(ops.valid(x) | (steps == 0), message)
+        inputs = (steps, *map(ops.unmask, others))
+        note_imported_mask(inputs, steps != 0, marks.factors)
+        return inputs if others else steps
 
 
 def _unmasked(x: Tensor) -> Tensor:
     """Nested lists, as tokenizers give them, arrive with a mask that may well hide nothing."""
+    x = without_imported_mask(x)
     if not x.factors:
         return x
     ops.check(
@@ -146,10 +177,13 @@ def _operand(
             return _entering(next(inputs), axes.split())
         case ("constant", dtype, shape, values):
             return positional.decode(dtype, shape, values, sizes)
-        case ("weight", name, dtype, shape, order) if sorted(order) == list(range(len(shape))):
+        case (kind, name, dtype, shape, order) if sorted(order) == list(range(len(shape))):
             axes = dim_names(len(shape))
-            init = _FIRST_VALUES.get(name, "glorot_uniform" if len(shape) > 1 else 0)
-            weight = scope.weight(name, init, **{axes[at]: shape[at] for at in order})
+            # In PyTorch, a vector that is called a weight is a norm's scale.
+            is_scale = name == ITSELF and context_of(scope).path.endswith(".weight")
+            init = _FIRST_VALUES.get(name, "glorot_uniform" if len(shape) > 1 else int(is_scale))
+            declare = scope.state if kind == "state" else scope.weight
+            weight = declare(name, init, **{axes[at]: shape[at] for at in order})
             return weight.transpose(*axes).astype(dtype)
     raise UsageError(f"{spec!r} describes no operand.")
 

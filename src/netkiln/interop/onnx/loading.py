@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -16,11 +17,11 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from netkiln.data.axes import BATCH
-from netkiln.errors import FormatError
+from netkiln.errors import FormatError, UsageError
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
-from netkiln.interop.importing import Inputs, give_weights
+from netkiln.interop.importing import Inputs, Mask, give_weights
 from netkiln.interop.onnx import batching as batches
 from netkiln.interop.onnx.batching import Batching
 from netkiln.interop.onnx.building import LayerBuilder
@@ -38,51 +39,98 @@ from netkiln.interop.onnx.source import (
     dtype_of,
 )
 from netkiln.interop.onnx.tables import join_raw_columns, table_axes, with_tables
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Array
 from netkiln.module.store import abstract_init
 from netkiln.serialization import reading
 from netkiln.serialization.kinds import checked
+from netkiln.support.arguments import look_up
 from netkiln.support.disk import explained
-from netkiln.support.trees import members
+
+USUAL_MASK = "attention_mask"
 
 
-def load_onnx(path: Path, inputs: Inputs = None) -> Model:
+def load_onnx(path: Path, inputs: Inputs = None, mask: Mask = None) -> Model:
     with reading(repr(str(path))):
         graph, opset, notes = read(path)
         graph = without_sorting(graph)
-    graph, names = batches.described(graph, table_axes(notes) if inputs is None else inputs)
+    mask, inputs = mask_among(graph, mask), table_axes(notes) if inputs is None else inputs
+    graph, names = batches.described(_with_steps_of(mask, graph) if mask else graph, inputs)
     *better, last = batches.candidates(graph, names)
+    make = functools.partial(LayerBuilder, opset)
     with reading(repr(str(path))):
         if not graph.inputs:
             raise FormatError("Its graph has no inputs.")
         for batching in better:
             with suppress(FormatError):
-                model, outputs = _model(graph, opset, names, batching)
-                if _keeps_its_meaning(model, outputs, graph, batching):
+                model, outputs = model_from(graph, names, batching, make, mask)
+                if _keeps_its_meaning(model, list(outputs.values()), graph, batching):
                     return with_tables(model, notes)
-        return with_tables(_model(graph, opset, names, last)[0], notes)
+        return with_tables(model_from(graph, names, last, make, mask)[0], notes)
 
 
-def _model(
-    graph: GraphDef, opset: int, names: Mapping[str, tuple[str, ...]], batching: Batching
-) -> tuple[Model, list[Flowing]]:
+def mask_among(graph: GraphDef, given: Mask) -> str | Literal[False]:
+    """The input that marks the steps of the sequences, if there is one."""
+    inputs = {x.name: x for x in graph.inputs}
+    if given is None:
+        # Floats may be added to the scores, and a decoder's steps are not its encoder's.
+        usual = inputs.get(USUAL_MASK)
+        is_plain = usual and len(usual.sizes or ()) == 2 and usual.dtype not in FLOATS
+        return USUAL_MASK if is_plain and not any("decoder" in x for x in inputs) else False
+    if given is not False and len(sizes := look_up("input", given, inputs).sizes or ()) != 2:
+        raise UsageError(
+            f"A mask has a batch and a time axis, but the input {given!r} has {len(sizes)} axes."
+        )
+    return given
+
+
+def _with_steps_of(mask: str, graph: GraphDef) -> GraphDef:
+    """With one name for the length of the mask and of the ids, which a file may well not give."""
+    if any(word in x.name for x in graph.inputs for word in ("past", "cache", "decoder")):
+        return graph
+    steps = next(x.sizes[1] for x in graph.inputs if x.name == mask and x.sizes) or "steps"
+
+    def shared(x: InputDef) -> InputDef:
+        sizes = x.sizes or []
+        is_along = len(sizes) == 2 or (len(sizes) == 3 and len(graph.inputs) == 2)
+        if not (is_along and isinstance(sizes[1], str) and isinstance(steps, str)):
+            return x
+        return x._replace(sizes=[sizes[0], steps, *sizes[2:]])
+
+    return graph._replace(inputs=list(map(shared, graph.inputs)))
+
+
+def _by_name(outputs: Mapping[str, Flowing]) -> Any:
+    nodes = {name: y.node for name, y in outputs.items()}
+    return nodes if len(nodes) > 1 else next(iter(nodes.values()))
+
+
+def model_from(
+    graph: GraphDef,
+    names: Mapping[str, tuple[str, ...]],
+    batching: Batching,
+    make: Callable[[Mapping[str, Flowing], Batching], LayerBuilder],
+    mask: str | Literal[False],
+    arrange: Callable[[Mapping[str, Flowing]], Any] = _by_name,
+) -> tuple[Model, dict[str, Flowing]]:
     inputs = batches.make_inputs(graph, names, batching)
     with abstract_init():
-        builder = LayerBuilder(opset, inputs, batching)
+        builder = make(inputs, batching)
+        if mask in inputs:
+            builder.mask_by(str(mask))
         converter = Converter(graph, builder)
         outputs = converter.outputs()
         if converter.problems:
             raise FormatError(_listed(converter.problems))
         is_wide = any(array.dtype == "float64" for array in builder.arrays.values())
-        nodes = {name: y.node for name, y in outputs.items()}
         model = Model(
             {name: x.node for name, x in inputs.items() if isinstance(x.node, Input)},
-            nodes if len(nodes) > 1 else members(nodes)[0],
+            arrange(outputs),
             dtype="float64" if is_wide else None,
         )
     network_of(model).store.columns |= {x.name: x.columns for x in graph.inputs if x.columns}
     give_weights(model, {k: x for k, x in builder.arrays.items() if k in model.variables})
-    return model, list(outputs.values())
+    return model, outputs
 
 
 def _keeps_its_meaning(
@@ -196,7 +244,7 @@ def read(path: Path) -> tuple[GraphDef, int, dict[str, str]]:
     standard = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
     opset = max(standard, default=0)
     join_raw_columns(model.graph)
-    graph = _graph(model.graph, path.parent, depth=0)
+    graph = graph_def(model.graph, path.parent)
     marked = frozenset(x.name for x in model.graph.initializer if x.doc_string == WEIGHT_MARK)
     # A tool that rewrites a graph may keep the producer and drop the marks.
     is_own = model.producer_name == PRODUCER and bool(marked)
@@ -215,7 +263,7 @@ def _with_columns(x: InputDef, table: dict[str, Any]) -> InputDef:
     return x._replace(columns=tuple(columns)) if fits else x
 
 
-def _graph(graph: onnx.GraphProto, folder: Path, depth: int) -> GraphDef:
+def graph_def(graph: onnx.GraphProto, folder: Path, depth: int = 0) -> GraphDef:
     if depth > MAX_DEPTH:
         raise FormatError(f"Its graphs are nested more than {MAX_DEPTH} deep.")
     # Protobuf gives bytes for a text that is not UTF-8.
@@ -253,7 +301,7 @@ def _step(node: onnx.NodeProto, folder: Path, depth: int) -> NodeDef:
         if isinstance(value, onnx.TensorProto):
             return _array(value, folder)
         if isinstance(value, onnx.GraphProto):
-            return _graph(value, folder, depth + 1)
+            return graph_def(value, folder, depth + 1)
         if isinstance(value, int | float):
             return value
         return Unreadable(f"An attribute that is a {type(value).__name__} is not supported.")

@@ -1,0 +1,1 @@
+"""PyTorch modules as models, by way of the ONNX importer."""
