@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -70,7 +71,8 @@ class Torch:
                 three = [w.pop(f"{stem}.{name}.{part}") for name in ("query", "key", "value")]
                 w[f"{stem}.all.{part}"] = torch.cat(three, -1)
         self.w = {k: x.T.contiguous() if k.endswith("kernel") else x for k, x in w.items()}
-        self.compiled = torch.compile(self.chunk, dynamic=False) if compiles else None
+        fast = torch.compile(self.chunk, dynamic=False, options={"cpp_wrapper": True})
+        self.compiled = fast if compiles else None
 
     def dense(self, name: str, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.w[f"{name}.kernel"], self.w[f"{name}.bias"])
@@ -130,24 +132,25 @@ def shortfall(model: nk.Model, prompts: Array, tokens: Array) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, torch.get_num_threads()])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=DECODERS, default=list(DECODERS))
     options, model = parser.parse_args(), transformer()
     decoders = {name: DECODERS[name](model) for name in options.only}
-    for rows in options.rows:
+    for rows, threads in itertools.product(options.rows, options.threads):
         prompts = np.random.default_rng(0).integers(TOKENS, size=(rows, PROMPT))
-        first = {name: seconds_of(x, prompts, options.threads) for name, x in decoders.items()}
+        first = {name: seconds_of(x, prompts, threads) for name, x in decoders.items()}
         for name, (_, tokens) in first.items():
             if shortfall(model, prompts, tokens) > 1e-4:
                 raise BenchmarkError(f"{name} does not give the likeliest tokens.")
         rounds = [
-            [seconds_of(x, prompts, options.threads)[0] for x in decoders.values()]
+            [seconds_of(x, prompts, threads)[0] for x in decoders.values()]
             for _ in range(options.rounds)
         ]
         for name, times in zip(decoders, zip(*rounds)):
             rate, start = rows * STEPS / statistics.median(times), first[name][0]
-            print(f"{rows:3} rows  {name:14}{rate:9,.0f} tokens/s  first call {start:5.1f} s")
+            case = f"rows={rows:<3} threads={threads:<3}{name:14}"
+            print(f"{case}{rate:9,.0f} tokens/s  first call {start:5.1f} s")
 
 
 if __name__ == "__main__":
