@@ -5,6 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint pytest pytest-jax test-platforms lint-workflow test-jax test-platforms lint-workflow test-exports wheel bench bench-gpu bench-rl bench-exports
+.PHONY: test-spark test-cluster
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
 demo: $(VENV)/sklearn.installed
@@ -43,6 +44,21 @@ test-platforms: $(VENV)/platforms.installed
 
 lint-workflow: $(VENV)/platforms.installed
 	$(BIN)/python .ci/emulate.py actionlint
+
+# The Spark tests on another release of Spark: make test-spark SPARK=4.0
+SPARK ?= 3.5
+
+test-spark: $(VENV)/test.installed $(VENV)/spark-$(SPARK)
+	.ci/java
+	PYTHONPATH=$(abspath $(VENV))/spark-$(SPARK) $(BIN)/pytest $(or $(ARGS),tests/spark)
+
+$(VENV)/spark-%: | $(BIN)/pip
+	$(BIN)/python -m pip install --no-deps --target $@ "pyspark==$*.*"
+
+# A standalone cluster in network namespaces. It needs root, iproute2 and dataset-fashion-mnist.
+test-cluster: $(VENV)/test.installed
+	.ci/java
+	$(BIN)/pytest -s tests/spark/check_standalone.py $(ARGS)
 
 wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel

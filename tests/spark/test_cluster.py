@@ -4,8 +4,7 @@ import os
 import signal
 
 import numpy as np
-import pyarrow
-from spark_sessions import on_one_worker, session
+from spark_sessions import frame_of, on_one_worker, session
 
 import netkiln as nk
 from netkiln.spark import Estimator
@@ -42,7 +41,7 @@ def test_a_killed_worker_costs_only_the_steps_since_the_checkpoint(tmp_path):
         session("local-cluster[2,2,512]", tmp_path, cores_a_task=2) as spark,
         nk.settings(engine="numpy"),
     ):
-        frame = spark.createDataFrame(pyarrow.table({"features": x.tolist(), "label": y}))
+        frame = frame_of(spark, features=x, label=y)
         estimator = Estimator(new(Doomed), numWorkers=2, epochs=3, batchSize=4)
         fitted = estimator.setCheckpointDir(checkpoints).setCheckpointInterval(7).fit(frame)
         alone = new(nk.Trainer)

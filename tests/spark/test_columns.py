@@ -112,6 +112,15 @@ def test_an_output_that_is_nan_is_in_no_class(loss, width):
     assert np.isnan(head.probabilities(outputs)).all(1).tolist() == [True, False]
 
 
+def test_labels_become_the_numbers_of_their_classes():
+    decode = fields.Decoder(Field(("y",), "the target", classes=("b", "a")))
+    assert decode(pyarrow.array(["c", "a", "b", "a"])[1:]).values.tolist() == [1, 0, 1]
+    with pytest.raises(nk.DataError, match="has 'c', but the model's classes are 'b', 'a'"):
+        decode(pyarrow.array(["a", "c"]))
+    with pytest.raises(nk.DataError, match="holds a null"):
+        decode(pyarrow.array(["a", None]))
+
+
 def test_a_model_that_mixes_rows_is_refused():
     model = nk.Sequential(nk.Input(C=2), nk.Lambda(lambda x: x - x.mean("N")))
     with pytest.raises(nk.UsageError, match="affect each other"):

@@ -6,16 +6,16 @@ import threading
 
 import numpy as np
 import pandas as pd
-import pyarrow
 import pytest
 from comparisons import assert_same_weights
+from pyspark.errors import PythonException
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.linalg import Vectors
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
-from pyspark.sql import functions
-from spark_sessions import on_one_worker, session
+from pyspark.sql import SparkSession, functions
+from spark_sessions import frame_of, on_one_worker
 
 import netkiln as nk
 from examples import datasets, train_on_spark
@@ -25,23 +25,6 @@ pytestmark = on_one_worker
 
 X = np.random.default_rng(0).normal(size=(40, 4)).round(2) * (np.arange(160).reshape(40, 4) % 3 > 0)
 Y = X[:, :3].argmax(1)
-
-
-@pytest.fixture(scope="module")
-def spark(tmp_path_factory):
-    with session("local[2]", tmp_path_factory.mktemp("spark")) as spark:
-        yield spark
-
-
-@pytest.fixture(autouse=True)
-def reference_engine():
-    with nk.settings(engine="numpy"):
-        yield
-
-
-def frame_of(spark, **columns):
-    lists = {k: x.tolist() if isinstance(x, np.ndarray) else x for k, x in columns.items()}
-    return spark.createDataFrame(pyarrow.table(lists))
 
 
 def classifier():
@@ -240,7 +223,7 @@ def test_no_rows_at_all_are_an_error(spark, condition):
         ({"numWorkers": 3}, "All 3 workers must run at once, but the cluster has 2 task slots"),
         ({"featuresCol": "x"}, r"no column 'x', for the input .*featuresCol.*'features', 'label'"),
         ({"labelCol": "y"}, r"no column 'y', for the target \(labelCol\)"),
-        ({"labelCol": "text"}, "must hold vectors, numbers or arrays of numbers, but is string"),
+        ({"featuresCol": "text"}, "must hold vectors, numbers or arrays of numbers, but is string"),
         ({"validationIndicatorCol": "label"}, "must be boolean, but is bigint"),
         ({"trainer": None}, "trainer must be an nk.Trainer"),
         ({"epochs": 0}, "epochs must be a whole number"),
@@ -271,6 +254,25 @@ def test_what_cannot_be_predicted_sent_or_loaded_is_refused(spark, tmp_path):
     with pytest.raises(nk.UsageError, match="could not be loaded again"):
         own.write().overwrite().save(str(tmp_path))
     assert (tmp_path / "earlier").exists()
+
+
+def test_transform_tells_nan_from_null(spark):
+    fitted = Model(classifier().model, predictionCol="outputs")
+    frame = frame_of(spark, features=[[np.nan, 0, 0, 0], [0.0, 0, 0, 0]]).coalesce(1)
+    found = [row.outputs for row in fitted.transform(frame).collect()]
+    np.testing.assert_array_equal(found, [[np.nan] * 3, [0] * 3])
+    with pytest.raises(PythonException, match="holds a null"):
+        fitted.transform(frame_of(spark, features=[[None, 0.0, 0, 0]])).collect()
+
+
+def test_spark_connect_is_refused(monkeypatch):
+    """The real classes cannot be imported without gRPC."""
+    remote = type("Remote", (), {"__module__": "pyspark.sql.connect.dataframe"})()
+    estimator = Estimator(classifier())
+    monkeypatch.setattr(SparkSession, "active", lambda: remote)
+    for call in (estimator.fit, Model(classifier().model).transform, estimator.save, Model.load):
+        with pytest.raises(nk.UsageError, match="does not work over Spark Connect"):
+            call(remote)
 
 
 def test_a_copy_has_its_own_parameters():

@@ -6,8 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pyarrow
+import pyspark
 import pytest
 from pyspark.sql import SparkSession
+from pyspark.sql.pandas.types import from_arrow_schema
 
 on_one_worker = pytest.mark.xdist_group("spark")  # xdist starts its largest group first
 
@@ -15,6 +19,7 @@ JAVA = (
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:CompileThresholdScaling=5 -Xmn128m "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
+_PATHS = str(Path(__file__).parent), os.environ.get("PYTHONPATH")
 SETTINGS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
@@ -24,7 +29,7 @@ SETTINGS = {
     "spark.network.timeout": "600s",  # a busy machine must not count as a lost executor
     "spark.worker.timeout": "600",
     "spark.python.daemon.module": "spark_daemon",
-    "spark.executorEnv.PYTHONPATH": str(Path(__file__).parent),
+    "spark.executorEnv.PYTHONPATH": os.pathsep.join(filter(None, _PATHS)),
     "spark.log.level": "WARN",
     "spark.sql.codegen.factoryMode": "NO_CODEGEN",
     "spark.sql.codegen.wholeStage": "false",
@@ -45,3 +50,12 @@ def session(master, folder, cores_a_task=1):
         SparkSession.builder.master(master).config(map=settings).getOrCreate() as spark,
     ):
         yield spark
+
+
+def frame_of(spark, **columns):
+    lists = {k: x.tolist() if isinstance(x, np.ndarray) else x for k, x in columns.items()}
+    table = pyarrow.table(lists)
+    if pyspark.__version__.startswith("3."):
+        schema = from_arrow_schema(table.schema, prefer_timestamp_ntz=False)
+        return spark.createDataFrame(table.to_pylist(), schema)
+    return spark.createDataFrame(table)

@@ -2,11 +2,19 @@
 
 from importlib.util import find_spec
 
-if missing := next((name for name in ("pyspark", "pyarrow") if find_spec(name) is None), None):
+if missing := next((x for x in ("pyspark", "pyarrow", "pandas") if find_spec(x) is None), None):
     raise ModuleNotFoundError(
         f'netkiln.spark needs {missing}: pip install "netkiln[spark]".', name=missing
     )
+if find_spec("py4j") is None:
+    raise ModuleNotFoundError(
+        "netkiln.spark does not work over Spark Connect, which is all that pyspark-client has. "
+        "Install pyspark in its place.",
+        name="py4j",
+    )
 
-from netkiln.spark.estimator import Estimator, Model
+from netkiln.spark.estimator import Estimator
+from netkiln.spark.model import Model
+from netkiln.spark.tables import table_encoder
 
-__all__ = ["Estimator", "Model"]
+__all__ = ["Estimator", "Model", "table_encoder"]

@@ -28,7 +28,7 @@ from netkiln.graph.network import network_of
 from netkiln.spark.fields import Field, Spill, leave_categories_to_fields, numbered
 from netkiln.support.disk import explained
 from netkiln.training.history import History
-from netkiln.training.hooks import Saver
+from netkiln.training.hooks import Callback, Saver
 from netkiln.training.parallel.group import (
     Group,
     Lost,
@@ -75,6 +75,9 @@ class Task:
     timeout: float
     checkpoint: str | None
     checkpoint_steps: int
+    held_out: float | None = None
+    """A share of the rows to validate on, where no column names any."""
+    callbacks: Sequence[Callback] = ()
 
     def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
         with task_settings(self.engine):
@@ -145,8 +148,8 @@ class _Worker:
             sample_weight=weights,
             epochs=epochs,
             batch_size=task.batch_size,
-            validation=validation[0] if validation else None,
-            callbacks=[self._recovery] if self._recovery else [],
+            validation=validation[0] if validation else task.held_out,
+            callbacks=[*task.callbacks, *([self._recovery] if self._recovery else [])],
             parallel=Joined(group=group, sharded=True, average_every=task.average_every),
             progress=False,
         )
@@ -263,7 +266,7 @@ def worker_count(frame: DataFrame, wanted: int | None) -> int:
             raise UsageError(
                 f"All {wanted or 1} workers must run at once, but the cluster has {slots} task "
                 f"slots{f' after {patience} seconds' if patience else ''}. Lower numWorkers or "
-                "spark.cluster.cpus, or add executors."
+                "spark.task.cpus, or add executors."
             )
         time.sleep(0.2)
     return wanted or slots
@@ -273,14 +276,14 @@ def run(task: Task, frame: DataFrame, columns: Sequence[Column], workers: int) -
     """The first worker's result. Rows are dealt out in turn, which evens out the partitions.
 
     They arrive in any order, so each worker sorts its own: a seed, and a checkpoint within an
-    epoch, must mean the same batches every time.
+    epoch, must mean the same batches every time. The hash alone ignores where a null stands.
     """
 
     def function(batches: Any) -> Any:
         return task(batches)
 
     dealt = frame.select(*numbered(columns)).repartition(workers)
-    ordered = dealt.sortWithinPartitions(functions.xxhash64(*dealt.columns))
+    ordered = dealt.sortWithinPartitions(functions.xxhash64(*dealt.columns), *dealt.columns)
     stage = ordered.mapInArrow(function, RESULT, barrier=True)
     try:
         results = stage.repartition(1).collect()  # Spark never retries a barrier that comes last

@@ -1,4 +1,4 @@
-"""The stages of Spark ML: `Estimator` trains, and the `Model` that it gives predicts."""
+"""`Estimator`: the stage of Spark ML that trains."""
 
 from __future__ import annotations
 
@@ -6,94 +6,70 @@ import copy
 import functools
 import os
 import secrets
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from pyspark import ml
-from pyspark.ml.functions import array_to_vector
-from pyspark.sql import DataFrame, types
+from pyspark.sql import Column, DataFrame, types
 
 from netkiln import config
+from netkiln.data.tables import distinct
 from netkiln.errors import FormatError, UsageError
-from netkiln.files import load, save
-from netkiln.graph.model import Model as Network
+from netkiln.graph.model import Sequential
+from netkiln.spark import tables
 from netkiln.spark.cluster import Task, pickled, read_run, run, scratch_file, worker_count
-from netkiln.spark.fields import Field, checked_frame, input_fields, selected, target_fields
-from netkiln.spark.predictions import Prediction, heads_of, scores_of
+from netkiln.spark.fields import (
+    Field,
+    cells,
+    checked_frame,
+    input_fields,
+    selected,
+    target_fields,
+    typed_column,
+)
+from netkiln.spark.model import Model
+from netkiln.spark.predictions import heads_of, scores_of
 from netkiln.spark.stage import Stage, column_name, parameter
-from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.arguments import listing, real_number, whole_number
 from netkiln.support.disk import PathLike, checked_path
-from netkiln.training.history import History
 from netkiln.training.parallel.settings import TIMEOUT
 from netkiln.training.sources import TRAINING_BATCH_SIZE
 from netkiln.training.trainer import Trainer, state_of
 
-
-class Model(ml.Model, Stage):
-    """Adds a column of predictions to a DataFrame: classes, if it was fitted with such a loss.
-
-    `history` holds the scores of the fit. Made by hand, it writes the outputs as they are.
-
-    Args:
-        network: The `nk.Model`.
-        featuresCol, predictionCol: The columns. None is "features" and "prediction".
-    """
-
-    __module__ = "netkiln.spark"  # which saved folders record
-
-    def __init__(
-        self,
-        network: Network,
-        *,
-        featuresCol: str | None = None,
-        predictionCol: str | None = None,
-    ) -> None:
-        if not isinstance(network, Network):
-            raise UsageError(f"Model takes an nk.Model or nk.Sequential, but got {network!r}.")
-        super().__init__()
-        self.network, self.history, self._scores = network, History(), dict[str, str]()
-        self.setParams(featuresCol=featuresCol, predictionCol=predictionCol)
-
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        frame, probability = checked_frame(dataset), self._value("probabilityCol")
-        added = list(filter(None, [self._value("predictionCol"), probability]))
-        for index, name in enumerate(added):
-            if name in (*frame.columns, *added[:index]):
-                raise UsageError(
-                    f"There is a column {name!r} already. Drop it, or choose another predictionCol "
-                    "or probabilityCol."
-                )
-        fields = input_fields(self.network, frame, self._value("featuresCol"))
-        heads = heads_of(self.network, self._scores, with_probabilities=bool(probability))
-        prediction = Prediction(
-            model=pickled(self.network),
-            fields=fields,
-            heads=heads,
-            with_probabilities=bool(probability),
-            engine=config.current().engine,
-        )
-        found = prediction.of([selected(frame, field) for field in fields])
-        new = [found["prediction"].alias(added[0])]
-        if probability:
-            new.append(array_to_vector(found["probabilities"]).alias(probability))
-        return frame.select("*", *new)
-
-    def _store(self, path: Path) -> dict[str, Any]:
-        save(self.network, path)
-        return {"scores": self._scores, "history": self.history}
-
-    @classmethod
-    def _restore(cls, path: Path, details: dict[str, Any]) -> Self:
-        model = cls(load(path))
-        model._scores, model.history = details["scores"], History(details["history"])
-        return model
+_NAMES = types.StringType, types.BooleanType
+"""Labels of these types can only be classes."""
 
 
 def _trainer(what: str, value: Any) -> Trainer:
     if not isinstance(value, Trainer):
         raise UsageError(f"{what} must be an nk.Trainer(model, loss, optimizer), not {value!r}.")
     return value
+
+
+def _each(check: Callable[[str, Any], Any], what: str, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple):
+        raise UsageError(f"{what} must be a list, but is {values!r}.")
+    return [check(f"Each of {what}", x) for x in values]
+
+
+def _columns(what: str, value: Any) -> list[str]:
+    return list(distinct(what, _each(column_name, what, value)))
+
+
+def _kinds(what: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f'{what} must be a dict, as {{"zip": "category"}}, but is {value!r}.')
+    return dict(value)
+
+
+def _loss(what: str, value: Any) -> str:
+    if value not in tables.LOSSES:
+        raise UsageError(
+            f"{what} is one of {listing(tables.LOSSES)}, not {value!r}. A trainer takes any."
+        )
+    return str(value)
 
 
 def _folder(what: str, value: Any) -> str:
@@ -108,10 +84,14 @@ def _folder(what: str, value: Any) -> str:
 class Estimator(ml.Estimator[Model], Stage):
     """Trains a copy of `trainer` on a DataFrame, in `numWorkers` tasks that run at once.
 
-    The trainer itself does not change. None leaves a parameter at its default.
+    The trainer itself does not change. With `featuresCols` in its place, it builds a network for
+    these raw columns, and stops early unless `epochs` is set. None leaves a default.
 
     Args:
         trainer, learningRate: The `nk.Trainer`, and a rate to replace its optimizer's.
+        featuresCols, kinds: The raw columns, and what some of them are, as for `nk.TableEncoder`.
+        layers, seed: The widths of that network's hidden layers ([128]), and its seed (0).
+        loss: Its loss: "cross_entropy", as for strings and bools, or "mse", "mae" or "huber".
         featuresCol, labelCol, weightCol: The columns to read: "features", "label" and none.
         predictionCol, probabilityCol: The columns to write: "prediction" and none.
         validationIndicatorCol: A column that is true in the rows for validation.
@@ -124,6 +104,13 @@ class Estimator(ml.Estimator[Model], Stage):
     __module__ = "netkiln.spark"  # which saved folders record
 
     trainer = parameter("trainer", _trainer, "the nk.Trainer, with its model, loss and optimizer")
+    featuresCols = parameter("featuresCols", _columns, "raw columns, to build a network for")
+    kinds = parameter("kinds", _kinds, "what some of the featuresCols are")
+    layers = parameter(
+        "layers", functools.partial(_each, whole_number), "the widths of its hidden layers"
+    )
+    loss = parameter("loss", _loss, "its loss; unset, cross_entropy for strings and bools")
+    seed = parameter("seed", functools.partial(whole_number, least=0), "its seed")
     labelCol = parameter("labelCol", column_name, "the column of the target")
     weightCol = parameter("weightCol", column_name, "a column with the weight of each row")
     validationIndicatorCol = parameter(
@@ -152,6 +139,11 @@ class Estimator(ml.Estimator[Model], Stage):
         self,
         trainer: Trainer | None = None,
         *,
+        featuresCols: list[str] | None = None,
+        kinds: Mapping[str, str] | None = None,
+        layers: list[int] | None = None,
+        loss: str | None = None,
+        seed: int | None = None,
         featuresCol: str | None = None,
         labelCol: str | None = None,
         predictionCol: str | None = None,
@@ -170,42 +162,87 @@ class Estimator(ml.Estimator[Model], Stage):
         given = dict(locals())
         super().__init__()
         self._setDefault(labelCol="label", epochs=1, batchSize=TRAINING_BATCH_SIZE)
-        self._setDefault(checkpointInterval=1000, timeout=TIMEOUT)
+        self._setDefault(checkpointInterval=1000, timeout=TIMEOUT, layers=[128], seed=0)
         self.setParams(**{name: given[name] for name in given if self.hasParam(name)})
 
     def _fit(self, dataset: DataFrame) -> Model:
         frame, value = checked_frame(dataset), self._value
-        trainer = copy.deepcopy(_trainer("trainer", value("trainer")))
+        if value("featuresCols"):
+            return self._fit_table(frame)
+        if unused := [x for x in ("kinds", "layers", "loss", "seed") if self.isSet(x)]:
+            raise UsageError(
+                f"{listing(unused)} only goes with featuresCols. A trainer brings its own."
+            )
+        if value("trainer") is None:
+            raise UsageError(
+                "trainer must be an nk.Trainer(model, loss, optimizer), unless featuresCols lists "
+                "raw columns to build one for."
+            )
+        return self._trained(copy.deepcopy(value("trainer")), frame)
+
+    def _fit_table(self, frame: DataFrame) -> Model:
+        value = self._value
+        label, loss, features = value("labelCol"), value("loss"), value("featuresCols")
+        if value("trainer") is not None:
+            raise UsageError(
+                "Give a trainer or featuresCols, not both. For raw columns, build a trainer's "
+                "model on netkiln.spark.table_encoder(frame)."
+            )
+        if label in features:
+            raise UsageError(f"The labelCol {label!r} is among the featuresCols. Leave it out.")
+        if not loss and not isinstance(kind := self._label_type(frame), _NAMES):
+            raise UsageError(
+                f"The labelCol {label!r} is {kind.simpleString()}. Set loss to "
+                '"cross_entropy" if it holds classes, or to "mse" to predict a number.'
+            )
+        training, loss = self._training_rows(frame), loss or tables.CLASSIFYING
+        raw = training.select(*(cells(frame, x, "featuresCols").alias(x) for x in features))
+        encoder, rows = tables.table_encoder(raw, kinds=value("kinds")), training.count()
+        scale = None if loss == tables.CLASSIFYING else tables.Scale.of(training, label)
+        target = scale or tables.classes_in(frame, label)
+        trainer = tables.trainer_for(encoder, value("layers"), target, loss, rows, value("seed"))
+        course = {}
+        if not self.isSet("epochs"):
+            has_validation = bool(value("validationIndicatorCol"))
+            course = tables.until_it_stalls(rows, value("batchSize"), has_validation)
+        model = self._trained(trainer, frame, scale, **course)
+        if scale:
+            model.network = Sequential(model.network, scale.undoing(), dtype=scale.dtype)
+        return model
+
+    def _trained(
+        self, trainer: Trainer, frame: DataFrame, scale: tables.Scale | None = None, **course: Any
+    ) -> Model:
+        """`course` has further fields of the task."""
+        value = self._value
         if value("learningRate") is not None:
             trainer.rate = value("learningRate")
         scores = scores_of(objective := state_of(trainer).objective)
-        heads_of(trainer.model, scores, with_probabilities=bool(value("probabilityCol")))
-
+        heads = heads_of(trainer.model, scores, with_probabilities=bool(value("probabilityCol")))
         fields = input_fields(trainer.model, frame, value("featuresCol"))
-        fields += target_fields(objective.targets, value("labelCol"))
-        if weights := value("weightCol"):
-            fields.append(Field((weights,), "the weights (weightCol)"))
+        classes = self._classes(trainer, frame) if heads[0].picks_one and not heads[1:] else ()
+        fields += target_fields(objective.targets, value("labelCol"), classes)
         columns = [selected(frame, field) for field in fields]
-        if indicator := value("validationIndicatorCol"):
-            columns.append(selected(frame, Field((indicator,), "validationIndicatorCol")))
-            if (kind := frame.schema[indicator].dataType) != types.BooleanType():
-                raise UsageError(
-                    f"The validationIndicatorCol {indicator!r} must be boolean, but is "
-                    f"{kind.simpleString()}."
-                )
+        if scale:
+            columns[-1] = scale.applied(columns[-1])
+        if weights := self._weights():
+            fields.append(weights)
+            columns.append(selected(frame, weights))
+        if (indicator := self._indicator(frame)) is not None:
+            columns.append(indicator)
 
         folder, name = value("checkpointDir"), f"netkiln-{secrets.token_hex(8)}.checkpoint"
         task = Task(
             trainer=pickled(trainer),
             fields=fields,
-            validates=bool(indicator),
+            validates=indicator is not None,
             engine=config.current().engine,
-            epochs=value("epochs"),
             batch_size=value("batchSize"),
             average_every=value("averageEvery"),
             timeout=value("timeout"),
             checkpoint=folder and os.path.join(folder, name),
             checkpoint_steps=value("checkpointInterval"),
+            **{"epochs": value("epochs")} | course,
         )
         try:
             workers = worker_count(frame, value("numWorkers"))
@@ -219,8 +256,46 @@ class Estimator(ml.Estimator[Model], Stage):
         model._scores, model.history = scores, trainer.history  # noqa: SLF001
         return model
 
+    def _classes(self, trainer: Trainer, frame: DataFrame) -> tuple[Any, ...]:
+        """The labels that the labelCol holds, or none if it holds the targets themselves."""
+        model, kind = trainer.model, self._label_type(frame)
+        if isinstance(kind, types.StringType) and not model.classes:
+            model.classes = tables.classes_in(frame, self._value("labelCol"))
+        classes = model.classes or ()
+        are_texts = any(isinstance(x, str) for x in classes)
+        is_label = isinstance(kind, _NAMES) or (
+            isinstance(kind, types.NumericType) and not are_texts
+        )
+        return classes if is_label else ()
+
+    def _label_type(self, frame: DataFrame) -> types.DataType:
+        return typed_column(frame, self._value("labelCol"), "the target (labelCol)")[1]
+
+    def _weights(self) -> Field | None:
+        name = self._value("weightCol")
+        return Field((name,), "the weights (weightCol)") if name else None
+
+    def _indicator(self, frame: DataFrame) -> Column | None:
+        if not (name := self._value("validationIndicatorCol")):
+            return None
+        column, kind = typed_column(frame, name, "validationIndicatorCol")
+        if kind != types.BooleanType():
+            raise UsageError(
+                f"The validationIndicatorCol {name!r} must be boolean, but is "
+                f"{kind.simpleString()}."
+            )
+        return column
+
+    def _training_rows(self, frame: DataFrame) -> DataFrame:
+        """Those that are neither for validation nor without weight."""
+        weights, indicator = self._weights(), self._indicator(frame)
+        rows = frame if indicator is None else frame.filter(~indicator)
+        return rows.filter(selected(frame, weights).cast("double") != 0) if weights else rows
+
     def _store(self, path: Path) -> dict[str, Any]:
-        _trainer("trainer", self._value("trainer")).save(path)
+        if (trainer := self._value("trainer")) is None:
+            return {"has_trainer": False}
+        trainer.save(path)
         try:
             Trainer.load(path)
         except FormatError:
@@ -232,4 +307,4 @@ class Estimator(ml.Estimator[Model], Stage):
 
     @classmethod
     def _restore(cls, path: Path, details: dict[str, Any]) -> Self:
-        return cls(Trainer.load(path))
+        return cls(Trainer.load(path) if details.get("has_trainer", True) else None)

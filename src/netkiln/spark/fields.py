@@ -15,6 +15,8 @@ from pyarrow import compute
 from pyspark.sql import Column, DataFrame, functions, types
 
 from netkiln.data.arrays import clean
+from netkiln.data.cells import DATE
+from netkiln.data.mixed import MixedReader
 from netkiln.data.ports import InputPort, TargetPort
 from netkiln.data.tables import Reader
 from netkiln.errors import DataError, ShapeError, UsageError
@@ -26,6 +28,9 @@ from netkiln.support.disk import explained
 
 Shape: TypeAlias = tuple[int | None, ...]
 
+_TIMES = types.DateType, types.TimestampType, types.TimestampNTZType, types.DayTimeIntervalType
+_CELLS = types.NumericType, types.BooleanType, types.StringType, *_TIMES
+
 
 class Field(NamedTuple):
     """One array. A row must fit the first of `shapes` that any row fits."""
@@ -36,6 +41,8 @@ class Field(NamedTuple):
     dtype: str | None = None
     reader: Reader | None = None
     """That of an input which takes several columns by name, or categories."""
+    classes: tuple[Any, ...] = ()
+    """The labels of a target, which become their numbers."""
 
     @property
     def label(self) -> str:
@@ -43,7 +50,7 @@ class Field(NamedTuple):
 
     @property
     def is_record(self) -> bool:
-        return self.reader is not None and self.columns == tuple(map(str, self.reader.columns))
+        return self.reader is not None and self.columns == tuple(map(str, self.reader.needed))
 
 
 def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
@@ -51,12 +58,13 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
 
     def field(port: InputPort) -> Field:
         own = features if len(network_of(model).ports) == 1 else port.name
-        named = tuple(map(str, port.columns))
-        by_name = named and (set(named) <= set(frame.columns) or own not in frame.columns)
+        reader = port.reader
+        named = tuple(map(str, reader.needed if reader else port.columns))
+        is_raw = isinstance(reader, MixedReader) and not reader.is_numeric
+        by_name = named and (is_raw or set(named) <= set(frame.columns) or own not in frame.columns)
         hint = " (featuresCol)" if own == features and not by_name else ""
         purpose = f"the input {port.name!r}{hint}"
         columns = named if by_name else (own,)
-        reader = port.reader
         if by_name and not (reader and reader.columns):  # the model has learned their names
             rules = map(
                 (reader.settings if reader else {}).get, ("categories", "missing", "unknown")
@@ -67,14 +75,16 @@ def input_fields(model: Model, frame: DataFrame, features: str) -> list[Field]:
     return list(map(field, network_of(model).ports))
 
 
-def target_fields(targets: Sequence[TargetPort], label: str) -> list[Field]:
+def target_fields(
+    targets: Sequence[TargetPort], label: str, classes: tuple[Any, ...]
+) -> list[Field]:
     """A target has the shape of its output, or that without C."""
 
     def field(target: TargetPort) -> Field:
         sizes = target.output.sizes
         shapes = target.output.shape[1:], tuple(sizes[axis] for axis in target.positions[1:])
         if len(targets) == 1:
-            return Field((label,), "the target (labelCol)", shapes)
+            return Field((label,), "the target (labelCol)", shapes, classes=classes)
         return Field((target.name,), f"the target {target.name!r}", shapes)
 
     return list(map(field, targets))
@@ -83,7 +93,7 @@ def target_fields(targets: Sequence[TargetPort], label: str) -> list[Field]:
 def leave_categories_to_fields(model: Model) -> None:
     """For a worker's own copy of the model, whose inputs arrive as ids already."""
     for port in network_of(model).ports:
-        if port.reader and port.reader.categories:
+        if isinstance(port.reader, MixedReader) or (port.reader and port.reader.categories):
             port.reader = None
 
 
@@ -98,19 +108,53 @@ def numbered(columns: Sequence[Column]) -> list[Column]:
     return [column.alias(f"_{number}") for number, column in enumerate(columns)]
 
 
+def refuse_connect(value: object) -> None:
+    """Of a session or a DataFrame."""
+    if any(x.__module__.startswith("pyspark.sql.connect") for x in type(value).__mro__):
+        raise UsageError(
+            "netkiln.spark does not work over Spark Connect: it needs the driver's own session. "
+            "Start one with SparkSession.builder.master(...) or spark-submit, without .remote(...) "
+            "or SPARK_REMOTE. On Databricks, use a cluster in dedicated access mode."
+        )
+
+
 def checked_frame(frame: object) -> DataFrame:
+    refuse_connect(frame)
     if not isinstance(frame, DataFrame):
         raise UsageError(f"Expected a Spark DataFrame, but got a {type(frame).__name__}.")
     return frame
 
 
-def _column(frame: DataFrame, name: str, field: Field) -> Column:
-    if frame.columns.count(name) != 1:
+def typed_column(frame: DataFrame, name: str, purpose: str) -> tuple[Column, types.DataType]:
+    if (names := frame.columns).count(name) != 1:
         raise UsageError(
-            f"The DataFrame has {'more than one' if name in frame.columns else 'no'} column "
-            f"{name!r}, for {field.purpose}. Its columns are: {listing(frame.columns)}."
+            f"The DataFrame has {'more than one' if name in names else 'no'} column "
+            f"{name!r}, for {purpose}. Its columns are: {listing(names)}."
         )
-    column, kind = frame["`" + name.replace("`", "``") + "`"], frame.schema[name].dataType
+    return frame["`" + name.replace("`", "``") + "`"], frame.schema[name].dataType
+
+
+def cells(frame: DataFrame, name: str, purpose: str) -> Column:
+    """A column of a raw table, which has one plain value in each row."""
+    column, kind = typed_column(frame, name, purpose)
+    if isinstance(kind, types.DecimalType | types.NullType):
+        return column.cast("double")
+    if not isinstance(kind, _CELLS):
+        raise UsageError(
+            f"The column {name!r}, for {purpose}, must hold numbers, strings, bools, dates or "
+            f"durations, but is {kind.simpleString()}. Leave it out, or give each part a column."
+        )
+    return column
+
+
+def _column(frame: DataFrame, name: str, field: Field) -> Column:
+    column, kind = typed_column(frame, name, field.purpose)
+    if isinstance(field.reader, MixedReader) and field.is_record:
+        if field.reader.kinds.get(name) == DATE and isinstance(kind, types.TimestampType):
+            return column.cast("timestamp_ntz")  # Spark gives the session's zone to one without
+        return cells(frame, name, field.purpose)
+    if field.classes:
+        return cells(frame, name, field.purpose)
     if isinstance(kind, types.UserDefinedType) and kind.simpleString() == "vector":
         return functions.unwrap_udt(column)
     element, doubles = kind, "double"
@@ -151,13 +195,26 @@ class Decoder:
 
     def __call__(self, column: Any) -> FlatRows:
         field = self.field
-        if field.reader and (field.is_record or field.reader.categories):
+        if field.classes:
+            values, sizes = self._flattened(self._class_numbers(column))
+        elif field.reader and (field.is_record or field.reader.categories):
             values, sizes = self._read(column)
         elif pyarrow.types.is_struct(column.type):
             return self._vectors(column)
         else:
             values, sizes = self._flattened(column)
         return FlatRows(clean(values, field.label, field.dtype), self._fitted(sizes))
+
+    def _class_numbers(self, labels: Any) -> Any:
+        self._refuse_nulls(labels)
+        field, found = self.field, labels.dictionary_encode()
+        numbers, own = {x: i for i, x in enumerate(field.classes)}, found.dictionary.to_pylist()
+        if strange := [x for x in own if x not in numbers]:
+            raise DataError(
+                f"{field.label}, for {field.purpose}, has {listing(strange)}, but the model's "
+                f"classes are {listing(field.classes)}."
+            )
+        return pyarrow.array([numbers[x] for x in own], "int64").take(found.indices)
 
     def _flattened(self, column: Any) -> FlatRows:
         count, sizes, owners = len(column), list[Array](), np.arange(len(column))
@@ -206,8 +263,9 @@ class Decoder:
             examples = [np.asarray(reader.read(x, field.label, field.dtype)) for x in given]
             values = np.concatenate([x.ravel() for x in examples])
             return FlatRows(values, np.array([x.shape for x in examples]))
-        plain = [x.to_pylist() if reader.categories else x.to_numpy(False) for x in parts]
-        table = dict(zip(reader.columns, plain)) if field.is_record else plain[0]
+        if not isinstance(reader, MixedReader):
+            parts = [x.to_pylist() if reader.categories else x.to_numpy(False) for x in parts]
+        table = dict(zip(reader.needed, parts)) if field.is_record else parts[0]
         array = np.asarray(reader.read(table, field.label, field.dtype))
         return FlatRows(array.ravel(), np.tile(np.array(array.shape[1:], "int64"), (len(array), 1)))
 

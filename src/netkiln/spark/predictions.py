@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
-from pyspark.sql import Column, functions, types
+from pyspark.sql import Column, DataFrame, functions, types
 
 from netkiln.data.axes import TensorType
 from netkiln.errors import UsageError
@@ -19,7 +19,8 @@ from netkiln.graph.network import network_of
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.spark.cluster import task_settings
-from netkiln.spark.fields import Decoder, Field, leave_categories_to_fields, numbered
+from netkiln.spark.fields import Decoder, Field, leave_categories_to_fields, numbered, selected
+from netkiln.spark.udf import arrow_columns
 from netkiln.support.trees import members
 from netkiln.training.objective import Objective, output_names
 
@@ -70,6 +71,11 @@ class Head(NamedTuple):
         for _ in range(self.rank):
             kind = types.ArrayType(kind)
         return kind
+
+    @property
+    def picks_one(self) -> bool:
+        """Whether a row's prediction is the number of one class."""
+        return self.scores is not None and not self.rank
 
     def column(self, y: Array | list[Array]) -> Any:
         rows = list(map(self._predictions, y)) if isinstance(y, list) else self._predictions(y)
@@ -123,6 +129,13 @@ def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: boo
     return heads
 
 
+def labelled(numbers: Column, classes: Sequence[Any]) -> Column:
+    """The labels of these class numbers, and null for NaN. Spark's evaluators need doubles."""
+    are_doubles = all(type(x) in (int, float) and float(x) == x for x in classes)
+    labels = functions.lit([float(x) if are_doubles else x for x in classes])
+    return functions.get(labels, functions.nanvl(numbers, functions.lit(-1.0)).cast("int"))
+
+
 @functools.lru_cache(maxsize=4)
 def _unpickled(model: bytes) -> Model:
     """A process that Spark uses again keeps its models, and so their compiled code."""
@@ -141,23 +154,16 @@ class Prediction:
     with_probabilities: bool
     engine: str
 
-    def of(self, columns: Sequence[Column]) -> Column:
-        """From a column for each field, a struct of the `prediction` and any `probabilities`."""
-
-        def predict(batches: Iterator[pyarrow.Array]) -> Iterator[pyarrow.Array]:
-            return self._stream(batches)
-
-        arrow_udf = functions.arrow_udf  # type: ignore[attr-defined, unused-ignore]
-        found: Column = arrow_udf(predict, self._spark_type())(functions.struct(*numbered(columns)))
-        return found
+    def of(self, frame: DataFrame) -> list[Column]:
+        """A column for each head, and then any for the probabilities."""
+        given = functions.struct(*numbered([selected(frame, field) for field in self.fields]))
+        kind = frame.select(given).schema[0].dataType
+        return arrow_columns(self._stream, given, kind, self._spark_type())
 
     def _spark_type(self) -> types.StructType:
-        each = [types.StructField(head.name, head.spark_type()) for head in self.heads]
-        prediction = types.StructType(each) if each[1:] else each[0].dataType
-        whole = types.StructType().add("prediction", prediction)
-        if self.with_probabilities:
-            whole.add("probabilities", types.ArrayType(types.DoubleType()))
-        return whole
+        kinds = [head.spark_type() for head in self.heads]
+        kinds += [types.ArrayType(types.DoubleType())] * self.with_probabilities
+        return types.StructType([types.StructField(f"_{i}", x) for i, x in enumerate(kinds)])
 
     def _stream(self, batches: Iterator[Any]) -> Iterator[Any]:
         model, decoders = _unpickled(self.model), list(map(Decoder, self.fields))
@@ -180,8 +186,6 @@ class Prediction:
         found, is_one = model.predict(inputs), isinstance(network.output_types, TensorType)
         ys = [y[:count] for y in ([found] if is_one else members(found))]
         arrays = list(map(Head.column, self.heads, ys))
-        if arrays[1:]:
-            arrays = [pyarrow.StructArray.from_arrays(arrays, [head.name for head in self.heads])]
         if self.with_probabilities:
             arrays.append(_nested(self.heads[0].probabilities(ys[0]), 1))
         return arrays

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from pyspark.errors import PySparkRuntimeError
 from pyspark.ml.param import Param, Params
 from pyspark.ml.util import (
     DefaultParamsReader,
@@ -21,9 +23,11 @@ from pyspark.ml.util import (
     MLWritable,
     MLWriter,
 )
+from pyspark.sql import SparkSession
 
 from netkiln.errors import FormatError, UsageError
 from netkiln.spark.cluster import joined, pieces, scratch_file
+from netkiln.spark.fields import refuse_connect
 from netkiln.support.arguments import look_up
 
 T = TypeVar("T", bound="Stage")
@@ -85,6 +89,7 @@ class Stage(Params, MLWritable, MLReadable[Any]):
 
     def write(self) -> MLWriter:
         """The writer that `save` uses, as in `write().overwrite().save(path)`."""
+        refuse_connect(_session())
         with scratch_file() as path:  # what cannot be saved fails before anything is overwritten
             details, data = self._store(path), path.read_bytes()
         values = {x.name: value for x, value in self._paramMap.items() if x.name != "trainer"}
@@ -93,6 +98,7 @@ class Stage(Params, MLWritable, MLReadable[Any]):
     @classmethod
     def read(cls) -> MLReader[Self]:
         """The reader that `load` uses."""
+        refuse_connect(_session())
         return _Reader(cls, cls._restore)
 
     def _store(self, path: Path) -> dict[str, Any]:
@@ -104,6 +110,12 @@ class Stage(Params, MLWritable, MLReadable[Any]):
         raise NotImplementedError
 
 
+def _session() -> object:
+    with suppress(PySparkRuntimeError):  # there is none yet
+        return SparkSession.active()
+    return None
+
+
 class _Writer(MLWriter):
     def __init__(self, stage: Stage, values: dict[str, Any], details: Any, data: bytes) -> None:
         super().__init__()
@@ -111,7 +123,7 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         spark, extra = self.sparkSession, {"netkiln": self._details}
-        DefaultParamsWriter.saveMetadata(self._stage, os.fspath(path), spark, extra, self._values)
+        DefaultParamsWriter.saveMetadata(self._stage, os.fspath(path), self.sc, extra, self._values)
         table = spark.createDataFrame(pieces(self._data), "number int, piece binary")
         table.coalesce(1).write.parquet(os.path.join(path, "data"))
 
@@ -123,7 +135,7 @@ class _Reader(MLReader[T]):
 
     def load(self, path: str) -> T:
         spark, kind = self.sparkSession, self._kind
-        metadata = DefaultParamsReader.loadMetadata(path, spark)
+        metadata = DefaultParamsReader.loadMetadata(os.fspath(path), self.sc)
         if metadata["class"] != (name := f"{kind.__module__}.{kind.__name__}"):
             raise FormatError(f"{os.fspath(path)!r} holds a {metadata['class']}, not a {name}.")
         with scratch_file(joined(spark.read.parquet(os.path.join(path, "data")).collect())) as file:
