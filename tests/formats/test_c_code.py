@@ -1,6 +1,6 @@
 """C source and objects against the engines: every layer, every function, and random programs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,6 +146,7 @@ def test_sorting_is_stable_and_totals_run_either_way(rng, tmp_path):
 
 def check_programs(cases, folder, suffix, flags=SANITIZERS):
     """Two calls of each, as the second shows what the first did to the state."""
+    cases = [(replace(x, results=x.results or x.roots), *rest) for x, *rest in cases]
     paths = [folder / f"case{number}{suffix}" for number in range(len(cases))]
     for path, (program, _, state, sizes) in zip(paths, cases):
         written(path, program, state, sizes)

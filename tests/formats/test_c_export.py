@@ -106,7 +106,7 @@ def test_masks_let_a_fixed_length_hold_shorter_sequences(rng, tmp_path):
     model = nk.Model([query, memory], nk.Attention(2)(query, seen), seed=0)
     a, b = rng.normal(size=(3, 4)), rng.normal(size=(6, 4))
     options = {"sizes": {"T": 3, "memory.T": 6}, "masks": "memory"}
-    calls = exported(model, tmp_path / "cross.c", [[a, b, np.arange(6) < 4]], **options)
+    calls = exported(model, tmp_path / "cross.c", [[a, b, 2 * (np.arange(6) < 4)]], **options)
     assert_near(outputs_of(calls), model.predict([a, b[:4]]))
 
 
@@ -114,6 +114,13 @@ def test_a_stream_may_take_chunks(rng, tmp_path):
     model, x = nk.Sequential(nk.Input(T=None, C=2), nk.LSTM(3), seed=0), rng.normal(size=(8, 2))
     calls = exported(model, tmp_path / "chunks.c", [[x[:4]], [x[4:]]], sizes={"T": 4}, states=True)
     assert_near(outputs_of(calls), model.predict(x))
+
+
+def test_the_key_decides_the_draws(tmp_path):
+    model = nk.Sequential(nk.Input(C=500), nk.Lambda(lambda x: x + ops.normal(x)))
+    keys = [[np.zeros(500), key] for key in ([1, 2], [1, 2], [1, 3])]
+    first, same, other = outputs_of(exported(model, tmp_path / "noisy.c", keys))
+    assert (first == same).all() and (first != other).all() and abs(first.std() - 1) < 0.1
 
 
 def test_models_link_together_and_ensembles_come_along(rng, tmp_path):
@@ -252,6 +259,7 @@ SERIES = {"T": None, "C": 3}
         (SERIES, nk.Tanh(), "a.c", {"sizes": {"T": 0}}, "The size of T must be a whole number"),
         (SERIES, nk.Tanh(), "a.c", {"sizes": 5}, "sizes is a dict"),
         (SERIES, nk.Tanh(), "a.c", {"sizes": {"T": 2**40}}, "at most 2,130,706,432"),
+        (SERIES, nk.Attention(1, causal=True), "a.c", {"max_length": 2**36}, "at most 2,130"),
         (SERIES, nk.Tanh(), "a.c", {"cpu": "avx2"}, "cpu is for object files, not for C source"),
         (SERIES, nk.Tanh(), "a.o", {"cpu": "cortex-m4"}, "Unknown CPU 'cortex-m4'"),
         (SERIES, nk.Tanh(), 'a"b.c', {}, "also names its header"),

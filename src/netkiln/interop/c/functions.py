@@ -28,8 +28,8 @@ _OF_FLOATS = {
     "sigmoid": "return 1 / (1 + exp$f(-a));",
     "sign": "return a > 0 ? 1 : a < 0 ? -1 : a;",
     "twice_sign": "return a == 0 ? 0 : copysign$f(2, a);",
-    "maximum": "return (a > b) | (a != a) ? a : b;",
-    "minimum": "return (a < b) | (a != a) ? a : b;",
+    "maximum": "return ((a > b) | (a != a)) ? a : b;",
+    "minimum": "return ((a < b) | (a != a)) ? a : b;",
     "where": "return a ? b : c;",
 }
 # A call of libm would take longer than a small layer's product, and stop a loop's vectors. Nor may

@@ -125,7 +125,7 @@ extern "C" {{
 #define {macro}_STATE_BYTES {state_bytes}
 #define {macro}_CONSTANT_BYTES {constant_bytes}
 
-/* Arrays are row-major, and must not overlap. A bool is a byte, 0 or 1. A macro with names
+/* Arrays are row-major, and must not overlap. A bool is a byte. A macro with names
    initializes an array of strings. */
 
 {arguments}

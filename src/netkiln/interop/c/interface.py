@@ -102,7 +102,10 @@ def interface_of(
     given, taken = ((_without(names, at), _without(axes, at)) for names, axes, at in sides)
     inputs = arguments("input", program.arguments, *given)
     inputs[: len(export.ports)] = (replace(x, port=port) for x, port in zip(inputs, export.ports))
-    zeros = [np.zeros([evaluate(size, known) for size in x.shape], x.dtype) for x in carried]
+    zeros = (  # without memory, as they may yet be refused for their size
+        np.broadcast_to(np.zeros((), x.dtype), [evaluate(size, known) for size in x.shape])
+        for x in carried
+    )
     failures = [_failure(check, known) for check in export.traced.trace.checks]
     values = [*(cell.read() for cell in export.traced.cells), *zeros]
     outputs = arguments("output", program.results, *taken)

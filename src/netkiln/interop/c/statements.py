@@ -180,6 +180,8 @@ class Point:
                 return number(x.detail, x.dtype)
             case "index":
                 return f"({c_type(x.dtype)})({self.body.index(substitute(x.indices[0], self.at))})"
+            case "load" if x.dtype == "bool" and x.buffer.home == "array":
+                return f"({self.element(x)} != 0)"
             case "load":
                 return self.element(x)
             case "apply" if x.detail == "cast":
