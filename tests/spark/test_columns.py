@@ -145,5 +145,5 @@ def test_an_output_that_the_loss_negates_is_written_as_it_is():
 def test_a_missing_extra_names_the_install_command(package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "netkiln.spark")
-    with pytest.raises(ImportError, match=rf'needs {package}: pip install "netkiln\[spark\]"'):
+    with pytest.raises(ImportError, match=f"needs {package}: pip install pyspark pandas"):
         importlib.import_module("netkiln.spark")

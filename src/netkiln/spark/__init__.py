@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if missing := next((x for x in ("pyspark", "pyarrow", "pandas") if find_spec(x) is None), None):
     raise ModuleNotFoundError(
-        f'netkiln.spark needs {missing}: pip install "netkiln[spark]".', name=missing
+        f"netkiln.spark needs {missing}: pip install pyspark pandas pyarrow torch", name=missing
     )
 if find_spec("py4j") is None:
     raise ModuleNotFoundError(

@@ -1,7 +1,7 @@
 """A function on Arrow arrays as a column. Before 4.1 Spark has only functions on pandas for that.
 
-On its way through pandas null and NaN become one, and a timestamp loses its zone. So there each leaf
-of a struct travels alone, beside a flag for nulls, and a timestamp as a number.
+On its way through pandas null and NaN become one, and a timestamp loses its zone. So there each
+leaf of a struct travels alone, beside a flag for nulls, and a timestamp as a number.
 """
 
 from __future__ import annotations
