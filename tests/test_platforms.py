@@ -84,7 +84,8 @@ import netkiln as nk
 
 x, rank = np.random.default_rng(0).normal(size=(20, 4)), int(os.environ.get("RANK", 0))
 model = nk.Sequential(nk.Input(C=4), nk.Dense(3), seed=rank)
-nk.Trainer(model, "cross_entropy", "sgd", seed=rank).fit(x, x[:, :3].argmax(1), batch_size=7)
+trainer = nk.Trainer(model, "cross_entropy", "sgd", seed=rank)
+trainer.fit(x, x[:, :3].argmax(1), batch_size=7, parallel="RANK" in os.environ)
 """
 
 
