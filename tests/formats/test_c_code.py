@@ -167,7 +167,7 @@ def check_programs(cases, folder, suffix, flags=SANITIZERS):
 
 @pytest.mark.parametrize("suffix", [".c", ".o"])
 def test_generated_programs_with_loops_branches_and_writes(suffix, tmp_path):
-    cases = [generated(1), *map(generated_with_control, (1, 2))]
+    cases = [generated(1), generated_with_control(1), generated_with_control(2, holds=False)]
     check_programs(cases, tmp_path, suffix)
 
 
