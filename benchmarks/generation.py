@@ -86,7 +86,7 @@ class Torch:
         mask = None if filled else torch.arange(LENGTH) <= at[:, None]
         for i, (keys, values) in enumerate(caches):
             three = self.dense(f"block{i}.attention.all", self.norm(f"block{i}.attention_norm", x))
-            q, k, v = three.unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+            q, k, v = three.view(*ids.shape, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
             keys[:, :, at], values[:, :, at] = k, v
             past = keys[:, :, :filled], values[:, :, :filled]
             y = F.scaled_dot_product_attention(q, *past, mask, is_causal=len(at) > 1)
