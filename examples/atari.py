@@ -1,4 +1,4 @@
-"""Train DQN on an Atari game. It needs: pip install "netkiln[rl]" ale-py opencv-python-headless."""
+"""Train DQN on an Atari game. It needs: pip install gymnasium ale-py opencv-python-headless."""
 
 from __future__ import annotations
 

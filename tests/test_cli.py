@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import corpus
 import numpy as np
 import onnx
 import pytest
@@ -14,8 +15,6 @@ from dl4j_files import Writer, chain, layer
 
 import netkiln as nk
 from netkiln.cli import main
-
-DL4J = Path(__file__).parents[2] / "shared" / "corpus" / "dl4j"
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +33,9 @@ def files(tmp_path, monkeypatch, rng):
 @pytest.mark.parametrize("source", ["a.nk", "a.onnx", "a.model", "dl4j"])
 def test_each_format_is_summarized_and_converted(source, capsys, rng):
     if source == "dl4j":
-        source = str(DL4J / "080_mlp_2" / "model.zip")
-        if not DL4J.exists():
-            pytest.skip(f"DL4J's own files are not at {DL4J}.")
+        source = str(corpus.DL4J / "080_mlp_2" / "model.zip")
+        if not corpus.DL4J.exists():
+            pytest.skip(corpus.MISSING)
     model = nk.load(source)
     assert main(["summary", source]) == 0
     assert capsys.readouterr().out == model.summary() + "\n"

@@ -299,7 +299,7 @@ def test_later_data_must_fit_the_first():
 def test_without_scikit_learn_the_import_says_what_to_install():
     code = "import sys; sys.modules['sklearn'] = None; import netkiln.sklearn"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install "netkiln[sklearn]"' in done.stderr
+    assert "pip install scikit-learn" in done.stderr
 
 
 def test_the_model_of_a_fit_on_a_frame_takes_columns_by_name():

@@ -27,15 +27,15 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()
 
 
-def _deferred(module: str, function: str, extra: str = "") -> Callable[..., Any]:
-    """A function of a format that is imported, with the packages of its extra, when it is used."""
+def _deferred(module: str, function: str, packages: str = "") -> Callable[..., Any]:
+    """A function of a format that is imported, with the packages that it needs, when it is used."""
 
     def call(*arguments: Any, **options: Any) -> Any:
         try:
             found = importlib.import_module(f"netkiln.interop.{module}")
         except ModuleNotFoundError as error:
             raise UsageError(
-                f'This format needs the module {error.name}: pip install "netkiln[{extra}]".'
+                f"This format needs the module {error.name}: pip install {packages}"
             ) from None
         return getattr(found, function)(*arguments, **options)
 
@@ -47,7 +47,9 @@ _EXPORT_OPTIONS = ("masks", "states", "max_length")
 FORMATS = {
     "nk": Format(".nk files", (".nk",), save_model, load_model),
     "bigdl": Format(
-        "BigDL files", (".model", ".bigdl"), load=_deferred("bigdl.reader", "load_bigdl", "bigdl")
+        "BigDL files",
+        (".model", ".bigdl"),
+        load=_deferred("bigdl.reader", "load_bigdl", "protobuf"),
     ),
     "dl4j": Format("DL4J files", (".zip",), load=_deferred("dl4j.models", "load_dl4j")),
     "onnx": Format(

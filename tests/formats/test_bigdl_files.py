@@ -2,18 +2,17 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 from bigdl_files import graph, module, write
 from comparisons import assert_close
+from corpus import BIGDL, MISSING
 from formats.test_bigdl_modules import applied, chain, conv, keras, linear, pairs, recurrent, t
 
 import netkiln as nk
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "bigdl"
 # The number of weights, their sum, and the outputs for sin(0), sin(1), ..., by a separate reader.
 REAL = {
     "bigdl_lenet.model": (21773, 8.2394, [-1.571249, -1.533414, -1.708688, -1.645227, -1.597782]),
@@ -27,10 +26,10 @@ REAL = {
 }
 
 
-@pytest.mark.skipif(not CORPUS.exists(), reason=f"The real files are not in {CORPUS}.")
+@pytest.mark.skipif(not BIGDL.exists(), reason=MISSING)
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model_predicts_survives_round_trips_and_trains(name, tmp_path):
-    model, (count, total, expected) = nk.load(CORPUS / name), REAL[name]
+    model, (count, total, expected) = nk.load(BIGDL / name), REAL[name]
     assert sum(x.size for x in model.weights.values()) == count
     assert sum(x.sum() for x in model.weights.values()) == pytest.approx(total, abs=1e-3)
     shape = model.inputs[0].type.shape[1:]
@@ -45,10 +44,10 @@ def test_a_real_model_predicts_survives_round_trips_and_trains(name, tmp_path):
     assert np.mean(model.predict(x) ** 2) < np.mean(exported**2) - 1e-5
 
 
-@pytest.mark.skipif(not CORPUS.exists(), reason=f"The real files are not in {CORPUS}.")
+@pytest.mark.skipif(not BIGDL.exists(), reason=MISSING)
 def test_a_real_merge_of_two_branches_opens_from_its_folder():
     """BigDL 2.4.0 gave these outputs, on the modules inside the Keras-style layers."""
-    model = nk.load(CORPUS / "inclusive")
+    model = nk.load(BIGDL / "inclusive")
     assert [x.type.shape[1:] for x in model.inputs] == [(801, 19), (14,)]
     assert sum(x.size for x in model.weights.values()) == 12203
     x = [0.1 * np.sin(np.arange(np.prod(s))).reshape(s) for s in ((1, 801, 19), (1, 14))]
@@ -239,4 +238,4 @@ def test_without_protobuf_a_converted_model_opens_and_the_original_names_the_ext
     run = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert "C=2" in run.stdout and 'pip install "netkiln[bigdl]"' in run.stderr
+    assert "C=2" in run.stdout and "pip install protobuf" in run.stderr

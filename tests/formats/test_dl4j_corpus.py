@@ -4,10 +4,10 @@ import contextlib
 import json
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
+from corpus import DL4J, MISSING
 
 import netkiln as nk
 from netkiln.interop.dl4j import archive, configs, network
@@ -15,11 +15,10 @@ from netkiln.interop.dl4j.saved import BatchSize
 from netkiln.optim.plugin import leaves
 from netkiln.support.trees import members
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "dl4j"
-MODELS = sorted(path.parent.name for path in CORPUS.glob("*/model.zip"))
-RECORDED = [name for name in MODELS if (CORPUS / name / "reference.npz").exists()]
+MODELS = sorted(path.parent.name for path in DL4J.glob("*/model.zip"))
+RECORDED = [name for name in MODELS if (DL4J / name / "reference.npz").exists()]
 
-pytestmark = pytest.mark.skipif(not MODELS, reason=f"DL4J's own files are not at {CORPUS}")
+pytestmark = pytest.mark.skipif(not MODELS, reason=MISSING)
 
 # A file does not state the size of its images, which is 28 but for these.
 SIDES = {"100b7_cnn3d_training": 8, "071_cnn": 26, "100b7_graph_resnet_batchnorm": 3}
@@ -61,13 +60,13 @@ def numpy_engine():
 
 
 def opened(name, load=nk.load):
-    reference = CORPUS / name / "reference.npz"
-    return load(CORPUS / name / "model.zip"), np.load(reference) if reference.exists() else None
+    reference = DL4J / name / "reference.npz"
+    return load(DL4J / name / "model.zip"), np.load(reference) if reference.exists() else None
 
 
 def named(name, flat):
     """A vector in DL4J's order, as arrays by the names of the weights."""
-    with archive.opened(CORPUS / name / "model.zip") as file:
+    with archive.opened(DL4J / name / "model.zip") as file:
         vertices, arrays = network.topology_of(file.configuration()).vertices, {}
     for vertex in vertices:
         for block in vertex.findings.blocks:
@@ -141,7 +140,7 @@ def test_recorded_training(name):
         np.testing.assert_allclose(trainer.model.weights[key], expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["100a_upsampling", "100b1_bilstm_training"])
+@pytest.mark.parametrize("name", sorted({"100a_upsampling", "100b1_bilstm_training"} & {*RECORDED}))
 def test_recorded_gradients(name, numpy_engine):
     trainer, record = opened(name, nk.Trainer.load)
     prefix = "grad_" if "grad_input_0" in record else ""
@@ -151,6 +150,7 @@ def test_recorded_gradients(name, numpy_engine):
         np.testing.assert_allclose(found[key] * len(x), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.skipif("100b7_char_lstm_tbptt" not in RECORDED, reason=MISSING)
 def test_truncation_is_taken_over_without_the_defect(numpy_engine):
     trainer, record = opened("100b7_char_lstm_tbptt", nk.Trainer.load)
     x, y = record["train_input_0"], record["train_labels_0"]
@@ -166,7 +166,7 @@ def test_truncation_is_taken_over_without_the_defect(numpy_engine):
 
 
 def test_a_large_frozen_graph_without_a_stored_order():
-    text = (CORPUS / "100a_frozen_resnet_config" / "configuration.json").read_text()
+    text = (DL4J / "100a_frozen_resnet_config" / "configuration.json").read_text()
     found = network.topology_of(json.loads(text))
     assert len(found.vertices) == 176 and found.size > 23e6
     assert any(vertex.findings.frozen for vertex in found.vertices)

@@ -290,5 +290,5 @@ def test_masks_are_for_onnx_and_a_missing_folder_is_a_file_error(tmp_path):
 def test_without_the_package_the_message_has_the_command(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "netkiln.interop.onnx.export.writing", raising=False)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(nk.UsageError, match=r'pip install "netkiln\[onnx\]"'):
+    with pytest.raises(nk.UsageError, match="pip install onnx"):
         nk.save(nk.Sequential(nk.Input(C=2), nk.Tanh()), tmp_path / "model.onnx")

@@ -379,4 +379,4 @@ nk.load({str(path)!r})
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout, done.stderr
     assert float(done.stdout) == pytest.approx(run_onnx(path, x)[1][0, 0], abs=1e-5)
-    assert 'pip install "netkiln[onnx]"' in done.stderr
+    assert "pip install onnx" in done.stderr

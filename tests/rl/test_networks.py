@@ -193,4 +193,4 @@ except nk.UsageError as error:
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     action, message = output.splitlines()
     assert float(action) == pytest.approx(agent.act([1, 0, 3])[0], abs=1e-6)
-    assert 'pip install "netkiln[rl]"' in message
+    assert "pip install gymnasium" in message

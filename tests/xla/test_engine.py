@@ -341,7 +341,7 @@ def test_bad_settings_are_named(settings, message):
 def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     monkeypatch.delitem(sys.modules, runner.__name__)
-    with pytest.raises(nk.UsageError, match=r'module jax: pip install "netkiln\[jax\]"'):
+    with pytest.raises(nk.UsageError, match="module jax: pip install jax"):
         noisy_total()[0](np.ones(4, "float32"))
 
 

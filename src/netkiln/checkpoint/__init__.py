@@ -1,1 +1,1 @@
-"""The .nk file, as docs/format.md describes it."""
+"""The .nk file, as docs/saving.md describes it."""

@@ -25,7 +25,7 @@ def prepare(
             from netkiln.engines.xla.runner import XlaRunner
         except ModuleNotFoundError as error:
             raise UsageError(
-                f'The engine "jax" needs the module {error.name}: pip install "netkiln[jax]".'
+                f'The engine "jax" needs the module {error.name}: pip install jax'
             ) from None
         runner = XlaRunner(program, state, sizes, settings)
     else:

@@ -153,9 +153,7 @@ def draw(graph: Graph) -> Any:
     try:
         import graphviz
     except ImportError:
-        raise UsageError(
-            'Drawing needs the graphviz package: pip install "netkiln[draw]".'
-        ) from None
+        raise UsageError("Drawing needs the graphviz package: pip install graphviz") from None
 
     picture = graphviz.Digraph("model", graph_attr=_FONT, node_attr=_FONT, edge_attr=_FONT)
     drawing = _Drawing(picture)

@@ -75,7 +75,7 @@ def gymnasium() -> Any:
     try:
         import gymnasium
     except ImportError:
-        raise UsageError('Environments need Gymnasium: pip install "netkiln[rl]".') from None
+        raise UsageError("Environments need Gymnasium: pip install gymnasium") from None
     return gymnasium
 
 

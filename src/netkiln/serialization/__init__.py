@@ -1,4 +1,4 @@
-"""Plain values and frozen dataclasses to JSON and back, as docs/format.md describes it.
+"""Plain values and frozen dataclasses to JSON and back, as docs/saving.md describes it.
 
 No class needs code for this: its fields are written, and its constructor is called on them. A class
 that is more than its fields (a model) has `_saved()`, which gives a class and a dict of values, and

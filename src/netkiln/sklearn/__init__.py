@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        'netkiln.sklearn needs scikit-learn: pip install "netkiln[sklearn]".', name="sklearn"
+        "netkiln.sklearn needs scikit-learn: pip install scikit-learn", name="sklearn"
     )
 
 from netkiln.sklearn.estimators import Classifier, Regressor

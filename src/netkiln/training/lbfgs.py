@@ -58,7 +58,7 @@ def lbfgs(
     try:
         from scipy.optimize import minimize
     except ImportError:
-        raise UsageError("lbfgs needs SciPy: pip install scipy.") from None
+        raise UsageError("lbfgs needs SciPy: pip install scipy") from None
     options = {
         "maxiter": whole_number("iterations", iterations),
         "maxcor": whole_number("memory", memory),

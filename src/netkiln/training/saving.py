@@ -1,4 +1,4 @@
-"""A trainer in a .nk file, as docs/format.md describes it."""
+"""A trainer in a .nk file, as docs/saving.md describes it."""
 
 from __future__ import annotations
 

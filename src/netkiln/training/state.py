@@ -89,7 +89,7 @@ class TrainState:
         return bool(self.steps.cell.item() % interval < self.stride)
 
     def export(self, *, with_model: bool = True) -> Part:
-        """Plain values and arrays, as docs/format.md has them. A file holds the model apart."""
+        """Plain values and arrays, as docs/saving.md has them. A file holds the model apart."""
         values: dict[str, Any] = {"seed": self.seed, "truncate": self.truncate}
         values |= {"epochs": self.epoch.finished, "plan": self.epoch.plan, "notes": (*self.notes,)}
         arrays = prefixed("optimizer/", arrays_of(self.updater.state))

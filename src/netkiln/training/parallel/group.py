@@ -81,9 +81,7 @@ def torch_distributed() -> Any:
     try:
         from torch import distributed
     except ImportError:
-        raise UsageError(
-            'Training in several processes needs PyTorch: pip install "netkiln[distributed]".'
-        ) from None
+        raise UsageError("Training in several processes needs PyTorch: pip install torch") from None
     return distributed
 
 
