@@ -242,13 +242,12 @@ def progress_bar(wanted: bool, total: int, curve: LearningCurve) -> Iterator[Cal
     if not wanted:
         yield lambda done: None
         return
-    from rich.console import Console  # rich is slow to import
-    from rich.progress import Progress
+    from netkiln.support.progress import new_bar
 
     def show(done: int) -> None:
         recent = curve.returns[-RECENT_EPISODES:] or [math.nan]
         bar.update(task, completed=done, description=f"return {sum(recent) / len(recent):.4g}")
 
-    with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+    with new_bar(transient=False) as bar:
         task = bar.add_task("return", total=total)
         yield show

@@ -23,6 +23,11 @@ class History(dict[str, list[float]]):
     def __missing__(self, name: str) -> list[float]:
         return look_up("score", name, self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A cell that ends in `fit` has shown each epoch already."""
+        epochs = max(map(len, self.values()), default=0)
+        printer.text(f"History({epochs} epochs of {', '.join(self)})" if epochs else "History()")
+
     def plot(self, *names: str) -> Any:
         """A matplotlib figure with a panel for each score, or for those in `names`, by epoch."""
         if not self:
@@ -46,10 +51,12 @@ def new_figure(width: float, height: float) -> Any:
     """An empty matplotlib figure of so many inches."""
     try:
         from matplotlib import pyplot
-    except ImportError:
-        raise UsageError('plot needs matplotlib: pip install "netkiln[plot]".') from None
 
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+        from netkiln.support.figures import Plot
+    except ImportError:
+        raise UsageError("plot needs matplotlib: pip install matplotlib") from None
+
+    return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=Plot)
 
 
 class ProgressBar(ExitStack):
@@ -59,12 +66,10 @@ class ProgressBar(ExitStack):
         super().__init__()
         self._epochs, self._batches, self._bar = epochs, batches, None
         if is_wanted:
-            from rich.console import Console  # rich is slow to import
-            from rich.progress import Progress
+            from netkiln.support.progress import new_bar
 
-            console = Console(stderr=True)
-            if console.is_terminal or console.is_jupyter:
-                bar = Progress(console=console, transient=True, redirect_stdout=False)
+            bar = new_bar(transient=True)
+            if bar.console.is_terminal or bar.console.is_jupyter:
                 self._bar = self.enter_context(bar)
 
     def track(self, epoch: int, batches: Iterable[Batch], done: int) -> Iterable[Batch]:
@@ -84,7 +89,7 @@ class ProgressBar(ExitStack):
             for task in self._bar.task_ids:
                 self._bar.remove_task(task)
             values = (f"{name} {value:.4g}" for name, value in scores.items())
-            self._bar.console.out(self._title(epoch), *values, sep="  ", highlight=False)
+            self._bar.write("  ".join([self._title(epoch), *values]))
 
     def _title(self, epoch: int) -> str:
         return f"epoch {epoch + 1}/{self._epochs}"
