@@ -77,7 +77,8 @@ def _players(problem: Problem, folder: Path, flags: list[str]) -> dict[str, Repe
         return np.asarray(y)
 
     def linked(source: Path, loop: str) -> Repeat:
-        library, y = source.with_name(f"{source.name}.so"), np.zeros_like(expected)
+        library = source.with_name(f"{source.name}.so")
+        y: Array = np.zeros_like(expected)
         (folder / "loop.c").write_text(loop)
         _run(CC, *flags, "-fPIC", "-shared", source, folder / "loop.c", "-lm", "-o", library)
         function = ctypes.CDLL(str(library)).repeat
