@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 import pyarrow
 from pyspark.sql import Column, functions, types
+from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import to_arrow_type
 
 
@@ -40,8 +41,8 @@ def arrow_columns(
 
     through_pandas.__name__ = "predict"  # as the plan shows it
     leaves = functions.struct(*(x.alias(f"_{i}") for i, x in enumerate(_leaves(given, kind))))
-    pandas_udf: Any = functions.pandas_udf
-    found = pandas_udf(through_pandas, result)(leaves)
+    udf: Any = pandas_udf  # its stubs know no iterator of frames
+    found = udf(through_pandas, result)(leaves)
     return [_nan_for_null(found[field.name], field.dataType) for field in result]
 
 
