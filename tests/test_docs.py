@@ -3,31 +3,50 @@
 import importlib
 import inspect
 import re
-import sys
-import types
+import shutil
 from pathlib import Path
 
+import blocks
 import pytest
 from public_names import NAMESPACES
 
 import netkiln as nk
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [x for x in PAGES if BLOCK.search(x.read_text(encoding="utf-8"))], ids=lambda x: x.name
+    "page", [x for x in PAGES if blocks.blocks(x, "python")], ids=lambda x: x.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = types.ModuleType(f"manual_{page.stem}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    text = page.read_text(encoding="utf-8")
-    for block in BLOCK.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_before + block[1], str(page), "exec"), vars(module))
+    blocks.run_python(page)
+    if page.parent.name == "tutorials":
+        shown = re.findall(r"!\[.*\]\((.*)\)", page.read_text(encoding="utf-8"))
+        assert sorted(shown) == sorted(x.name for x in tmp_path.glob("*.png"))
+    for block in blocks.blocks(page, "c"):
+        if not shutil.which("cc"):
+            pytest.skip("The page's C program needs a compiler.")
+        blocks.run_c(block)
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="The notebook's drawing needs Graphviz.")
+def test_a_notebook_shows_each_thing_once_and_no_warning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = blocks.run_notebook(ROOT / "docs/tutorials/notebook.ipynb").cells
+    summary, drawing, fit, plot, learn = (x.outputs for x in cells if x.cell_type == "code")
+
+    def kinds(outputs):
+        return [x.get("name") or min(x.data) for x in outputs]
+
+    assert kinds(summary) == ["text/html"] and kinds(drawing) == ["image/svg+xml"]
+    assert kinds(fit) == ["text/plain", "stdout", "text/plain"]
+    bar, epochs, history = fit
+    assert bar.data == {"text/plain": ""} and len(epochs.text.splitlines()) == 6
+    assert history.data["text/plain"].startswith("History(6 epochs of loss, accuracy")
+    assert kinds(plot) == ["image/png"]
+    assert kinds(learn) == ["text/html", "image/png"] and "100%" in learn[0].data["text/html"]
 
 
 def test_every_public_namespace_has_a_section():
