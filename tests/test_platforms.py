@@ -1,4 +1,4 @@
-"""What differs between systems and CPUs, as users meet it. `make test-platforms` runs it on each."""
+"""What differs between systems and CPUs, as users meet it. `make test-platforms` runs it."""
 
 import ctypes
 import os
@@ -30,7 +30,8 @@ def test_a_run_prints_and_saves_under_a_name_that_its_terminal_cannot_show(tmp_p
         print(model.summary())
         for _ in range(2):
             nk.save(model, "\\u6a21\\u578b.nk")
-            assert (nk.load("\\u6a21\\u578b.nk").weights["dense.bias"] == model.weights["dense.bias"]).all()
+            bias = nk.load("\\u6a21\\u578b.nk").weights["dense.bias"]
+            assert (bias == model.weights["dense.bias"]).all()
     """
     variables = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = subprocess.run(
