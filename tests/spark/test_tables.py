@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
+from pyspark.sql import functions
 from spark_sessions import frame_of, on_one_worker
 
 import netkiln as nk
@@ -31,7 +32,7 @@ RAW = {
 KINDS = [("flat", "house", "barn")[i % 3] for i in ROWS]
 
 
-def test_a_pipeline_learns_raw_columns_from_its_training_rows_and_keeps_labels(spark, tmp_path):
+def test_raw_columns_are_learned_from_the_training_rows_with_labels(spark, tmp_path, monkeypatch):
     frame = frame_of(spark, **RAW, label=KINDS, held=[i >= 50 for i in ROWS])
     estimator = Estimator(featuresCols=list(RAW), layers=[16], batchSize=50, learningRate=0.05)
     estimator.setValidationIndicatorCol("held").setProbabilityCol("p")
@@ -49,14 +50,13 @@ def test_a_pipeline_learns_raw_columns_from_its_training_rows_and_keeps_labels(s
     assert len(history["val_loss"]) <= np.argmin(history["val_loss"]) + 1 + tables.PATIENCE
     assert history["accuracy"][-1] == 1
 
-    spark.conf.set("spark.sql.session.timeZone", "Europe/Oslo")  # where an hour comes twice
-    try:
-        rows = fitted.transform(frame.drop("note", "label")).select("prediction", "p").collect()
-    finally:
-        spark.conf.unset("spark.sql.session.timeZone")
     expected = nk.Sequential(model, nk.Softmax()).predict(RAW)
-    np.testing.assert_allclose([row.p.toArray() for row in rows], expected, atol=1e-5)
-    assert [row.prediction for row in rows] == [model.classes[i] for i in expected.argmax(1)]
+    spark.conf.set("spark.sql.session.timeZone", "Europe/Oslo")  # where an hour comes twice
+    for _ in ("as this Spark does", "through pandas, as before 4.1"):
+        rows = fitted.transform(frame.drop("note", "label")).select("prediction", "p").collect()
+        np.testing.assert_allclose([row.p.toArray() for row in rows], expected, atol=1e-5)
+        assert [row.prediction for row in rows] == [model.classes[i] for i in expected.argmax(1)]
+        monkeypatch.delattr(functions, "arrow_udf", raising=False)
 
 
 def test_a_number_is_predicted_in_its_own_unit(spark):

@@ -78,5 +78,5 @@ def _rebuilt(leaves: Iterator[Any], kind: types.DataType) -> Any:
         series.to_numpy(object if is_text else None), from_pandas=has_null.true_count > 0
     )
     if isinstance(kind, types.TimestampType):
-        values = values.cast("int64")
+        return values.cast("int64").cast(pyarrow.timestamp("us", "UTC"))
     return values.cast(to_arrow_type(kind))
