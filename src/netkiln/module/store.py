@@ -58,7 +58,7 @@ def abstract_variable(kind: type[V], type: TensorType, name: str) -> V:
 def joined(path: str, key: Key) -> str:
     if isinstance(key, int):
         return path
-    if key.startswith(ITSELF):
+    if path and f"{key}.".startswith(f"{ITSELF}."):  # or a part of it, as its int8 scale is
         return path + key.removeprefix(ITSELF)
     return f"{path}.{key}" if path else key
 
