@@ -8,5 +8,6 @@ if find_spec("sklearn") is None:
     )
 
 from netkiln.sklearn.estimators import Classifier, Regressor
+from netkiln.sklearn.tabular.estimators import TabularClassifier, TabularRegressor
 
-__all__ = ["Classifier", "Regressor"]
+__all__ = ["Classifier", "Regressor", "TabularClassifier", "TabularRegressor"]

@@ -1,0 +1,1 @@
+"""`TabularClassifier` and `TabularRegressor` beside boosted trees, on real tables."""
