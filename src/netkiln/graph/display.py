@@ -53,11 +53,15 @@ class Summary(str):
         return str(self)
 
     def _repr_html_(self) -> str:
+        def code(cell: str) -> str:
+            """Inside <code>, a notebook takes no $ for the start of a formula."""
+            return cell and f"<code>{html.escape(cell)}</code>"
+
         def line(tag: str, cells: Sequence[str]) -> str:
             parts = (
-                f'<{tag} style="text-align: {side}"><code>{html.escape(cell)}</code></{tag}>'
+                f'<{tag} style="text-align: {side}">{code(cell)}</{tag}>'
                 for cell, side in zip(cells, HEADINGS.values())
-            )  # inside <code>, a notebook takes no $ for the start of a formula
+            )
             return f"<tr>{''.join(parts)}</tr>"
 
         body = "".join(line("td", row) for row in self._rows)
