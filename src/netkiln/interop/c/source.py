@@ -17,7 +17,7 @@ from netkiln.interop.c.functions import Functions
 from netkiln.interop.c.header import ALIGNMENT, Built, Header, member
 from netkiln.interop.c.kernels import write_kernel
 from netkiln.interop.c.planning import Schedule
-from netkiln.interop.c.statements import Body, Position
+from netkiln.interop.c.statements import Body, Position, words_in
 from netkiln.interop.c.syntax import array, c_type, comment, string
 from netkiln.ir.dtypes import itemsize
 from netkiln.ir.sizes import Size, substitute
@@ -69,14 +69,14 @@ class _Source:
         header, prefix = self.header, self.header.prefix
         reset = self._driver(header.reset, self.schedule.reset, "")
         predict = self._driver(header.predict, self.schedule.plan.items, "return 0;")
-        values = self.schedule.constants
+        values, used = self.schedule.constants, words_in(*self.kernels, reset, predict)
         return "\n\n".join(
             [
                 comment(f"Written by netkiln. {string(header.path.name)} says how to use it."),
                 f'#include "{header.path.name}"',
                 f"typedef char state_fits[sizeof({prefix}_state) < {self.state_bytes} ? -1 : 1];",
                 *(array(name, values[x], x.dtype) for x, name in self.constants.items()),
-                *self.functions.definitions.values(),
+                *(text for name, text in self.functions.definitions.items() if name in used),
                 *(f"{note}static void {name}{text}" for text, (name, note) in self.kernels.items()),
                 f"{header.state_bytes} {{\n    return sizeof({prefix}_state);\n}}",
                 reset,
@@ -87,7 +87,7 @@ class _Source:
     def _driver(self, head: str, items: Sequence[k.Item], last: str) -> str:
         body = Body(self.functions, self.sizes, self._pointer)
         self._sequence(body, items, {})
-        used = set(re.findall(r"\w+", body.text()))
+        used = words_in(body.text())
         for name in re.findall(r"\*(\w+)", head):
             if name not in used:
                 body.line(f"(void){name};")
@@ -143,7 +143,7 @@ class _Source:
         body = Body(self.functions, {**self.sizes, **known}, pointer)
         bucket = self.schedule.plan.bucket
         write_kernel(body, kernel, kernel.reduction and choose_tiling(kernel, PORTABLE, bucket))
-        used, parameters = set(re.findall(r"\w+", text := body.text())), {}
+        used, parameters = words_in(text := body.text()), {}
         for buffer in sorted(pointers, key=kernel.writes.__contains__):
             if pointers[buffer] in used:
                 whole, start = views.get(buffer, (buffer, 0))

@@ -38,7 +38,7 @@ class Body:
         seen, kept = set[str](), []
         for line in reversed(self.lines):
             if not (declared := _DECLARATION.match(line)) or declared[1] in seen:
-                seen.update(re.findall(r"\w+", line))
+                seen.update(words_in(line))
                 kept.append(line)
         return "\n".join(reversed(kept))
 
@@ -137,6 +137,10 @@ class Body:
         if bounds(top, dict.fromkeys(symbols_of(top), (0, 2**31)))[0] < 0:
             return self.functions.on_indices("quotient", a, b)  # C would round toward zero
         return "({} / {})".format(*(x if " " not in x else f"({x})" for x in (a, b)))
+
+
+def words_in(*texts: str) -> set[str]:
+    return {word for text in texts for word in re.findall(r"\w+", text)}
 
 
 def shared(roots: Sequence[Expr]) -> set[Expr]:
