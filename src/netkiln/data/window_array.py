@@ -53,7 +53,7 @@ class WindowArray:
     def __getitem__(self, index: Any) -> Array:
         rows, *others = index if isinstance(index, tuple) else (index,)
         if rows is Ellipsis or rows is None:
-            return self[:][index]
+            return np.asarray(self[:][index])
         steps, starts = self.steps, self.starts[rows]
         if self.length:
             views = np.lib.stride_tricks.sliding_window_view(steps, self.length, 0)
