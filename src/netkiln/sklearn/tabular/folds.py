@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from netkiln.ir.graph import Array
+from netkiln.layers.tabular import FEW_COLUMNS
 from netkiln.sklearn.rows import Dataset
 from netkiln.sklearn.tabular.member import Fold
 from netkiln.sklearn.tabular.tasks import Classification, Task
@@ -46,11 +47,14 @@ def _relevance(rows: Dataset, task: Task, ids: int) -> Array:
     mean = task.totals(np.zeros(len(rows), "int64"), rows.y, weights)
     square = 1 if isinstance(task, Classification) else weights @ rows.y**2
     variance, chance = max(square - np.sum(mean**2), 1e-12), weights @ weights
-    shares = []
+    # The more columns there are, the more of them look telling by chance.
+    crowding = max((numbers + ids) / FEW_COLUMNS, 1)
+    doubt, shares = max(2 * math.log(crowding), 1), []
     for column in (*bins.T, *rows.x[:, 2 * numbers :].T):
         groups = column.astype("int64")
         sizes = np.bincount(groups, weights)[:, None]
         between = (task.totals(groups, rows.y, weights) - sizes * mean) ** 2 / (sizes + 1e-30)
         freedom = np.count_nonzero(sizes) - 1
-        shares.append(between.sum() / variance - chance * (freedom + math.sqrt(2 * freedom)))
-    return np.asarray(np.maximum(shares, 0) + chance)
+        by_chance = chance * (freedom + math.sqrt(2 * freedom * doubt))
+        shares.append(between.sum() / variance - by_chance)
+    return np.asarray(np.maximum(shares, 0) + chance / crowding)

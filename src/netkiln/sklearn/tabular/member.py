@@ -13,7 +13,7 @@ from netkiln import optim
 from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.ir.graph import Array
-from netkiln.layers.tabular import FEW_COLUMNS, TabularNetwork
+from netkiln.layers.tabular import TabularNetwork
 from netkiln.sklearn.rows import Dataset
 from netkiln.sklearn.tabular.plan import Plan, Recipe
 from netkiln.sklearn.tabular.tasks import Task
@@ -114,8 +114,7 @@ def _first_weights(
     drawn: Mapping[str, Array], recipe: Recipe, relevance: Array, start: Array
 ) -> dict[str, Array]:
     gains = relevance**recipe.screening
-    most = math.sqrt(max(len(gains) / FEW_COLUMNS, 4))  # a wide table's network narrows them
-    gains = np.minimum(gains / np.sqrt(np.mean(gains**2)), most)
+    gains /= np.sqrt(np.mean(gains**2))
     weights = {f"{NAME}.gain": gains, f"{NAME}.output.bias": start}
     if LINES in drawn and not recipe.line_rate:
         weights[LINES] = 0 * drawn[LINES]
