@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest pytest-jax test-platforms lint-workflow test-jax test-platforms lint-workflow test-exports wheel bench bench-gpu bench-rl bench-exports
+.PHONY: demo test lint pytest pytest-jax test-platforms lint-workflow test-jax test-platforms lint-workflow test-exports wheel bench bench-gpu bench-rl bench-tabular test-tabular bench-exports
 .PHONY: test-spark test-cluster
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
@@ -77,6 +77,13 @@ bench-rl: $(VENV)/bench-rl.installed
 
 bench-exports: $(VENV)/bench-exports.installed
 	$(BIN)/python -m benchmarks.deployment $(ARGS)
+
+bench-tabular: $(VENV)/bench-tabular.installed
+	$(BIN)/python -m benchmarks.tabular $(ARGS)
+
+# All of scikit-learn's checks on the tabular estimators.
+test-tabular: $(VENV)/test.installed
+	$(BIN)/pytest -n 2 tests/slow_tabular.py $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
