@@ -259,3 +259,23 @@ def test_a_copy_goes_its_own_way():
     stream.step(2.0)
     twin = copy.copy(stream)
     assert [twin.step(4.0), stream.step(8.0), twin.step(6.0)] == [3, 5, 4]
+
+
+def test_what_cannot_fit_in_memory_is_refused():
+    layers = nk.Embedding(4, 4), nk.Attention(2, causal=True)
+    model = nk.Sequential(nk.Input(T=None, dtype="int32"), *layers)
+    with pytest.raises(nk.UsageError, match=r"GiB.*Lower max_length"):
+        nk.Stream(model, max_length=10**20).step([1])
+    for settings in ({"steps": 10**20}, {"steps": 1, "beams": 10**20}):
+        with pytest.raises(nk.UsageError, match=r"GiB.*fewer steps"):
+            model.generate([1], **settings)
+
+
+def test_a_stream_without_caches_is_traced_once_for_all_batch_sizes():
+    traces = []
+    stream = nk.Stream(build(nk.Lambda(lambda x: traces.append(x) or x), nk.GRU(2)))
+    traces.clear()
+    for rows in (2, 3, 5, 2):
+        stream.reset()
+        assert stream.step(np.ones((rows, 4))).shape == (rows, 2)
+    assert len(traces) == 1

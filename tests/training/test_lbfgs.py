@@ -109,3 +109,9 @@ def test_what_it_cannot_minimize_is_refused(on_numpy):
     with pytest.raises(nk.UsageError, match="frozen"):
         nk.lbfgs(model, "mse", x, x)
     assert all(np.array_equal(x, before[name]) for name, x in model.weights.items())
+
+
+def test_a_memory_that_cannot_be_had_is_refused():
+    model = nk.Sequential(nk.Input(C=1), nk.Dense(1))
+    with nk.settings(engine="numpy"), pytest.raises(nk.UsageError, match="Lower memory"):
+        nk.lbfgs(model, "mse", np.ones((2, 1)), np.ones(2), memory=10**9)

@@ -29,6 +29,7 @@ from netkiln.losses.meaning import made_by
 from netkiln.module.recurrence import Carrier
 from netkiln.ops.control import run_while
 from netkiln.support.arguments import real_number, whole_number
+from netkiln.support.limits import require_memory
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, masked_by
 from netkiln.tensor.factors import new_factor
@@ -75,7 +76,6 @@ class Generator:
         if method.beams > 1 and self._predictor.mixes_examples:
             raise UsageError("The model's examples affect each other, and so would its beams.")
         rules = [
-            np.int64(steps),
             self._is_end(end),
             np.float64(max(temperature or 1, _LEAST_TEMPERATURE)),
             np.int64(min(top_k or self._count, self._count)),
@@ -90,9 +90,14 @@ class Generator:
         common_length(self._ports, batches)
         inputs = [port.argument.padded(port.converted(x)) for port, x in zip(self._ports, batches)]
         prompts = inputs[self._index]
-        places = np.zeros(max(prompts.values.shape[1] + steps, LEAST_ROOM), bool)
+        room = max(prompts.values.shape[1] + steps, LEAST_ROOM)
+        size = 8 * len(prompts.values) * method.beams * room
+        require_memory(size, f"Generating {steps:,} tokens", "Take fewer steps, prompts or beams.")
+        places = np.zeros(room, bool)
         arguments = [_padded(x) if x is prompts else _as_whole(x) for x in inputs]
-        ids = self._step(method).run([*arguments, np.zeros(1, bool), places, *rules], number)
+        ids = self._step(method).run(
+            [*arguments, np.zeros(1, bool), places, np.int64(steps), *rules], number
+        )
         rows = [row[row >= 0] for row in ids]
         return rows[0] if is_example else rows
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ import numpy as np
 from netkiln.data.arrays import numeric
 from netkiln.data.axes import BATCH
 from netkiln.data.feed import values_of
-from netkiln.data.padding import Masked, Padded
+from netkiln.data.padding import Argument, Masked, Padded
 from netkiln.data.ports import Batch, InputPort, common_length, read_inputs
 from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.carrying import StreamedModel
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
-from netkiln.ir.sizes import Shape, evaluate, symbols_of
+from netkiln.ir.dtypes import itemsize
+from netkiln.ir.graph import Array
+from netkiln.ir.sizes import evaluate, symbol, symbols_of
 from netkiln.jit.step import Compiled
 from netkiln.jit.traced import WithMask
+from netkiln.layers.past import SLOT
 from netkiln.module.recurrence import MAX_LENGTH
+from netkiln.support.limits import room_for
 from netkiln.support.trees import arranged, members
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.variables import Variable
@@ -53,7 +58,9 @@ class Stream:
         self._ports, self._outputs = self._predictor.ports, streamed.outputs
         self._axes = symbols_of(*(size for type in streamed.types for size in type.shape))
         """Those whose sizes the states depend on."""
-        make = functools.partial(_Rows, streamed, self._ports)
+        make = functools.partial(
+            _new_rows, streamed, self._ports, _passing_step(streamed, self._ports)
+        )
         self._rows_for = functools.lru_cache(KEPT_BATCH_SIZES)(make)
         self.reset()
 
@@ -84,7 +91,8 @@ class Stream:
     def reset(self, rows: Any = None) -> None:
         """Start new sequences: in all rows, or in those where the bool array `rows` is true."""
         if rows is None:
-            self._rows: _Rows | None = None
+            self._rows: _Passed | _InPlace | None = None
+            self._state_sizes: dict[str, int] = {}
             self._count: int | None = None
             return
         rows = numeric(rows, "The rows to reset")
@@ -94,15 +102,21 @@ class Stream:
                 f"but got {rows.dtype} of the shape {rows.shape}."
             )
         if self._rows and rows.any():
-            self._rows.clear(rows)
+            if any(len(x) != len(rows) for x in self._rows.states):
+                raise ShapeError(
+                    "The model regroups its examples, so they can only be reset together."
+                )
+            for x in self._rows.states:
+                x[rows] = 0
 
     def __copy__(self) -> Stream:
         """A stream that goes its own way from here."""
         twin = Stream(self._model, max_length=self._max_length)
         if self._rows:
-            twin._rows, twin._count = twin._rows_for(**self._rows.sizes), self._count
+            twin._rows, twin._count = twin._rows_for(**self._state_sizes), self._count
+            twin._state_sizes = self._state_sizes
             for new, old in zip(twin._rows.states, self._rows.states):
-                new.assign(old.numpy())
+                new[...] = old
         return twin
 
     def _has_no_rows(self, values: Sequence[Any]) -> bool:
@@ -115,14 +129,15 @@ class Stream:
         rows = self._rows
         if rows is None:
             rows = self._rows_for(**sizes)
-            rows.clear()
-        elif rows.sizes != sizes:
+            for x in rows.states:
+                x[...] = 0
+        elif self._state_sizes != sizes:
             raise ShapeError(
-                f"The inputs have the sizes {sizes}, but the stream's state has {rows.sizes}. Call "
-                "reset() first."
+                f"The inputs have the sizes {sizes}, but the stream's state has "
+                f"{self._state_sizes}. Call reset() first."
             )
-        outputs = rows.step.run(list(map(InputPort.converted, self._ports, batches)))
-        self._rows, self._count = rows, count
+        outputs = rows.advance(list(map(InputPort.converted, self._ports, batches)))
+        self._rows, self._count, self._state_sizes = rows, count, sizes
         return list(outputs)
 
     def _sizes(self, batches: Sequence[Batch]) -> dict[str, int]:
@@ -158,31 +173,63 @@ class Stream:
         return arranged(self._outputs, parts)
 
 
-class _Rows:
-    """The states for one size of batch. They are variables, so that a step writes them in place."""
+class _Passed:
+    """States that a step takes and gives as arrays, so that it serves batches of every size."""
 
-    def __init__(self, model: StreamedModel, ports: Sequence[InputPort], /, **sizes: int) -> None:
-        self.model, self.sizes = model, sizes
-        self.states = [_zeros(*x, axes, sizes) for x, axes in zip(model.types, model.axes)]
-        arguments = [x.argument._replace(variable=x.argument.variable - {*sizes}) for x in ports]
-        self.step = Compiled(self._advance, arguments, seed=0)
+    def __init__(self, step: Compiled, zeros: Sequence[Array]) -> None:
+        self._step, self.states = step, [x.copy() for x in zeros]
 
-    def _advance(self, *inputs: Tensor) -> list[WithMask]:
-        outputs, last = self.model.run([*inputs, *(x.value for x in self.states)])
-        for variable, x in zip(self.states, last):
+    def advance(self, inputs: Sequence[Batch]) -> Any:
+        outputs, self.states = self._step.run([*inputs, *self.states])
+        return outputs
+
+
+class _InPlace:
+    """States as variables, so that no step copies a cache. Each size of batch is compiled anew."""
+
+    def __init__(
+        self, model: StreamedModel, inputs: Sequence[Argument], zeros: Sequence[Array]
+    ) -> None:
+        self._model = model
+        self._variables = [Variable(x, axes, dtype=x.dtype) for x, axes in zip(zeros, model.axes)]
+        self.advance = Compiled(self._traced, inputs, seed=0).run
+
+    @property
+    def states(self) -> list[Array]:
+        return [x.cell.array for x in self._variables]
+
+    def _traced(self, *inputs: Tensor) -> list[WithMask]:
+        outputs, last = _advance(self._model, *inputs, *(x.value for x in self._variables))
+        for variable, x in zip(self._variables, last):
             variable.set(x)
-        return list(map(WithMask, members(outputs)))
-
-    def clear(self, rows: Any = ...) -> None:
-        if rows is not ... and any(x.cell.shape[0] != len(rows) for x in self.states):
-            raise ShapeError("The model regroups its examples, so they can only be reset together.")
-        for x in self.states:
-            x.cell.array[rows] = 0
+        return outputs
 
 
-def _zeros(shape: Shape, dtype: str, axes: Sequence[str], sizes: Mapping[str, int]) -> Variable:
-    zeros = np.broadcast_to(np.zeros((), dtype), [evaluate(size, sizes) for size in shape])
-    return Variable(zeros, axes, dtype=dtype)
+def _advance(model: StreamedModel, *tensors: Tensor) -> tuple[list[WithMask], list[Tensor]]:
+    outputs, last = model.run(tensors)
+    return list(map(WithMask, members(outputs))), last
+
+
+def _passing_step(model: StreamedModel, ports: Sequence[InputPort]) -> Compiled | None:
+    """None if a state is a cache, or has a size that an argument cannot declare."""
+    arguments = [port.argument for port in ports]
+    for number, (axes, type) in enumerate(zip(model.axes, model.types)):
+        variable = {axis: n for axis, n in zip(axes, type.shape) if not isinstance(n, int)}
+        if SLOT in axes or any(n != symbol(axis) for axis, n in variable.items()):
+            return None
+        arguments.append(Argument(f"state {number}", axes, frozenset(variable)))
+    return Compiled(functools.partial(_advance, model), arguments, seed=0)
+
+
+def _new_rows(
+    model: StreamedModel, ports: Sequence[InputPort], step: Compiled | None, /, **sizes: int
+) -> _Passed | _InPlace:
+    shapes = [[evaluate(size, sizes) for size in x.shape] for x in model.types]
+    size = sum(math.prod(shape) * itemsize(x.dtype) for shape, x in zip(shapes, model.types))
+    with room_for(size, "The state of this stream", "Lower max_length, or take fewer rows."):
+        zeros = [np.broadcast_to(np.zeros((), x.dtype), n) for n, x in zip(shapes, model.types)]
+        inputs = [x.argument._replace(variable=x.argument.variable - {*sizes}) for x in ports]
+        return _Passed(step, zeros) if step else _InPlace(model, inputs, zeros)
 
 
 def _as_chunk(port: InputPort, value: Any) -> Any:

@@ -17,6 +17,7 @@ from netkiln.optim.binding import Binding, Trainable
 from netkiln.optim.updater import binding_of
 from netkiln.support.arguments import real_number, whole_number
 from netkiln.support.interrupts import holding_interrupts
+from netkiln.support.limits import require_memory
 from netkiln.tensor.core import Tensor
 from netkiln.tensor.trace import active
 from netkiln.tensor.variables import Weight
@@ -61,7 +62,7 @@ def lbfgs(
         raise UsageError("lbfgs needs SciPy: pip install scipy") from None
     options = {
         "maxiter": whole_number("iterations", iterations),
-        "maxcor": whole_number("memory", memory),
+        "maxcor": (memory := whole_number("memory", memory)),
         "gtol": real_number("tolerance", tolerance, 0),
         "ftol": 0,  # it is absolute below 1, and would stop a loss that is on its way to 0
         "maxls": 50,
@@ -69,6 +70,8 @@ def lbfgs(
     }
     prepare = _of_step if isinstance(loss, Step) else _of_targets
     search = _Search(*prepare(model, loss, data))
+    size = 8 * memory * (2 * search.best.point.size + 11 * memory)  # SciPy's workspace
+    require_memory(size, f"A memory of {memory:,} steps", "Lower memory.")
     losses = [search.best.loss]
     with holding_interrupts() as hold:
         try:
