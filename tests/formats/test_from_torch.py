@@ -335,3 +335,25 @@ def test_a_file_that_does_not_fit_loads_nothing(saved):
     odd = module.state_dict() | {"4.weight": torch.ones(4, 9)}
     skipped = model.load_weights(odd, strict=False).skipped
     assert sorted(skipped) == ["4.bias", "4.kernel", "5.bias", "5.kernel"]
+
+
+def test_a_flattening_is_followed_along_its_own_branch():
+    image, other = nk.Input(H=2, W=2, C=2), nk.Input(C=2)
+    joined = nk.Concat()(nk.Flatten()(image), nk.Dense(2, name="side")(other))
+    model = nk.Model([image, other], nk.Dense(3, name="fc")(joined))
+    assert model.load_weights(nn.ModuleDict({"side": nn.Linear(2, 2)}).state_dict(), strict=False)
+    with pytest.raises(nk.UsageError, match="'fc' gets features that were flattened"):
+        model.load_weights(nn.ModuleDict({"fc": nn.Linear(10, 3)}).state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_recurrent_layers_carry_their_state_from_chunk_to_chunk(kind):
+    module, x = kind(2, 3, num_layers=2, batch_first=True), torch.randn(2, 6, 2)
+    whole, model = module(x)[0].detach().numpy(), nk.from_torch(module, x)
+    model, x = nk.Model(model.inputs, model.outputs[0]), x.numpy()
+    model.load_weights(module.state_dict())
+    stream = nk.Stream(model)
+    assert_near(np.concatenate([stream.feed(x[:, :2]), stream.feed(x[:, 2:])], 1), whole)
+    assert nk.Trainer(model, "mse", nk.optim.sgd(0)).fit(x, whole, truncate=4)["loss"][0] < 1e-10
+    with pytest.raises(nk.UsageError, match="runs backwards"):
+        nk.Stream(nk.from_torch(kind(2, 3, batch_first=True, bidirectional=True), x))

@@ -14,7 +14,7 @@ from netkiln.data.axes import BATCH, TensorType
 from netkiln.errors import FormatError, UsageError
 from netkiln.graph.network import Network, dry_run
 from netkiln.graph.weights import Transfer, load_by_name
-from netkiln.ir.graph import Array
+from netkiln.ir.graph import Array, Node, ordered
 from netkiln.layers.common import SPACE
 from netkiln.layers.convolution import Conv, ConvTranspose
 from netkiln.layers.dense import Dense
@@ -122,18 +122,21 @@ def _in_pytorch(
 def _refuse_other_flattening(network: Network, converted: set[str]) -> None:
     """PyTorch flattens (C, H, W). Its kernel would fit the features of (H, W, C), and be wrong."""
     dry_run(network.store, run := Run())
-    before, is_shuffled = [port.type for port in network.ports], False
+    shuffled, mixed = set[Node](), set[Node]()
     for visit in run.visits:
-        if isinstance(visit.store.layer, Flatten):
-            is_shuffled = any(map(_has_channels_after_space, before))
-        elif is_shuffled and visit.path in converted:
+        layer, inputs = visit.store.layer, visit.inputs
+        if isinstance(layer, Flatten) and _has_channels_after_space(inputs[0].type):
+            shuffled.add(visit.results[0].node)
+        elif visit.path in converted and not shuffled.isdisjoint(
+            ordered([y.node for y in visit.results], stop=mixed)
+        ):
             raise UsageError(
                 f"load_weights changed nothing. {visit.path!r} gets features that were flattened "
                 "with C after H and W, but PyTorch's weights are for C first. Put "
                 'nk.Permute("C H W") before the flattening, or use nk.from_torch.'
             )
-        is_shuffled &= not isinstance(visit.store.layer, Dense)
-        before = list(visit.outputs)
+        elif isinstance(layer, Dense):
+            mixed.add(visit.results[0].node)
 
 
 def _has_channels_after_space(x: TensorType) -> bool:

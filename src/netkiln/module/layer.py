@@ -223,13 +223,18 @@ def placeholder_for(node: Node) -> Tensor:
 
 
 class Visit(NamedTuple):
-    """A layer that ran, with the types that it gave."""
+    """A layer that ran, with the tensors that it took and gave."""
 
     path: str
     store: WeightStore
-    outputs: tuple[TensorType, ...]
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
     start: int
     """Below the serial of every IR node that it made."""
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        return tuple(x.type for x in self.results)
 
 
 @dataclass
@@ -453,8 +458,7 @@ class Context:
                     outputs = hook(self.path, outputs)
         finally:
             inside_forward.reset(token)
-        types = tuple(x.type for x in parts)
-        self.run.visits.append(Visit(self.path, self.store, types, start))
+        self.run.visits.append(Visit(self.path, self.store, inputs, parts, start))
         return outputs
 
 

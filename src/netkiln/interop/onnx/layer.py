@@ -162,7 +162,8 @@ def _unmasked(x: Tensor) -> Tensor:
     ops.check(
         ops.valid(x),
         "ONNX knows no masks, so the sequences of a batch must have one length. Pad them, and pass "
-        "the mask or the lengths if the model has such an input.",
+        "the mask or the lengths if the model has such an input. To generate, which needs masks, "
+        "feed an nk.Stream instead.",
     )
     return drop_mask(x)
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from netkiln import ops
-from netkiln.errors import FormatError
+from netkiln.data.axes import BATCH
+from netkiln.errors import FormatError, UsageError
 from netkiln.interop.onnx.operators.table import OPERATORS, one_of, operator, together
 from netkiln.interop.onnx.positional import (
+    EACH,
     dim,
     dim_names,
     dims,
@@ -25,10 +27,12 @@ from netkiln.interop.onnx.positional import (
     shape_of,
 )
 from netkiln.ir.sizes import Size
+from netkiln.module.recurrence import carry, memory_for
 from netkiln.tensor.core import Tensor, broadcast
 
 WEIGHTS = {1: "kernel", 2: "recurrent_kernel", 3: "bias"}
 ACTIVATIONS = "Relu Tanh Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
+STEP = "Step"
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -153,13 +157,35 @@ def _run(
         projected = ops.dot(x, kernels[index], "In") + part(biases[index], "Gate", 0, gates)
         step = functools.partial(_step, cell, way)
         first = [state[index] for state in firsts]
-        last, outputs = ops.scan(step, first, [projected, *valid], "Step", reverse=backward)
+        last, outputs = _scanned(step, first, projected, valid, backward)
         if lengths is not None:
             last = [ops.where(lengths > 0, y, 0) for y in last]
         results.append([y.expand(Way=1) for y in (outputs, *last)])
     outputs, *last = (ops.concat(ways, "Way") for ways in zip(*results))
     order = ["Row", "Step", "Way", "Unit"] if layout else ["Step", *state_axes]
     return [outputs.transpose(..., *order), *(y.transpose(..., *state_axes) for y in last)]
+
+
+def _scanned(
+    step: Callable[..., Any], first: list[Tensor], x: Tensor, valid: list[Tensor], backward: bool
+) -> Any:
+    """The last state and the outputs. A chunk of a longer sequence goes on from the one before."""
+    rows = EACH + BATCH if EACH + BATCH in x.axes else "Row"
+    chunk = x.rename(**{STEP: "T", rows: BATCH})
+    if not memory_for(chunk):
+        return ops.scan(step, first, [x, *valid], STEP, reverse=backward)
+    if backward or valid:
+        raise UsageError(
+            "It runs backwards in time or takes lengths, so it cannot carry its state from one "
+            "chunk of a sequence to the next. Pass whole sequences."
+        )
+
+    def advance(state: list[Tensor], _: Tensor) -> Any:
+        last, outputs = ops.scan(step, [y.rename(**{BATCH: rows}) for y in state], [x], STEP)
+        return [y.rename(**{rows: BATCH}) for y in last], (last, outputs)
+
+    initial = [broadcast(y, hidden(x) | y.extents).rename(**{rows: BATCH}) for y in first]
+    return carry(x.node.origin, advance, initial, chunk)
 
 
 def _within(lengths: Tensor, x: Tensor) -> Tensor:
@@ -226,7 +252,6 @@ def lstm(
 
 
 Ints = Sequence[int] | None
-STEP = "Step"
 
 
 @operator("Scan")
