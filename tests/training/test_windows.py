@@ -105,6 +105,9 @@ def test_a_long_series_is_not_copied(rng):
         ((FRAME[::-1], 8), "dates of series do not rise"),
         ((FRAME.set_index("time")[::-1], 8), "dates of series do not rise"),
         ((pl.from_pandas(FRAME[::-1]), 8), "dates of series do not rise"),
+        ((FRAME.set_index("time").to_period()[::-1], 8), "dates of series do not rise"),
+        ((pd.concat(dict.fromkeys("ab", FRAME.set_index("time"))), 8), "several series as a list"),
+        ((FRAME, 8, "load"), r"Pass series\['load'\]"),
         ((FRAME, 8, FRAME["load"][1:]), "unshifted"),
         (([FRAME, FRAME], 8, [1, 2, 3]), "For 2 recordings"),
         (([np.ones((9, 2)), np.ones((9, 3))], 8), "one shape in all recordings"),
@@ -183,7 +186,7 @@ def test_ordinary_rows_are_not_taken_for_windows(rng):
     padded = rng.integers(1, 9, (200, 12)) * (np.arange(12) < rng.integers(1, 5, (200, 1)))
     bits = rng.integers(2, size=(500, 3))
     tables = [padded, padded[:, ::-1], bits, bits[np.lexsort(bits.T)], np.ones((50, 4))]
-    tables += [np.eye(50), np.eye(50)[::-1]]
+    tables += [np.eye(50), np.eye(50)[::-1], rng.integers(2, size=(300, 5000))]
     assert not any(map(timeline_in, tables))
 
 
@@ -191,3 +194,28 @@ def test_stacked_windows_of_several_recordings_are_told_apart(rng):
     windows = nk.Windows([rng.normal(size=(n, 3)) for n in (80, 50)], 10, stride=3)
     for rows in (windows.x[:], windows.x[:].reshape(-1, 30)):
         np.testing.assert_array_equal(timeline_in(rows).split(0.3), windows.x.timeline.split(0.3))
+
+
+def test_lags_and_channels_first_are_windows_too(rng):
+    series = rng.normal(size=(90, 2))
+    lags = pd.DataFrame({k: pd.Series(series[:, 0]).shift(k) for k in range(6)}).dropna().values
+    among_others = np.c_[np.zeros((85, 9)), lags, rng.normal(size=85)]
+    expected = nk.Windows(series, 6).x.timeline.split(0.3)
+    for rows in (sliding_window_view(series, 6, 0), lags, among_others, among_others[:, ::-1]):
+        np.testing.assert_array_equal(timeline_in(rows).split(0.3), expected)
+
+
+def test_a_step_takes_windows_as_one_batch():
+    windows = nk.Windows(FRAME["load"], 8, horizon=2)
+    lazy, plain = forecaster(C=1), forecaster(C=1)
+    for _ in range(2):
+        assert lazy.step(windows.x, windows.y) == plain.step(windows.x[..., None], windows.y[:])
+    with pytest.raises(nk.UsageError, match=r"Pass windows\.x"):
+        lazy.model.predict(windows)
+
+
+def test_a_table_encoder_takes_windows_of_raw_rows():
+    with nk.settings(engine="numpy"):
+        steps = nk.TableEncoder(FRAME).predict(FRAME)
+        found = nk.TableEncoder(FRAME, T=8).predict(nk.Windows(FRAME, 8).x)
+    np.testing.assert_array_equal(found, nk.Windows(steps, 8).x)

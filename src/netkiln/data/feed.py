@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netkiln.data.frames import Names
-from netkiln.data.padding import Masked, Padded, is_list
+from netkiln.data.padding import Masked, Padded, Ragged, is_list
 from netkiln.data.ports import (
     InputPort,
     Port,
@@ -19,6 +19,7 @@ from netkiln.data.ports import (
     rank_of,
     read_inputs,
 )
+from netkiln.data.window_array import WindowArray
 from netkiln.errors import UsageError
 from netkiln.support.arguments import look_up
 from netkiln.support.trees import map_members
@@ -98,7 +99,7 @@ class Feed:
         ports, values = self.assign(x, y, sample_weight, may_be_bare=True)
         rows = [port.rows(value) for port, value in zip(ports, values)]
         common_length(ports, rows)
-        return [port.converted(part) for port, part in zip(ports, rows)]
+        return [port.converted(all_rows(part)) for port, part in zip(ports, rows)]
 
     def known_names(self, x: Any, y: Any) -> list[Names]:
         """The column names by which `assign` reads this data. Training may yet add some."""
@@ -131,6 +132,11 @@ class Feed:
             look_up("trained output" if len(names) == len(self.targets) else "loss", name, names)
         ones = np.broadcast_to(1.0, _length(first_input))
         return [given.get(name, ones) for name in names]
+
+
+def all_rows(rows: Any) -> Any:
+    """As one batch, if they are kept in a form from which batches are made."""
+    return rows[:] if isinstance(rows, Ragged | WindowArray) else rows
 
 
 def _as_batch(example: Any) -> Any:

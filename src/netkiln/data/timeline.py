@@ -52,13 +52,38 @@ class Timeline(NamedTuple):
 
 
 def timeline_in(rows: Array) -> Timeline | None:
-    """If the rows of an array are overlapping windows, in order, such as NumPy's sliding view."""
-    size = math.prod(rows.shape[1:])
-    if len(rows) <= LEAST_PROBES or size < 2:
+    """If the rows of an array are overlapping windows, in order, such as NumPy's sliding view.
+
+    Their steps may lie along the first axis or the last, and run either way, as lags do. In a table
+    they may stand among other columns.
+    """
+    if len(rows) <= LEAST_PROBES or math.prod(rows.shape[1:]) < 2:
         return None
+    layouts = [rows, rows[:, ::-1]]
+    layouts += [np.moveaxis(rows, -1, 1)] if rows.ndim > 2 else list(map(_lags, layouts))
+    return next(filter(None, map(_as_windows, layouts)), None)
+
+
+def _probes(rows: Array) -> list[Array]:
+    """Some rows, flattened, and those that follow them."""
     places = np.unique(np.linspace(0, len(rows) - 2, PROBES).astype("int64"))
-    earlier, later = (rows[places + n].reshape(-1, size) for n in (0, 1))
-    tried = (_shifts(earlier[n], later[n]) for n in range(0, len(places), len(places) // 4))
+    return [rows[places + n].reshape(len(places), -1) for n in (0, 1)]
+
+
+def _lags(table: Array) -> Array:
+    """The longest run of columns in which values change, and move one place left with each row."""
+    earlier, later = _probes(table)
+    moves = _same(earlier[:, 1:], later[:, :-1]).mean(0) >= 0.9
+    moves &= _same(earlier, later)[:, 1:].mean(0) < 0.75
+    ends = np.flatnonzero(np.r_[True, ~moves, True])
+    longest = np.diff(ends).argmax()
+    return table[:, ends[longest] : ends[longest + 1]]
+
+
+def _as_windows(rows: Array) -> Timeline | None:
+    earlier, later = _probes(rows)
+    count, size = earlier.shape
+    tried = (_shifts(earlier[n], later[n]) for n in range(0, count, count // 4))
     shifts = sorted({shift for found in tried for shift in found})
     shift = next((x for x in shifts if _is_shifted(earlier, later, x)), None)
     if shift is None:

@@ -37,6 +37,10 @@ class WindowArray:
         return len(self), *([self.length] if self.length else []), *self.steps.shape[1:]
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.steps.dtype
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

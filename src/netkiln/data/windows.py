@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -73,6 +73,9 @@ class Windows:
     def __repr__(self) -> str:
         return repr(self.x)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise UsageError("Windows hold inputs and targets. Pass windows.x, and windows.y.")
+
     @property
     def starts(self) -> Array:
         """The first step of each window, counted through all recordings."""
@@ -114,6 +117,8 @@ def _recordings(given: Any, what: str) -> list[Any]:
 
 
 def _targets(given: Any, counts: Array, is_several: bool) -> list[Any]:
+    if isinstance(given, str):
+        raise UsageError(f"targets holds the values, not their name. Pass series[{given!r}].")
     if is_several and not _is_several(given):
         values = numeric(given, "targets")
         if values.shape[:1] != counts.shape:
@@ -134,10 +139,13 @@ def _targets(given: Any, counts: Array, is_several: bool) -> list[Any]:
 def _check_order(series: Any, what: str) -> None:
     """If it has dates, as its index or as columns, then some must rise."""
     columns = [x for _, x in mixed_columns(series)]
-    columns += [series.index] if hasattr(type(series), "iloc") else []
+    if hasattr(type(series), "iloc"):
+        columns += map(series.index.get_level_values, range(series.index.nlevels))
     kinds = (str(getattr(x, "dtype", getattr(x, "type", ""))).lower() for x in columns)
-    dated = [x for x, kind in zip(columns, kinds) if kind.startswith(("date", "timestamp"))]
-    times = [np.asarray(getattr(x, "values", x)) for x in dated]
+    dated = [
+        x for x, kind in zip(columns, kinds) if kind.startswith(("date", "timestamp", "period"))
+    ]
+    times = [x.array if hasattr(x, "array") else np.asarray(x) for x in dated]
     if times and all((x[1:] < x[:-1]).any() for x in times):
         raise DataError(
             f"The dates of {what} do not rise. Sort it, oldest first, or pass several series as a "

@@ -45,6 +45,7 @@ class TableEncoder(Model):
         kinds: For some columns, what they are: "number", "category", "date", "zoned date",
             "duration" or "unused". The others are told by their values.
         dtype, name: As for any model.
+        **sizes: Axes before the columns, as for `Input`. With `T=48` it takes windows of 48 rows.
 
     >>> flats = {"city": ["Oslo", "Lima", "Oslo", "Lima"], "rooms": [2, None, 3, 1]}
     >>> model = nk.Sequential(nk.TableEncoder(flats), nk.Dense(1))
@@ -62,9 +63,10 @@ class TableEncoder(Model):
         kinds: Mapping[Any, str] | None = None,
         dtype: Any = None,
         name: str | None = None,
+        **sizes: Any,
     ) -> None:
         columns, gaps, left_out, scale, counts = _measured(data, kinds or {})
-        x = Input(columns=columns, missing=gaps or None)
+        x = Input(columns=columns, missing=gaps or None, **sizes)
         super().__init__(
             x, EmbedCategories(tuple(counts))(scale(x)), seed=0, dtype=dtype, name=name
         )

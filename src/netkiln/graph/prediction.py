@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from netkiln.data.axes import BATCH
-from netkiln.data.feed import Feed
+from netkiln.data.feed import Feed, all_rows
 from netkiln.data.padding import Masked, Padded, Ragged
 from netkiln.data.ports import Batch, InputPort, common_length
-from netkiln.data.window_array import WindowArray
 from netkiln.errors import UsageError
 from netkiln.graph.causality import mixes_examples
 from netkiln.ir.sizes import evaluate, symbols_of
@@ -101,7 +100,7 @@ class Predictor:
             batch_size = count if batch_size is None else whole_number("batch_size", batch_size)
         if count <= batch_size or not self.by_row:
             try:
-                whole = [*map(InputPort.converted, self.ports, map(_whole, batches))]
+                whole = [*map(InputPort.converted, self.ports, map(all_rows, batches))]
                 if not is_list:
                     return self.step.run(whole)
                 return map_members(_unpadded, self.list_step.run(whole))
@@ -199,15 +198,11 @@ class Predictor:
     def whole_batch(self, values: Sequence[Any]) -> tuple[list[Batch], bool, bool]:
         """As `Feed.examples`, but with lists of sequences padded."""
         batches, is_example, is_list = self.feed.examples(values)
-        return list(map(_whole, batches)), is_example, is_list
+        return list(map(all_rows, batches)), is_example, is_list
 
 
 def _least_sizes(ports: Sequence[InputPort]) -> dict[str, int]:
     return {axis: 1 for port in ports for axis in port.argument.variable} | {BATCH: 0}
-
-
-def _whole(batch: Batch | Ragged) -> Batch:
-    return batch[:] if isinstance(batch, (Ragged, WindowArray)) else batch
 
 
 def _ragged(y: Tensor) -> Tensor | WithMask:
