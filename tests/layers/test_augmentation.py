@@ -196,6 +196,14 @@ def test_targets_that_cannot_follow_are_refused(layers, shape, message):
         nk.Trainer(model, "mse").step(np.ones((2, 4, 5, 1)), np.ones((2, *shape)))
 
 
+def test_a_target_cannot_follow_two_branches_with_their_own_draws():
+    x, flip, images = nk.Input(**IMAGE), nk.RandomFlip(), np.ones((2, 4, 5, 1))
+    both = nk.Concat()(flip(x), flip(x))
+    nk.Trainer(nk.Model(x, nk.Dense(1)(both)), "mse").step(images, np.ones(2))
+    with pytest.raises(nk.UsageError, match="cannot follow both"):
+        nk.Trainer(nk.Model(x, nk.Conv(1, 1)(both)), "mse").step(images, images)
+
+
 def test_mixup_needs_a_trainer():
     with pytest.raises(nk.UsageError, match="mix the targets"):
         in_training(nk.Mixup(), np.ones((2, 4, 5, 1)))

@@ -101,3 +101,15 @@ def test_dropout_takes_rows_of_the_kernels_out_for_a_whole_sequence(kind, rng):
     drawn = kept.numpy()[errors.argmin(1)]
     drawn = drawn[drawn[:, :2].any(1)]  # without inputs, there may be nothing to tell h by
     assert np.abs(drawn.mean(0) - [0.8 / 0.96, 0.8 / 0.96, 0.5, 0.5]).max() < 0.06
+
+
+def test_truncation_takes_a_first_state_unless_it_sums_up_a_sequence(rng):
+    model = with_states(nk.GRU(3), 1, rng)
+    x, h = rng.normal(size=(2, 8, 2)), rng.normal(size=(2, 3))
+    trainer = nk.Trainer(model, "mse", nk.optim.sgd(0))
+    assert trainer.fit([x, h], model.predict([x, h]), truncate=3)["loss"][0] < 1e-20
+    past, future = nk.Input(T=None, C=2), nk.Input(T=None, C=2)
+    _, summary = nk.GRU(3, return_state=True)(past)
+    model = nk.Model([past, future], nk.GRU(3, name="decoder")(future, summary))
+    with pytest.raises(nk.UsageError, match="'decoder' starts from a state that sums up"):
+        nk.Trainer(model, "mse").fit([x, x], np.ones((2, 8, 3)), truncate=3)

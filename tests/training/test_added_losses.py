@@ -242,3 +242,24 @@ def in_a_loop(scope, x):
 def test_misuse_is_named(use, message):
     with pytest.raises(nk.Error, match=message):
         use()
+
+
+def test_a_loss_cannot_pass_for_a_validation_score():
+    with pytest.raises(nk.UsageError, match="reported as val_loss"):
+        nk.Trainer(network(Activity("val")))
+
+
+def test_a_tuple_of_inputs_validates_without_targets():
+    inputs = nk.Input(C=3), nk.Input(C=2)
+    trainer = nk.Trainer(nk.Model(inputs, Activity()(nk.Dense(2)(nk.Concat()(*inputs)))))
+    history = trainer.fit((X, Y), validation=(X[:5], Y[:5]))
+    assert history["val_loss"] == [trainer.evaluate((X[:5], Y[:5]))["loss"]]
+
+
+def test_a_call_that_training_would_pass_by_is_refused():
+    class Doubled(nk.Sequential):
+        def __call__(self, *inputs, training=False):
+            return 2 * super().__call__(*inputs, training=training)
+
+    with pytest.raises(nk.UsageError, match=r"Doubled has a __call__.*forward"):
+        nk.Trainer(Doubled(nk.Input(C=3), nk.Dense(2)), "mse")

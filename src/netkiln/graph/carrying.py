@@ -95,7 +95,9 @@ def first_chunk(predictor: Predictor, inputs: Sequence[Tensor], max_length: Size
                 )
         spans = [use.serials for use in trial.uses if use.length == LENGTH]
         check_streamable(results, states.values(), spans, trial.totals, trace)
-    return FirstChunk(outputs, states, trial.primed & needed)
+    return FirstChunk(
+        outputs, states, {name for name in needed if not _is_zero(trial.initial[name])}
+    )
 
 
 class _Use(NamedTuple):
@@ -112,7 +114,6 @@ class _Trial(RecurrentMemory):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.uses: list[_Use] = []
-        self.primed: set[str] = set()
         self.totals: set[Node] = set()
         """The outputs without T, which are those of the sequence so far."""
 
@@ -122,7 +123,6 @@ class _Trial(RecurrentMemory):
         output = super().advance(names, function, initial, x)
         self.trace.remembered = outer
         self.uses.append(_Use(names, range(start, next_serial()), x.extents["T"]))
-        self.primed.update(name for name, own in zip(names, leaves(initial)) if not _is_zero(own))
         self.totals.update(y.node for y in leaves(output) if not varies_with_time(*y.node.shape))
         return output
 

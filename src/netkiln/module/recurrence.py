@@ -42,6 +42,8 @@ class RecurrentMemory:
         self.body = self.trace.tensors
         """Tells apart the loop or branch, if any, in which it was opened."""
         self.last: dict[str, Tensor] = {}
+        self.initial: dict[str, Tensor | float] = {}
+        """What each state is at the start of a sequence."""
         self.met_fixed_length = False
         self.takes_any_length = False
         """Whether a T of fixed size, too, is a chunk of a longer sequence."""
@@ -62,6 +64,7 @@ class RecurrentMemory:
 
     def advance(self, names: Sequence[str], function: Advance, initial: Any, x: Tensor) -> Any:
         """The output for a chunk, from the states of these names, which then move on."""
+        self.initial.update(zip(names, trees.leaves(initial)))
         first = [
             _filled_in(ops.stop_gradient(self.first[name]), own) if name in self.first else own
             for name, own in zip(names, trees.leaves(initial))

@@ -16,7 +16,7 @@ from netkiln.data.ports import FreeTargetPort, TargetPort
 from netkiln.errors import DataError, UsageError
 from netkiln.graph.network import Network
 from netkiln.ir.dtypes import FLOATS
-from netkiln.ir.graph import Array, ordered
+from netkiln.ir.graph import Array, Node, ordered
 from netkiln.ir.sizes import Size
 from netkiln.losses.meaning import (
     Meaning,
@@ -135,6 +135,11 @@ class Objective:
         like = self.targets[0].output if self.targets else rows
         ports = [TargetPort(name, "", like) for name, earlier in added if not earlier]
         for port in ports:
+            if _score_name(port.name).startswith(VALIDATION):
+                raise UsageError(
+                    f"The added loss {port.name!r} would be reported as {_score_name(port.name)}, "
+                    "like a score on validation rows. Rename it."
+                )
             if port.name in self.loss_of:
                 raise UsageError(
                     f"An output and an added loss are named {port.name!r}. Rename one."
@@ -386,11 +391,22 @@ def augmented(batch: Comparison, outputs: Any, changes: Sequence[Change]) -> Com
     if not changes:
         return batch
     # A change within a `Recompute` is behind no output, and so counts for all.
-    elsewhere = {*ordered(y.node for y in members(outputs))} - {*ordered([batch.output.node])}
+    behind = {*ordered([batch.output.node])}
+    elsewhere, followed = {*ordered(y.node for y in members(outputs))} - behind, set[Node]()
     for change in changes:
         if elsewhere.issuperset(x.node for x in change.results):
             continue
         own, *others = (_following(x, change) for x in batch.parts())
+        if own.target is not batch.target and (
+            results := behind & {x.node for x in change.results}
+        ):
+            if followed and followed.isdisjoint(ordered(results)):
+                raise UsageError(
+                    f"Two branches of the output {batch.output} are augmented each by its own "
+                    "draws, so its target cannot follow both. Augment before they part, or give "
+                    "all inputs to one call, as in nk.RandomFlip()(image, depth)."
+                )
+            followed = results
         if change.share is not None:
             batch = batch._replace(mixed=Mixed(own.target, own.weight, change.share))
         elif batch.mixed:

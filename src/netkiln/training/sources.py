@@ -110,8 +110,10 @@ def validation_of(feed: Feed, given: Any) -> Any:
     """Where there are no targets, x alone stands for (x, y)."""
     if feed.targets or given is None or isinstance(given, Real):
         return given
+    has_weights = isinstance(given, tuple) and len(given) in (2, 3) and given[1] is None
+    is_pair = isinstance(given, tuple) and len(feed.inputs) == 1  # which the feed will refuse
     x, y, weights = data_of(
-        feed, *(*(given if isinstance(given, tuple) else [given]), None, None)[:3]
+        feed, *(*(given if has_weights or is_pair else [given]), None, None)[:3]
     )
     return x if y is None else (x, y, weights)
 

@@ -79,6 +79,11 @@ class Trainer(Guarded):
     ) -> None:
         if not isinstance(model, Model):
             raise UsageError(f"A trainer needs an nk.Model or nk.Sequential, but got {model!r}.")
+        if type(model).__call__ is not Model.__call__:
+            raise UsageError(
+                f"{type(model).__name__} has a __call__ of its own, which training and predict "
+                "would pass by. Put that code in forward(self, scope, *inputs), or in a layer."
+            )
         if not isinstance(optimizer, Optimizer | str):
             raise UsageError(
                 f"optimizer is a chain, such as nk.optim.adam(1e-3), but got {optimizer!r}. A "

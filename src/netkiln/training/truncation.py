@@ -20,7 +20,7 @@ from netkiln.ir.graph import Array, ordered
 from netkiln.ir.sizes import symbol, symbols_of
 from netkiln.jit.traced import WithMask
 from netkiln.losses.targets import resized
-from netkiln.module.recurrence import Carrier, remembering
+from netkiln.module.recurrence import Carrier, remembering, varies_with_time
 from netkiln.ops.operands import blaming
 from netkiln.support.trees import members
 from netkiln.tensor.alignment import padding_of
@@ -130,6 +130,12 @@ def carrier_for(programs: Programs) -> Carrier:
                     "Inputs and targets are cut at the same steps, so an output must have a value "
                     f"for every step, but {target.name!r} has none or another number of them. Keep "
                     'T and its length, as with padding="same" and a stride of 1.'
+                )
+        for name, x in memory.initial.items():
+            if isinstance(x, Tensor) and any(varies_with_time(*y.shape) for y in ordered([x.node])):
+                raise UsageError(
+                    f"The layer {name.rsplit(':', 2)[0]!r} starts from a state that sums up a "
+                    "sequence, of which it would get only the first chunk. Pass whole sequences."
                 )
         for node in ordered(x.node for x in memory.last.values()):
             op = node.op
