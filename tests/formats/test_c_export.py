@@ -228,7 +228,9 @@ def test_a_raw_table_goes_in_by_the_ids_of_the_header(rng, tmp_path):
     )
     new = pd.DataFrame({"age": [np.nan, 33, 33, 33], "town": ["Århus", "Oslo", "Rome", None]})
     assert_near(np.array(lines, float), model.predict(new))
-    assert "statuses[3] = {0, 0, 0}" in (tmp_path / "table.h").read_text()
+    header = (tmp_path / "table.h").read_text()
+    assert "statuses[3] = {0, 0, 0}" in header
+    assert len(re.findall(r'^   \d+: "', header, re.M)) == 1  # no check that cannot fail
 
 
 @pytest.mark.parametrize(

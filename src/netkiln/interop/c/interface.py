@@ -106,7 +106,10 @@ def interface_of(
         np.broadcast_to(np.zeros((), x.dtype), [evaluate(size, known) for size in x.shape])
         for x in carried
     )
-    failures = [_failure(check, known) for check in export.traced.trace.checks]
+    checks = zip(program.checks, export.traced.trace.checks)
+    doubtful = [(holds, check) for holds, check in checks if not _fixed_value(holds, known)]
+    program = replace(program, checks=tuple(holds for holds, _ in doubtful))
+    failures = [_failure(check, known) for _, check in doubtful]
     values = [*(cell.read() for cell in export.traced.cells), *zeros]
     outputs = arguments("output", program.results, *taken)
     return Interface(model, program, values, known, inputs, outputs, failures)
@@ -161,12 +164,18 @@ def _with_carried_state(export: Export) -> tuple[Program, Sequence[Node]]:
     ), carried
 
 
+def _fixed_value(x: Node, known: Mapping[str, int]) -> object | None:
+    """Its first element, unless it depends on an array or a variable."""
+    if any(isinstance(y.op, Parameter) for y in ordered([x])):
+        return None
+    first: object = Interpreter(known).run([x], {})[x].flat[0]
+    return first
+
+
 def _failure(check: Check, known: Mapping[str, int]) -> str:
-    """Its message, with those of the numbers that depend on no array."""
-    found: dict[str, object] = {}
-    for name, x in check.values.items():
-        is_fixed = not any(isinstance(y.op, Parameter) for y in ordered([x]))
-        found[name] = Interpreter(known).run([x], {})[x].flat[0] if is_fixed else _Unknown(name)
+    """Its message, with those of the numbers that are fixed."""
+    values = {name: _fixed_value(x, known) for name, x in check.values.items()}
+    found = {name: _Unknown(name) if x is None else x for name, x in values.items()}
     return f"{check.origin or 'model'}: {check.message.format(**found)}"
 
 
