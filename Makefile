@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint pytest pytest-jax test-platforms lint-workflow test-jax test-platforms lint-workflow test-exports wheel bench bench-gpu bench-rl bench-tabular test-tabular bench-exports
+.PHONY: demo test lint docs pictures pytest pytest-jax test-jax test-platforms lint-workflow
+.PHONY: test-exports wheel bench bench-gpu bench-rl bench-exports
 .PHONY: test-spark test-cluster
 
 # scikit-learn has the digits that stand in where Fashion-MNIST is missing.
@@ -18,6 +19,13 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p netkiln -p benchmarks -p examples
 	$(BIN)/lint-imports
+
+# The API pages import every namespace, so they need the packages of the tests.
+docs: $(VENV)/test.installed
+	$(BIN)/mkdocs $(or $(ARGS),build)
+
+pictures: $(VENV)/test.installed
+	$(BIN)/python docs/tools/pictures.py $(ARGS)
 
 pytest: $(VENV)/test.installed
 	.ci/java

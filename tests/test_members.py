@@ -37,7 +37,7 @@ def inherited(table, cls):
 def test_the_reference_lists_the_members(cls):
     settings = {x.name for x in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     found = members_of(cls)
-    assert MEMBERS[cls] - found == set()
+    assert set(MEMBERS[cls]) - found == set()
     assert found - settings - inherited(INTERNAL, cls) - inherited(MEMBERS, cls) == set()
 
 
