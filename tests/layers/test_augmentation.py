@@ -146,9 +146,11 @@ def test_mixed_sequences_keep_their_lengths_and_ignore_padding(rng):
         given = nk.Masked(np.where(valid[..., None], x, fill), valid)
         losses.append([trainer.step(given, given) for _ in range(3)])
     assert losses[0] == losses[1] and np.isfinite(losses).all()
+    trainer = nk.Trainer(nk.Sequential(nk.Input(T=None, C=1), *layers, seed=0), "mse", seed=0)
+    assert [trainer.step(given, given.values) for _ in range(3)] == losses[0]
 
 
-def test_it_is_off_in_prediction_validation_recalibration_and_exports(rng, tmp_path):
+def test_it_is_off_in_prediction_validation_and_exports(rng, tmp_path):
     x, y = rng.normal(size=(32, 4, 5, 1)).astype("float32") + 3, rng.integers(0, 2, 32)
     back = nk.Conv(2, 3, padding="valid"), nk.BatchNorm(), nk.Dense(2)
     model = nk.Sequential(nk.Input(**IMAGE), *ALL, *back, seed=0)
@@ -157,9 +159,17 @@ def test_it_is_off_in_prediction_validation_recalibration_and_exports(rng, tmp_p
     (plain := nk.Sequential(nk.Input(**IMAGE), *back)).load_weights(model, strict=True)
     assert np.array_equal(model.predict(x), plain.predict(x))
     assert history["val_loss"][-1] == nk.Trainer(plain, "cross_entropy").evaluate(x, y)["loss"]
-    assert_close(model.weights["batch_norm.mean"], plain.cut("conv").predict(x).mean((0, 1, 2)))
     nk.save(model, tmp_path / "model.onnx")
     assert_close(run_onnx(tmp_path / "model.onnx", {"input": x})[0], plain.predict(x))
+
+
+def test_a_batch_norm_keeps_the_statistics_that_its_weights_have_learned_by(rng):
+    """A blend of a linear function's examples is one too. Clean statistics would shrink it."""
+    x = rng.normal(size=(2048, 1))
+    layers = nk.Mixup(100), nk.Dense(1, init=1), nk.BatchNorm(), nk.Dense(1, init=1)
+    model = nk.Sequential(nk.Input(C=1), *layers)
+    nk.Trainer(model, "mse", nk.optim.sgd(0.1), seed=0).fit(x, x, epochs=3, batch_size=256)
+    assert np.ptp(model.predict([[0], [1]])) == pytest.approx(1, abs=0.05)
 
 
 def test_a_native_run_repeats_resumes_and_agrees_with_the_reference(rng, tmp_path):

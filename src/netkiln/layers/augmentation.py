@@ -14,6 +14,7 @@ from netkiln.ops.sliding import PerAxis, per_axis
 from netkiln.support.arguments import Finite, NonNegative, Rule, real_number, whole_number
 from netkiln.support.trees import members
 from netkiln.tensor.core import Tensor, broadcast, drop_mask, masked_by
+from netkiln.tensor.factors import eliminated
 from netkiln.tensor.rows import gather, has_steps, iota, map_along
 
 Move = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +35,7 @@ class RandomFlip(Preprocessor):
 
     def forward(self, scope: Scope, x: Tensor, *others: Tensor) -> Any:
         axes, inputs = space_or_time(x, self.axes), [as_float(scope, y) for y in (x, *others)]
-        if not _is_on(scope):
+        if not scope.training:
             return _returned(inputs)
         return _moved(self, inputs, {axis: self._mirror(_draw(x) < 0.5) for axis in axes})
 
@@ -63,7 +64,7 @@ class RandomShift(Preprocessor):
     def forward(self, scope: Scope, x: Tensor, *others: Tensor) -> Any:
         axes, inputs = space_or_time(x, self.axes), [as_float(scope, y) for y in (x, *others)]
         limits = dict(zip(axes, per_axis("most", self.most, axes)))
-        if not _is_on(scope):
+        if not scope.training:
             return _returned(inputs)
         moves = {axis: _ahead(_choice(x, 2 * n + 1) - n) for axis, n in limits.items() if n}
         return _moved(self, inputs, moves, self.fill)
@@ -94,8 +95,8 @@ class RandomCrop(Preprocessor):
                 raise ShapeError(f"It cannot cut {size} places along {axis} out of {x}.")
             count = _steps(x, axis)[1]
             ops.check(count >= size, f"It cannot cut {size} places out of {{n}}.", n=count)
-            if _is_on(scope) or not isinstance(length, int) or has_steps(x, axis):
-                start = _choice(x, count - size + 1) if _is_on(scope) else (count - size) // 2
+            if scope.training or not isinstance(length, int) or has_steps(x, axis):
+                start = _choice(x, count - size + 1) if scope.training else (count - size) // 2
                 places = start + ops.arange(axis, size)
                 inputs = [ops.take(y, places, axis).transpose(*y.axes) for y in inputs]
             else:
@@ -110,7 +111,7 @@ class RandomCrop(Preprocessor):
                 )
             return target
 
-        return _noted(Change(inputs, follow)) if _is_on(scope) else _returned(inputs)
+        return _noted(Change(inputs, follow)) if scope.training else _returned(inputs)
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Cutout(Preprocessor):
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x, axes = as_float(scope, x), space_or_time(x, self.axes)
         sizes, inside = per_axis("size", self.size, axes), ops.constant(True)
-        if not _is_on(scope):
+        if not scope.training:
             return x
         for axis, size in zip(axes, sizes):
             steps, count = _steps(x, axis)
@@ -148,7 +149,7 @@ class GaussianNoise(Preprocessor):
 
     def forward(self, scope: Scope, x: Tensor) -> Tensor:
         x = as_float(scope, x)
-        if not _is_on(scope) or not self.std:
+        if not scope.training or not self.std:
             return x
         return x + scope.setting("std", self.std, least=0).astype(x.dtype) * ops.normal(x)
 
@@ -165,21 +166,26 @@ class Mixup(Preprocessor):
 
     def forward(self, scope: Scope, x: Tensor, *others: Tensor) -> Any:
         inputs = [as_float(scope, y) for y in (x, *others)]
-        if not _is_on(scope):
+        if not scope.training:
             return _returned(inputs)
-        if (augmentation := current.get()) is None:
+        if (changes := current.get()) is None:
             message = "Only an nk.Trainer can mix the targets too. In your own step, leave it out."
             ops.check(ops.constant(False), message, UsageError)
             return _returned(inputs)
-        if any(change.share is not None for change in augmentation.changes):
+        if any(change.share is not None for change in changes):
             raise UsageError("A model mixes its examples once. Give all inputs to one Mixup.")
         share = ops.sigmoid(abs(_log_gamma(self.alpha) - _log_gamma(self.alpha)))
         count = drop_mask(x).count(BATCH)
         distance = 1 + (ops.uniform(dtype="float64") * (count - 1)).astype(count.dtype)
         partners = (iota(BATCH, x.extents[BATCH]) + distance) % count
 
-        def other(y: Tensor, output: Tensor | None = None) -> Tensor:
+        def other(y: Tensor) -> Tensor:
             return map_along(y, BATCH, lambda part, _: gather(part, partners, BATCH))
+
+        def follow(target: Tensor, output: Tensor) -> Tensor:
+            # What a plain array holds at the other example's padding is no target.
+            own = [a for a, n in output.extents.items() if a == "C" or target.extents.get(a) != n]
+            return other(masked_by(target, eliminated(output.factors, own)))
 
         def blended(y: Tensor) -> Tensor:
             # Where the other example has padding, this one stays as it is.
@@ -187,12 +193,7 @@ class Mixup(Preprocessor):
             step = ops.where(ops.valid(theirs), drop_mask(theirs) - own, 0)
             return masked_by(own + (1 - share).astype(y.dtype) * step, y.factors)
 
-        return _noted(Change(list(map(blended, inputs)), other, share))
-
-
-def _is_on(scope: Scope) -> bool:
-    augmentation = current.get()
-    return scope.training and (augmentation is None or augmentation.is_on)
+        return _noted(Change(list(map(blended, inputs)), follow, share))
 
 
 def _returned(results: Sequence[Tensor]) -> Any:
@@ -200,8 +201,8 @@ def _returned(results: Sequence[Tensor]) -> Any:
 
 
 def _noted(change: Change) -> Any:
-    if augmentation := current.get():
-        augmentation.changes.append(change)
+    if (changes := current.get()) is not None:
+        changes.append(change)
     return _returned(change.results)
 
 

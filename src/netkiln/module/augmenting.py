@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from netkiln.tensor.core import Tensor
@@ -21,20 +20,14 @@ class Change(NamedTuple):
     """The part of the loss that stays with the targets as they were, where examples are mixed."""
 
 
-@dataclass
-class Augmentation:
-    is_on: bool
-    changes: list[Change] = field(default_factory=list)
-
-
-current: ContextVar[Augmentation | None] = ContextVar("netkiln.augmentation", default=None)
+current: ContextVar[list[Change] | None] = ContextVar("netkiln.augmentation", default=None)
 
 
 @contextmanager
-def augmenting(is_on: bool = True) -> Iterator[list[Change]]:
-    """Collect the changes that are traced in a block, or have a model train without any."""
-    token = current.set(augmentation := Augmentation(is_on))
+def augmenting() -> Iterator[list[Change]]:
+    """Collect the changes that are traced in a block."""
+    token = current.set(changes := list[Change]())
     try:
-        yield augmentation.changes
+        yield changes
     finally:
         current.reset(token)

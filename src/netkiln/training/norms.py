@@ -230,7 +230,7 @@ def _statistics(programs: Programs, batch: Tensors) -> tuple[dict[int, tuple[Ten
     for norm in live.values():
         for variable, first in zip(norm, (0, 1, UNSEEN)):
             variable.set(first)
-    with augmenting(False):  # the statistics are for the examples that prediction gets
+    with augmenting():  # the weights have learned to go by the statistics of augmented examples
         model(*batch.inputs, training=True)
     follows = {i: not weights.isdisjoint(ordered([x.mean.node])) for i, x in live.items()}
     found = {i: (x.mean.value, x.variance.value, ops.constant(follows[i])) for i, x in live.items()}
