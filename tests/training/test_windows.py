@@ -219,3 +219,11 @@ def test_a_table_encoder_takes_windows_of_raw_rows():
         steps = nk.TableEncoder(FRAME).predict(FRAME)
         found = nk.TableEncoder(FRAME, T=8).predict(nk.Windows(FRAME, 8).x)
     np.testing.assert_array_equal(found, nk.Windows(steps, 8).x)
+
+
+@pytest.mark.parametrize(("columns", "horizon"), [(["load"], 2), (["load", "heat"], 1)])
+def test_a_target_needs_no_axis_for_a_lone_column_or_step(columns, horizon):
+    windows = nk.Windows(FRAME["load"], 8, FRAME[columns], horizon=horizon)
+    trainer, flat = forecaster(C=1), windows.y[:].reshape(-1, 2)
+    assert trainer.evaluate(windows.x, windows.y) == trainer.evaluate(windows.x, flat)
+    assert trainer.fit(windows.x, windows.y, validation=0.2)["val_loss"]

@@ -244,6 +244,11 @@ class TargetPort(Port):
         self._add_channel = (slice(None),) * axes.index("C") + (None,)
         self._rank = len(axes)
 
+    def array(self, value: Any) -> Any:
+        if isinstance(value, WindowArray) and value.ndim == self._rank + 1:
+            value = value.squeezed()
+        return super().array(value)
+
     def shaped(self, array: Array) -> Array:
         if array.ndim == self._rank - 1:
             return array[self._add_channel]
@@ -285,6 +290,7 @@ class FreeTargetPort(TargetPort):
     def __init__(self, name: str, label: str, output: TensorType, axes: str) -> None:
         super().__init__(name, label, output)
         self.argument = Argument.parse(name, axes)
+        self._rank = len(self.argument.axes)
 
     def shaped(self, array: Array) -> Array:
         if array.ndim != len(self.argument.axes):

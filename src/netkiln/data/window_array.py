@@ -72,6 +72,12 @@ class WindowArray:
         """The same windows over what a function makes of each series."""
         return replace(self, series=list(map(function, self.series)))
 
+    def squeezed(self) -> WindowArray:
+        """Without the axis of a lone step or else, if it has one, that of a lone column."""
+        if self.length == 1:
+            return replace(self, length=None)
+        return replace(self, series=[self.steps[..., 0]]) if self.shape[-1] == 1 else self
+
     def part(self, chosen: Array) -> WindowArray:
         timeline = Timeline(*(x[chosen] for x in self.timeline))
         return replace(self, starts=self.starts[chosen], timeline=timeline)

@@ -167,7 +167,7 @@ def _of_step(model: Any, loss: Any, data: Sequence[Any]) -> tuple[Mapping[str, W
 def _of_targets(
     model: Any, loss: Any, data: Sequence[Any]
 ) -> tuple[Mapping[str, Weight], Evaluate]:
-    if not isinstance(model, Model) or not 1 <= len(data) <= 3:
+    if not isinstance(model, Model) or not 1 + (loss is not None) <= len(data) <= 3:
         raise UsageError(
             'Write lbfgs(model, "mse", x, y), or give a function of nk.compile and its arguments.'
         )
