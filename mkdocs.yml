@@ -28,6 +28,8 @@ theme:
       scheme: slate
       primary: deep orange
 
+extra_css: [site.css]
+
 plugins:
   - search
 
