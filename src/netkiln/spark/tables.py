@@ -46,11 +46,11 @@ def table_encoder(frame: DataFrame, *, kinds: Mapping[str, str] | None = None) -
     (total,) = frame.agg(functions.sum(size)).collect()[0]
     if not total:
         raise DataError("There is nothing to train on: the DataFrame has no rows for it.")
-    sample = frame.select(*columns).sample(min(1.0, SAMPLE_BYTES / total), seed=0)
+    sample = frame.select(*columns).sample(fraction=min(1.0, SAMPLE_BYTES / total), seed=0)
     return TableEncoder(_collected(sample), kinds=kinds)
 
 
-def _collected(frame: DataFrame) -> Any:
+def _collected(frame: Any) -> Any:
     if hasattr(DataFrame, "toArrow"):
         return frame.toArrow()
     return pyarrow.Table.from_batches(frame._collect_as_arrow())  # noqa: SLF001
