@@ -357,3 +357,13 @@ def test_recurrent_layers_carry_their_state_from_chunk_to_chunk(kind):
     assert nk.Trainer(model, "mse", nk.optim.sgd(0)).fit(x, whole, truncate=4)["loss"][0] < 1e-10
     with pytest.raises(nk.UsageError, match="runs backwards"):
         nk.Stream(nk.from_torch(kind(2, 3, batch_first=True, bidirectional=True), x))
+
+
+@pytest.mark.parametrize(("marks", "mean"), [([1.0, 0.0], 2), ([0.0, -9.0], -2)])
+def test_floats_are_a_mask_unless_they_are_for_adding(marks, mean):
+    class Adding(nn.Module):
+        def forward(self, x, attention_mask):
+            return x + attention_mask[..., None]
+
+    x = {"x": np.array([[[1.0], [4.0]]]), "attention_mask": np.array([marks])}
+    assert nk.Sequential(nk.from_torch(Adding(), x), nk.GlobalMeanPool()).predict(x) == mean

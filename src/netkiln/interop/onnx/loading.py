@@ -69,13 +69,18 @@ def load_onnx(path: Path, inputs: Inputs = None, mask: Mask = None) -> Model:
         return with_tables(model_from(graph, names, last, make, mask)[0], notes)
 
 
-def mask_among(graph: GraphDef, given: Mask) -> str | Literal[False]:
+def mask_among(
+    graph: GraphDef, given: Mask, example: Mapping[str, Any] = {}
+) -> str | Literal[False]:
     """The input that marks the steps of the sequences, if there is one."""
     inputs = {x.name: x for x in graph.inputs}
     if given is None:
         # Floats may be added to the scores, and a decoder's steps are not its encoder's.
         usual = inputs.get(USUAL_MASK)
-        is_plain = usual and len(usual.sizes or ()) == 2 and usual.dtype not in FLOATS
+        has_marks = set(np.unique(example.get(USUAL_MASK, 0))) in ({1}, {0, 1})
+        is_plain = (
+            usual and len(usual.sizes or ()) == 2 and (has_marks or usual.dtype not in FLOATS)
+        )
         return USUAL_MASK if is_plain and not any("decoder" in x for x in inputs) else False
     if given is not False and len(sizes := look_up("input", given, inputs).sizes or ()) != 2:
         raise UsageError(

@@ -100,7 +100,8 @@ def _traced(
         return nodes[0] if len(nodes) == 1 else tuple(nodes)
 
     axes = {name: tuple(sizes) for name, sizes in layout.items()}
-    make, mask = functools.partial(ModuleBuilder, found), mask_among(found.graph, mask)
+    mask = mask_among(found.graph, mask, {name: x.numpy() for name, x in example.inputs.items()})
+    make = functools.partial(ModuleBuilder, found)
     model, outputs = model_from(found.graph, axes, batching, make, mask, arrange)
     arrays = {k: other[k].movedim(axes[k].index(BATCH), 0).numpy() for k in axes}
     _compare(model, arrays, [outputs[name] for name in found.graph.outputs], expected)
