@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
 import math
-import traceback
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
@@ -20,6 +16,7 @@ from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model
 from netkiln.ir.graph import Array
 from netkiln.support.arguments import listing, look_up
+from netkiln.support.warning import warn
 
 Described: TypeAlias = str | Input
 """An input as a user gives it: an `Input`, or its axes with any sizes, as in "N C H=28 W=28"."""
@@ -94,11 +91,3 @@ def give_weights(model: Model, arrays: Mapping[str, Array]) -> None:
 def warn_of_left_out(library: str, parts: str) -> None:
     if parts:
         warn(f"Training will differ from {library}'s, since these are left out: {parts}.")
-
-
-def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in the library this is called."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    frames = (frame.f_globals.get("__name__", "") for frame, _ in stack)
-    own = itertools.takewhile(lambda name: name.startswith("netkiln."), frames)
-    warnings.warn(message, stacklevel=len(list(own)) + 1)

@@ -28,7 +28,7 @@ from netkiln.interop.dl4j.formulas import Shaped
 from netkiln.interop.dl4j.layers import ELEMENTWISE
 from netkiln.interop.dl4j.network import Topology, Vertex, topology_of
 from netkiln.interop.dl4j.regularizing import regularized
-from netkiln.interop.importing import Described, Inputs, by_name, example_sizes, give_weights, warn
+from netkiln.interop.importing import Described, Inputs, by_name, example_sizes, give_weights
 from netkiln.layers.convolution import GlobalSumPool
 from netkiln.layers.embedding import Embedding
 from netkiln.layers.merging import Concat
@@ -37,6 +37,7 @@ from netkiln.module.composite import Compose, claim
 from netkiln.module.layer import Layer, Node, connect
 from netkiln.module.store import abstract_init
 from netkiln.support.trees import members
+from netkiln.support.warning import warn
 
 
 class Wire(NamedTuple):
