@@ -144,6 +144,31 @@ def test_a_number_is_one_category_in_every_spelling():
     assert found[:, 0].tolist() == [2, 0]
 
 
+def test_a_time_is_one_category_in_every_unit_and_spelling():
+    days = pd.Series(pd.to_datetime(["2020-01-01", "2020-01-03"] * 2))
+    for times in (days, days.dt.tz_localize("Asia/Tokyo"), days - pd.Timestamp("2019-12-31")):
+        for later in (times, times.dt.as_unit("s"), times.astype(str), times.astype(object)):
+            found = features({"x": times}, {"x": later}, kinds={"x": "category"})
+            assert found[:, 0].tolist() == [1, 2, 1, 2]
+
+
+def test_long_codes_keep_their_digits_beside_a_gap():
+    codes = [2**60 + 1, 2**60 + 2, None] * 2
+    columns = pl.Series(codes), pl.Series(codes).to_arrow(), pd.Series(codes, dtype="Int64")
+    for column in (*columns, pd.Series(codes, dtype=object).astype("category")):
+        for pair in ((column, codes), (codes, column)):
+            found = features(*({"x": x} for x in pair), kinds={"x": "category"})
+            assert found[:, 0].tolist() == [2, 3, 1] * 2
+
+
+@pytest.mark.parametrize("form", ["${:,}.50", "{},5", "{}%", "3/14/{}", "14 Mar {}", "{:,}"])
+def test_numbers_and_dates_that_are_read_as_words_are_reported(form):
+    texts = [form.format(x) for x in range(970, 1002)] * 3
+    with pytest.warns(UserWarning, match="read as mere words: 'x'") as caught:
+        nk.TableEncoder({"x": texts})
+    assert caught[0].filename == __file__
+
+
 def test_a_word_among_many_numbers_is_a_gap(rng):
     values = rng.normal(size=50).round(2)
     words = {"x": ["unknown", " n/a", *map(str, values)]}
@@ -169,6 +194,19 @@ def test_ids_and_free_text_are_left_out_and_reported(rng):
     assert encoder.predict(frame[["population", "step"]]).shape == (ROWS, 2)
     kept = nk.TableEncoder(frame[["row", "code"]], kinds={"row": "number", "code": "unused"})
     assert kept.predict(frame).shape == features(frame[["row"]]).shape == (ROWS, 1)
+
+
+@pytest.mark.filterwarnings("ignore:These columns are left out")
+@pytest.mark.parametrize("dtype", ["int64", "float64", "str"])
+def test_times_and_prices_are_kept_though_they_never_repeat(dtype, rng):
+    rows = rng.permutation(ROWS)[:300]
+    measures = {"built": 1600 + rows, "stamp": 1_700_000_000 + 10 * rows, "fare": 5 * rows}
+    measures |= dict.fromkeys(["t", "Day", "unit_price", "monthsSince", "price_index"], rows)
+    ids = dict.fromkeys(["X", "Unnamed: 0", "patient", "day_id"], rows) | {"no": 70_000 + rows}
+    ids["userID"] = np.r_[rows[1:], rows[1]] * 1001
+    frame = pd.DataFrame(measures | ids).astype(dtype)
+    frame["case"] = frame["X"].where(rows > 20)
+    assert list(nk.TableEncoder(frame).left_out) == [*ids, "case"]
 
 
 @pytest.mark.parametrize(
@@ -199,6 +237,7 @@ def test_what_cannot_be_read_is_named(change, message):
         ({"x": [1, 2], "y": [1, 2, 3]}, {}, "'y', has 3 values"),
         ({"x": [1, 2]}, {"y": "number"}, "kinds names 'y'"),
         ({"x": [1, 2]}, {"x": "float"}, "not 'float'"),
+        ({"x": [1, 2]}, ["x"], "kinds is a dict"),
         ({"x": ["a", "b"]}, {"x": "number"}, "must hold numbers"),
         ({"x": ["2020-01-01", "2020-01-01T10:00Z"]}, {}, "with and without a time zone"),
         (pd.DataFrame([[1, 2], [3, 4]], columns=["x", "x"]), {}, "'x', which the data has twice"),

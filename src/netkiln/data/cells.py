@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.data.frames import is_null
+from netkiln.data.frames import as_python, is_null
 from netkiln.errors import DataError
 from netkiln.ir.graph import Array
 
 NUMBER, DATE, ZONED_DATE, DURATION = "number", "date", "zoned date", "duration"
 TEXT, MISSING, OBJECT = "text", "missing", "object"
+EXACT = 2**53
+"""A float64 holds every whole number below it."""
 
 _GAPS = {"", "na", "n/a", "nan", "nat", "<na>", "#n/a", "null", "none", "?", "-", "."}
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASCII)
@@ -38,11 +40,12 @@ class Cells:
 
     def __init__(self, column: Any, what: str) -> None:
         dtype = getattr(column, "dtype", getattr(column, "type", None))
-        self.is_categorical = str(dtype).lower().startswith(("categor", "enum", "dictionary"))
+        type_name = str(dtype).lower()
+        self.is_categorical = type_name.startswith(("categor", "enum", "dictionary"))
         self._is_zoned = _has_zone(dtype)
         if self._is_zoned and hasattr(dtype, "tz") and hasattr(type(column), "iloc"):
             column = column.dt.tz_convert(None)  # NumPy would make an object of each
-        self._values = _flat(column)
+        self._values = _flat(column, type_name.startswith(("float", "double")))
         self.array = self._values if isinstance(self._values, np.ndarray) else None
         """The values, if NumPy has a dtype of numbers or times for them."""
         if self.array is not None and self.array.dtype.kind == "c":
@@ -120,8 +123,11 @@ def text_of(value: Any) -> str:
         return str.__str__(value)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if meaning(value).kind == MISSING:
+    kind, number = meaning(value)
+    if kind == MISSING:
         return ""
+    if isinstance(value, np.timedelta64):  # its own text names its unit
+        return str(dt.timedelta(seconds=number))
     is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return str(int(value) if is_whole else value)
 
@@ -150,7 +156,7 @@ def _seconds(times: Any) -> Array:
     return np.where(np.isnat(ticks), np.nan, ticks.view("int64") / 1e6)
 
 
-def _flat(column: Any) -> Any:
+def _flat(column: Any, is_float: bool) -> Any:
     """An array of numbers or times, or else a list of Python's values."""
     if isinstance(column, list | tuple):
         return column
@@ -158,6 +164,8 @@ def _flat(column: Any) -> Any:
         return list(column)
     array = column if isinstance(column, np.ma.MaskedArray) else np.asarray(column)
     is_typed = type(array) is np.ndarray and array.ndim == 1 and array.dtype.kind in "biufcMm"
+    if is_typed and array.dtype.kind == "f" and not is_float and (abs(array) >= EXACT).any():
+        return as_python(column)  # for the sake of a gap, NumPy has rounded long integers
     return array if is_typed else array.tolist()
 
 

@@ -12,10 +12,12 @@ import numpy as np
 from netkiln.data.cells import (
     DATE,
     DURATION,
+    EXACT,
     MISSING,
     NUMBER,
     OBJECT,
     ZONED_DATE,
+    Cell,
     Cells,
     meaning,
     text_of,
@@ -43,24 +45,25 @@ class Vocabulary:
         self.ids = {text: number for number, text in enumerate(categories, 1)}
 
     @functools.cached_property
-    def by_number(self) -> dict[float, int]:
-        keys = ((_number_key(text), number) for text, number in reversed(self.ids.items()))
-        return {key: number for key, number in keys if key is not None}
+    def by_meaning(self) -> dict[Cell, int]:
+        keys = ((_key(text), number) for text, number in reversed(self.ids.items()))
+        return {key: number for key, number in keys if key}
 
     @property
     def spellings(self) -> dict[str, int]:
         """For exports, which can only look text up: the ids, also as `str` may write a value."""
         others = dict.fromkeys(("None", "nan", "<NA>"), self.ids[""]) if "" in self.ids else {}
-        for key, number in self.by_number.items():
-            others |= dict.fromkeys((text_of(key), str(key)) if key.is_integer() else (), number)
+        for (kind, value), number in self.by_meaning.items():
+            if kind == NUMBER and value.is_integer():
+                others |= dict.fromkeys((text_of(value), str(value)), number)
         return others | self.ids
 
     def id_of(self, value: Any) -> int:
-        """A number is the same category in any spelling, as "007", 7 and 7.0 are."""
+        """A number or a time is the same category in any spelling, as "007", 7 and 7.0 are."""
         if (found := self.ids.get(text := text_of(value))) is not None:
             return found
-        key = _number_key(text) if self.by_number else None
-        return 0 if key is None else self.by_number.get(key, 0)
+        key = _key(text) if self.by_meaning else None
+        return self.by_meaning.get(key, 0) if key else 0
 
 
 class MixedReader(Reader):
@@ -205,12 +208,14 @@ def _ids(vocabulary: Vocabulary, cells: Cells, what: str) -> Array:
     return np.asarray(ids[places])
 
 
-def _number_key(text: str) -> float | None:
-    """Whole numbers are exact, and a fraction is the same in float32 and float64."""
+def _key(text: str) -> Cell | None:
+    """Times and whole numbers are exact, and a fraction is the same in float32 and float64."""
     kind, number = meaning(text)
-    if kind != NUMBER or abs(number) >= 2**53:
+    if not abs(number) < EXACT:
         return None
-    return number if number.is_integer() else float(np.float32(number))
+    if kind != NUMBER:
+        return Cell(DURATION if kind == DURATION else DATE, number)  # NumPy drops a time zone
+    return Cell(kind, number if number.is_integer() else float(np.float32(number)))
 
 
 def _is_column(value: Any) -> bool:

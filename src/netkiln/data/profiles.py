@@ -24,7 +24,19 @@ LEAST_COVERED = 0.1
 """Of the rows of such text, the share that its frequent values must fill for it to count."""
 CHANCE_REPEATS = 16
 """Measurements that lay as close together would have repeated about so often."""
-_ID_NAME = re.compile(r"(^|[\W_])(?i:id|key|index)$|[a-z](Id|ID)$")
+NEARLY_ALL = 0.95
+"""The share of a named id's values that differ, as a table may have a few rows twice."""
+YEARS = 1500, 2200
+_ID_NAME = re.compile(r"(.* )?(id|key)|(row )?index|row( ?names?| number)?|unnamed 0")
+_MEASURE_NAME = re.compile(
+    r"\b(year|yr|season|quarter|month|week|day|date|(date)?time|timestamp|ts|hour|minute|second|"
+    r"epoch|period|step|age|price|cost|amount|count|score|rank)s?\b"
+)
+_FORMATTED = re.compile(
+    r"[-+<>$€£¥ ]*\d+([,.' ]\d{3})*([.,]\d+)? ?[+%$€£]?"
+    r"|(\d{1,4}[-/.]\d\d?[-/.]|\d\d?[- ][a-z]{3,9}[- ]|[a-z]{3,9} \d\d?, )\d{1,4}( .*)?",
+    re.IGNORECASE,
+)
 _CODE = re.compile(r"\s*0\d+\s*")
 
 
@@ -38,6 +50,8 @@ class Profile(NamedTuple):
     """Words among its numbers, which stand for a missing one."""
     reason: str = ""
     """Why it is unused."""
+    misread: str = ""
+    """A number or a date in it that counts as a word, since its format is not plain."""
 
 
 def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
@@ -50,13 +64,14 @@ def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
     if found == OBJECT:
         return Profile(UNUSED, reason=OBJECTS)
     if found == TEXT:
-        return _categorical(cells, is_forced=False)
+        return _categorical(cells, is_forced=False)._replace(misread=_formatted(cells))
     numbers = numbers_of(cells, found, gaps, what)
     if np.isnan(numbers).all() or (numbers == numbers[0]).all():
         return Profile(UNUSED, reason=CONSTANT)
     if not kind and found == NUMBER and is_id(name, cells, numbers):
         return Profile(UNUSED, numbers=numbers, reason=ROW_NUMBERS)
-    return Profile(found, numbers=numbers, gaps=gaps)
+    misread = next((word for word in gaps if any(map(str.isdigit, word))), "")
+    return Profile(found, numbers=numbers, gaps=gaps, misread=misread)
 
 
 def kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
@@ -101,13 +116,40 @@ def _categorical(cells: Cells, is_forced: bool) -> Profile:
     return Profile(CATEGORY, tuple(kept))
 
 
+def _formatted(cells: Cells) -> str:
+    """The first of its words, if it has many values and all are like "$1,200" or "3/14/2021"."""
+    if cells.is_categorical or len(values := cells.distinct[0]) < LEAST_NUMBERS:
+        return ""
+    words = (text_of(x).strip() for x in values if meaning(x).kind == TEXT)
+    first = next(words, "")
+    return first if _FORMATTED.fullmatch(first) and all(map(_FORMATTED.fullmatch, words)) else ""
+
+
 def is_id(name: Any, cells: Cells, numbers: Array) -> bool:
-    """Whole numbers that never repeat, though they lie close together or are named as ids."""
-    is_named = isinstance(name, str) and bool(_ID_NAME.search(name))
+    """Whole numbers that do not repeat, and are named as ids or were counted off."""
+    words = _words(name) if isinstance(name, str) else ""
+    if len(np.unique(first := numbers[:1000], equal_nan=False)) < NEARLY_ALL * len(first):
+        return False  # most columns end here, unsorted
+    values = np.sort(numbers[~np.isnan(numbers)])
+    if len(values) < 2 or np.isinf(values).any() or (values % 1).any():
+        return False
+    if _ID_NAME.fullmatch(words):
+        return bool(len(np.unique(values)) >= NEARLY_ALL * len(values))
     is_float = cells.array is not None and cells.array.dtype.kind == "f"
-    if (is_float and not is_named) or not np.isfinite(numbers).all() or (numbers % 1).any():
+    is_symbol = len(words) == 1 and name.islower()  # as t and x are, but not R's X
+    if is_symbol or _MEASURE_NAME.search(words) or (is_float and not isinstance(name, str)):
         return False
-    if len(np.unique(first := numbers[:1000])) < len(first):  # most columns end here, unsorted
+    return _are_counted_off(values)
+
+
+def _words(name: str) -> str:
+    """Of userId, user_id and User.ID alike, "user id"."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def _are_counted_off(values: Array) -> bool:
+    """Whether sorted whole numbers go up by ones, but for rows that were split off."""
+    steps = np.diff(values)
+    if not steps.all() or len(values) <= CHANCE_REPEATS * np.median(steps):
         return False
-    steps = np.diff(np.sort(numbers))
-    return bool(steps.all() and (is_named or len(numbers) > CHANCE_REPEATS * np.median(steps)))
+    return bool(steps.min() == 1 and not YEARS[0] <= values[0] <= values[-1] <= YEARS[1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from netkiln.ir.graph import Array
 from netkiln.layers.shaping import Slice
 from netkiln.layers.tables import EmbedCategories, ScaleColumns
 from netkiln.support.arguments import listing
+from netkiln.support.warning import warn
 
 DAY = 86400.0
 PERIODS = DAY, 7 * DAY, 365.2425 * DAY
@@ -65,18 +65,16 @@ class TableEncoder(Model):
         name: str | None = None,
         **sizes: Any,
     ) -> None:
-        columns, gaps, left_out, scale, counts = _measured(data, kinds or {})
+        columns, gaps, left_out, scale, counts = _measured(data, {} if kinds is None else kinds)
         x = Input(columns=columns, missing=gaps or None, **sizes)
         super().__init__(
             x, EmbedCategories(tuple(counts))(scale(x)), seed=0, dtype=dtype, name=name
         )
         self.left_out = left_out
         if notable := [f"{k!r} ({x})" for k, x in left_out.items() if x != profiles.CONSTANT]:
-            more = f" and {len(notable) - 10} more" if notable[10:] else ""
-            warnings.warn(
-                f"These columns are left out: {', '.join(notable[:10])}{more}. To keep one, or to "
-                'drop it silently, name it in kinds= as a "number", a "category" or "unused".',
-                stacklevel=2,
+            warn(
+                f"These columns are left out: {_first_ten(notable)}. To keep one, or to "
+                'drop it silently, name it in kinds= as a "number", a "category" or "unused".'
             )
 
     @property
@@ -104,11 +102,13 @@ def _measured(
 ) -> tuple[dict[Any, Any], dict[Any, Any], dict[Any, str], ScaleColumns, list[int]]:
     """The `columns` and `missing` of the input, what is left out, the layer, and the counts."""
     columns, words, left_out = dict[Any, Any](), dict[Any, Any](), dict[Any, str]()
-    numbers, cycles, gaps, counts = [], list[Any](), [], {}
+    numbers, cycles, gaps, counts, misread = [], list[Any](), [], {}, []
     for place, (name, found) in enumerate(_profiles(data, kinds)):
         columns[name] = found.categories or found.kind
         if found.reason:
             left_out[name] = found.reason
+        if found.misread:
+            misread.append(f"{name!r} ({found.misread!r})")
         if found.gaps:
             words[name] = found.gaps
         if found.kind == CATEGORY:
@@ -120,11 +120,21 @@ def _measured(
                 gaps.append(place)
             if found.kind in (DATE, ZONED_DATE):
                 cycles += [(place, *x) for x in _cycles(finite)]
+    if misread:
+        warn(
+            "These columns have numbers or dates in a format that is read as mere words: "
+            f"{_first_ten(misread)}. Convert them, as with pandas.to_numeric or to_datetime, or "
+            'name them in kinds= as a "category" or "unused".'
+        )
     if not numbers and not counts:
         reasons = "; ".join(f"{name!r}: {x}" for name, x in list(left_out.items())[:5])
         raise DataError(f"{_WHAT} has no column to learn from. {reasons}")
     scale = ScaleColumns(tuple(numbers), tuple(cycles), tuple(gaps), tuple(counts))
     return columns, words, left_out, scale, list(counts.values())
+
+
+def _first_ten(texts: list[str]) -> str:
+    return ", ".join(texts[:10]) + (f" and {len(texts) - 10} more" if texts[10:] else "")
 
 
 def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profile]]:
@@ -135,6 +145,8 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
         raise UsageError(
             f"A column is named by a string or a number, not {strange[0]!r}. Rename it."
         )
+    if not isinstance(kinds, Mapping):
+        raise UsageError(f'kinds is a dict, such as {{"zip": "category"}}, not {kinds!r}.')
     if strange := [name for name in kinds if name not in names]:
         raise UsageError(f"kinds names {listing(strange)}, but the columns are {listing(names)}.")
     if strange := [kind for kind in kinds.values() if kind not in (CATEGORY, *KINDS)]:
