@@ -396,6 +396,37 @@ def test_row_numbers_and_rows_without_weight_teach_nothing(rng):
     )
 
 
+def test_columns_that_are_named_by_numbers_keep_their_order():
+    frame = pd.DataFrame(X, columns=[2020, 2021, 2022, 2023])
+    fitted, turned = Classifier([8], **QUICK).fit(frame, LABELS), frame.iloc[:, ::-1]
+    assert_close(fitted.model_.predict(turned), fitted.predict_proba(frame))
+    with pytest.raises(nk.UsageError, match="same order as in fit: 2020"):
+        fitted.predict(turned)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [
+        (Classifier, ["a", "b", np.nan, "a"]),
+        (Classifier, pl.Series(["a", "b", None, "a"])),
+        (Classifier, pd.Series([True, False, None, True], dtype="boolean")),
+        (Classifier, pd.to_datetime(["2020", "2021", None, "2020"])),
+        (Regressor, pd.to_timedelta([1, 2, None, 4], "s")),
+        (Regressor, np.ma.masked_equal([1, 2, -999, 4], -999)),
+    ],
+)
+def test_a_missing_target_is_named(estimator, y):
+    with pytest.raises(nk.DataError, match="missing value, first in row 2"):
+        estimator().fit(X[:4], y)
+
+
+def test_targets_keep_their_type_and_times_need_a_unit():
+    y = pd.Series(2**60 + NUMBERS, dtype="Int64")
+    assert Classifier([8], **QUICK).fit(X, y).model_.classes == tuple(y.unique())
+    with pytest.raises(nk.DataError, match="y holds times"):
+        Regressor().fit(X, pd.to_timedelta(NUMBERS, "D"))
+
+
 def test_a_stream_of_raw_frames_starts_with_a_sample(rng):
     x, y = raw_table(rng)
     with pytest.raises(nk.DataError, match="needs 100 rows"):

@@ -16,14 +16,11 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import (
-    check_array,
-    check_consistent_length,
-    check_is_fitted,
-)
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from netkiln import optim
 from netkiln.data.cells import NUMBER
+from netkiln.data.frames import are_places, column_names, displaced, labels
 from netkiln.data.profiles import CONSTANT
 from netkiln.errors import DataError, Diverged, ShapeError, UsageError
 from netkiln.graph.inputs import Input
@@ -48,7 +45,10 @@ from netkiln.sklearn.rows import (
     rows_at_once,
 )
 from netkiln.sklearn.stopping import AveragedStopping
+from netkiln.sklearn.targets import checked_targets
+from netkiln.sklearn.weights import checked_weights
 from netkiln.support.arguments import listing, look_up, real_number, true_or_false, whole_number
+from netkiln.support.warning import warn
 from netkiln.training.callbacks import EarlyStopping
 from netkiln.training.holdout import ENOUGH_ROWS
 from netkiln.training.trainer import Trainer
@@ -149,7 +149,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         """From the estimator's inputs to the network's."""
         if self._encoder:
             return [self._encoder]
-        names = getattr(self, "feature_names_in_", None)
+        names = None if are_places(self._columns) else self._columns
         if not self._scaling:
             return [Input(C=self.n_features_in_, columns=names)]
         columns = None if names is None else dict.fromkeys(names, NUMBER)
@@ -197,6 +197,10 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         """An array or a sparse matrix of floats: encoded, or still to be scaled."""
         if self._encoder:
             return encoded(self, self._encoder, X)
+        if not hasattr(self, "feature_names_in_") and displaced(self._columns, labels(X)):
+            raise UsageError(  # scikit-learn checks only names that are strings
+                f"X must have its columns in the same order as in fit: {listing(self._columns)}."
+            )
         return as_numbers(self, X, is_first, self._scaling.mean if self._scaling else None)
 
     def _start(self, X: Any, weights: Array | None, is_stream: bool) -> None:
@@ -204,6 +208,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         self._encoder: Model | None = None
         self._scaling: Scaling | None = None
         self._counts: tuple[int, ...] = ()
+        self._columns = () if column_names(X) is None else labels(X)
         self.left_out_: dict[Any, str] = {}
         is_strict = not (self._has_layers or is_stream)
         if not self.kinds and (not self.standardize or are_plain_numbers(X, is_strict)):
@@ -217,10 +222,9 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         self._encoder, self._counts = encoder.compact, encoder.counts
         self.left_out_ = encoder.left_out
         if is_stream and (constant := [k for k, x in self.left_out_.items() if x == CONSTANT]):
-            warnings.warn(
+            warn(
                 f"The columns {listing(constant)} have one value in these rows, and will never be "
-                "read. If they vary later, start with a sample of the whole stream.",
-                stacklevel=5,
+                "read. If they vary later, start with a sample of the whole stream."
             )
 
     def _needs_all_rows(self, x: Any) -> bool:
@@ -238,14 +242,9 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
         is_stream: bool = False,
     ) -> Dataset:
         self._check_settings(is_first)
-        if y is None:
-            raise UsageError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        y = check_array(y, "csr", dtype=None, ensure_2d=False, input_name="y")
-        y = y if isinstance(y, np.ndarray) else y.toarray()
+        y = checked_targets(self, y)
         check_consistent_length(X, y)
-        weights = _checked_weights(weights, len(y))
+        weights = checked_weights(weights, len(y))
         if is_first:
             self._start(X, weights, is_stream)
         rows = self._targets(Dataset(self._features(X, is_first), y, weights), is_first, classes)
@@ -421,19 +420,3 @@ def _listed(layers: Any) -> Any:
 def _penalty(count: float) -> float:
     """A fixed prior counts for less as rows are added."""
     return 2.0 ** min(round(math.log2(3 / count)), -6)
-
-
-def _checked_weights(given: Any, count: int) -> Array | None:
-    if given is None:
-        return None
-    if np.isscalar(given):
-        given = np.full(count, given)
-    weights: Array = check_array(given, ensure_2d=False, dtype="f8", input_name="sample_weight")
-    if weights.shape != (count,):
-        raise ShapeError(f"sample_weight must have the shape {(count,)}, but has {weights.shape}.")
-    if weights.min() < 0 or not weights.any():
-        raise DataError(
-            "Sample weights must be from 0 up, and not all zero, but they run from "
-            f"{weights.min()} to {weights.max()}."
-        )
-    return weights

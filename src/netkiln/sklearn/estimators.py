@@ -23,7 +23,8 @@ from netkiln.module.layer import Layer
 from netkiln.sklearn.base import BaseNetwork
 from netkiln.sklearn.features import plain_labels
 from netkiln.sklearn.rows import Dataset, Scaling
-from netkiln.support.arguments import listing, real_number
+from netkiln.sklearn.weights import class_weights
+from netkiln.support.arguments import listing
 from netkiln.training.trainer import Trainer, state_of
 
 
@@ -112,25 +113,11 @@ class Classifier(ClassifierMixin, BaseNetwork):  # type: ignore[misc]
         return np.array([numbers[label] for label in found.tolist()], "int32")[places]
 
     def _weights(self, targets: Array, weights: Array | None) -> Array | None:
-        given, labels = self.class_weight, self.classes_.tolist()
-        if given is None:
+        if self.class_weight is None:
             return weights
         if self._is_multilabel:
             raise UsageError("class_weight needs one label for each row. Pass sample_weight.")
-        if hasattr(given, "items"):  # also a Series
-            given = dict(given.items())
-            # A fold may lack a class, so a strange key is a slip only if some class has no weight.
-            if (strange := given.keys() - labels) and labels - given.keys():
-                raise UsageError(
-                    f"class_weight has the keys {listing(strange)}, but the classes are "
-                    f"{listing(labels)}."
-                )
-            table = np.array([real_number("A class weight", given.get(x, 1), 0) for x in labels])
-        elif isinstance(given, str) and given == "balanced":
-            totals = np.bincount(targets, weights, len(labels))
-            table = totals.mean() / np.where(totals > 0, totals, np.inf)
-        else:
-            raise UsageError(f'class_weight is "balanced" or a dict by label, not {given!r}.')
+        table = class_weights(self.class_weight, self.classes_.tolist(), targets, weights)
         return table[targets] if weights is None else table[targets] * weights
 
     def _head(self) -> tuple[int, Any]:
