@@ -88,6 +88,7 @@ def test_bad_rows_are_refused(rows, shape, kind, pattern):
         (lambda x, y: 2 * nk.losses.cross_entropy(x, y), [[0, np.log(3)]], [1], [[0.25, 0.75]]),
         ("hinge", [[0.1], [-2]], [1, 0], None),
         ("hinge", [[0, -1, 3]], [2], None),
+        ("poisson", [[0.0], [-np.inf]], [1, 0], None),
         ("mse", [[0.5], [-2]], [0.5, -2], None),
         ("mse", [[0.5, 3]], [[0.5, 3]], None),
     ],

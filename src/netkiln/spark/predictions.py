@@ -24,6 +24,7 @@ from netkiln.spark.udf import arrow_columns
 from netkiln.support.trees import members
 from netkiln.training.objective import Objective, output_names
 
+_LOGARITHMS = "logarithms"
 _SCORES = {
     ("logit", False): "logits",
     ("logit", True): "binary logits",
@@ -32,12 +33,13 @@ _SCORES = {
     ("margin", False): "margins",
     ("margin", True): "margins",
     ("distance", False): "distances",
+    ("log estimate", False): _LOGARITHMS,
 }
 """By the kind of an output and whether it has several labels. Saved stages hold these words."""
 
 
 def scores_of(objective: Objective) -> dict[str, str]:
-    """What the outputs that have a classification loss hold."""
+    """What those outputs hold that are not yet the prediction."""
     found = {}
     for name, taken in objective.taken.items():
         if taken and taken.is_direct and taken[:2] in _SCORES:
@@ -51,6 +53,7 @@ class Head(NamedTuple):
     name: str
     output: TensorType
     scores: str | None
+    is_logarithm: bool = False
 
     @property
     def _width(self) -> int | None:
@@ -91,6 +94,7 @@ class Head(NamedTuple):
         else:
             if self.scores:  # NaN is in no class
                 y = np.heaviside(y - 0.5 * self.scores.endswith("probabilities"), 0)
+            y = np.exp(y, dtype="float64") if self.is_logarithm else y
             y = y.squeeze(channel) if channel and self._width == 1 else y
         return np.asarray(y, "float64")
 
@@ -117,9 +121,12 @@ def heads_of(model: Model, scores: Mapping[str, str], *, with_probabilities: boo
         )
     outputs = network.output_types
     heads = [
-        Head(name, x, scores.get(name)) for name, x in zip(output_names(outputs), members(outputs))
+        Head(name, x, None, True)
+        if scores.get(name) == _LOGARITHMS
+        else Head(name, x, scores.get(name))
+        for name, x in zip(output_names(outputs), members(outputs))
     ]
-    (_, output, kind), *others = heads
+    (_, output, kind, _), *others = heads
     has_them = not others and kind not in (None, "margins") and set(output.axes) <= {"N", "C"}
     if with_probabilities and not has_them:
         raise UsageError(
