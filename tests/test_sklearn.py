@@ -458,6 +458,22 @@ def test_stopping_keeps_the_best_average_and_trains_on_a_class_of_one_row(rng, m
     assert evaluate(fitted.trainer_, *held[0])["loss"] == min(curve) < curve[-1]
 
 
+def test_copies_of_a_row_are_held_out_together_but_categories_are_shared(rng, monkeypatch):
+    sides, fit = [], nk.Trainer.fit
+
+    def spy(trainer, x, validation, **options):
+        sides.append([set(map(bytes, rows)) for rows in (x, validation[0])])
+        return fit(trainer, x, validation=validation, **options)
+
+    monkeypatch.setattr(nk.Trainer, "fit", spy)
+    for x in (rng.normal(size=(100, 3)), rng.integers(0, 2, (100, 3))):
+        x = np.tile(x, (3, 1))
+        Classifier([], optimizer="adam", **QUICK).fit(x, x[:, 0] > 0)
+    (trained, held), (categories, held_categories) = sides
+    assert (len(trained), len(held)) == (90, 10) and trained.isdisjoint(held)
+    assert held_categories <= categories
+
+
 def test_a_loss_on_log_rates_predicts_rates(rng):
     x = rng.normal(size=(150, 1))
     rates = np.exp(8 + x[:, 0] / 2)

@@ -340,14 +340,17 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
                 f"validation_fraction={fraction} of {len(rows)} sample(s) leaves none for "
                 f"{'training' if fraction else 'validation'}."
             )
-        chosen = np.flatnonzero(~np.isin(keys, np.concatenate([keys[:0], *self._trained_on])))
-        if len(chosen) < min(held / 4, ENOUGH_ROWS):
+        is_new = ~np.isin(keys, np.concatenate([keys[:0], *self._trained_on]))
+        if (new := int(is_new.sum())) < min(held / 4, ENOUGH_ROWS):
             raise UsageError(
                 f"early_stopping needs {held} rows that the network was never trained on, but only "
-                f"{len(chosen)} of these {len(rows)} are such. Use it from the first fit on."
+                f"{new} of these {len(rows)} are such. Use it from the first fit on."
             )
+        originals = rows.originals()  # copies of a row go where it goes
+        chosen = np.unique(originals[is_new])
+        held = max(1, round(held * len(chosen) / new))
         if strata is not None:  # the only row of a class must be trained on
-            others = chosen[np.bincount(strata)[strata[chosen]] > 1]
+            others = chosen[np.bincount(strata[np.unique(originals)])[strata[chosen]] > 1]
             chosen = others if len(others) else chosen
         if len(chosen) > held:
             if strata is not None:
@@ -356,7 +359,7 @@ class BaseNetwork(BaseEstimator):  # type: ignore[misc]
                     strata = None
             seed = self.trainer_.seed
             _, chosen = train_test_split(chosen, test_size=held, stratify=strata, random_state=seed)
-        return np.isin(np.arange(len(rows)), chosen)
+        return np.asarray(np.isin(originals, chosen) & is_new)
 
     def _stopping(self, validation: Any) -> EarlyStopping | None:
         if self.tol is None and not validation:

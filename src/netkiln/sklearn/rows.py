@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from netkiln.data.batches import shuffled
+from netkiln.data.keys import entropy, row_keys
 from netkiln.graph.prediction import BATCH_SIZE
 from netkiln.ir.graph import Array
 from netkiln.training.trainer import Trainer
@@ -96,12 +97,30 @@ class Dataset:
 
     def keys(self) -> Array:
         """A number for each row that tells it from others, also from its copies, in any order."""
-        sums = np.concatenate([_sums(self.x[rows]) for rows in pieces(self.x)])
-        sums = sums * _ODD + _sums(self.y.reshape(len(self), -1))
+        _, sums = self._hashes()
         order = np.argsort(sums)
         copies = np.arange(len(self)) - np.searchsorted(sums[order], sums[order])
         sums[order] += copies.astype("uint64")
         return np.asarray(sums * _ODD >> 32, "uint32")
+
+    def originals(self) -> Array:
+        """For each row, the first that it is a copy of. A split must keep such rows together.
+
+        Rows that are equal by chance, as those of a few categories are, are each their own.
+        """
+        inputs, pairs = self._hashes()
+        are_categories = len(np.unique(inputs)) < len(self) / 2
+        if are_categories:
+            sample = dense(self.x[:: len(self) // rows_at_once(self.x) + 1], None)
+            are_categories = entropy(sample) <= math.log2(len(self) / 4)
+        keys = row_keys(inputs, pairs, are_categories, len(self))
+        _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+        return np.asarray(firsts[places])
+
+    def _hashes(self) -> tuple[Array, Array]:
+        """Of each row's features, and of those with its targets."""
+        inputs = np.concatenate([_sums(self.x[rows]) for rows in pieces(self.x)])
+        return inputs, inputs * _ODD + _sums(self.y.reshape(len(self), -1))
 
 
 class SparseBatches:
