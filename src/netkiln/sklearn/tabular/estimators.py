@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import _safe_indexing, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -87,6 +87,11 @@ class BaseTabular(BaseEstimator):  # type: ignore[misc]
         if not 0 < real_number("effort", self.effort) < np.inf:
             raise UsageError(f"effort must be a number above 0, such as 1, but is {self.effort}.")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        if sparse.issparse(X):
+            raise UsageError(
+                f"{type(self).__name__} takes no sparse matrix. Pass X.toarray(), or use "
+                "Classifier or Regressor."
+            )
         X, y, weights = _counted(as_table(X), y, sample_weight)
         y, weights, task = self._targets(y, weights)
         if not weights.all():
