@@ -141,7 +141,7 @@ def test_few_telling_columns_are_found_among_2000():
 
 def test_whole_weights_of_few_rows_are_copies_in_any_order(interpreted):
     check = estimator_checks.check_sample_weight_equivalence_on_dense_data
-    check("TabularRegressor", TabularRegressor(**QUICK))
+    check("TabularRegressor", TabularRegressor(effort=0.003))
 
 
 @pytest.mark.parametrize(
@@ -162,11 +162,21 @@ def test_a_fit_that_is_refused_changes_nothing(estimator, y, message):
     assert vars(estimator) == before
 
 
-def test_each_row_is_held_out_once_but_for_the_only_one_of_a_class():
+def test_each_row_is_held_out_once_with_its_copies_but_for_the_only_one_of_a_class():
     y, rng = np.repeat([0, 1, 2], [50, 5, 1]), np.random.default_rng(0)
-    held = folds.deal(y, Classification(3), 5, rng)
-    assert sorted(np.concatenate(held)) == list(range(55))
-    assert [np.bincount(y[rows]).tolist() for rows in held] == [[10, 1]] * 5
+    rows = Dataset(rng.normal(size=(56, 4)), y, None)[np.repeat(np.arange(56), 2)]
+    held = folds.deal(rows, Classification(3), 5, rng)
+    assert sorted(np.concatenate(held)) == list(range(110))
+    assert [np.bincount(rows.y[part]).tolist() for part in held] == [[20, 2]] * 5
+    assert all((part[::2] + 1 == part[1::2]).all() for part in held)
+
+
+def test_the_copies_of_a_weighted_row_hide_no_id(interpreted):
+    frame, y, _ = labelled(100, 0)
+    frame["key"] = [f"k{row}" for row in range(100)]
+    with pytest.warns(UserWarning, match="left out: 'key'"):
+        fitted = TabularClassifier(effort=0.002).fit(frame, y, sample_weight=2)
+    assert (fitted.predict_proba(frame) == fitted.predict_proba(frame.drop(columns="key"))).all()
 
 
 def test_held_out_rows_give_the_shares_and_the_temperature():

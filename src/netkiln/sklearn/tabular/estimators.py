@@ -18,6 +18,7 @@ from sklearn.utils.validation import (
     column_or_1d,
 )
 
+from netkiln.data.mixed import UNUSED
 from netkiln.errors import DataError, UsageError
 from netkiln.graph.model import Model, Sequential
 from netkiln.ir.graph import Array
@@ -33,10 +34,12 @@ from netkiln.sklearn.tabular.numbers import ranking, straightened
 from netkiln.sklearn.tabular.plan import plan_for
 from netkiln.sklearn.tabular.search import Outcome, search
 from netkiln.sklearn.tabular.tasks import Classification, Regression, Task
+from netkiln.sklearn.targets import checked_targets
 from netkiln.sklearn.weights import checked_weights, class_weights
 from netkiln.support.arguments import real_number, true_or_false
 
 FEW_ROWS = 256
+"""Whole weights that add up to no more are exactly so many copies of their rows."""
 ROWS_AT_ONCE = 64
 
 
@@ -92,13 +95,22 @@ class BaseTabular(BaseEstimator):  # type: ignore[misc]
                 f"{type(self).__name__} takes no sparse matrix. Pass X.toarray(), or use "
                 "Classifier or Regressor."
             )
-        X, y, weights = _counted(as_table(X), y, sample_weight)
+        X, y = as_table(X), column_or_1d(checked_targets(self, y), warn=True)
+        check_consistent_length(X, y)
+        weights = checked_weights(sample_weight, len(y))
+        weights = np.ones(len(y)) if weights is None else weights
+        are_counts = weights.sum() <= FEW_ROWS and not (weights % 1).any()
+        copies = weights.astype("int64") if are_counts else np.ones(len(y), "int64")
         y, weights, task = self._targets(y, weights)
-        if not weights.all():
-            counting = np.flatnonzero(weights)
-            X, y, weights = _safe_indexing(X, counting), y[counting], weights[counting]
-        encoder = fit_encoder(self, X, kinds=self.kinds)
-        self.left_out_, compact = encoder.left_out, encoder.compact
+        encoder = fit_encoder(self, X, weights, kinds=self.kinds)
+        self.left_out_, copies = encoder.left_out, copies * (weights > 0)
+        if (copies != 1).any():
+            places = np.repeat(np.arange(len(y)), copies)
+            X, y, weights = _safe_indexing(X, places), y[places], weights[places] / copies[places]
+        if copies.max() > 1:  # ids would no longer show, as the copies repeat them
+            kinds = {**(self.kinds or {}), **dict.fromkeys(self.left_out_, UNUSED)}
+            encoder = fit_encoder(self, X, kinds=kinds)
+        compact = encoder.compact
         self._compact = straightened(compact, encoded(self, compact, X))
         rows = Dataset(encoded(self, self._compact, X), y, (weights / weights.mean()).astype("f4"))
         rows = rows[np.argsort(rows.keys())]  # so that the order in which they came changes nothing
@@ -213,18 +225,3 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
             self._shifts = shifts_of(outcome.outputs[:, 1:], outcome.held_out, self._levels)
             shift = Standardize(-self._shifts, 1)
             self.quantile_model_ = self._model(Slice("C", 1, None), shift, Sort(), unscale)
-
-
-def _counted(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array, Array]:
-    """The checked rows, each with a weight. Of a few rows, a whole weight means so many copies."""
-    if y is None:
-        raise DataError("fit requires y to be passed, but the target y is None.")
-    y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
-    check_consistent_length(X, y)
-    weights = checked_weights(sample_weight, len(y))
-    if weights is None:
-        return X, y, np.ones(len(y))
-    if weights.sum() > FEW_ROWS or (weights % 1).any():
-        return X, y, weights
-    copies = np.repeat(np.arange(len(y)), weights.astype("int64"))
-    return _safe_indexing(X, copies), y[copies], np.ones(len(copies))

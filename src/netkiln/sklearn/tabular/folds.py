@@ -18,14 +18,21 @@ BINS = 8
 SCREENED_ROWS = 20_000
 
 
-def deal(y: Array, task: Task, count: int, rng: np.random.Generator) -> list[Array]:
-    """The rows of up to `count` folds, which have like targets. A class's only row is in none."""
-    order = rng.permutation(len(y))
+def deal(rows: Dataset, task: Task, count: int, rng: np.random.Generator) -> list[Array]:
+    """The rows of up to `count` folds, which have like targets.
+
+    Copies of a row stay together, or it would be judged by a network that knows it. A class's
+    only row is in no fold.
+    """
+    originals, y = rows.originals(), rows.y
+    order = rng.permutation(np.unique(originals))
     order = order[np.argsort(y[order], kind="stable")]
     if isinstance(task, Classification):
-        order = order[np.bincount(y)[y[order]] > 1]
-    folds = [order[start::count] for start in rng.permutation(min(count, len(order)))]
-    return folds or [order]
+        order = order[np.bincount(y[order])[y[order]] > 1]
+    if len(order) < 2:
+        return [order[:0]]
+    parts = (order[start::count] for start in rng.permutation(min(count, len(order))))
+    return [np.flatnonzero(np.isin(originals, part)) for part in parts]
 
 
 def fold_of(

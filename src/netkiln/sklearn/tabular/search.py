@@ -44,7 +44,7 @@ def search(
     benches = {x: Workbench(network, columns, task, plan) for x in plan.recipes}
     members: dict[object, list[Member]] = {recipe: [] for recipe in benches}
     judged = np.zeros(0, "int64")
-    for held in deal(rows.y, task, plan.folds, rng)[: plan.rounds]:
+    for held in deal(rows, task, plan.folds, rng)[: plan.rounds]:
         fold = fold_of(rows, held, task, len(counts), plan.batch_size, rng)
         each = [x.prepare(recipe, fold, int(rng.integers(2**31))) for recipe, x in benches.items()]
         Population([x.trainer for x in benches.values()]).fit(each=each, progress=verbose)
