@@ -196,6 +196,14 @@ def test_ids_and_free_text_are_left_out_and_reported(rng):
     assert kept.predict(frame).shape == features(frame[["row"]]).shape == (ROWS, 1)
 
 
+def test_ids_are_left_out_of_oversampled_rows_too():
+    frame = table().assign(row=range(ROWS), who=[f"p{x}" for x in range(ROWS)])
+    frame = frame.iloc[np.r_[:ROWS, np.arange(60).repeat(9)]]
+    with pytest.warns(UserWarning, match="left out: 'row' .*'who'"):
+        assert list(nk.TableEncoder(frame).left_out) == ["country", "row", "who"]
+    assert nk.TableEncoder(frame[["who", "city"]]).counts == (61, 5)
+
+
 @pytest.mark.filterwarnings("ignore:These columns are left out")
 @pytest.mark.parametrize("dtype", ["int64", "float64", "str"])
 def test_times_and_prices_are_kept_though_they_never_repeat(dtype, rng):

@@ -39,6 +39,8 @@ class Cells:
     """The values of one column. Only the distinct ones are ever looked at in Python."""
 
     def __init__(self, column: Any, what: str) -> None:
+        self.what = what
+        """What errors call the column."""
         dtype = getattr(column, "dtype", getattr(column, "type", None))
         type_name = str(dtype).lower()
         self.is_categorical = type_name.startswith(("categor", "enum", "dictionary"))

@@ -145,9 +145,7 @@ class MixedReader(Reader):
             if name not in given:
                 continue
             column, where = given.pop(name), f"{what}, in column {name!r},"
-            numbers = self._read(
-                name, Cells(column if _is_column(column) else [column], where), where
-            )
+            numbers = self._read(name, Cells(column if _is_column(column) else [column], where))
             table = np.zeros((len(self.columns), len(numbers))) if table is None else table
             if len(numbers) != table.shape[1]:
                 raise ShapeError(
@@ -158,13 +156,13 @@ class MixedReader(Reader):
         assert table is not None
         return np.ascontiguousarray(table[:, 0] if is_row else table.T)
 
-    def _read(self, name: Any, cells: Cells, what: str) -> Array:
+    def _read(self, name: Any, cells: Cells) -> Array:
         if vocabulary := self.vocabularies.get(name):
-            return _ids(vocabulary, cells, what)
-        return numbers_of(cells, self.kinds[name], self._gaps.get(name, ()), what)
+            return _ids(vocabulary, cells)
+        return numbers_of(cells, self.kinds[name], self._gaps.get(name, ()))
 
 
-def numbers_of(cells: Cells, kind: str, gaps: Iterable[str], what: str) -> Array:
+def numbers_of(cells: Cells, kind: str, gaps: Iterable[str] = ()) -> Array:
     """The values of a column that must be of this kind, or missing."""
     numbers = cells.numbers()
     if cells.typed_kind == kind or (cells.typed_kind and np.isnan(numbers).all()):
@@ -174,8 +172,8 @@ def numbers_of(cells: Cells, kind: str, gaps: Iterable[str], what: str) -> Array
         if found not in (kind, MISSING) and text_of(value) not in gaps:
             advice = _ADVICE.get((kind, found), "Convert it, or make it None")
             raise DataError(
-                f"{what} must hold {kind}s, but has the {found} {reprlib.repr(_shown(value))}. "
-                f"{advice}."
+                f"{cells.what} must hold {kind}s, but has the {found} "
+                f"{reprlib.repr(_shown(value))}. {advice}."
             )
     return numbers
 
@@ -193,16 +191,16 @@ def by_place(value: Any, what: str) -> list[Any]:
     return list(array.T)
 
 
-def _ids(vocabulary: Vocabulary, cells: Cells, what: str) -> Array:
+def _ids(vocabulary: Vocabulary, cells: Cells) -> Array:
     values, places = cells.distinct
     for value in values:
         if not isinstance(value, str) and meaning(value).kind == OBJECT:
-            raise DataError(f"{what} must hold categories, but has {reprlib.repr(value)}.")
+            raise DataError(f"{cells.what} must hold categories, but has {reprlib.repr(value)}.")
     ids: Array = np.fromiter(map(vocabulary.id_of, values), "float64", len(values))
     is_numeric = cells.typed_kind == NUMBER and not np.isnan(values).all()
     if is_numeric and all(meaning(x).kind != NUMBER for x in vocabulary.categories):
         raise DataError(
-            f"{what} holds numbers, but its categories are "
+            f"{cells.what} holds numbers, but its categories are "
             f"{listing(vocabulary.categories)}. Pass the categories themselves, not their ids."
         )
     return np.asarray(ids[places])

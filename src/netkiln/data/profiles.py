@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,7 @@ LEAST_COVERED = 0.1
 CHANCE_REPEATS = 16
 """Measurements that lay as close together would have repeated about so often."""
 NEARLY_ALL = 0.95
-"""The share of a named id's values that differ, as a table may have a few rows twice."""
+"""The share of an id's values that differ, as a table may have a few rows twice."""
 YEARS = 1500, 2200
 _ID_NAME = re.compile(r"(.* )?(id|key)|(row )?index|row( ?names?| number)?|unnamed 0")
 _MEASURE_NAME = re.compile(
@@ -54,18 +56,18 @@ class Profile(NamedTuple):
     """A number or a date in it that counts as a word, since its format is not plain."""
 
 
-def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
+def profile(name: Any, cells: Cells, kind: str | None) -> Profile:
     """What a column is, unless the user has given its `kind`."""
     if kind == UNUSED:
         return Profile(UNUSED)
     if kind == CATEGORY:
         return _categorical(cells, is_forced=True)
-    found, gaps = (kind, ()) if kind else kind_of(cells, what)
+    found, gaps = (kind, ()) if kind else kind_of(cells)
     if found == OBJECT:
         return Profile(UNUSED, reason=OBJECTS)
     if found == TEXT:
         return _categorical(cells, is_forced=False)._replace(misread=_formatted(cells))
-    numbers = numbers_of(cells, found, gaps, what)
+    numbers = numbers_of(cells, found, gaps)
     if np.isnan(numbers).all() or (numbers == numbers[0]).all():
         return Profile(UNUSED, reason=CONSTANT)
     if not kind and found == NUMBER and is_id(name, cells, numbers):
@@ -74,7 +76,7 @@ def profile(name: Any, cells: Cells, kind: str | None, what: str) -> Profile:
     return Profile(found, numbers=numbers, gaps=gaps, misread=misread)
 
 
-def kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
+def kind_of(cells: Cells) -> tuple[str, tuple[str, ...]]:
     """What its values are, and the words among them that stand for a gap."""
     if cells.typed_kind:
         is_category = cells.is_categorical and cells.typed_kind == NUMBER
@@ -95,7 +97,9 @@ def kind_of(cells: Cells, what: str) -> tuple[str, tuple[str, ...]]:
     if not kinds or (words and kinds.total() < LEAST_NUMBERS):
         return TEXT if words else NUMBER, ()
     if len(kinds) > 1 and all(kind.endswith("date") for kind in kinds):
-        raise DataError(f"{what} has dates with and without a time zone. Give all or none one.")
+        raise DataError(
+            f"{cells.what} has dates with and without a time zone. Give all or none one."
+        )
     return (TEXT, ()) if len(kinds) > 1 else (next(iter(kinds)), tuple(sorted(words)))
 
 
@@ -123,6 +127,25 @@ def _formatted(cells: Cells) -> str:
     words = (text_of(x).strip() for x in values if meaning(x).kind == TEXT)
     first = next(words, "")
     return first if _FORMATTED.fullmatch(first) and all(map(_FORMATTED.fullmatch, words)) else ""
+
+
+def copied_ids(columns: Iterable[tuple[Any, Cells]], given: Container[Any]) -> dict[Any, Profile]:
+    """The ids that repeat only where whole rows do, as after oversampling. None is of `given`."""
+    rows: Any = 0
+    counts, ids, distinct = {}, {}, 0
+    for name, cells in columns:
+        values, places = cells.distinct
+        found, rows = np.unique(rows * len(values) + places, return_inverse=True)
+        counts[name], distinct = len(values), len(found)
+        if distinct >= NEARLY_ALL * len(cells):
+            return {}  # most tables end here, after a few columns
+        if name not in given and len(values) >= NEARLY_ALL * distinct > LEAST_NUMBERS:
+            once = Cells(values if cells.array is None else np.array(values), cells.what)
+            if (reason := profile(name, once, None).reason) in (FREE_TEXT, ROW_NUMBERS):
+                ids[name] = Profile(UNUSED, reason=reason)
+    ids = {name: x for name, x in ids.items() if counts[name] >= NEARLY_ALL * distinct}
+    # Where the other columns could not tell the rows apart, it is a category of many values.
+    return ids if math.prod(counts[name] for name in counts.keys() - ids) >= distinct else {}
 
 
 def is_id(name: Any, cells: Cells, numbers: Array) -> bool:

@@ -151,6 +151,15 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
         raise UsageError(f"kinds names {listing(strange)}, but the columns are {listing(names)}.")
     if strange := [kind for kind in kinds.values() if kind not in (CATEGORY, *KINDS)]:
         raise UsageError(f"The kinds are {listing((CATEGORY, *KINDS))}, not {strange[0]!r}.")
+    copied = profiles.copied_ids(_columns(names, parts), kinds)
+    for name, cells in _columns(names, parts):
+        found = copied.get(name) or profile(name, cells, kinds.get(name))
+        if found.reason == profiles.ROW_NUMBERS and len(names) == 1:  # then it is meant
+            found = Profile(NUMBER, numbers=found.numbers)
+        yield name, found
+
+
+def _columns(names: list[Any], parts: list[Any]) -> Iterator[tuple[Any, Cells]]:
     for name, column in zip(names, parts):
         what = f"{_WHAT}, in column {name!r},"
         if isinstance(column, str) or not hasattr(column, "__len__"):
@@ -161,10 +170,7 @@ def _profiles(data: Any, kinds: Mapping[Any, str]) -> Iterator[tuple[Any, Profil
             raise DataError(f"{what} has no rows. Pass the training rows.")
         if len(column) != len(parts[0]):
             raise ShapeError(f"{what} has {len(column)} values, but {names[0]!r} {len(parts[0])}.")
-        found = profile(name, Cells(column, what), kinds.get(name), what)
-        if found.reason == profiles.ROW_NUMBERS and len(names) == 1:  # then it is meant
-            found = Profile(NUMBER, numbers=found.numbers)
-        yield name, found
+        yield name, Cells(column, what)
 
 
 def _scale(values: Array) -> tuple[float, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,11 +67,10 @@ def are_plain_numbers(X: Any, is_strict: bool) -> bool:
     X = as_table(X)
     if isinstance(X, np.ndarray) and X.dtype.kind in "biuf":
         return _are_tame(X, is_strict)
-    for name, column in zip(column_names(X) or range(X.shape[1]), by_place(X, "X")):
-        cells = Cells(column, what := f"X, in column {name!r},")
+    for name, cells in _columns(X):
         if not len(cells):
             return True
-        if kind_of(cells, what) != (NUMBER, ()):
+        if kind_of(cells) != (NUMBER, ()):
             return False
         numbers = cells.numbers()
         if not _are_tame(numbers[:, None], is_strict):
@@ -86,9 +85,7 @@ def as_numbers(estimator: Any, X: Any, is_first: bool, fills: Array | None) -> A
     X = X if sparse.issparse(X) else as_table(X)
     validate_data(estimator, X, reset=is_first, skip_check_array=True)
     if not sparse.issparse(X) and not _is_typed(X):
-        columns = zip(column_names(X) or range(X.shape[1]), by_place(X, "X"))
-        named = ((f"X, in column {name!r},", column) for name, column in columns)
-        X = np.stack([numbers_of(Cells(x, what), NUMBER, (), what) for what, x in named], 1)
+        X = np.stack([numbers_of(cells, NUMBER) for _, cells in _columns(X)], 1)
     finite = True if fills is None else "allow-nan"
     x = check_array(X, "csr", dtype=FLOATS, ensure_all_finite=finite, input_name="X")
     if sparse.issparse(x) and not x.has_canonical_format:
@@ -105,6 +102,11 @@ def plain_labels(classes: Array) -> list[Any]:
     """An estimator's `classes_` as a model holds them: what is no number is text."""
     labels = classes if classes.dtype.kind in "Mm" else map(as_python, classes)
     return [x if isinstance(x, int | float) else text_of(x) for x in labels]
+
+
+def _columns(X: Any) -> Iterator[tuple[Any, Cells]]:
+    for name, column in zip(column_names(X) or range(X.shape[1]), by_place(X, "X")):
+        yield name, Cells(column, f"X, in column {name!r},")
 
 
 def _is_typed(X: Any) -> bool:
