@@ -105,5 +105,5 @@ def test_odd_names_stay_text_in_the_drawing():
 
 def test_drawing_without_the_package_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "graphviz", None)
-    with pytest.raises(nk.UsageError, match=r"netkiln\[draw\]"):
+    with pytest.raises(nk.UsageError, match="pip install graphviz"):
         nk.Sequential(nk.Input(C=1)).draw()

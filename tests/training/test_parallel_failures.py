@@ -197,7 +197,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     for name, value in launch.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(nk.UsageError, match=r"netkiln\[distributed\]"):
+    with pytest.raises(nk.UsageError, match="pip install torch"):
         new_trainer().fit(**FIT, parallel=True)
 
 

@@ -10,7 +10,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, SupportsInt
 from weakref import WeakKeyDictionary
@@ -30,7 +30,7 @@ from netkiln.engines.base import (
     repeatedly,
 )
 from netkiln.engines.xla.devices import Device, check_room, describe, find_device, resident, using
-from netkiln.engines.xla.interrupts import listening
+from netkiln.engines.xla.interrupts import SECONDS, listening
 from netkiln.engines.xla.lowering import Lowering, scope_of
 from netkiln.errors import UsageError
 from netkiln.ir.control import has_while
@@ -218,9 +218,12 @@ class XlaRunner:
                 return results, status.block_until_ready()
 
         while True:
-            # The main thread has to stay in Python to get a signal.
+            # The main thread has to run Python now and then, or it misses another thread's signal.
             with listening(), ThreadPoolExecutor(1) as helper:
-                results, status = helper.submit(finished).result()
+                call = helper.submit(finished)
+                while wait([call], SECONDS).not_done:
+                    pass
+                results, status = call.result()
             if int(status) != INTERRUPTED:
                 return results, status
 
