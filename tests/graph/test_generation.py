@@ -226,3 +226,9 @@ def test_models_and_prompts_that_cannot_go_on_are_refused():
         language_model().generate([[1], []], 2)
     with pytest.raises(nk.DataError, match="largest logit is nan"):
         with_table(-np.ones((2, 2)), nk.Lambda(nk.ops.sqrt)).generate([0], 2)
+
+
+def test_tokens_that_the_input_cannot_hold_are_refused():
+    model = nk.Sequential(nk.Input(T=None, dtype="uint8"), nk.Embedding(300, 4), nk.Dense(300))
+    with pytest.raises(nk.UsageError, match="300 tokens, more than the uint8"):
+        model.generate([1, 2], 3)

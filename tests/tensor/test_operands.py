@@ -16,7 +16,10 @@ def run(function):
         return nk.compile(x="C")(function)(BYTES)
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"constant", "arange", "recompute"}))
+TAKE_ANYTHING = {"constant", "arange", "recompute", "print"}
+
+
+@pytest.mark.parametrize("name", sorted(set(ops.__all__) - TAKE_ANYTHING))
 def test_an_array_in_place_of_a_tensor_is_refused(name):
     function = getattr(ops, name)
     _, *others = inspect.signature(function).parameters.values()

@@ -103,6 +103,7 @@ def test_a_long_series_is_not_copied(rng):
     [
         ((np.ones((3, 100)), 8), "longest series has 3"),
         ((FRAME[::-1], 8), "dates of series do not rise"),
+        ((pd.concat([FRAME, FRAME]).sort_values("time"), 8), "several series as a list"),
         ((FRAME.set_index("time")[::-1], 8), "dates of series do not rise"),
         ((pl.from_pandas(FRAME[::-1]), 8), "dates of series do not rise"),
         ((FRAME.set_index("time").to_period()[::-1], 8), "dates of series do not rise"),
@@ -227,3 +228,9 @@ def test_a_target_needs_no_axis_for_a_lone_column_or_step(columns, horizon):
     trainer, flat = forecaster(C=1), windows.y[:].reshape(-1, 2)
     assert trainer.evaluate(windows.x, windows.y) == trainer.evaluate(windows.x, flat)
     assert trainer.fit(windows.x, windows.y, validation=0.2)["val_loss"]
+
+
+@pytest.mark.parametrize("use", [lambda t, x: t.fit(x, x), lambda t, x: t.model.predict(x)])
+def test_the_windows_themselves_are_no_input(use):
+    with pytest.raises(nk.UsageError, match=r"Pass windows\.x"):
+        use(forecaster(C=1), nk.Windows(FRAME["load"], 8))

@@ -73,6 +73,9 @@ class Windows:
     def __repr__(self) -> str:
         return repr(self.x)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise UsageError("Windows has inputs and targets. Pass windows.x, and windows.y.")
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise UsageError("Windows hold inputs and targets. Pass windows.x, and windows.y.")
 
@@ -146,10 +149,10 @@ def _check_order(series: Any, what: str) -> None:
         x for x, kind in zip(columns, kinds) if kind.startswith(("date", "timestamp", "period"))
     ]
     times = [x.array if hasattr(x, "array") else np.asarray(x) for x in dated]
-    if times and all((x[1:] < x[:-1]).any() for x in times):
+    if times and all((x[1:] <= x[:-1]).any() for x in times):
         raise DataError(
-            f"The dates of {what} do not rise. Sort it, oldest first, or pass several series as a "
-            "list, one for each."
+            f"The dates of {what} do not rise with each row. Sort it, oldest first, and pass "
+            "several series as a list. If its rows are in order as they are, leave out the dates."
         )
 
 

@@ -57,6 +57,12 @@ class Generator:
         self._predictor, self._ports = predictor, predictor.ports
         self._index, output = _prompt_and_output(predictor)
         self._count, self._gives_probabilities = output.size("C"), made_by(output) == "softmax"
+        port = self._ports[self._index]
+        if self._count - 1 > np.iinfo(port.type.dtype).max:
+            raise UsageError(
+                f"The model chooses among {self._count} tokens, more than the {port.type.dtype} of "
+                f'its input {port.name!r} can hold. Declare nk.Input(dtype="int32").'
+            )
         first_chunk(predictor, _placeholders(self._ports, self._index), 1)
         self._step = functools.cache(self._compiled)
 
