@@ -73,9 +73,6 @@ class Windows:
     def __repr__(self) -> str:
         return repr(self.x)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        raise UsageError("Windows has inputs and targets. Pass windows.x, and windows.y.")
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise UsageError("Windows hold inputs and targets. Pass windows.x, and windows.y.")
 
