@@ -71,6 +71,7 @@ def test_frames_go_by_name(classifier):
     assert (classifier.predict_proba(frame.iloc[:, ::-1]) == expected).all()
     assert (classifier.predict_proba(pl.from_pandas(frame)) == expected).all()
     assert (classifier.predict_proba(frame[-1:]) == expected[-1:]).all()
+    assert classifier.predict_proba(frame[:0]).shape == (0, 2)
     assert (pickle.loads(pickle.dumps(classifier)).predict_proba(frame) == expected).all()
     assert np.isfinite(classifier.predict_proba(frame.assign(city="Kyiv", size=1e300))).all()
     with pytest.raises(nk.Error, match="'city'"):

@@ -18,7 +18,6 @@ from sklearn.utils.validation import (
     column_or_1d,
 )
 
-from netkiln.data.mixed import UNUSED
 from netkiln.errors import DataError, UsageError
 from netkiln.graph.model import Model, Sequential
 from netkiln.ir.graph import Array
@@ -27,13 +26,13 @@ from netkiln.layers.shaping import Slice
 from netkiln.layers.values import Rescale, Sort, Standardize
 from netkiln.module.layer import Layer
 from netkiln.sklearn.features import as_table, encoded, fit_encoder, plain_labels
-from netkiln.sklearn.rows import Dataset, Scaling
+from netkiln.sklearn.rows import Scaling
 from netkiln.sklearn.tabular.blending import sharpness_of, shifts_of
 from netkiln.sklearn.tabular.member import in_batches
 from netkiln.sklearn.tabular.numbers import ranking, straightened
 from netkiln.sklearn.tabular.plan import plan_for
 from netkiln.sklearn.tabular.search import Outcome, search
-from netkiln.sklearn.tabular.tasks import Classification, Regression, Task
+from netkiln.sklearn.tabular.tasks import Classification, Regression, Task, WeightedRows
 from netkiln.sklearn.targets import checked_targets
 from netkiln.sklearn.weights import checked_weights, class_weights
 from netkiln.support.arguments import real_number, true_or_false
@@ -76,8 +75,7 @@ class BaseTabular(BaseEstimator):  # type: ignore[misc]
         try:
             self._fit(X, y, sample_weight)
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         return self
 
@@ -98,21 +96,19 @@ class BaseTabular(BaseEstimator):  # type: ignore[misc]
         X, y = as_table(X), column_or_1d(checked_targets(self, y), warn=True)
         check_consistent_length(X, y)
         weights = checked_weights(sample_weight, len(y))
-        weights = np.ones(len(y)) if weights is None else weights
-        are_counts = weights.sum() <= FEW_ROWS and not (weights % 1).any()
-        copies = weights.astype("int64") if are_counts else np.ones(len(y), "int64")
-        y, weights, task = self._targets(y, weights)
-        encoder = fit_encoder(self, X, weights, kinds=self.kinds)
-        self.left_out_, copies = encoder.left_out, copies * (weights > 0)
-        if (copies != 1).any():
-            places = np.repeat(np.arange(len(y)), copies)
-            X, y, weights = _safe_indexing(X, places), y[places], weights[places] / copies[places]
-        if copies.max() > 1:  # ids would no longer show, as the copies repeat them
-            kinds = {**(self.kinds or {}), **dict.fromkeys(self.left_out_, UNUSED)}
-            encoder = fit_encoder(self, X, kinds=kinds)
-        compact = encoder.compact
+        if weights is not None and weights.sum() <= FEW_ROWS and not (weights % 1).any():
+            copies = np.repeat(np.arange(len(y)), weights.astype("int64"))
+            X, y, weights = _safe_indexing(X, copies), y[copies], None
+        y, weights, task = self._targets(y, np.ones(len(y)) if weights is None else weights)
+        if not weights.all():
+            counting = np.flatnonzero(weights)
+            X, y, weights = _safe_indexing(X, counting), y[counting], weights[counting]
+        encoder = fit_encoder(self, X, kinds=self.kinds)
+        self.left_out_, compact = encoder.left_out, encoder.compact
         self._compact = straightened(compact, encoded(self, compact, X))
-        rows = Dataset(encoded(self, self._compact, X), y, (weights / weights.mean()).astype("f4"))
+        rows = WeightedRows(
+            encoded(self, self._compact, X), y, (weights / weights.mean()).astype("f4")
+        )
         rows = rows[np.argsort(rows.keys())]  # so that the order in which they came changes nothing
         ranks = ranking(rows.x, len(encoder.counts))
         rows = replace(rows, x=ranks.predict(rows.x))
@@ -202,7 +198,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
         outputs = self._outputs(X)
         if not self._levels:
             raise UsageError("It was fitted without quantiles. Fit with quantiles=[0.1, 0.9].")
-        return np.sort(outputs[:, 1:] + self._shifts, 1) * self._std + self._mean
+        return np.asarray(np.sort(outputs[:, 1:] + self._shifts, 1) * self._std + self._mean)
 
     def _targets(self, y: Array, weights: Array) -> tuple[Array, Array, Task]:
         given = () if self.quantiles is None else np.ravel(np.array(self.quantiles, object))
@@ -220,7 +216,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):  # type: ignore[misc]
     def _finish(self, outcome: Outcome) -> None:
         unscale = Rescale(self._std, self._mean)
         self.model_ = self._model(Slice("C", 0, 1), unscale)
-        vars(self).pop("quantile_model_", None)
+        self.__dict__.pop("quantile_model_", None)
         if self._levels:
             self._shifts = shifts_of(outcome.outputs[:, 1:], outcome.held_out, self._levels)
             shift = Standardize(-self._shifts, 1)

@@ -8,9 +8,8 @@ import numpy as np
 
 from netkiln.ir.graph import Array
 from netkiln.layers.tabular import FEW_COLUMNS
-from netkiln.sklearn.rows import Dataset
 from netkiln.sklearn.tabular.member import Fold
-from netkiln.sklearn.tabular.tasks import Classification, Task
+from netkiln.sklearn.tabular.tasks import Classification, Task, WeightedRows
 
 FEWEST_BATCHES = 8
 """Of an epoch. A small table is repeated, or judging each epoch would take most of the time."""
@@ -18,7 +17,7 @@ BINS = 8
 SCREENED_ROWS = 20_000
 
 
-def deal(rows: Dataset, task: Task, count: int, rng: np.random.Generator) -> list[Array]:
+def deal(rows: WeightedRows, task: Task, count: int, rng: np.random.Generator) -> list[Array]:
     """The rows of up to `count` folds, which have like targets.
 
     Copies of a row stay together, or it would be judged by a network that knows it. A class's
@@ -36,7 +35,7 @@ def deal(rows: Dataset, task: Task, count: int, rng: np.random.Generator) -> lis
 
 
 def fold_of(
-    rows: Dataset, held: Array, task: Task, ids: int, batch_size: int, rng: np.random.Generator
+    rows: WeightedRows, held: Array, task: Task, ids: int, batch_size: int, rng: np.random.Generator
 ) -> Fold:
     """`ids` is the number of columns with categories. Without held rows, all are judged."""
     others = rng.permutation(np.setdiff1d(np.arange(len(rows)), held, assume_unique=True))
@@ -47,7 +46,7 @@ def fold_of(
     return Fold(training, rows[held] if len(held) else rows, relevance)
 
 
-def _relevance(rows: Dataset, task: Task, ids: int) -> Array:
+def _relevance(rows: WeightedRows, task: Task, ids: int) -> Array:
     """The share of the targets' variance that each column's bins explain beyond chance."""
     numbers, weights = (rows.x.shape[1] - ids) // 2, rows.weights / rows.weights.sum()
     bins = np.minimum(rows.x[:, :numbers] * BINS, BINS - 1)

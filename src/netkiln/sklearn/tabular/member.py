@@ -14,9 +14,8 @@ from netkiln.graph.inputs import Input
 from netkiln.graph.model import Model, Sequential
 from netkiln.ir.graph import Array
 from netkiln.layers.tabular import TabularNetwork
-from netkiln.sklearn.rows import Dataset
 from netkiln.sklearn.tabular.plan import Plan, Recipe
-from netkiln.sklearn.tabular.tasks import Task
+from netkiln.sklearn.tabular.tasks import Task, WeightedRows
 from netkiln.training.hooks import Callback
 from netkiln.training.trainer import Trainer, state_of
 
@@ -34,9 +33,9 @@ SCALES = {"gain_rate": "*.gain", "step_rate": "*.steps", "line_rate": LINES}
 
 
 class Fold(NamedTuple):
-    training: Dataset
+    training: WeightedRows
     """In whole batches, as a shorter last one would need code of its own."""
-    held_out: Dataset
+    held_out: WeightedRows
     relevance: Array
     """Of each column, by the training rows alone."""
 
@@ -125,5 +124,5 @@ def in_batches(model: Model, x: Array, size: int) -> Array:
     """Predict in batches of one size. That needs one program, which gives a row the same bits."""
     whole = len(x) - len(x) % size
     parts = x[:whole], np.resize(x[whole:], (size, x.shape[1]))[: size * (whole < len(x))]
-    outputs = [model.predict(part, batch_size=size) for part in parts if len(part)]
+    outputs = [model.predict(part, batch_size=size) for part in parts if len(part) or not len(x)]
     return np.concatenate(outputs)[: len(x)]

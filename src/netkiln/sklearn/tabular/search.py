@@ -15,12 +15,11 @@ from netkiln.layers.tabular import TabularNetwork
 from netkiln.layers.values import Clip, Standardize
 from netkiln.module.replicated import Replicated
 from netkiln.population import Population
-from netkiln.sklearn.rows import Dataset
 from netkiln.sklearn.tabular.blending import shares_of
 from netkiln.sklearn.tabular.folds import deal, fold_of
 from netkiln.sklearn.tabular.member import NAME, Member, Workbench
 from netkiln.sklearn.tabular.plan import Plan
-from netkiln.sklearn.tabular.tasks import Regression, Task
+from netkiln.sklearn.tabular.tasks import Regression, Task, WeightedRows
 
 DECISIVE_ROWS = 2000
 """Once so many are judged, a recipe needs a third of the largest share to stay. Before, less."""
@@ -29,13 +28,13 @@ DECISIVE_ROWS = 2000
 class Outcome(NamedTuple):
     model: Model
     """From features to the ensemble's outputs."""
-    held_out: Dataset
+    held_out: WeightedRows
     outputs: Array
     """For each of those rows, the outputs of the members that were not trained on it."""
 
 
 def search(
-    rows: Dataset, counts: tuple[int, ...], task: Task, plan: Plan, seed: int, verbose: bool
+    rows: WeightedRows, counts: tuple[int, ...], task: Task, plan: Plan, seed: int, verbose: bool
 ) -> Outcome:
     """Train the recipes on one fold after another, and drop those that the ensemble can spare."""
     rng, columns = np.random.default_rng(seed), rows.x.shape[1]

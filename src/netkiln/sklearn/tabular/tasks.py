@@ -1,4 +1,4 @@
-"""What differs between predicting classes and predicting numbers."""
+"""The rows to learn from, and what differs between predicting classes and numbers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,18 @@ from scipy import special
 
 from netkiln import losses, ops
 from netkiln.ir.graph import Array
+from netkiln.sklearn.rows import Dataset
 from netkiln.tensor.core import Tensor
+
+
+@dataclass(frozen=True)
+class WeightedRows(Dataset):
+    """Rows that always have weights, so that one program serves with and without."""
+
+    weights: Array
+
+    def __getitem__(self, chosen: Array) -> WeightedRows:
+        return WeightedRows(self.x[chosen], self.y[chosen], self.weights[chosen])
 
 
 @dataclass(frozen=True)
