@@ -16,6 +16,8 @@ Function = Callable[[Tensor], Tensor]
 Prepare = Callable[[Function], Function]
 
 DEVICE = "cuda" if ON_GPU else "cpu"
+HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+"""Without it, PyTorch's LSTM fails under autocast."""
 if ON_GPU:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
@@ -152,6 +154,9 @@ class _LSTM(nn.Module):
         self.lstm.bias_hh_l0 = nn.Parameter(torch.zeros(4 * units), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu") and not HAS_BFLOAT16:
+            with torch.autocast("cpu", enabled=False):
+                return self.forward(x.float())
         states: Tensor = self.lstm(x)[0]
         return states
 
