@@ -128,6 +128,12 @@ def test_weights_move_the_odds_of_a_single_column(interpreted, settings, weight,
     assert fitted.predict_proba(x[:2])[:, 1] == pytest.approx(expected, abs=0.04)
 
 
+def test_categories_alone_are_learned(interpreted):
+    x = np.random.default_rng(0).choice(list("abc"), (300, 2))
+    y = x[:, 0] == x[:, 1]
+    assert TabularClassifier(effort=0.03, random_state=0).fit(x, y).score(x, y) == 1
+
+
 def test_twenty_rows_and_a_class_with_one_row(interpreted):
     x, y = np.r_[0:10, 30:39, 90][:, None] / 2, ["low"] * 10 + ["high"] * 9 + ["lone"]
     fitted = TabularClassifier(**QUICK).fit(x, y)

@@ -37,10 +37,12 @@ def error_of(y: Any, predicted: Any) -> float:
     return 1 - float(roc_auc_score(y, scores, multi_class="ovr"))
 
 
-def measure(name: str, table: Table) -> dict[str, float]:
+def measure(name: str, table: Table, effort: float) -> dict[str, float]:
     x, test_x, y, test_y = split(table)
     has_classes = table.task == "classification"
     model, prepared = MODELS[name](x, has_classes)
+    if name == "netkiln":
+        model.set_params(effort=effort)
     with tempfile.TemporaryDirectory() as cache, threadpool_limits(1), nk.settings(threads=1):
         os.environ["NETKILN_CACHE"] = cache
         start = time.process_time()
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help="names; by default the whole list")
     parser.add_argument("--tuning", action="store_true", help="use the tuning list")
     parser.add_argument("--models", default="netkiln,HGB,CatBoost", help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--effort", type=float, default=1.0, help="netkiln's")
     parser.add_argument("--results", type=Path, default=Path("build/tabular.json"))
     arguments = parser.parse_args()
     tables, path = TUNING if arguments.tuning else REPORT, arguments.results
@@ -86,7 +89,7 @@ def main() -> None:
         row = results.setdefault(table, {})
         for name in arguments.models.split(","):
             if name == "netkiln" or name not in row:
-                row[name] = measure(name, tables[table])
+                row[name] = measure(name, tables[table], arguments.effort)
                 path.write_text(json.dumps(results, indent=1))
     print(markdown({table: results[table] for table in chosen}))
 

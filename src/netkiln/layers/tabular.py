@@ -205,5 +205,7 @@ class TabularNetwork(Layer):
         h = scope.layer("input", Dense(self.width, init=start, flatten=False))(h)
         for number in range(self.depth):
             h = scope.layer(f"block_{number}", GatedBlock(self.dropout))(h)
-        y: Tensor = scope.layer("output", Dense(self.outputs, init=0, flatten=False))(h)
+        # The vectors of ids start at zero, and by themselves would get no gradient through zeros.
+        last = normal(0, 0 if count else self.width**-0.5)
+        y: Tensor = scope.layer("output", Dense(self.outputs, init=last, flatten=False))(h)
         return y
