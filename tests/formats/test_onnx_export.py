@@ -13,6 +13,7 @@ from layers.test_properties import CASES
 
 import netkiln as nk
 from benchmarks.properties import Manhattan
+from netkiln.graph.network import network_of
 
 ops = nk.ops
 
@@ -45,8 +46,10 @@ def built(layer, sizes, rng, dtype="float32"):
 
 
 def drawn(model, rng, batch, length):
-    shapes = ([size or length for size in x.type.shape[1:]] for x in model.inputs)
-    return [rng.normal(size=(batch, *shape)).astype(model.dtype) for shape in shapes]
+    """An input that leads to a large offset takes float64, whatever the model's dtype."""
+    types = [port.type for port in network_of(model).ports]
+    shapes = ([size or length for size in x.shape[1:]] for x in types)
+    return [rng.normal(size=(batch, *shape)).astype(x.dtype) for x, shape in zip(types, shapes)]
 
 
 def assert_matches(model, exported, rng):
