@@ -29,15 +29,15 @@ np.testing.assert_allclose(model.predict(x[:100]), expected, atol=1e-4)
 nk.save(nk.Sequential(nk.Input(C=2), nk.ReLU()), "weightless.nk")
 assert nk.load("weightless.nk").predict([-1, 2]).tolist() == [0, 2]
 
-NEEDS_AN_EXTRA = {
-    "draw": model.draw,
+NEEDS_A_PACKAGE = {
+    "graphviz": model.draw,
     "onnx": lambda: nk.save(model, "model.onnx"),
-    "rl": lambda: nk.rl.PPO("CartPole-v1"),
+    "gymnasium": lambda: nk.rl.PPO("CartPole-v1"),
 }
-for extra, use in NEEDS_AN_EXTRA.items():
+for package, use in NEEDS_A_PACKAGE.items():
     try:
         use()
     except nk.Error as error:
-        assert f"[{extra}]" in str(error), error
+        assert f"pip install {package}" in str(error), error
     else:
-        raise AssertionError(f"The extra {extra} should be missing.")
+        raise AssertionError(f"The package {package} should be missing.")
