@@ -91,10 +91,15 @@ def comparisons() -> Iterator[tuple[str, str]]:
     def recurrent(steps: int) -> tuple[nk.Trainer, Array, Array]:
         return setup(32, {"T": steps, "C": 32}, nk.LSTM(128), nk.LastStep(), nk.Dense(10))
 
+    def attending(steps: int) -> tuple[nk.Trainer, Array, Array]:
+        layers = nk.Attention(4, causal=True), nk.LastStep(), nk.Dense(10)
+        return setup(16, {"T": steps, "C": 128}, *layers)
+
     pairs = {
         "batch, mlp-rl": [setup(n, {"C": 17}, *mlp(256, 2, 6)) for n in (256, 2560)],
         "depth, 256 wide": [setup(256, {"C": 256}, *mlp(256, n, 6)) for n in (4, 40)],
         "length, lstm": [recurrent(64), recurrent(640)],
+        "length, causal attention": [attending(64), attending(640)],
     }
     for what, (small, large) in pairs.items():
         ratio = time_ratio(stepping(*large), stepping(*small))
