@@ -236,6 +236,7 @@ def test_a_warm_start_holds_out_no_row_that_was_trained_on(rng):
     assert_close(fitted.validation_loss_curve_, [-logs[np.arange(50), y[150:200]].mean()])
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_weights_count_by_their_ratios_at_any_batch_size():
     x, y = np.ones((2000, 1)), np.arange(2000) % 50 == 0
     settings = {"optimizer": "sgd", "learning_rate": 0.01, "l2": 0, "max_iter": 5, "tol": None}

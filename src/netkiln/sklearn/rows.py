@@ -38,8 +38,9 @@ class Scaling(NamedTuple):
     @staticmethod
     def of(values: Any, weights: Array | None) -> Scaling:
         values = values if isinstance(values, np.ndarray) else values.astype("float64")
-        scaler = StandardScaler(with_mean=False).fit(values, sample_weight=weights)
-        is_constant = scaler.scale_ != np.sqrt(scaler.var_)
+        with np.errstate(invalid="ignore"):  # with weights, a constant's variance may round below 0
+            scaler = StandardScaler(with_mean=False).fit(values, sample_weight=weights)
+            is_constant = scaler.scale_ != np.sqrt(scaler.var_)
         return Scaling(scaler.mean_, scaler.scale_, is_constant, values.shape[0])
 
     def grown(self, values: Any, weights: Array | None) -> Scaling:
