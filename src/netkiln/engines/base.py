@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
@@ -119,6 +119,15 @@ class CheckFailed(Exception):
 
     def __init__(self, index: int, call: int = 0) -> None:
         self.index, self.call = index, call
+
+
+def call_each(run: Callable[[Sequence[Array]], object], calls: Iterable[Sequence[Array]]) -> None:
+    """A series as single calls. A failed check says which call it was."""
+    for number, arguments in enumerate(calls):
+        try:
+            run(arguments)
+        except CheckFailed as failed:
+            raise CheckFailed(failed.index, number) from None
 
 
 class KernelProfile(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.engines.base import Cell, CheckFailed, Profile
+from netkiln.engines.base import Cell, CheckFailed, Profile, call_each
 from netkiln.ir import primitives as p
 from netkiln.ir import sizes as symbolic
 from netkiln.ir.along import Argsort, Cumsum
@@ -46,11 +46,7 @@ class ReferenceRunner:
             return self.run(arguments)
 
     def series(self, calls: Sequence[Sequence[Array]]) -> None:
-        for number, arguments in enumerate(calls):
-            try:
-                self(arguments)
-            except CheckFailed as failed:
-                raise CheckFailed(failed.index, number) from None
+        call_each(self, calls)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         values = self.values(self.program.roots, arguments)

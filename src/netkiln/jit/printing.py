@@ -8,7 +8,7 @@ from typing import Any, SupportsInt
 
 import numpy as np
 
-from netkiln.engines.base import CheckFailed, Profile, Runner
+from netkiln.engines.base import CheckFailed, Profile, Runner, call_each
 from netkiln.ir.graph import Array
 from netkiln.tensor.printouts import Printout
 
@@ -26,11 +26,7 @@ class PrintingRunner:
         return results[: -self._count]
 
     def series(self, calls: Iterable[Sequence[Array]]) -> None:
-        for number, arguments in enumerate(calls):
-            try:
-                self(arguments)
-            except CheckFailed as failed:
-                raise CheckFailed(failed.index, number) from None
+        call_each(self, calls)
 
     def sweep(self, arrays: Sequence[Array], count: int) -> None:
         self.series(zip(*(np.split(x, count) for x in arrays)))
