@@ -6,30 +6,20 @@ Run it as `python -m benchmarks.augmentation`. It gives the best of several roun
 import time
 
 import netkiln as nk
+from examples.classify_images import lenet
 from examples.datasets import fashion_mnist
 
 BATCH, STEPS, ROUNDS = 64, 40, 6
 LAYERS = [nk.RandomFlip(), nk.RandomShift(2), nk.Cutout(8), nk.GaussianNoise(0.05), nk.Mixup()]
 
 
-def trainer_with(*augmentation: nk.Layer) -> nk.Trainer:
-    model = nk.Sequential(
-        nk.Input(H=28, W=28, C=1, dtype="uint8"),
-        nk.Rescale(1 / 255),
-        *augmentation,
-        nk.Conv(32, 3, padding="valid", activation="relu"),
-        nk.MaxPool(2),
-        nk.Conv(64, 3, padding="valid", activation="relu"),
-        nk.MaxPool(2),
-        nk.Dense(128, activation="relu"),
-        nk.Dense(10),
-        seed=0,
-    )
-    return nk.Trainer(model, "cross_entropy", seed=0)
-
-
 def main() -> None:
-    x, y = (part[: BATCH * STEPS] for part in fashion_mnist().train)
+    data = fashion_mnist()
+    x, y = (part[: BATCH * STEPS] for part in data.train)
+
+    def trainer_with(*augmentation: nk.Layer) -> nk.Trainer:
+        return nk.Trainer(lenet(data, 0, *augmentation), "cross_entropy", seed=0)
+
     trainers = {"none": trainer_with()}
     trainers |= {repr(layer): trainer_with(layer) for layer in LAYERS}
     trainers["all five"] = trainer_with(*LAYERS)

@@ -9,13 +9,14 @@ from examples import datasets
 from examples.options import length_and_seed
 
 
-def lenet(data: datasets.Dataset, seed: int) -> nk.Model:
+def lenet(data: datasets.Dataset, seed: int, *augmentation: nk.Layer) -> nk.Model:
     _, height, width, channels = data.train.images.shape
     # Without padding, an image of 8 by 8 is used up before the second pooling.
     padding = "valid" if min(height, width) >= 10 else "same"
     return nk.Sequential(
         nk.Input(H=height, W=width, C=channels, dtype="uint8"),
         nk.Rescale(1 / data.brightest),
+        *augmentation,
         nk.Conv(32, 3, padding=padding, activation="relu"),
         nk.MaxPool(2),
         nk.Conv(64, 3, padding=padding, activation="relu"),
