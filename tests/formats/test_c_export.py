@@ -79,6 +79,14 @@ def test_a_stream_carries_its_caches_and_outlives_a_bad_id(suffix, rng, tmp_path
     assert "max_length" in messages[str(calls[-1].status)]
 
 
+@pytest.mark.parametrize("suffix", [".c", ".o"])
+def test_a_gap_that_nothing_fills_is_an_error_code(suffix, tmp_path):
+    model = nk.Sequential(nk.Input(columns=["a", "b"], name="row{0}"), nk.Dense(1), seed=0)
+    gap, whole = exported(model, tmp_path / f"gaps{suffix}", [[[1, np.nan]], [[1, 2]]])
+    assert re.search(rf'{gap.status}: ".*row.0.* has a NaN', (tmp_path / "gaps.h").read_text())
+    assert_near(outputs_of([whole]), model.predict([[1, 2]]))
+
+
 @dataclass(frozen=True)
 class Tally(nk.Layer):
     """It writes its state where that lies, and only then checks it."""

@@ -94,6 +94,10 @@ class MixedReader(Reader):
         self._gaps = {name: distinct("missing of Input", x) for name, x in (missing or {}).items()}
 
     @property
+    def refuses_gaps(self) -> bool:
+        return False
+
+    @property
     def settings(self) -> dict[str, Any]:
         lists = {name: x.categories for name, x in self.vocabularies.items()}
         return {"columns": self.kinds | lists} | ({"missing": self._gaps} if self._gaps else {})

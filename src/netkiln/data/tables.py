@@ -189,6 +189,11 @@ class Reader:
     def fills(self) -> bool:
         return self.missing is not None and not self.categories
 
+    @property
+    def refuses_gaps(self) -> bool:
+        """Whether a NaN among its numbers is an error."""
+        return self.missing is None and not self.categories
+
     def check_order(self, outer: Reader, what: str) -> None:
         """A model within another takes tensors by place, which `outer` has put in its order."""
         for setting in ("columns", "categories"):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from netkiln import config
+from netkiln import config, ops
 from netkiln.data.axes import BATCH
 from netkiln.data.padding import Layout
 from netkiln.data.ports import InputPort
@@ -18,6 +18,7 @@ from netkiln.errors import ShapeError, UsageError
 from netkiln.graph.carrying import StreamedModel
 from netkiln.graph.model import Model
 from netkiln.graph.network import network_of
+from netkiln.ir.dtypes import FLOATS
 from netkiln.ir.graph import Type
 from netkiln.ir.sizes import Size, symbol
 from netkiln.jit.traced import Signature, Traced
@@ -60,21 +61,29 @@ class Export:
 
 
 def trace_export(
-    model: Model, masks: Masks = False, states: bool = False, max_length: int = MAX_LENGTH
+    model: Model,
+    masks: Masks = False,
+    states: bool = False,
+    max_length: int = MAX_LENGTH,
+    *,
+    checks_gaps: bool = False,
 ) -> Export:
-    """Inputs share a variable size only where the model needs that, as cross-attention does not."""
+    """Inputs share a variable size only where the model needs that, as cross-attention does not.
+
+    With `checks_gaps`, the program itself refuses the NaN that a port would refuse in Python.
+    """
     if is_tracing():
         raise UsageError("A model cannot be exported while a step is traced. Save it outside.")
     ports = network_of(model).ports
     masked = _masked_ports(ports, masks)
     memory = StreamedModel(network_of(model).predictor, max_length) if states else None
     apart: dict[tuple[str, str], str] = {}
-    found, seen = _traced(model, masked, memory, apart), set[str]()
+    found, seen = _traced(model, masked, memory, apart, checks_gaps), set[str]()
     for index, port in enumerate(() if memory else ports):  # a stream's inputs keep in step
         for axis in sorted(seen & port.argument.variable - {BATCH}):
             attempt = {**apart, (port.name, axis): f"{axis.lower()}_{index}"}
             with suppress(ShapeError):
-                found, apart = _traced(model, masked, memory, attempt), attempt
+                found, apart = _traced(model, masked, memory, attempt, checks_gaps), attempt
         seen |= port.argument.variable
     return found
 
@@ -84,6 +93,7 @@ def _traced(
     masked: Sequence[InputPort],
     memory: StreamedModel | None,
     apart: Mapping[tuple[str, str], str],
+    checks_gaps: bool,
 ) -> Export:
     """`apart` has the symbols of those axes of inputs that do not share their size."""
     ports, infer = network_of(model).ports, network_of(model).infer
@@ -91,6 +101,10 @@ def _traced(
     owners, results = list[int](), list[Tensor]()
 
     def predict(*inputs: Tensor) -> list[Tensor]:
+        for port, x in zip(ports, inputs):
+            if checks_gaps and port.reader and port.reader.refuses_gaps and x.dtype in FLOATS:
+                label = port.label.replace("{", "{{").replace("}", "}}")
+                ops.check(~ops.isnan(x), f"{label} has a NaN, and no missing= to stand in for it.")
         result, states = memory.run(inputs) if memory else (infer(*inputs), [])
         outputs = members(result)
         masks = [valid(y) for y in outputs]

@@ -79,7 +79,7 @@ def interface_of(
         )
     whole_number("max_length", max_length)
     try:
-        export = trace_export(model, masks, states or bool(open_axes), max_length)
+        export = trace_export(model, masks, states or bool(open_axes), max_length, checks_gaps=True)
     except Error as error:
         if open_axes and not states:
             way_out = " To export whole sequences instead, pass a length, as in sizes={'T': 32}."
